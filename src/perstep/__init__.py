@@ -1,0 +1,17 @@
+"""Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
+
+from perstep.api import assign_credit, read, run, train, write
+from perstep.episode import Episode, Feedback, Step
+from perstep.errors import InputError
+
+__all__ = [
+    "Episode",
+    "Feedback",
+    "InputError",
+    "Step",
+    "assign_credit",
+    "read",
+    "run",
+    "train",
+    "write",
+]

@@ -1,0 +1,3 @@
+from perstep.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""Functions on logs, which need no model."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perstep.episode import Episode
+from perstep.errors import InputError, explain
+from perstep.formats import native
+from perstep.learn.folder import RunFolder
+from perstep.parts import Metrics
+from perstep.recipes.method import Method
+from perstep.recipes.schema import find
+
+
+def read(path: str | Path) -> list[Episode]:
+    """Return the episodes of a log, of a folder of logs, or that a run folder trained on."""
+    path = Path(path)
+    if not path.is_dir():
+        return list(native.read(path))
+    run = RunFolder(path)
+    folder = run.episodes(0).parent if run.config.is_file() else path
+    if not (files := sorted(folder.glob("*.jsonl"))):
+        raise InputError(f"{folder}: the folder holds no .jsonl file")
+    return [episode for file in files for episode in native.read(file)]
+
+
+def write(episodes: Iterable[Episode], path: str | Path) -> None:
+    """Write a log. An existing file is replaced only once the new one is whole."""
+    native.write(episodes, Path(path))
+
+
+def assign_credit(
+    episodes: Iterable[Episode | dict[str, Any]], method: str = "graph", **settings: Any
+) -> list[Episode]:
+    """Return the episodes with an `advantage` on each step. The given ones are not changed.
+
+    Args:
+        episodes: Episodes, or dicts in the same shape.
+        method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        **settings: The method's settings, such as `gamma`.
+    """
+    return credit(episodes, method, settings)[0]
+
+
+def credit(
+    episodes: Iterable[Episode | dict[str, Any]], name: str, settings: Mapping[str, Any]
+) -> tuple[list[Episode], Metrics]:
+    """Run a method's stages up to learning, and return their metrics too."""
+    method = Method(find(name), learns=False)
+    stages = method.stages(method.choose(settings))
+    result, metrics = [_episode(*numbered) for numbered in enumerate(episodes)], Metrics()
+    for stage in stages:
+        result, measured = stage(result)
+        metrics |= measured
+    return result, metrics
+
+
+def _episode(index: int, given: Episode | dict[str, Any]) -> Episode:
+    try:
+        return Episode.model_validate(given)
+    except ValidationError as error:
+        raise InputError(f"episode {index}: {explain(error)}") from error

@@ -1,0 +1,142 @@
+"""A run's whole configuration: gathered from a file and from arguments, checked, and saved."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import tomli_w
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from perstep import envs
+from perstep.errors import InputError, explain, unknown
+from perstep.files import read_toml
+from perstep.parts import Env, Part, choose, load, name_of, settings_of
+from perstep.recipes.method import Method
+from perstep.recipes.schema import find
+from perstep.settings import RunSettings, TrainSettings
+
+S = TypeVar("S", bound=RunSettings)
+
+FREE_ON_RESUME = frozenset(
+    {
+        "cache_gb",
+        "checkpoint_every",
+        "concurrency",
+        "device",
+        "eval_every",
+        "gradient_checkpointing",
+        "merge",
+        "pack_tokens",
+        "step_timeout",
+        "updates",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Config(Generic[S]):
+    """The checked settings of a run, of its environment and of its method."""
+
+    settings: S
+    make_env: Callable[[], Env]
+    env: dict[str, Any]  # its name, and the settings that it was given
+    method: Method | None
+    method_settings: dict[str, Any]
+
+    def flat(self) -> dict[str, Any]:
+        """Return every setting that has a value, as plain data under the keys that `--set` takes."""
+        values = self.settings.model_dump() | self.method_settings | {"env": self.env}
+        try:
+            return flatten(to_jsonable_python(values))
+        except ValueError as error:
+            raise InputError(f"a setting cannot be saved in config.toml: {error}") from error
+
+    def toml(self) -> str:
+        values = self.flat()
+        env = {"name": values.pop("env")} | _take(values, "env.")
+        return tomli_w.dumps(values | {"env": env}).rstrip()
+
+
+def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config file's settings, overridden by the given ones."""
+    return (flatten(read_toml(Path(file))) if file else {}) | flatten(given)
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn an `env` table into `env` and `env.key`, and drop what is None."""
+    flat = dict(values)
+    if isinstance(flat.get("env"), Mapping):
+        flat |= {f"env.{key}": value for key, value in flat.pop("env").items()}
+    if "env.name" in flat:
+        flat["env"] = flat.pop("env.name")
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
+    """Check flat settings. The environment's `defaults` stand between them and perstep's own."""
+    values = dict(given)
+    recipe = find(str(values.get("method", "graph"))) if kind is TrainSettings else None
+    env, make_env = _environment(values.pop("env", None), _take(values, "env."))
+    method = Method(recipe, learns=True) if recipe else None
+    offered = method.offered if method else {}
+    if clash := offered.keys() & kind.model_fields.keys():
+        raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
+    known = {*kind.model_fields, *offered}
+    for name in sorted(values.keys() - known):
+        raise unknown("setting", name, [*known, *(f"env.{n}" for n in settings_of(make_env))])
+    defaults = getattr(make_env.func, "defaults", {})
+    values = {key: value for key, value in defaults.items() if key in known} | values
+    chosen = method.choose({k: values.pop(k) for k in offered if k in values}) if method else {}
+    try:
+        return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen)
+    except ValidationError as error:
+        raise InputError(f"setting {explain(error)}") from error
+
+
+def require_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse to resume a run with settings that would make it another run."""
+    for key in sorted({*saved, *now} - FREE_ON_RESUME):
+        if (
+            key in saved
+            and saved[key] != now.get(key)
+            or key.startswith("env.")
+            and key not in saved
+        ):
+            raise InputError(
+                f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"
+            )
+
+
+def _environment(
+    env: str | Part | None, given: dict[str, Any]
+) -> tuple[dict[str, Any], "partial[Env]"]:
+    if env is None:
+        raise InputError("name an environment: --env frozen-lake, or --env file.py:Name")
+    if not isinstance(env, str) and not callable(env):
+        raise InputError(f"env must be a name or a class, not an instance such as {env!r:.60}")
+    make = load(env, "environment", envs.BUILTIN) if isinstance(env, str) else env
+    for needed in ("reset", "step"):
+        if inspect.isclass(make) and not hasattr(make, needed):
+            raise InputError(f"the environment {make.__name__} has no {needed} method")
+    values = choose(settings_of(make), given, "env.")
+    chosen = {name: values[name] for name in given}
+    return {"name": name_of(env)} | to_jsonable_python(chosen), partial(make, **chosen)
+
+
+def _take(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+    keys = [key for key in values if key.startswith(prefix)]
+    return {key.removeprefix(prefix): values.pop(key) for key in keys}
+
+
+def _with_full_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """Make paths absolute, so that the saved config works from any folder."""
+    full = {}
+    for key in ("model", "task_file", "method"):
+        if isinstance(value := values.get(key), str | Path):
+            is_path = Path(value).exists() and (key != "method" or str(value).endswith(".toml"))
+            full[key] = str(Path(value).resolve()) if is_path else name_of(str(value))
+    return values | full

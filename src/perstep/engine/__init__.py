@@ -1,0 +1,1 @@
+"""Sampling and scoring on a prefix tree, so that every shared token is computed once."""

@@ -1,0 +1,120 @@
+"""Attention over a prefix tree: a token sees its ancestors and nothing else.
+
+Queries are taken a block at a time, against only the keys on their own paths. So the cost is that
+of the branches, not the square of the pack. The same code serves learning and cached sampling.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from perstep.engine.tree import Run
+
+NAME = "perstep_tree"
+LONGEST_RUN = 512  # longer runs are cut, which bounds a block's mask and its wasted upper triangle
+BLOCK_TOKENS = 128  # short runs share a call, up to this many queries
+BLOCK_RUNS = 16  # and this many paths
+
+Store: TypeAlias = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Saves a layer's new keys and values, and returns those of every slot."""
+
+
+class Block:
+    """Some consecutive runs, and the slots that they attend to."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
+        paths = [np.asarray(run.path) for run in runs]
+        slots = np.unique(np.concatenate(paths))
+        self._keys: slice | Tensor = torch.as_tensor(slots, device=device)
+        if slots[-1] - slots[0] < 1.25 * len(slots):  # masking a few strangers beats a copy
+            self._keys = slice(int(slots[0]), int(slots[-1]) + 1)
+            slots = np.arange(slots[0], slots[-1] + 1)
+        self.size = sum(run.new for run in runs)
+        self._width = len(slots)
+        self._rows = [(r.new, slots.searchsorted(p)) for r, p in zip(runs, paths, strict=True)]
+        self._masks: dict[int | None, Tensor] = {}
+
+    def take(self, states: Tensor) -> Tensor:
+        """Return this block's part of a layer's keys or values, (heads, slots, dim)."""
+        if isinstance(self._keys, slice):
+            return states[:, self._keys]
+        return states.index_select(1, self._keys)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor:
+        """Return 0 where a query sees a key and -inf elsewhere. All layers share the result."""
+        if window not in self._masks:
+            mask = np.full((self.size, self._width), -np.inf, dtype=np.float32)
+            row = 0
+            for new, columns in self._rows:
+                depths = np.arange(len(columns))
+                distance = depths[-new:, None] - depths
+                sees = (distance >= 0) & (distance < (window or len(depths)))
+                mask[row : row + new, columns] = np.where(sees, 0, -np.inf)
+                row += new
+            self._masks[window] = torch.from_numpy(mask).to(like)
+        return self._masks[window]
+
+
+def blocks(runs: Sequence[Run], device: torch.device) -> Iterator[Block]:
+    """Cut long runs and gather short ones into blocks."""
+    group: list[Run] = []
+    for run in (piece for whole in runs for piece in whole.split(LONGEST_RUN)):
+        if group and (len(group) == BLOCK_RUNS or sum(r.new for r in [*group, run]) > BLOCK_TOKENS):
+            yield Block(group, device)
+            group = []
+        group.append(run)
+    yield Block(group, device)
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    tree_blocks: Sequence[Block],
+    tree_store: Store | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attend, with the signature that `transformers` calls. The batch is one packed row."""
+    key, value = key.squeeze(0), value.squeeze(0)
+    if tree_store:
+        key, value = tree_store(module, key, value)
+    grouped = query.squeeze(0).unflatten(0, (len(key), -1))  # (key heads, group, tokens, dim)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    outputs = []
+    for block, q in zip(tree_blocks, grouped.split([b.size for b in tree_blocks], 2), strict=True):
+        k, v = (block.take(x).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (key, value))
+        mask = block.mask(sliding_window, q)
+        if softcap is None and s_aux is None:
+            output = scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        else:
+            output = _explicit_attention(q @ k.mT * scale, v, mask, softcap, s_aux)
+        outputs.append(output.permute(2, 0, 1, 3))
+    return torch.cat(outputs).flatten(1, 2).unsqueeze(0), None
+
+
+def _explicit_attention(
+    scores: Tensor, value: Tensor, mask: Tensor, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Attend with what the fused kernel lacks: capped scores (Gemma 2) and sinks (GPT-OSS)."""
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = (scores + mask).float()
+    if sinks is not None:
+        column = sinks.view(*scores.shape[:2], 1, 1).expand(-1, -1, scores.shape[2], 1)
+        scores = torch.cat([scores, column], -1)
+    return scores.softmax(-1)[..., : value.shape[2]].to(value.dtype) @ value
+
+
+AttentionInterface.register(NAME, tree_attention)

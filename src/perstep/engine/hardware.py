@@ -1,0 +1,31 @@
+"""Choosing the device and the number format."""
+
+import torch
+
+from perstep.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the named device, or for "auto" the first of CUDA, MPS and the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"setting device: cannot use {name!r}: {cause:.150}") from error
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Return the named format, or for "auto" bfloat16 where the hardware multiplies it natively.
+
+    Elsewhere it is emulated, and several times slower than float32. The choice rests on what the
+    processor declares, not on a timing, so it is the same in every run.
+    """
+    if name != "auto":
+        native = name == "bfloat16"
+    elif device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32

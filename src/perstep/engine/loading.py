@@ -1,0 +1,94 @@
+"""Models in and out, as stock `transformers` and PEFT keep them."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import HfHubHTTPError
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from perstep.errors import InputError
+
+
+def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
+    source = _locate(name)
+    transformers.logging.disable_progress_bar()
+    try:
+        if (Path(source) / "adapter_config.json").is_file():
+            model, tokenizer = _load_adapter(source, dtype)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(
+                source, dtype=dtype, use_safetensors=True, trust_remote_code=False
+            )
+    except InputError:
+        raise
+    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
+        missing = "" if Path(source).exists() else "it is no folder here, and the hub says: "
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the model {name!r}: {missing}{cause}") from error
+    return model.requires_grad_(False), tokenizer
+
+
+def make_trainable(model: Any, lora_rank: int, seed: int) -> Any:
+    """Return the model with new LoRA weights, its existing ones, or (rank 0) all weights free."""
+    if lora_rank == 0:
+        whole = model.merge_and_unload() if isinstance(model, PeftModel) else model
+        return whole.requires_grad_(True)
+    if isinstance(model, PeftModel):
+        model.set_requires_grad("default")
+        return model
+    config = LoraConfig(
+        r=lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2 itself
+        torch.default_generator.manual_seed(seed)
+        return get_peft_model(model, config)
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write the adapter, or the whole model if it has none, and the tokenizer."""
+    options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
+    model.save_pretrained(folder, **options)
+    tokenizer.save_pretrained(folder)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+
+
+def merge(adapter: Path, folder: Path) -> None:
+    """Write a whole model with the adapter added in: as float32, which keeps small changes."""
+    model, tokenizer = load(str(adapter), torch.float32)
+    save(model.merge_and_unload(), tokenizer, folder)
+
+
+def _locate(name: str) -> str:
+    if "://" in name:
+        raise InputError(f"the model {name!r} is a server; give a hub name or a folder")
+    path = Path(name)
+    if not path.is_dir():
+        if path.is_absolute() or name.startswith(".") or path.exists():
+            raise InputError(f"cannot load the model {name!r}: no such folder")
+        return name
+    for folder in (path, path / "adapter", path / "model"):
+        if (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
+            return str(folder.resolve())
+    if (path / "config.toml").is_file():
+        raise InputError(f"the run in {name} has no model yet: finish it with --resume")
+    raise InputError(f"cannot load the model {name!r}: the folder has no config.json")
+
+
+def _load_adapter(folder: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    if not (Path(folder) / "adapter_model.safetensors").is_file():
+        raise InputError(f"{folder} has no adapter_model.safetensors; pickles are never loaded")
+    config = PeftConfig.from_pretrained(folder)
+    if config.peft_type != "LORA":
+        raise InputError(f"{folder} holds an adapter of another kind than LoRA")
+    base, tokenizer = load(str(config.base_model_name_or_path), dtype)
+    if (Path(folder) / "tokenizer_config.json").is_file():
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return PeftModel.from_pretrained(base, folder, torch_device="cpu"), tokenizer

@@ -1,0 +1,93 @@
+"""From hidden states to log-probs: only where they are read, and a chunk at a time.
+
+The sampler and the learner both get their distributions here, which is why they agree.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from perstep.engine.tree import Ids
+
+CHUNK = 128  # rows of logits that exist at once
+_COLDEST = 1e-4  # stands in for a temperature of 0
+_NEVER = -1e30  # finite, so that 0 * log 0 is 0
+
+Logits: TypeAlias = Callable[[list[int], list[int] | None], Tensor]
+"""Slots, and token ids or None for all, to the logits of what follows each slot."""
+
+
+class Read(NamedTuple):
+    """A distribution that someone needs: that of the token after `slot`."""
+
+    slot: int
+    allowed: Ids | None
+    temperature: float
+
+
+class Chunk(NamedTuple):
+    """Distinct reads that are computed together."""
+
+    reads: list[Read]
+    columns: list[int] | None  # the ids that any of them allows, or None for the vocabulary
+    members: list[int]  # which of the original reads these answer
+    rows: list[int]  # and with which row
+
+    def logprobs(self, logits: Logits) -> Tensor:
+        """Return log softmax(logits / temperature) over each read's allowed ids, in float32."""
+        scores = logits([read.slot for read in self.reads], self.columns).float()
+        temperatures = [max(read.temperature, _COLDEST) for read in self.reads]
+        if set(temperatures) != {1.0}:
+            scores = scores / scores.new_tensor(temperatures)[:, None]
+        if self.columns:
+            allowed = [set(read.allowed or ()) for read in self.reads]
+            banned = [[token not in ids for token in self.columns] for ids in allowed]
+            scores = scores.masked_fill(torch.tensor(banned, device=scores.device), _NEVER)
+        return scores.log_softmax(-1)
+
+
+def chunks(reads: Sequence[Read]) -> Iterator[Chunk]:
+    """Merge equal reads, and keep those with a few allowed ids apart from those with all."""
+    askers: dict[Read, list[int]] = {}
+    for index, read in enumerate(reads):
+        askers.setdefault(read, []).append(index)
+    for free in (True, False):
+        kind = [read for read in askers if (read.allowed is None) == free]
+        for start in range(0, len(kind), CHUNK):
+            part = kind[start : start + CHUNK]
+            yield Chunk(
+                part,
+                sorted({token for read in part for token in read.allowed or ()}) or None,
+                members=[index for read in part for index in askers[read]],
+                rows=[row for row, read in enumerate(part) for _ in askers[read]],
+            )
+
+
+def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return each token's log-prob under its read, and that distribution's entropy.
+
+    A chunk's logits are made again in the backward pass, so memory follows `CHUNK` alone.
+    """
+
+    def of_chunk(chunk: Chunk) -> Tensor:
+        logprobs = chunk.logprobs(logits)
+        picked = [tokens[index] for index in chunk.members]
+        if chunk.columns:
+            picked = [chunk.columns.index(token) for token in picked]
+        entropy = -(logprobs.exp() * logprobs).sum(-1)
+        flat = [row * logprobs.shape[1] + c for row, c in zip(chunk.rows, picked, strict=True)]
+        return torch.stack([select(logprobs.flatten(), flat), select(entropy, chunk.rows)], 1)
+
+    parts = list(chunks(reads))
+    results = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in parts])
+    members = [index for chunk in parts for index in chunk.members]
+    logprobs, entropy = select(results, sorted(range(len(members)), key=members.__getitem__)).T
+    return logprobs, entropy
+
+
+def select(values: Tensor, rows: Sequence[int]) -> Tensor:
+    """Return `values[rows]`. Unlike indexing, its gradient on a CPU is the same in every run."""
+    return values.index_select(0, torch.tensor(rows, dtype=torch.long, device=values.device))

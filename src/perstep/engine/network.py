@@ -1,0 +1,108 @@
+"""Forward passes through a stock `transformers` model: over a tree, or over plain rows."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from perstep.engine import attention, support
+from perstep.engine.logits import Logits, select
+from perstep.engine.tree import Run, Tree
+from perstep.errors import log
+
+
+class Network:
+    """A causal language model, perhaps under PEFT, and the path that is exact for it."""
+
+    def __init__(self, model: Any, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is what it computes in, where that is not what its weights are kept in."""
+        self.model = model.eval()  # for good: dropout would make log-probs random
+        self._stock = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.config = self._stock.config.get_text_config()
+        self.device: torch.device = self._stock.device
+        self.dtype: torch.dtype = dtype or self._stock.dtype
+        self._autocast = partial(
+            torch.autocast, self.device.type, torch.bfloat16, self.dtype != self._stock.dtype
+        )
+        self.stable_length = support.stable_length(self.config)
+        self.obstacle = support.obstacle(self._stock.config) or self._switch_to_tree()
+        if self.obstacle:
+            log.warning(f"This model takes the slower flat path, because {self.obstacle}.")
+
+    def hidden(
+        self, tree: Tree, runs: Sequence[Run], store: attention.Store | None = None
+    ) -> Tensor:
+        """Return the last hidden state of each slot of `runs`. `store` holds the earlier slots."""
+        slots = slice(runs[0].path[-runs[0].new], runs[-1].path[-1] + 1)
+        with self._autocast():
+            output = self._stock.base_model(
+                input_ids=torch.tensor([tree.tokens[slots]], device=self.device),
+                position_ids=torch.tensor([tree.depths[slots]], device=self.device),
+                use_cache=False,
+                tree_blocks=list(attention.blocks(runs, self.device)),
+                tree_store=store,
+            )
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
+        return hidden
+
+    def head(self, hidden: Tensor) -> Logits:
+        """Return the logits of hidden states, with what the model does after its last layer."""
+        head = self._stock.get_output_embeddings()
+        scale = getattr(self.config, "logit_scale", 1) / getattr(self.config, "logits_scaling", 1)
+        cap = getattr(self.config, "final_logit_softcapping", None)
+
+        def logits(slots: list[int], columns: list[int] | None) -> Tensor:
+            with self._autocast():
+                if columns is None:
+                    scores: Tensor = head(select(hidden, slots))
+                else:
+                    scores = linear(select(hidden, slots), select(head.weight, columns))
+            scores = scores if scale == 1 else scores * scale
+            return scores if cap is None else cap * torch.tanh(scores / cap)
+
+        return logits
+
+    def flat(self, rows: Sequence[Sequence[int]], keep: Sequence[int], **kwargs: Any) -> Any:
+        """Return the stock model's output on rows of one length, with logits at `keep` only."""
+        index = torch.tensor(keep, device=self.device)
+        with self._autocast():
+            output = self._stock(
+                input_ids=torch.tensor(rows, device=self.device), logits_to_keep=index, **kwargs
+            )
+        if output.logits.shape[1] != len(keep):  # a model that ignores `logits_to_keep`
+            output.logits = output.logits.index_select(1, index)
+        return output
+
+    @torch.no_grad()
+    def _switch_to_tree(self) -> str | None:
+        """Take up tree attention if a small tree agrees with the stock model; else say why not."""
+        head = self._stock.get_output_embeddings()
+        if not isinstance(head, nn.Linear) or head.bias is not None:
+            return "its output layer is not a plain matrix"
+        first, second = (3, 4, 5, 6), (3, 4, 7, 8)
+        tree = Tree()
+        slots = [*tree.insert(first), *tree.insert(second)]
+        if getattr(self.config, "attn_logit_softcapping", None):
+            self._stock.set_attn_implementation("eager")  # the fused kernel drops the cap
+        expected = self.flat([first, second], range(4), use_cache=False).logits.flatten(0, 1)
+        stock_attention = self._stock.config._attn_implementation
+        self._stock.set_attn_implementation(attention.NAME)
+        got = self.head(self.hidden(tree, tree.take_runs()))(slots, None)
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        if (got - expected).float().norm() <= tolerance * expected.float().norm():
+            return None
+        self._stock.set_attn_implementation(stock_attention)
+        return "a trial on the tree disagreed with the stock model"
+
+
+def lookup(table: Tensor, rows: dict[int, int] | None = None) -> Logits:
+    """Return logits that are already made. `rows` maps slots to rows of the table."""
+
+    def logits(slots: list[int], columns: list[int] | None) -> Tensor:
+        scores = select(table, [rows[slot] for slot in slots] if rows else slots)
+        return scores if columns is None else scores[:, columns]
+
+    return logits

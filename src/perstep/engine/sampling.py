@@ -1,0 +1,150 @@
+"""Writing many actions a token at a time: the engine's sampling half."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from perstep.engine.cache import Cache
+from perstep.engine.logits import Read, chunks, select
+from perstep.engine.tree import Ids
+
+
+@dataclass(eq=False)
+class Sample:
+    """An action being written after `context`: free until `ends`, or one of `choices`.
+
+    No choice may be the start of another. Choices are never cut at `max_tokens`.
+    """
+
+    context: Ids
+    seed: tuple[int, ...]
+    max_tokens: int
+    temperature: float = 1.0
+    ends: Callable[[Ids], bool] = lambda action: False
+    choices: Sequence[Ids] | None = None
+
+    action: Ids = ()
+    logprobs: list[float] = field(default_factory=list)
+    allowed: list[Ids] = field(default_factory=list)
+    done: bool = False
+    cut: bool = False
+
+    def __post_init__(self) -> None:
+        self.rng = np.random.default_rng(self.seed)
+        if self.choices:
+            self.max_tokens = max(map(len, self.choices))
+        self._skip_forced()
+
+    def next_ids(self) -> Ids | None:
+        """Return the ids that may come next, or None for any."""
+        if self.choices is None:
+            return None
+        n = len(self.action)
+        return tuple(sorted({c[n] for c in self.choices if len(c) > n and c[:n] == self.action}))
+
+    def append(self, token: int, logprob: float) -> None:
+        if allowed := self.next_ids():
+            self.allowed.append(allowed)
+        self.action += (token,)
+        self.logprobs.append(logprob)
+        if self.choices is None:
+            ended = self.ends(self.action)
+            self.cut = not ended and len(self.action) >= self.max_tokens
+            self.done = ended or self.cut
+        self._skip_forced()
+
+    def _skip_forced(self) -> None:
+        """Write the tokens that the choices leave no doubt about, without asking the model."""
+        while (allowed := self.next_ids()) and len(allowed) == 1:
+            self.allowed.append(allowed)
+            self.action += allowed
+            self.logprobs.append(0.0)
+        self.done |= allowed == ()
+
+
+class Sampler:
+    """A batch that samples can join and leave between any two tokens."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._queue: deque[Sample] = deque()
+        self._active: list[Sample] = []
+
+    def __len__(self) -> int:
+        return len(self._queue) + len(self._active)
+
+    def reset(self) -> None:
+        """Drop all samples and the cache. Call this whenever the weights change."""
+        self._queue.clear()
+        self._active.clear()
+        self.cache.clear()
+
+    @torch.inference_mode()
+    def step(self, new: Iterable[Sample] = ()) -> list[Sample]:
+        """Take on `new`, add a token to each sample that fits, and return those that ended."""
+        new = sorted(new, key=lambda sample: (sample.context, sample.seed))
+        self._queue += [sample for sample in new if not sample.done]
+        finished = [sample for sample in new if sample.done]
+        self._admit()
+        if active := self._active:
+            logits, slots = self.cache.read([s.context + s.action for s in active])
+            reads = [
+                Read(i, s.next_ids(), s.temperature) for i, s in zip(slots, active, strict=True)
+            ]
+            for chunk in chunks(reads):
+                samples = [active[member] for member in chunk.members]
+                _draw(samples, chunk.logprobs(logits), chunk.rows, chunk.columns)
+        self._active = [sample for sample in active if not sample.done]
+        return finished + [sample for sample in active if sample.done]
+
+    def _admit(self) -> None:
+        """Start samples while their whole actions fit. A full cache drains, then starts afresh."""
+        reserved = sum(sample.max_tokens for sample in self._active)
+        while self._queue:
+            sample = self._queue[0]
+            if self.cache.admit(sample.context, reserved + sample.max_tokens):
+                reserved += sample.max_tokens
+                self._active.append(self._queue.popleft())
+            elif self._active:
+                return
+            else:
+                self.cache.clear()
+
+
+def _draw(samples: list[Sample], table: Tensor, rows: list[int], columns: list[int] | None) -> None:
+    """Append to each sample a token drawn from its row of log-probs, with its own generator."""
+    if table.isnan().any():
+        raise FloatingPointError("the model's output is not a number; has training diverged?")
+    if columns is None:
+        tokens = _draw_free(table, rows, [sample.rng for sample in samples])
+        for sample, token, logprob in zip(
+            samples, tokens, table[rows, tokens].tolist(), strict=True
+        ):
+            sample.append(token, logprob)
+        return
+    values = table.tolist()
+    for sample, row in zip(samples, rows, strict=True):
+        logprobs = dict(zip(columns, values[row], strict=True))
+        token = max(sample.next_ids() or (), key=lambda t: logprobs[t] + sample.rng.gumbel())
+        sample.append(token, logprobs[token])
+
+
+def _draw_free(table: Tensor, rows: list[int], rngs: list[np.random.Generator]) -> list[int]:
+    """Draw by argmax(log p + Gumbel noise): first one of sqrt(V) shelves, then a token on it.
+
+    Rounding in the logits almost never changes an argmax, whereas it shifts every boundary of a
+    cumulative sum. Two levels need 2 sqrt(V) random numbers in place of V.
+    """
+    side = math.isqrt(table.shape[1] - 1) + 1
+    shelves = pad(table, (0, side * side - table.shape[1]), value=-math.inf).view(-1, side, side)
+    noise = table.new_tensor(np.stack([rng.gumbel(size=(2, side)) for rng in rngs]))
+    shelf = (select(shelves.logsumexp(-1), rows) + noise[:, 0]).argmax(-1)
+    place = (shelves[rows, shelf] + noise[:, 1]).argmax(-1)
+    tokens: list[int] = (shelf * side + place).tolist()
+    return tokens

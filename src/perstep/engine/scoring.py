@@ -1,0 +1,99 @@
+"""Log-probs of given actions, with gradients: the engine's learning half."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from perstep.engine.logits import Logits, Read, score
+from perstep.engine.network import Network, lookup
+from perstep.engine.tree import Ids, Tree, packs
+
+
+class Request(NamedTuple):
+    """An action to score after a context. `allowed` has the permitted ids at each of its tokens."""
+
+    context: Ids
+    action: Ids
+    allowed: tuple[Ids, ...] | None = None
+    temperature: float = 1.0
+
+    def decisions(self) -> list[int]:
+        """Return where in the action the model had a choice. Other tokens have log-prob 0."""
+        return [i for i in range(len(self.action)) if not self.allowed or len(self.allowed[i]) > 1]
+
+
+class Scores(NamedTuple):
+    """One pack's results. `index` counts along the decisions of all requests, in their order."""
+
+    index: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+
+
+class Scorer:
+    """Scores requests a pack at a time, and counts the tokens that it computes."""
+
+    def __init__(self, network: Network, pack_tokens: int) -> None:
+        self.network = network
+        self.pack_tokens = pack_tokens
+        self.computed = 0
+
+    def packs(self, requests: Sequence[Request]) -> Iterator[Scores]:
+        """Yield the scores of each pack. A request lies whole in one, and equal ones stay apart.
+
+        Call `backward` on each pack's loss before taking the next, and memory holds one pack.
+        """
+        decisions = [request.decisions() for request in requests]
+        starts = [0, *accumulate(map(len, decisions))]
+        for tree, paths in self._trees(requests, decisions):
+            reads, tokens, index = [], [], []
+            for member, path in paths.items():
+                context, action, allowed, temperature = requests[member]
+                for i in decisions[member]:
+                    slot = path[len(context) + i - 1]
+                    reads.append(Read(slot, allowed[i] if allowed else None, temperature))
+                    tokens.append(action[i])
+                index += range(starts[member], starts[member + 1])
+            self.computed += len(tree)
+            yield Scores(
+                torch.tensor(index, device=self.network.device),
+                *score(self._logits(tree, reads), reads, tokens),
+            )
+
+    @torch.no_grad()
+    def logprobs(self, requests: Sequence[Request]) -> Tensor:
+        """Return the log-prob of every decision, in order and without a gradient."""
+        result = torch.empty(sum(len(r.decisions()) for r in requests), device=self.network.device)
+        for scores in self.packs(requests):
+            result[scores.index] = scores.logprobs
+        return result
+
+    def _trees(
+        self, requests: Sequence[Request], decisions: Sequence[list[int]]
+    ) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
+        """Yield trees that hold each request up to its last decision. Flat ones are chains."""
+        shared: dict[int, Ids] = {}
+        for member, (context, action, *_) in enumerate(requests):
+            if not context:
+                raise ValueError("an action cannot be scored after an empty context")
+            if not decisions[member]:
+                continue
+            if len(context) + len(action) <= self.network.stable_length:
+                shared[member] = context + action[: decisions[member][-1]]
+            else:
+                alone = Tree()
+                yield alone, {member: alone.insert(context + action)}
+        members = list(shared)
+        budget = 0 if self.network.obstacle else self.pack_tokens
+        for tree, paths in packs(list(shared.values()), budget):
+            yield tree, {members[i]: path for i, path in paths.items()}
+
+    def _logits(self, tree: Tree, reads: Sequence[Read]) -> Logits:
+        if not self.network.obstacle:
+            return self.network.head(self.network.hidden(tree, tree.take_runs()))
+        keep = sorted({read.slot for read in reads})
+        table = self.network.flat([tree.tokens], keep, use_cache=False).logits.squeeze(0)
+        return lookup(table, {slot: row for row, slot in enumerate(keep)})

@@ -1,0 +1,63 @@
+"""Which models the tree computes exactly. All others take the flat path."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+# Each of these is tested against stock `transformers`, in values and gradients. A list, because
+# what breaks other models often shows only past some length, where a probe would not look.
+ARCHITECTURES = frozenset(
+    {
+        "cohere",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "gpt_oss",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+    }
+)
+_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def obstacle(config: PreTrainedConfig) -> str | None:
+    """Return why this model cannot share tokens along a tree, or None if it can."""
+    if other := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
+        return f"it has {min(other)} layers"
+    if stable_length(config) != sys.maxsize:
+        return "its rotary positions change with the length of the sequence"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "its attention is not causal"
+    if config.model_type not in ARCHITECTURES:
+        return f"the {config.model_type} architecture has not been tested on the tree"
+    return None
+
+
+def stable_length(config: PreTrainedConfig) -> int:
+    """Return the length up to which a token's output does not depend on how many follow it."""
+    lengths = [sys.maxsize]
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "dynamic":
+            lengths.append(config.max_position_embeddings)
+        elif rope.get("rope_type") == "longrope":
+            lengths.append(rope["original_max_position_embeddings"])
+    return min(lengths)
+
+
+def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    """Yield the rotary settings, which some models give once for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    yield rope
+    yield from (value for value in rope.values() if isinstance(value, dict))

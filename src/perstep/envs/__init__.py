@@ -1,0 +1,3 @@
+"""The environments that come with perstep."""
+
+BUILTIN = {"frozen-lake": "perstep.envs.frozen_lake:FrozenLake"}

@@ -1,0 +1,211 @@
+"""The record: an episode, its steps, and the feedback on them."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Message: TypeAlias = dict[str, Any]
+"""A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls`."""
+
+Tool: TypeAlias = dict[str, Any]
+"""A tool's schema in OpenAI's shape."""
+
+
+def canonical(value: Any) -> str:
+    """Return text as it is, and any other JSON value as text that equal values share."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+
+
+def text_of(said: str | Message | Sequence[Message] | None) -> str:
+    """Return the text of a message or several, with each tool call as `name(arguments)`."""
+    if said is None or isinstance(said, str):
+        return said or ""
+    if not isinstance(said, dict):
+        return "\n".join(map(text_of, said))
+    content = said.get("content")
+    parts = content if isinstance(content, list) else [content]
+    lines = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
+    for call in said.get("tool_calls") or ():
+        function = call.get("function", call)
+        lines.append(f"{function.get('name')}({canonical(function.get('arguments', ''))})")
+    return "\n".join(canonical(line) for line in lines if line not in (None, ""))
+
+
+def _message(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a message such as {{'role': ...}}, got {value!r:.60}")
+    calls = value.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(
+        isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls
+    ):
+        raise ValueError("tool_calls must be a list of {'function': {'name', 'arguments'}}")
+    return value
+
+
+def _action(value: Any) -> Any:
+    return value if value is None or isinstance(value, str) else _message(value)
+
+
+def _observation(value: Any) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    return [_message(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _key(value: Any) -> str | None:
+    return None if value is None else canonical(value)
+
+
+def _nan_is_unknown(value: Any) -> Any:
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return None if is_nan or value in ("NaN", "nan") else value
+
+
+_Messages: TypeAlias = list[Annotated[Message, BeforeValidator(_message)]]
+_Key: TypeAlias = Annotated[str | None, BeforeValidator(_key)]
+_Score: TypeAlias = Annotated[float | None, BeforeValidator(_nan_is_unknown)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class _WithMeta(_Strict):
+    meta: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def _knows(cls, key: str, value: Any) -> bool:
+        return key in cls.__pydantic_fields__
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_keys(cls, data: Any) -> Any:
+        """Move unknown keys to `meta`, and read null as "not given"."""
+        if not isinstance(data, dict):
+            return data
+        extra = {key: value for key, value in data.items() if not cls._knows(key, value)}
+        known = {k: v for k, v in data.items() if k not in extra and v is not None}
+        if extra and isinstance(meta := known.get("meta", {}), dict):
+            if clash := extra.keys() & meta.keys():
+                raise ValueError(f"{min(clash)!r} is both a key of its own and a key of meta")
+            known["meta"] = meta | extra
+        return known
+
+
+class Feedback(_WithMeta):
+    """What one source said about a step or an episode."""
+
+    source: str
+    score: _Score = None
+    text: str | None = None
+    edit: Annotated[str | Message | None, BeforeValidator(_action)] = None
+    span: tuple[int, int] | None = None
+    target: Literal["action", "observation"] = "action"
+    kind: Literal["reward", "value", "label"] = "reward"
+
+
+class Tokens(_Strict):
+    """The exact ids that an open model read and wrote at one step."""
+
+    context: list[int]
+    action: list[int]
+    logprobs: list[float] | None = None
+    allowed: list[list[int]] | None = None
+    advantages: list[float] | None = None
+    temperature: float = 1.0
+    version: int | None = None
+    cut: bool = False
+
+    @model_validator(mode="after")
+    def _one_entry_per_token(self) -> Self:
+        for name in ("logprobs", "allowed", "advantages"):
+            values = getattr(self, name)
+            if values is not None and len(values) != len(self.action):
+                raise ValueError(f"{len(values)} {name} for {len(self.action)} action tokens")
+        return self
+
+
+class Step(_WithMeta):
+    """One decision of a policy, and what came of it."""
+
+    action: Annotated[str | Message | None, BeforeValidator(_action)] = None
+    observation: Annotated[str | list[Message] | None, BeforeValidator(_observation)] = None
+    state: _Key = None
+    reward: float = 0.0
+    feedback: list[Feedback] = Field(default_factory=list)
+    advantage: _Score = None
+    agent: _Key = None
+    context: _Messages | None = None
+    tools: list[Tool] | None = None
+    train: bool = True
+    continues: bool = False
+    tokens: Tokens | None = None
+
+    @classmethod
+    def _knows(cls, key: str, value: Any) -> bool:
+        is_a_count = key == "tokens" and isinstance(value, int)
+        return super()._knows(key, value) and not is_a_count
+
+    @property
+    def text(self) -> str:
+        """The action as text."""
+        return text_of(self.action)
+
+
+class Parent(_Strict):
+    """The episode that this one branched from, and how many of its steps are copies."""
+
+    episode: Annotated[str, BeforeValidator(_key)]
+    shared: int = Field(ge=0)
+
+
+class Episode(_WithMeta):
+    """One attempt at a task."""
+
+    id: _Key = None
+    task: _Key = None
+    group: _Key = None
+    env: str | dict[str, Any] | None = None
+    seed: int | None = None
+    parent: Parent | None = None
+    messages: _Messages = Field(default_factory=list)
+    tools: list[Tool] = Field(default_factory=list)
+    steps: list[Step]
+    outcome: _Score = None
+    success: bool | None = None
+    status: Literal["done", "truncated", "open", "failed"] = "done"
+    reason: str | None = None
+    reference: Any = None
+    feedback: list[Feedback] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        if self.group is None:
+            self.group = self.task
+        if self.success is None and self.outcome is not None:
+            self.success = self.outcome >= 1
+        if self.shared > len(self.steps):
+            raise ValueError(f"parent.shared is {self.shared}, with only {len(self.steps)} steps")
+        return self
+
+    @property
+    def shared(self) -> int:
+        """How many of the first steps are copies of the parent's."""
+        return self.parent.shared if self.parent else 0
+
+    @property
+    def own_steps(self) -> list[Step]:
+        """The steps that are not copies."""
+        return self.steps[self.shared :]
+
+    @property
+    def score(self) -> float | None:
+        """The return: the steps' rewards plus the outcome. None if it failed or is unknown."""
+        if self.status == "failed" or self.outcome is None:
+            return None
+        return math.fsum([self.outcome, *(step.reward for step in self.steps)])

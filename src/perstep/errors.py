@@ -1,0 +1,65 @@
+"""Errors and warnings about a user's input, and the wording that they share."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+log = logging.getLogger("perstep")
+
+_TRAIN_EXTRA = {"filelock", "gymnasium", "matplotlib", "peft", "psutil", "torch", "transformers"}
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause, and the command line prints nothing else."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> InputError:
+    """Return the error for a name that is not among `known`, with the nearest one that is."""
+    names = sorted(known)
+    nearest = get_close_matches(name, names, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names) or 'none'}."
+    return InputError(f"unknown {kind} {name!r}. {advice} {hint}".rstrip())
+
+
+def explain(error: ValidationError) -> str:
+    """Return a validation error's first cause as one line: where, what, and the value found."""
+    first = error.errors()[0]
+    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])
+    cause = first["msg"].removeprefix("Value error, ")
+    if first["type"] not in ("missing", "value_error"):
+        cause = f"{cause[0].lower()}{cause[1:]}, got {first['input']!r:.60}"
+    return f"{where.lstrip('.')}: {cause}" if where else cause
+
+
+@contextmanager
+def needs_train_extra() -> Iterator[None]:
+    """Turn a failed import of a training library into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _TRAIN_EXTRA:
+            raise
+        raise InputError(
+            f"this needs {error.name}, from the 'train' extra: "
+            "run `pip install '.[train]'` in the perstep folder"
+        ) from error
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Let each kind of warning through once, however many updates raise it."""
+    seen: set[object] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(seen)
+        seen.add(record.msg)
+        return len(seen) > before
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

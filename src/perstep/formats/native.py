@@ -1,0 +1,71 @@
+"""perstep's own format: one episode a line, with each token context stored as a difference."""
+
+import json
+from collections.abc import Iterable, Iterator
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perstep.episode import Episode
+from perstep.errors import InputError, explain
+from perstep.files import json_lines, write_lines
+
+FORMAT = 1
+
+
+def read(path: Path) -> Iterator[Episode]:
+    """Yield the episodes of a log. A bad line is an error that names the file, line and cause."""
+    for number, record in json_lines(path):
+        try:
+            yield decode(record)
+        except ValueError as error:
+            cause = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"{path}, line {number}: {cause}") from error
+
+
+def write(episodes: Iterable[Episode], path: Path) -> None:
+    """Replace `path` with a log of these episodes, all or nothing."""
+    write_lines(path, map(encode, episodes))
+
+
+def encode(episode: Episode) -> str:
+    """Return an episode's line. `tokens.keep` counts ids taken over from the step before."""
+    record = episode.model_dump(exclude_defaults=True) | {"status": episode.status}
+    before: list[int] = []
+    for step, stored in zip(episode.steps, record["steps"], strict=True):
+        if "advantage" in step.model_fields_set:
+            stored["advantage"] = step.advantage
+        if step.tokens:
+            context = step.tokens.context
+            extends = context[: len(before)] == before
+            if keep := len(before if extends else commonprefix([before, context])):
+                stored["tokens"] |= {"keep": keep, "context": context[keep:]}
+            before = context + step.tokens.action
+    return json.dumps({"format": FORMAT} | record, ensure_ascii=False, separators=(",", ":"))
+
+
+def decode(record: Any) -> Episode:
+    """Return the episode that a parsed line holds."""
+    if not isinstance(record, dict) or not isinstance(record.get("steps"), list):
+        raise ValueError("expected an episode: an object with a list of 'steps'")
+    if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+        raise ValueError(f"format {version!r:.20} is not {FORMAT}; a newer perstep may read it")
+    keeps = [_pop_keep(step) for step in record["steps"]]
+    episode = Episode.model_validate(record)
+    before: list[int] = []
+    for index, (step, keep) in enumerate(zip(episode.steps, keeps, strict=True)):
+        if step.tokens:
+            if not isinstance(keep, int) or not 0 <= keep <= len(before):
+                raise ValueError(
+                    f"steps[{index}].tokens.keep is {keep!r:.20}, with {len(before)} ids before it"
+                )
+            step.tokens.context = before[:keep] + step.tokens.context
+            before = step.tokens.context + step.tokens.action
+    return episode
+
+
+def _pop_keep(step: Any) -> Any:
+    has_tokens = isinstance(step, dict) and isinstance(step.get("tokens"), dict)
+    return step["tokens"].pop("keep", 0) if has_tokens else 0

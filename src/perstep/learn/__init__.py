@@ -1,0 +1,5 @@
+"""Objectives, the training loop, and the folder that a run keeps."""
+
+OBJECTIVES = {
+    name: f"perstep.learn.objectives:{name}" for name in ("policy_gradient", "entropy", "kl")
+}

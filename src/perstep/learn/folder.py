@@ -1,0 +1,119 @@
+"""The run folder. The checkpoint is its one truth: whatever is newer is redone on resuming."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from perstep.errors import InputError
+from perstep.evaluate.success import Evaluation
+from perstep.files import json_lines, write_lines
+
+
+class Summary(BaseModel):
+    """Held-out results: of the starting model, of the latest one, and of the best one."""
+
+    format: int = 1
+    out: Path
+    updates: int
+    before: Evaluation
+    after: Evaluation
+    best: Evaluation
+    best_update: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where each thing of a run is kept."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def curve(self) -> Path:
+        return self.path / "curve.png"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "latest.safetensors"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "checkpoints" / "best"
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "adapter"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def episodes(self, update: int) -> Path:
+        return self.path / "episodes" / f"{update:06}.jsonl"
+
+    def held_out(self, update: int) -> Path:
+        return self.path / "held-out" / f"{update:06}.jsonl"
+
+    def require_free(self) -> None:
+        """Refuse a path that holds anything, but for what a run leaves before its first write."""
+        if not self.path.exists():
+            return
+        if self.config.exists():
+            raise InputError(
+                f"{self.path} already exists and holds a run, which is never overwritten: "
+                "continue it with --resume, or choose another --out"
+            )
+        ours = {".lock", f".{self.config.name}.new"}
+        if not self.path.is_dir() or {entry.name for entry in self.path.iterdir()} - ours:
+            raise InputError(f"{self.path} already exists and is not empty: choose another --out")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The lock ends with the process, however that ends."""
+        from filelock import FileLock, Timeout
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"another process is training in {self.path}") from error
+        with held:
+            yield
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(f"{json.dumps(row)}\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for _, row in json_lines(self.metrics)]
+
+    def rewind(self, update: int) -> None:
+        """Drop the records of the updates after this one."""
+        kept = (
+            self.metrics.read_text("utf-8").splitlines()[:update] if self.metrics.exists() else []
+        )
+        write_lines(self.metrics, kept)
+        for last in (self.episodes(update), self.held_out(update)):
+            for path in last.parent.glob("[0-9]*.jsonl"):
+                if path.stem.isdigit() and int(path.stem) > update:
+                    path.unlink()

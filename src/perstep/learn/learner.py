@@ -1,0 +1,91 @@
+"""Gradient steps on a weighted sum of objectives."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Scores
+from perstep.episode import Episode
+from perstep.parts import Metrics
+from perstep.learn.objectives import Loss, Objective
+from perstep.settings import TrainSettings
+
+
+class Learner:
+    """An engine and its optimiser."""
+
+    def __init__(self, engine: Engine, settings: TrainSettings) -> None:
+        assert settings.learning_rate is not None
+        self.engine = engine
+        self._settings = settings
+        self._optimiser = torch.optim.Adam(
+            engine.weights.values(), settings.learning_rate, betas=(0.9, 0.99), fused=True
+        )
+
+    def learn(
+        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
+    ) -> tuple[list[Episode], Metrics]:
+        """Take one step for each epoch. Metrics are from before the first, but `clip_fraction`."""
+        self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
+        losses = [(weight, objective(episodes, self.engine)) for weight, objective in objectives]
+        epochs = [self._step(losses) for _ in range(self._settings.epochs)]
+        self.engine.set_version(self.engine.version + 1)
+        return episodes, epochs[0] | {k: v for k, v in epochs[-1].items() if k == "clip_fraction"}
+
+    def _step(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+        """Score every objective's requests on one tree, so what they share is computed once."""
+        requests = [request for _, loss in losses for request in loss.requests]
+        sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
+        if not sum(sizes):
+            return {}
+        totals: Metrics = defaultdict(float)
+        for scores in self.engine.scorer.packs(requests):
+            shares = []
+            for (weight, loss), span in zip(losses, pairwise([0, *accumulate(sizes)]), strict=True):
+                share, metrics = loss.share(_within(scores, *span))
+                shares.append(weight * share)
+                for name, value in metrics.items():
+                    totals[name] += value.item()
+            total = torch.stack(shares).sum()
+            total.backward()
+            totals["loss"] += total.item()
+            totals["entropy"] += scores.entropy.sum().item() / sum(sizes)
+        weights = self.engine.weights.values()
+        norm = torch.nn.utils.clip_grad_norm_(weights, self._settings.max_grad_norm)
+        if not norm.isfinite():
+            raise FloatingPointError("the gradient is not finite; try a lower learning_rate")
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return totals | {"grad_norm": norm.item()}
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the trainable weights and the optimiser's state, by name."""
+        tensors = {}
+        for name, weight in self.engine.weights.items():
+            tensors[f"weight/{name}"] = weight.detach()
+            tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor], version: int) -> None:
+        """Go back to what `state` returned."""
+        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            kind, _, name = key.partition("/")
+            saved[name][kind] = tensor
+        for name, weight in self.engine.weights.items():
+            weight.copy_(saved[name].pop("weight"))
+        state = {i: saved[name] for i, name in enumerate(self.engine.weights) if saved[name]}
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+        self.engine.set_version(version)
+
+
+def _within(scores: Scores, start: int, end: int) -> Scores:
+    """Return the scores of one objective's decisions, numbered from its first."""
+    rows = ((scores.index >= start) & (scores.index < end)).nonzero().squeeze(1)
+    index, logprobs, entropy = (column.index_select(0, rows) for column in scores)
+    return Scores(index - start, logprobs, entropy)

@@ -1,0 +1,120 @@
+"""The training loop: update, evaluate, checkpoint. It knows no method."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from perstep.console import stderr
+from perstep.engine import loading
+from perstep.evaluate.success import Evaluation, evaluate
+from perstep.files import remove, replacing, write_lines
+from perstep.formats import native
+from perstep.learn import checkpoints, report
+from perstep.learn.folder import RunFolder, Summary
+from perstep.learn.interrupt import deferred_interrupt
+from perstep.learn.learner import Learner
+from perstep.learn.update import update
+from perstep.parts import Stage
+from perstep.rollout.groups import Rollouts, require_some
+from perstep.rollout.tasks import Tasks
+from perstep.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Training:
+    """Everything that a run needs, wired together."""
+
+    settings: TrainSettings
+    folder: RunFolder
+    tasks: Tasks
+    rollouts: Rollouts
+    stages: Sequence[Stage]
+    learner: Learner
+
+    def run(self) -> Summary:
+        """Train from the folder's checkpoint, or from the start if it has none."""
+        summary, last = self._start(), self.settings.updates
+        pace = report.Pace(self.settings)
+        with deferred_interrupt() as interrupted:
+            while summary.updates < last and not interrupted.is_set():
+                summary, row = self._advance(summary)
+                stderr.print(pace.line(row, summary))
+                due = summary.updates % self.settings.checkpoint_every == 0
+                if due or "held_out" in row or interrupted.is_set():
+                    checkpoints.save(self.folder.checkpoint, self.learner, summary)
+            self._export(self.folder.adapter if self.settings.lora_rank else self.folder.model)
+        if summary.updates < last:
+            checkpoints.save(self.folder.checkpoint, self.learner, summary)
+            raise KeyboardInterrupt
+        return self._finish(summary)
+
+    def _start(self) -> Summary:
+        if self.folder.checkpoint.exists():
+            summary = checkpoints.restore(self.folder.checkpoint, self.learner)
+            stderr.print(f"Resuming after update {summary.updates}.")
+        else:
+            started = perf_counter()
+            before = self._evaluate(0)
+            self._export(self.folder.best)
+            summary = Summary(
+                out=self.folder.path,
+                updates=0,
+                before=before,
+                after=before,
+                best=before,
+                best_update=0,
+                seconds=perf_counter() - started,
+            )
+            checkpoints.save(self.folder.checkpoint, self.learner, summary)
+            stderr.print(f"before training: held-out success {before}")
+        self.folder.rewind(summary.updates)
+        if summary.updates < self.settings.updates:
+            remove(self.folder.summary)  # it marks a finished run
+        return summary.model_copy(update={"out": self.folder.path})
+
+    def _advance(self, summary: Summary) -> tuple[Summary, dict[str, Any]]:
+        started, number = perf_counter(), summary.updates + 1
+        tasks = self.tasks.training(number, self.settings.tasks)
+        episodes, row = update(number, tasks, self.rollouts, self.stages, self.learner.engine)
+        native.write(episodes, self.folder.episodes(number))
+        changes: dict[str, Any] = {"updates": number}
+        if number % self.settings.eval_every == 0 or number == self.settings.updates:
+            changes["after"] = result = self._evaluate(number)
+            row["held_out"] = result.model_dump()
+            if _rank(result) > _rank(summary.best):
+                self._export(self.folder.best)
+                changes |= {"best": result, "best_update": number}
+        row["seconds"] = perf_counter() - started
+        self.folder.append(row)
+        return summary.model_copy(
+            update=changes | {"seconds": summary.seconds + row["seconds"]}
+        ), row
+
+    def _evaluate(self, number: int) -> Evaluation:
+        """Play the held-out tasks, with the same random draws each time."""
+        tasks = self.tasks.held_out(self.settings.eval_episodes)
+        episodes = self.rollouts.collect(tasks, 1, "held-out")
+        self.learner.engine.sampler.reset()  # the next update must not depend on what ran before it
+        require_some(episodes)
+        native.write(episodes, self.folder.held_out(number))
+        return evaluate(episodes)
+
+    def _export(self, path: Path) -> None:
+        engine = self.learner.engine
+        with replacing(path) as draft:
+            loading.save(engine.network.model, engine.tokenizer, draft)
+
+    def _finish(self, summary: Summary) -> Summary:
+        if self.settings.merge and self.settings.lora_rank:
+            with replacing(self.folder.model) as draft:
+                loading.merge(self.folder.adapter, draft)
+        report.plot(self.folder, summary)
+        write_lines(self.folder.summary, [summary.model_dump_json(indent=2)])
+        return summary
+
+
+def _rank(result: Evaluation) -> tuple[float, float]:
+    return result.success or 0.0, -math.inf if result.score is None else result.score

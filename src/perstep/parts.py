@@ -1,0 +1,179 @@
+"""The protocols that a user's own code fits, and loading such a part by name."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from perstep.episode import Episode, Message, Step, Tool
+from perstep.errors import InputError, explain, needs_train_extra, unknown
+
+Part: TypeAlias = Callable[..., Any]
+Metrics: TypeAlias = dict[str, float]
+
+
+class Action(str):
+    """What an environment's `step` receives: the text, and the tool calls parsed from it.
+
+    Each call is `{"id", "type", "function": {"name", "arguments"}}`, the arguments a JSON string.
+    """
+
+    tool_calls: list[dict[str, Any]]
+
+    def __new__(cls, text: str, tool_calls: Sequence[dict[str, Any]] = ()) -> Self:
+        action = super().__new__(cls, text)
+        action.tool_calls = list(tool_calls)
+        return action
+
+
+class Env(Protocol):
+    """Gymnasium's shape, over text. Either method may be `async`. One instance plays once."""
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> Any:
+        """Return `observation, info`."""
+
+    def step(self, action: Action) -> Any:
+        """Return `observation, reward, terminated, truncated, info`."""
+
+
+class ContextOverflowError(Exception):
+    """The conversation leaves the policy no room to act."""
+
+
+Act: TypeAlias = Callable[[list[Message], list[Tool], Sequence[str] | None], Awaitable[Step]]
+"""Messages, tools and choices to a step that holds the action."""
+
+
+class Policy(Protocol):
+    """Whatever chooses actions."""
+
+    def conversation(self, seed: int) -> AbstractContextManager[Act]:
+        """Open one episode's conversation, whose randomness comes from `seed` alone."""
+
+
+Stage: TypeAlias = Callable[[list[Episode]], tuple[list[Episode], Metrics]]
+"""One entry of a recipe, ready to run: episodes in, episodes and measurements out."""
+
+
+def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part:
+    """Return the part called `file.py:name`, `package.module:name`, or one of `builtin`."""
+    builtin = builtin or {}
+    source, _, attribute = builtin.get(name, name).rpartition(":")
+    if not source:
+        raise unknown(kind, name, builtin, "Name your own as file.py:name or package.module:name.")
+    try:
+        with needs_train_extra():
+            is_file = source.endswith(".py")
+            part: Any = _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load the {kind} {name}: {describe(error)}") from error
+    for word in attribute.split("."):
+        if not hasattr(part, word):
+            raise unknown(f"name in {source}:", word, (n for n in dir(part) if n[0] != "_"))
+        part = getattr(part, word)
+    if not callable(part):
+        raise InputError(f"the {kind} {name} is not a class or a function")
+    loaded: Part = part
+    return loaded
+
+
+def name_of(part: str | Part) -> str:
+    """Return a name under which `load` finds the part from any working folder."""
+    if isinstance(part, str):
+        source, colon, attribute = part.rpartition(":")
+        return f"{Path(source).resolve()}{colon}{attribute}" if source.endswith(".py") else part
+    named = part if hasattr(part, "__qualname__") else type(part)
+    script = getattr(sys.modules.get(named.__module__), "__file__", None)
+    source = script if script and named.__module__ == "__main__" else named.__module__
+    return name_of(f"{source}:{named.__qualname__}")
+
+
+class Setting(NamedTuple):
+    """A keyword argument of a part, which a user may set."""
+
+    annotation: Any
+    default: Any
+
+
+def settings_of(part: Part, inputs: int = 0) -> dict[str, Setting]:
+    """Return a part's settings: its named parameters after the first `inputs`."""
+    try:
+        signature = inspect.signature(part, eval_str=True)
+    except NameError:  # an annotation that is imported only for type checkers
+        signature = inspect.signature(part)
+    return {
+        p.name: Setting(Any if isinstance(p.annotation, str) else p.annotation, p.default)
+        for p in list(signature.parameters.values())[inputs:]
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+
+
+def choose(
+    offered: Mapping[str, Setting], given: Mapping[str, Any], prefix: str = ""
+) -> dict[str, Any]:
+    """Return a value for every setting: the given one, as the annotated type, or the default."""
+    for name in given.keys() - offered.keys():
+        raise unknown("setting", prefix + name, (prefix + known for known in offered))
+    values = {name: setting.default for name, setting in offered.items()} | dict(given)
+    for name, value in values.items():
+        if value is inspect.Parameter.empty:
+            raise InputError(f"setting {prefix}{name} has no default: give it a value")
+        if name in given and offered[name].annotation is not inspect.Parameter.empty:
+            values[name] = _checked(prefix + name, value, offered[name].annotation)
+    return values
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    config = ConfigDict(
+        allow_inf_nan=False, arbitrary_types_allowed=True, coerce_numbers_to_str=True
+    )
+    try:  # inside a tuple, since a model or a dataclass takes no config of ours
+        return TypeAdapter(tuple[annotation], config=config).validate_python([value])[0]
+    except ValidationError as error:
+        raise InputError(f"setting {name}: {explain(error).partition(': ')[2]}") from error
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception from a user's code as one line, with the place that raised it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<", _PACKAGE))
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Run a file once per content, with its folder importable as for `python file.py`."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    path = path.resolve()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""What chooses actions: chat templates, tool calls, and the policy on the local engine."""

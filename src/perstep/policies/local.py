@@ -1,0 +1,108 @@
+"""The policy that samples from the local engine."""
+
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import count, pairwise
+
+from perstep.engine.batching import Batcher
+from perstep.engine.core import Engine
+from perstep.engine.sampling import Sample
+from perstep.engine.tree import Ids
+from perstep.episode import Message, Step, Tokens, Tool
+from perstep.errors import InputError
+from perstep.parts import Act, ContextOverflowError
+from perstep.policies import tools as tool_text
+from perstep.policies.template import Template
+from perstep.policies.transcript import Transcript
+from perstep.settings import PolicySettings
+
+
+class LocalPolicy:
+    """Samples from the plain softmax. Of the model's generation defaults, only stops are used."""
+
+    def __init__(self, engine: Engine, settings: PolicySettings) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._batcher = Batcher(engine.sampler)
+        self._template = Template(engine.tokenizer)
+        self._spell = lru_cache(maxsize=1024)(self._spell_choices)
+        self._max_context = min(
+            settings.max_context or sys.maxsize,
+            getattr(engine.network.config, "max_position_embeddings", None) or sys.maxsize,
+        )
+        declared = engine.network.model.generation_config.eos_token_id
+        self.stop_ids = {
+            self._template.end_of_turn,
+            engine.tokenizer.eos_token_id,
+            *(declared if isinstance(declared, list) else [declared]),
+        }
+
+    @contextmanager
+    def conversation(self, seed: int) -> Iterator[Act]:
+        transcript, turns = Transcript(self._template), count()
+        with self._batcher.seat() as write:
+            yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
+
+    async def _act(
+        self,
+        transcript: Transcript,
+        write: Callable[[Sample], Awaitable[None]],
+        seed: tuple[int, int],
+        messages: list[Message],
+        tools: list[Tool],
+        choices: Sequence[str] | None,
+    ) -> Step:
+        context = transcript.context(messages, tools)
+        spelled = self._spell(tuple(choices)) if choices else {}
+        room = self._max_context - len(context)
+        if room < max(map(len, spelled), default=1):
+            raise ContextOverflowError(f"{len(context)} tokens, of at most {self._max_context}")
+        sample = Sample(
+            context,
+            seed,
+            max_tokens=min(self._settings.max_tokens, room),
+            temperature=self._settings.temperature,
+            ends=self._ends,
+            choices=list(spelled) or None,
+        )
+        await write(sample)
+        body = sample.action[:-1] if sample.action[-1] in self.stop_ids else sample.action
+        text = spelled[sample.action] if spelled else self._before_stop(self._template.decode(body))
+        message = {"role": "assistant", "content": text}
+        if tools:
+            message = tool_text.parse(text, f"call_{seed[1]}_")
+        transcript.add_reply(message, body)
+        return Step(action=message, tokens=self._tokens(sample))
+
+    def _tokens(self, sample: Sample) -> Tokens:
+        return Tokens(
+            context=list(sample.context),
+            action=list(sample.action),
+            logprobs=sample.logprobs,
+            allowed=[list(ids) for ids in sample.allowed] or None,
+            temperature=sample.temperature,
+            version=self._engine.version,
+            cut=sample.cut,
+        )
+
+    def _ends(self, action: Ids) -> bool:
+        if action[-1] in self.stop_ids:
+            return True
+        text = self._template.decode(action) if self._settings.stop else ""
+        return any(stop in text for stop in self._settings.stop)
+
+    def _before_stop(self, text: str) -> str:
+        return min([text, *(text.partition(stop)[0] for stop in self._settings.stop)], key=len)
+
+    def _spell_choices(self, choices: tuple[str, ...]) -> dict[Ids, str]:
+        """Return the choices by their ids. One that is the start of another ends the turn."""
+        spelled: dict[Ids, str] = {}
+        for choice in choices:
+            if (twin := spelled.setdefault(self._template.encode(choice), choice)) != choice:
+                raise InputError(f"the choices {twin!r} and {choice!r} have the same tokens")
+        ordered = sorted(spelled)
+        open_ended = {(), *(a for a, b in pairwise(ordered) if b[: len(a)] == a)}
+        end = (self._template.end_of_turn,)
+        return {ids + end if ids in open_ended else ids: text for ids, text in spelled.items()}

@@ -1,0 +1,127 @@
+"""A tokenizer's chat template, made safe: nothing that it is given goes missing."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from perstep.engine.tree import Ids
+from perstep.episode import Message, Tool, text_of
+from perstep.errors import InputError, log
+from perstep.policies import tools as tool_text
+
+_PLAIN = (
+    "{{ bos_token or '' }}"
+    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+_QUESTION = {"role": "user", "content": "probe_question"}
+_ANSWER = {"role": "assistant", "content": "probe_answer"}
+
+
+class Template:
+    """Turns messages into text, and pieces of that text into ids and back."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._source = None if tokenizer.chat_template else _PLAIN
+        if self._source:
+            log.warning("The model has no chat template, so turns are written as 'User: ...'.")
+        if tokenizer.eos_token_id is None:
+            raise InputError("the model's tokenizer has no end-of-sequence token")
+        self._lead: tuple[str, int] = tokenizer.eos_token, tokenizer.eos_token_id
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        """Return the prompt for the assistant's next turn."""
+        messages = [tool_text.with_object_arguments(_with_text_content(m)) for m in messages]
+        uses_tools = tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
+        if uses_tools and not self._shows_tools:
+            messages, tools = tool_text.as_plain_text(messages, tools), ()
+        if messages[0]["role"] == "system" and not self._shows_system:
+            messages = _without_system_role(messages)
+        try:
+            return self._apply(messages, tools)
+        except TemplateError as error:
+            raise InputError(f"the chat template refused the conversation: {error}") from error
+
+    def encode(self, text: str, *, start: bool = False) -> Ids:
+        """Return the ids of text that follows other text, or with `start` of a whole prompt.
+
+        Some tokenizers put a space before whatever comes first, so a special token goes first.
+        """
+        lead, lead_id = self._lead
+        if not start:
+            first, *ids = self._tokenizer.encode(lead + text, add_special_tokens=False)
+            if first == lead_id:
+                return tuple(ids)
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(self, ids: Ids) -> str:
+        """Return the exact text of ids that follow other ids."""
+        lead, lead_id = self._lead
+        text: str = self._tokenizer.decode([lead_id, *ids], clean_up_tokenization_spaces=False)
+        return text.removeprefix(lead)
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The token with which the template closes an assistant's turn."""
+        after = self.render([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER["content"])[2]
+        closing = self.encode(after.partition(_QUESTION["content"])[0].lstrip())[:1]
+        is_special = closing and closing[0] in self._tokenizer.added_tokens_decoder
+        return closing[0] if is_special else self._lead[1]
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        return "probe_rule" in self._try([{"role": "system", "content": "probe_rule"}, _QUESTION])
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        """Whether the template shows schemas and results, and calls in a form that we can read."""
+        schema = {"name": "probe", "description": "probe_schema", "parameters": {"properties": {}}}
+        tools = [{"type": "function", "function": schema}]
+        reply = '<tool_call>{"name": "probe", "arguments": {"a": 1}}</tool_call>'
+        call = tool_text.parse(reply, "probecal")
+        result = {"role": "tool", "tool_call_id": "probecal0", "content": "probe_result"}
+        text = self._try([_QUESTION, tool_text.with_object_arguments(call), result], tools)
+        turn = text.removeprefix(self._try([_QUESTION], tools))
+        written = tool_text.parse(turn.partition(self.decode((self.end_of_turn,)))[0], "probecal")
+        readable = written.get("tool_calls") == call["tool_calls"]
+        shown = readable and "probe_schema" in text and "probe_result" in text
+        if not shown:
+            log.warning(
+                "The chat template drops tools or writes calls in a form of its own, "
+                "so they are written into the messages as <tool_call> text."
+            )
+        return shown
+
+    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        try:
+            return self._apply(messages, tools)
+        except (TemplateError, TypeError, ValueError):
+            return ""
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            list(messages),
+            tools=list(tools) or None,
+            chat_template=self._source,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        return text
+
+
+def _with_text_content(message: Message) -> Message:
+    content = message.get("content")
+    if isinstance(content, list) and not all(isinstance(p, str) or "text" in p for p in content):
+        raise InputError("a message has a part that is not text, which this model cannot read")
+    return message | {"content": text_of({"content": content})}
+
+
+def _without_system_role(messages: Sequence[Message]) -> list[Message]:
+    """Put the system prompt at the head of the first user message."""
+    system, *rest = messages
+    opening = [rest.pop(0)] if rest and rest[0]["role"] == "user" else []
+    return [{"role": "user", "content": "\n\n".join(map(text_of, [system, *opening]))}, *rest]

@@ -1,0 +1,1 @@
+"""Methods as TOML files: each is an ordered list of stages over shared parts."""

@@ -1,0 +1,1 @@
+"""Playing episodes: a policy in an environment, many at a time."""

@@ -1,0 +1,168 @@
+"""A user's environment behind a guard: its calls are timed, and its answers checked."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, KeysView, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any, Self, SupportsFloat
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic_core import to_jsonable_python
+
+from perstep.episode import Feedback, Message, Tool, canonical
+from perstep.errors import explain
+from perstep.parts import Action, Env, describe
+from perstep.rollout.tasks import Task
+from perstep.threads import Worker
+
+_RESET = ("observation", "info")
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
+
+
+class EnvError(Exception):
+    """The environment raised, hung, or answered in the wrong shape."""
+
+
+class Info(BaseModel):
+    """The keys of `info` that mean something to perstep. Others go to the record's `meta`."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    system: str | None = None
+    tools: list[Tool] | None = None
+    choices: list[str] | None = None
+    state: Any = None
+    reference: Any = None
+    feedback: list[Feedback] = []
+    outcome: float | None = None
+    success: bool | None = None
+
+    @field_validator("feedback", mode="before")
+    @classmethod
+    def _from_env(cls, value: Any) -> Any:
+        given = [] if value is None else value if isinstance(value, list) else [value]
+        items = [{"text": item} if isinstance(item, str) else item for item in given]
+        return [{"source": "env"} | item if isinstance(item, dict) else item for item in items]
+
+    @property
+    def state_key(self) -> str | None:
+        return None if self.state is None else canonical(self.state)
+
+
+class Answer(BaseModel):
+    """What `reset` or `step` returned."""
+
+    observation: list[Message]
+    info: Info
+    reward: float | None = None
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Guarded:
+    """One episode's environment. Blocking calls run on a thread of its own."""
+
+    def __init__(self, make: Callable[[], Env], timeout: float) -> None:
+        self._make, self._timeout = make, timeout
+        self._env: Any = None
+
+    async def __aenter__(self) -> Self:
+        self._worker = Worker()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with suppress(EnvError):  # the episode is already played
+            if hasattr(self._env, "close"):
+                await self._call("close", self._env.close)
+        self._worker.close()
+
+    async def reset(self, task: Task) -> Answer:
+        self._env = await self._call("the constructor", self._make)
+        options = {"task": deepcopy(task.data)}
+        result = await self._call("reset", lambda: self._env.reset(seed=task.seed, options=options))
+        answer = _answer("reset", _RESET, result, Action(""))
+        if not answer.observation:
+            raise EnvError("reset returned no observation")
+        return answer
+
+    async def step(self, action: Action) -> Answer:
+        result = await self._call("step", lambda: self._env.step(action))
+        return _answer("step", _STEP, result, action)
+
+    async def _call(self, name: str, function: Callable[[], Any]) -> Any:
+        def guarded() -> Any:
+            try:
+                return function()
+            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+                raise EnvError(f"{name} raised {describe(error)}") from error
+
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            async with deadline:
+                result = await self._worker.call(guarded)
+                return await result if inspect.isawaitable(result) else result
+        except EnvError:
+            raise
+        except (Exception, SystemExit) as error:
+            if not deadline.expired():
+                raise EnvError(f"{name} raised {describe(error)}") from error
+            self._worker.abandon()
+            self._worker = Worker()
+            raise EnvError(f"{name} hung for over {self._timeout:g} s (step_timeout)") from error
+
+
+def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) -> Answer:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise EnvError(f"{method} must return ({', '.join(names)}), but returned {result!r:.80}")
+    try:
+        fields = dict(zip(names, _plain(list(result)), strict=True))
+        fields["observation"] = _messages(fields["observation"], action)
+        fields["info"] = {} if fields["info"] is None else fields["info"]
+        answer = Answer.model_validate(fields)
+    except ValueError as error:
+        cause = explain(error) if isinstance(error, ValidationError) else error
+        raise EnvError(f"{method} returned a bad value: {cause}") from error
+    if math.isinf(answer.reward or 0) or math.isinf(answer.info.outcome or 0):
+        raise EnvError(f"{method} returned an infinite reward or outcome")
+    return answer
+
+
+def _plain(value: Any) -> Any:
+    """Return a copy made of JSON's types. Sets are sorted, so equal states have equal keys."""
+
+    def ordered(item: Any, depth: int) -> Any:
+        if depth > 100:
+            raise ValueError("it is nested over 100 levels deep")
+        if isinstance(item, Mapping):
+            return {key: ordered(inner, depth + 1) for key, inner in item.items()}
+        if isinstance(item, set | frozenset):
+            return sorted((ordered(inner, depth + 1) for inner in item), key=repr)
+        if isinstance(item, list | tuple | range | KeysView):
+            return [ordered(inner, depth + 1) for inner in item]
+        return item
+
+    def fallback(item: Any) -> Any:
+        if hasattr(item, "tolist"):  # NumPy and torch
+            return item.tolist()
+        return float(item) if isinstance(item, SupportsFloat) else repr(item)
+
+    return to_jsonable_python(ordered(value, 0), fallback=fallback, bytes_mode="base64")
+
+
+def _messages(observation: Any, action: Action) -> list[Message]:
+    """Text answers the action's tool calls, in order; with no call left it is the user's."""
+    items = observation if isinstance(observation, list) else [observation]
+    calls = iter(action.tool_calls)
+    messages = []
+    for item in () if observation is None else items:
+        if isinstance(item, str):
+            call = next(calls, None)
+            role = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
+            messages.append(role | {"content": item})
+        elif isinstance(item, dict) and isinstance(item.get("role"), str):
+            messages.append(item)
+        else:
+            raise ValueError(f"observation: expected text or chat messages, got {item!r:.60}")
+    return messages

@@ -1,0 +1,73 @@
+"""The settings of a run. A method's and an environment's own come from their signatures."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_Count = Annotated[int, Field(ge=1)]
+_Text = Annotated[str, Field(min_length=1)]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Settings(BaseModel):
+    """Settings that are checked when made and never change."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(Settings):
+    """Which model, and where and how it computes."""
+
+    model: _Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    pack_tokens: _Count = 2048
+    cache_gb: float = Field(2.0, gt=0)
+
+
+class PolicySettings(Settings):
+    """How the model turns a conversation into an action."""
+
+    temperature: float = Field(1.0, ge=0)
+    max_tokens: _Count = 64
+    max_context: _Count | None = None
+    stop: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
+
+
+class RolloutSettings(Settings):
+    """How episodes are played."""
+
+    max_steps: _Count = 30
+    history: Annotated[int, Field(ge=0)] | Literal["full"] = "full"
+    concurrency: _Count = 64
+    step_timeout: float = Field(60.0, gt=0)
+
+
+class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
+    """The settings of `perstep run`."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    tasks: _Count = 8
+    samples: _Count = 1
+    task_file: str | None = None
+
+
+class TrainSettings(RunSettings):
+    """The settings of `perstep train`."""
+
+    method: _Text = "graph"
+    temperature: float = Field(1.0, gt=0)
+    samples: _Count = 8
+    updates: int = Field(60, ge=0)
+    epochs: _Count = 1
+    lora_rank: int = Field(16, ge=0)
+    learning_rate: Annotated[float, Field(ge=0)] | None = None
+    max_grad_norm: float = Field(1.0, gt=0)
+    gradient_checkpointing: bool = False
+    eval_episodes: _Count = 200
+    eval_every: _Count = 10
+    checkpoint_every: _Count = 1
+    merge: bool = False
