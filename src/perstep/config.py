@@ -48,7 +48,7 @@ class Config(Generic[S]):
     method_settings: dict[str, Any]
 
     def flat(self) -> dict[str, Any]:
-        """Return every setting that has a value, as plain data under the keys that `--set` takes."""
+        """Return each setting that has a value, as plain data under the keys of `--set`."""
         values = self.settings.model_dump() | self.method_settings | {"env": self.env}
         try:
             return flatten(to_jsonable_python(values))
@@ -100,11 +100,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to resume a run with settings that would make it another run."""
     for key in sorted({*saved, *now} - FREE_ON_RESUME):
-        if (
-            key in saved
-            and saved[key] != now.get(key)
-            or key.startswith("env.")
-            and key not in saved
+        if (key in saved and saved[key] != now.get(key)) or (
+            key.startswith("env.") and key not in saved
         ):
             raise InputError(
                 f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 log = logging.getLogger("perstep")
 
-_TRAIN_EXTRA = {"filelock", "gymnasium", "matplotlib", "peft", "psutil", "torch", "transformers"}
+_TRAIN_EXTRA = {"filelock", "gymnasium", "matplotlib", "peft", "torch", "transformers"}
 
 
 class InputError(ValueError):
@@ -40,10 +40,10 @@ def needs_train_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _TRAIN_EXTRA:
+        if (package := (error.name or "").partition(".")[0]) not in _TRAIN_EXTRA:
             raise
         raise InputError(
-            f"this needs {error.name}, from the 'train' extra: "
+            f"this needs {package}, from the 'train' extra: "
             "run `pip install '.[train]'` in the perstep folder"
         ) from error
 

@@ -55,6 +55,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Replace `path` with these lines, all or nothing."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file")
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
 

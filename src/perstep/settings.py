@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
@@ -41,9 +41,16 @@ class RolloutSettings(Settings):
     """How episodes are played."""
 
     max_steps: _Count = 30
-    history: Annotated[int, Field(ge=0)] | Literal["full"] = "full"
+    history: int | Literal["full"] = "full"
     concurrency: _Count = 64
     step_timeout: float = Field(60.0, gt=0)
+
+    @field_validator("history", mode="before")
+    @classmethod
+    def _turns_or_full(cls, value: Any) -> Any:
+        if value != "full" and not str(value).isdigit():
+            raise ValueError(f"give a number of turns, or 'full', not {value!r}")
+        return value
 
 
 class RunSettings(RolloutSettings, PolicySettings, ModelSettings):

@@ -102,9 +102,9 @@ def _train(config: Config[TrainSettings], folder: RunFolder, resumed: bool) -> S
     settings, text = config.settings, config.toml()
     rows = read_rows(Path(settings.task_file)) if settings.task_file else []
     tasks = Tasks(settings.seed, *(split(rows, settings.eval_episodes) if rows else ()))
-    stderr.print(f"Training {settings.model} with {settings.method}, in {folder.path}")
     with needs_train_extra():
         from perstep.engine.core import Engine
+        from perstep.learn import checkpoints
         from perstep.learn.learner import Learner
         from perstep.learn.loop import Training
     engine = Engine.load(
@@ -117,7 +117,12 @@ def _train(config: Config[TrainSettings], folder: RunFolder, resumed: bool) -> S
     with folder.locked():
         if not resumed:
             folder.require_free()  # again: another process may have taken it since
+        if (made := checkpoints.updates_in(folder.checkpoint)) > settings.updates:
+            raise InputError(
+                f"cannot resume with updates = {settings.updates}: already made {made}"
+            )
         write_lines(folder.config, [text])
+        stderr.print(f"Training {settings.model} with {settings.method}, in {folder.path}")
         try:
             return training.run()
         except BaseException as error:

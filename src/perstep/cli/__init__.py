@@ -18,8 +18,14 @@ def main() -> None:
     log.handlers = [_Warnings()]
     try:
         app(prog_name="perstep")
-    except (InputError, OSError, FloatingPointError) as error:
-        is_file_error = isinstance(error, OSError) and error.filename
-        cause = f"{error.filename}: {error.strerror}" if is_file_error else error
-        stderr.print(f"error: {cause}", style="red")
-        sys.exit(1 if isinstance(error, FloatingPointError) else 2)
+    except InputError as error:
+        _stop(str(error), 2)
+    except OSError as error:
+        _stop(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except FloatingPointError as error:
+        _stop(str(error), 1)
+
+
+def _stop(cause: str, status: int) -> None:
+    stderr.print(f"error: {cause}", style="red")
+    sys.exit(status)

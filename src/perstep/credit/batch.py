@@ -1,6 +1,6 @@
 """Episodes as columns, with one row a step."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import TypeAlias
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from perstep.credit.batch import Batch, Floats
-from perstep.credit.operations import Fraction, carry, denoise, discount, normalise
+from perstep.credit.operations import Fraction, carry, denoise, discount, normalise, total
 
 OBSERVATION_TRUST = 0.5
 
@@ -34,8 +34,7 @@ def graph(batch: Batch, *, gamma: Fraction = 1.0, trust: Fraction | None = None)
     earned = batch.score - discount(batch.reward, 1.0, batch)  # the rewards before this step
     opening = normalise(earned + value, batch.group, enters)
     advantage = carry(error + enters * inherit * opening, ~enters * inherit)
-    size = np.bincount(batch.group, np.abs(batch.reward) + np.abs(value))[batch.group]
-    return denoise(advantage, size)
+    return denoise(advantage, total(np.abs(batch.reward) + np.abs(value), batch.group))
 
 
 def state_values(batch: Batch, gamma: float) -> Floats:

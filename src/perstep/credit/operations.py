@@ -43,19 +43,19 @@ def normalise(
     values gives exactly 0. So does a pool of one, unless `singleton` is "keep": mean 0 and sd 1.
     """
     weight = np.ones(len(x)) if counted is None else counted.astype(np.float64)
-
-    def total(values: Floats) -> Floats:
-        return np.bincount(pool, weight * values)[pool].astype(np.float64)
-
-    n = total(np.ones(len(x)))
-    mean = total(x) / n
-    centred = denoise(x - mean, total(np.abs(x)))
-    sd = np.sqrt(total(centred**2) / np.maximum(n - 1, 1))
+    n = total(weight, pool)
+    centred = denoise(x - total(weight * x, pool) / n, total(weight * np.abs(x), pool) / n)
+    sd = np.sqrt(total(weight * centred**2, pool) / np.maximum(n - 1, 1))
     if leave_one_out:
         centred *= n / np.maximum(n - 1, 1)
     if singleton == "keep":
         centred, sd = np.where(n == 1, x, centred), np.where(n == 1, 1.0, sd)
     return centred / np.where(sd > 0, sd + eps, 1.0) if scale else centred
+
+
+def total(x: Floats, pool: Pool) -> Floats:
+    """Give each row the sum over its pool."""
+    return np.bincount(pool, x)[pool].astype(np.float64)
 
 
 def denoise(difference: Floats, size: Floats) -> Floats:

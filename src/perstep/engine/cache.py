@@ -116,7 +116,7 @@ class FlatCache:
             cache, _ = self._rows.get(sequence[:-1], (None, 0))
             reusable = len(sequence) <= self._network.stable_length
             batches.setdefault((cache if reusable else None, len(sequence)), []).append(sequence)
-        rows, table = {}, []
+        rows, table = dict[Ids, tuple[Any, int]](), []
         for (cache, _), batch in batches.items():
             output = self._extend(cache, batch)
             rows |= {sequence: (output.get("cache"), row) for row, sequence in enumerate(batch)}

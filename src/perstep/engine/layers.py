@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
@@ -12,17 +11,16 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-_PACKED_ROWS = 4  # with fewer rows than this, the plain product is as fast
-_PACKED_SIZE = 2**16  # and so it is with a smaller matrix
-
 
 def speed_up(model: nn.Module) -> None:
-    """Give frozen matrices a packed copy for sampling on a CPU, and LoRA layers a short path."""
-    frozen = [module for module in model.modules() if _can_pack(module)]
-    if sum(module.weight.nbytes for module in frozen) < psutil.virtual_memory().total / 8:
-        for module in frozen:
-            module.forward = _packed(module)
+    """Store frozen matrices by column on a CPU, and give LoRA layers a short path.
+
+    A decode step has few rows, and with matrices stored by row BLAS spends half of it on
+    rearranging them.
+    """
     for module in model.modules():
+        if type(module) is nn.Linear and _is_frozen_on_cpu(module.weight):
+            module.weight.data = module.weight.T.contiguous().T
         if _is_plain_lora(module):
             module.forward = _lora(module)
 
@@ -43,30 +41,8 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _can_pack(module: Any) -> bool:
-    return (
-        type(module) is nn.Linear
-        and not module.weight.requires_grad
-        and module.weight.device.type == "cpu"
-        and module.weight.dtype == torch.float32
-        and module.weight.numel() >= _PACKED_SIZE
-        and torch.backends.mkldnn.is_available()
-    )
-
-
-def _packed(module: Any) -> Callable[[Tensor], Tensor]:
-    """A decode step has few rows, and BLAS spends most of it rearranging the weights. Do so once."""
-    weight, bias = module.weight, module.bias
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-    product = torch.ops.mkldnn._linear_pointwise.default
-
-    def forward(x: Tensor) -> Tensor:
-        if torch.is_inference_mode_enabled() and x.numel() >= _PACKED_ROWS * x.shape[-1]:
-            result: Tensor = product(x, packed, bias, "none", [], "")
-            return result
-        return linear(x, weight, bias)
-
-    return forward
+def _is_frozen_on_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -26,9 +26,9 @@ class Request(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """One pack's results. `index` counts along the decisions of all requests, in their order."""
+    """One pack's results. `places` counts along the decisions of all requests, in their order."""
 
-    index: Tensor
+    places: Tensor
     logprobs: Tensor
     entropy: Tensor
 
@@ -49,17 +49,17 @@ class Scorer:
         decisions = [request.decisions() for request in requests]
         starts = [0, *accumulate(map(len, decisions))]
         for tree, paths in self._trees(requests, decisions):
-            reads, tokens, index = [], [], []
+            reads, tokens, places = [], [], list[int]()
             for member, path in paths.items():
                 context, action, allowed, temperature = requests[member]
                 for i in decisions[member]:
                     slot = path[len(context) + i - 1]
                     reads.append(Read(slot, allowed[i] if allowed else None, temperature))
                     tokens.append(action[i])
-                index += range(starts[member], starts[member + 1])
+                places += range(starts[member], starts[member + 1])
             self.computed += len(tree)
             yield Scores(
-                torch.tensor(index, device=self.network.device),
+                torch.tensor(places, device=self.network.device),
                 *score(self._logits(tree, reads), reads, tokens),
             )
 
@@ -68,7 +68,7 @@ class Scorer:
         """Return the log-prob of every decision, in order and without a gradient."""
         result = torch.empty(sum(len(r.decisions()) for r in requests), device=self.network.device)
         for scores in self.packs(requests):
-            result[scores.index] = scores.logprobs
+            result[scores.places] = scores.logprobs
         return result
 
     def _trees(

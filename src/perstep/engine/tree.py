@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from perstep.sequences import shared_length
+
 Ids: TypeAlias = tuple[int, ...]
 
 
@@ -70,7 +72,7 @@ class Tree:
         path: list[int] = []
         branch = self._root
         while True:
-            offset = _shared_length(branch.tokens, sequence[len(path) :])
+            offset = shared_length(branch.tokens, sequence[len(path) :])
             path += branch.slots[:offset]
             if len(path) == len(sequence) or (offset, sequence[len(path)]) not in branch.forks:
                 return path, branch, offset
@@ -91,16 +93,3 @@ def packs(sequences: Sequence[Ids], budget: int) -> Iterator[tuple[Tree, dict[in
         paths[index] = tree.insert(sequence)
     if paths:
         yield tree, paths
-
-
-def _shared_length(a: Ids, b: Ids) -> int:
-    """Return the length of the common prefix, by bisection over slices, which compare fast."""
-    low, high = 0, min(len(a), len(b))
-    middle = high
-    while low < high:
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-        middle = (low + high + 1) // 2
-    return low

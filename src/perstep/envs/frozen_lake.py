@@ -15,11 +15,11 @@ SYSTEM = "Walk to the goal. Never step into a hole."
 class FrozenLake:
     """Reach the goal. The agent is told its direction, and which neighbouring tiles are holes."""
 
-    defaults: ClassVar[dict[str, Any]] = {"history": 0, "max_steps": 15}
+    defaults: ClassVar[dict[str, Any]] = {"history": 0}
 
     def __init__(
         self,
-        size: Annotated[int, Field(ge=3, le=64)] = 5,
+        size: Annotated[int, Field(ge=3, le=64)] = 6,
         holes: Annotated[float, Field(ge=0, le=0.6)] = 0.2,
         slippery: bool = False,
     ) -> None:
@@ -44,7 +44,7 @@ class FrozenLake:
         fenced = np.pad(self.map, 1)
         goal = [name for name, move in MOVES.items() if to_goal @ move > 0]
         holes = [name for name, move in MOVES.items() if fenced[tuple(here + 1 + move)] == "H"]
-        return f"Goal: {' '.join(goal)}. Holes: {' '.join(holes) or 'none'}."
+        return f"Holes: {' '.join(holes) or 'none'}. Goal: {' '.join(goal)}."
 
 
 def random_map(rng: np.random.Generator, size: int, holes: float) -> NDArray[np.str_]:

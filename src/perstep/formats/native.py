@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 from perstep.episode import Episode
 from perstep.errors import InputError, explain
 from perstep.files import json_lines, write_lines
+from perstep.sequences import shared_length
 
 FORMAT = 1
 
@@ -32,15 +32,15 @@ def write(episodes: Iterable[Episode], path: Path) -> None:
 
 def encode(episode: Episode) -> str:
     """Return an episode's line. `tokens.keep` counts ids taken over from the step before."""
-    record = episode.model_dump(exclude_defaults=True) | {"status": episode.status}
+    record = episode.model_dump(exclude_defaults=True)
+    record["status"] = episode.status
     before: list[int] = []
     for step, stored in zip(episode.steps, record["steps"], strict=True):
         if "advantage" in step.model_fields_set:
             stored["advantage"] = step.advantage
         if step.tokens:
             context = step.tokens.context
-            extends = context[: len(before)] == before
-            if keep := len(before if extends else commonprefix([before, context])):
+            if keep := shared_length(before, context):
                 stored["tokens"] |= {"keep": keep, "context": context[keep:]}
             before = context + step.tokens.action
     return json.dumps({"format": FORMAT} | record, ensure_ascii=False, separators=(",", ":"))

@@ -3,6 +3,8 @@
 No random state is kept, as there is none: every draw is seeded by the run's seed and its place.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -21,10 +23,23 @@ def save(path: Path, learner: Learner, summary: Summary) -> None:
 
 
 def restore(path: Path, learner: Learner) -> Summary:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata()
+    with _metadata(path) as metadata:
         learner.restore(load_file(path), int(metadata["version"]))
         return Summary.model_validate_json(metadata["summary"])
+
+
+def updates_in(path: Path) -> int:
+    """Return how many updates the checkpoint has behind it: none, if it is not there."""
+    if not path.exists():
+        return 0
+    with _metadata(path) as metadata:
+        return Summary.model_validate_json(metadata["summary"]).updates
+
+
+@contextmanager
+def _metadata(path: Path) -> Iterator[dict[str, str]]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file.metadata()
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} is damaged, or is another model's: {error}") from error

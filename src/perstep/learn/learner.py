@@ -10,8 +10,8 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.episode import Episode
-from perstep.parts import Metrics
 from perstep.learn.objectives import Loss, Objective
+from perstep.parts import Metrics
 from perstep.settings import TrainSettings
 
 
@@ -86,6 +86,6 @@ class Learner:
 
 def _within(scores: Scores, start: int, end: int) -> Scores:
     """Return the scores of one objective's decisions, numbered from its first."""
-    rows = ((scores.index >= start) & (scores.index < end)).nonzero().squeeze(1)
-    index, logprobs, entropy = (column.index_select(0, rows) for column in scores)
-    return Scores(index - start, logprobs, entropy)
+    rows = ((scores.places >= start) & (scores.places < end)).nonzero().squeeze(1)
+    places, logprobs, entropy = (column.index_select(0, rows) for column in scores)
+    return Scores(places - start, logprobs, entropy)

@@ -46,10 +46,10 @@ def policy_gradient(
     old = sampled.masked_fill(current, math.nan)
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        index, now = scores.index, scores.logprobs.detach()
-        old[index] = torch.where(old[index].isnan(), now, old[index])
-        loss, clipped = clipped_loss(scores.logprobs, old[index], advantages[index], clip)
-        gap = (now - sampled[index]).abs().nan_to_num()
+        places, now = scores.places, scores.logprobs.detach()
+        old[places] = torch.where(old[places].isnan(), now, old[places])
+        loss, clipped = clipped_loss(scores.logprobs, old[places], advantages[places], clip)
+        gap = (now - sampled[places]).abs().nan_to_num()
         metrics = {"clip_fraction": batch.share(clipped), "logprob_gap": batch.share(gap)}
         return batch.share(loss), metrics
 
@@ -68,7 +68,7 @@ def entropy(episodes: list[Episode], engine: Engine) -> Loss:
     )
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        return -batch.share(scores.entropy / options[scores.index].log()), {}
+        return -batch.share(scores.entropy / options[scores.places].log()), {}
 
     return Loss(batch.requests, share)
 
@@ -80,7 +80,7 @@ def kl(episodes: list[Episode], engine: Engine) -> Loss:
         start = engine.scorer.logprobs(batch.requests)
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        divergence = batch.share(k3(scores.logprobs, start[scores.index]))
+        divergence = batch.share(k3(scores.logprobs, start[scores.places]))
         return divergence, {"kl": divergence}
 
     return Loss(batch.requests, share)

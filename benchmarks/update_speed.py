@@ -1,0 +1,337 @@
+"""Time whole updates of perstep beside stock TRL `GRPOTrainer`, on the same work.
+
+    python benchmarks/update_speed.py [--json] [--only tools] [--gradient-checkpointing]
+
+Each trainer runs in a process of its own, one after the other, so that peak memory is its own.
+Both get the same model, dtype, LoRA, prompts and token counts, and each side's counts are checked.
+"""
+
+import argparse
+import gc
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES = 8
+LORA_RANK = 16
+RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Token counts. With `views`, a step sees the prompt and one of that many observations."""
+
+    tasks: int
+    prompt: int
+    turns: int
+    action: int
+    observation: int
+    views: int = 0
+    trl_batch: int = SAMPLES  # rows in one of TRL's backward passes
+
+    def context(self, turn):
+        turns_seen = self.observation if self.views else turn * (self.action + self.observation)
+        return self.prompt + turns_seen
+
+
+WORKLOADS = {
+    "tools": Workload(tasks=1, prompt=600, turns=4, action=16, observation=24),
+    "no_sharing": Workload(tasks=1, prompt=32, turns=1, action=128, observation=0),
+    "recurring": Workload(
+        tasks=8, prompt=40, turns=6, action=1, observation=16, views=24, trl_batch=32
+    ),
+}
+
+
+@cache
+def tokenizer():
+    """The model's tokenizer, with a template that adds no tokens, so that counts are exact."""
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(MODEL)
+    loaded.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    return loaded
+
+
+@cache
+def words():
+    """Ids of common words, each of which is one token wherever it stands."""
+    pieces = tokenizer().convert_ids_to_tokens(range(8000))
+    return [i for i, p in enumerate(pieces) if p[0] == "Ġ" and p[1:].isascii() and p[1:].isalpha()]
+
+
+def random_ids(count, *seed):
+    return np.random.default_rng(seed).choice(words(), count).tolist()
+
+
+def observation_ids(work, rng):
+    """One of the recurring observations, or else one that no other episode gets."""
+    return random_ids(work.observation, 1, int(rng.integers(work.views or 2**31)))
+
+
+def time_perstep(work, seconds, checkpointing):
+    """Run the real update: environments, chat template, sampler, credit, loss and optimiser."""
+    from perstep.engine.core import Engine
+    from perstep.learn.learner import Learner
+    from perstep.learn.update import update
+    from perstep.policies.local import LocalPolicy
+    from perstep.recipes.method import Method
+    from perstep.recipes.schema import find
+    from perstep.rollout.groups import Rollouts
+    from perstep.rollout.tasks import Tasks
+    from perstep.settings import TrainSettings
+
+    rng, text = np.random.default_rng(0), tokenizer().decode
+    prompt = text(random_ids(work.prompt, 0))
+
+    class Scripted:
+        def reset(self, *, seed, options):
+            if work.views:
+                return text(observation_ids(work, rng)), {"system": prompt}
+            return prompt, {}
+
+        def step(self, action):
+            return text(observation_ids(work, rng)), rng.random(), False, False, {}
+
+    settings = TrainSettings(
+        model=MODEL,
+        tasks=work.tasks,
+        samples=SAMPLES,
+        max_steps=work.turns,
+        max_tokens=work.action,
+        history=0 if work.views else "full",
+        learning_rate=RATE,
+    )
+    engine = Engine.load(settings, LORA_RANK, gradient_checkpointing=checkpointing)
+    engine.tokenizer = tokenizer()
+    policy = LocalPolicy(engine, settings)
+    policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
+    method = Method(find("grpo"), learns=True)
+    stages = method.stages(method.choose({}), Learner(engine, settings))
+    rollouts = Rollouts(policy, Scripted, "scripted", settings)
+
+    timings = []
+    while sum(map(sum, timings)) <= seconds:
+        number = len(timings) + 1
+        tasks = Tasks(0).training(number, work.tasks)
+        episodes, row = update(number, tasks, rollouts, stages, engine)
+        counts = [
+            [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in episodes
+        ]
+        each = [(work.context(turn), work.action) for turn in range(work.turns)]
+        assert counts == [each] * (work.tasks * SAMPLES), counts
+        assert row["grad_norm"] > 0
+        timings.append((row["sample_seconds"], row["learn_seconds"]))
+    return timings
+
+
+def generate(model, rows, length, cache=None):
+    """One batched call of stock `generate`, for exactly `length` tokens from the plain softmax."""
+    import torch
+
+    ids = torch.tensor(rows, device=model.device)
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=True,
+        top_k=0,
+        min_new_tokens=length,
+        max_new_tokens=length,
+        use_cache=True,
+        return_dict_in_generate=True,
+        **({"cache": cache} if cache else {}),
+    )
+    return output.sequences[:, ids.shape[1] :].tolist(), output.cache
+
+
+def episode_rows(work, rng, keep_cache, model, count):
+    """One row an episode, with the observations masked."""
+    prompt = random_ids(work.prompt, 0)
+    rows, mask, cache = [list(prompt) for _ in range(count)], [], None
+    for turn in range(work.turns):
+        if turn:
+            rows = [row + observation_ids(work, rng) for row in rows]
+            mask += [0] * work.observation
+        actions, cache = generate(model, rows, work.action, cache if keep_cache else None)
+        rows = [row + action for row, action in zip(rows, actions, strict=True)]
+        mask += [1] * work.action
+    completions = [row[work.prompt :] for row in rows]
+    return {
+        "prompt_ids": [prompt] * count,
+        "completion_ids": completions,
+        "env_mask": [mask] * count,
+    }
+
+
+def step_rows(work, rng, model, count):
+    """One row a step, sampled a turn at a time."""
+    prompt, contexts, actions = random_ids(work.prompt, 0), [], []
+    for _ in range(work.turns):
+        rows = [prompt + observation_ids(work, rng) for _ in range(count // work.turns)]
+        contexts += rows
+        actions += generate(model, rows, work.action)[0]
+    return {"prompt_ids": contexts, "completion_ids": actions}
+
+
+def time_trl(work, seconds, checkpointing, keep_cache=False):
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from perstep.engine.hardware import choose_device, choose_dtype
+
+    device = choose_device("auto")
+    dtype = choose_dtype("auto", device)
+    rng, sampling, timings = np.random.default_rng(0), [], []
+    rows = work.tasks * SAMPLES * (work.turns if work.views else 1)
+
+    def rollout(prompts, trainer):
+        make = (
+            partial(step_rows, work, rng)
+            if work.views
+            else partial(episode_rows, work, rng, keep_cache)
+        )
+        trainer.model.eval()
+        with torch.no_grad():
+            result = make(trainer.model, len(prompts))
+        trainer.model.train()
+        return result | {"logprobs": None}
+
+    class Timed(GRPOTrainer):
+        def _generate(self, prompts):
+            started = time.perf_counter()
+            result = super()._generate(prompts)
+            sampling.append(time.perf_counter() - started)
+            lengths = [len(p) + len(c) for p, c in zip(*result[:2], strict=True)]
+            assert lengths == [work.context(work.turns - 1) + work.action] * rows, lengths
+            return result
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            self.started = time.perf_counter()
+
+        def on_step_end(self, args, state, control, **kwargs):
+            timings.append((sampling[-1], time.perf_counter() - self.started - sampling[-1]))
+            control.should_training_stop = sum(map(sum, timings)) > seconds
+
+    prompt = tokenizer().decode(random_ids(work.prompt, 0))
+    with tempfile.TemporaryDirectory() as scratch:
+        config = GRPOConfig(
+            output_dir=scratch,
+            max_steps=10_000,
+            per_device_train_batch_size=work.trl_batch,
+            gradient_accumulation_steps=rows // work.trl_batch,
+            num_generations=SAMPLES,
+            max_completion_length=work.turns * (work.action + work.observation),
+            generation_kwargs={"min_new_tokens": work.action},
+            gradient_checkpointing=checkpointing,
+            learning_rate=RATE,
+            use_cpu=device.type == "cpu",
+            bf16=dtype == torch.bfloat16,
+            report_to="none",
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        Timed(
+            model=AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype),
+            args=config,
+            processing_class=tokenizer(),
+            train_dataset=Dataset.from_dict({"prompt": [prompt] * rows}),
+            reward_funcs=lambda prompts, **_: rng.random(len(prompts)).tolist(),
+            peft_config=LoraConfig(r=LORA_RANK, lora_alpha=32, target_modules="all-linear"),
+            rollout_func=rollout if work.turns > 1 else None,
+            callbacks=[Clock()],
+        ).train()
+    assert len(sampling) == len(timings)
+    return timings
+
+
+TRAINERS = {
+    "perstep": time_perstep,
+    "trl": time_trl,
+    "trl_cached": partial(time_trl, keep_cache=True),
+}
+
+
+def measure_here(trainer, workload, seconds, checkpointing):
+    """Warm up on a short update, then time whole ones for `seconds`, and return their mean."""
+    import torch
+
+    work = WORKLOADS[workload]
+    TRAINERS[trainer](
+        replace(work, tasks=min(work.tasks, 2), prompt=8, action=2, observation=2), 0, checkpointing
+    )
+    gc.collect()
+    timings = TRAINERS[trainer](work, seconds, checkpointing)
+    sample, learn = np.mean(timings, axis=0).tolist()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    if torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+    return {
+        "updates": len(timings),
+        "seconds": sample + learn,
+        "sample_seconds": sample,
+        "learn_seconds": learn,
+        "peak_gb": peak / 2**30,
+    }
+
+
+def measure(trainer, workload):
+    command = [sys.executable, __file__, *sys.argv[1:], "--child", trainer, workload]
+    quiet = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=quiet)
+    if done.returncode:
+        sys.exit(f"{trainer} failed on {workload}:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    line = "{sample_seconds:6.1f} s sampling + {learn_seconds:5.1f} s learning, {peak_gb:.1f} GB"
+    print(f"{workload:11}{trainer:11}{line.format(**result)}", file=sys.stderr)
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--full", action="store_true", help="time each side for 300 s, not 45")
+    parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
+    parser.add_argument("--gradient-checkpointing", action="store_true", help="on both sides")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        print(
+            json.dumps(
+                measure_here(*args.child, 300 if args.full else 45, args.gradient_checkpointing)
+            )
+        )
+        return
+
+    ratios, details = {}, {}
+    for name in [args.only] if args.only else WORKLOADS:
+        trainers = ["perstep", "trl", *["trl_cached"] * (name == "tools")]
+        details[name] = sides = {trainer: measure(trainer, name) for trainer in trainers}
+        ratios[name] = sides["trl"]["seconds"] / sides["perstep"]["seconds"]
+        if "trl_cached" in sides:
+            ratios["tools_vs_cached"] = sides["trl_cached"]["seconds"] / sides["perstep"]["seconds"]
+    ratios["peak_memory_ratio"] = max(
+        s["perstep"]["peak_gb"] / s["trl"]["peak_gb"] for s in details.values()
+    )
+    if args.json:
+        print(json.dumps(ratios | {"details": details}))
+    else:
+        print("\n".join(f"{name}: {ratio:.2f}x" for name, ratio in ratios.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Free text over two turns: read a note, then answer questions about it in the fewest words.
+
+    perstep train --env examples/parcel_desk.py:ParcelDesk
+
+Nothing constrains the reply. Each answer is several tokens long, and only the exact words,
+followed by the end of the turn, count as a success.
+"""
+
+import random
+import re
+
+NAMES = "Ada Ben Cleo Dev Elsa Finn Gita Hugo Ines Jon Kira Leo Mona Nils Omar Pia".split()
+COLOURS = "red blue green yellow black white brown pink grey orange".split()
+THINGS = "lamps chairs books coats plates clocks shoes towels boxes hats kites mugs".split()
+CITIES = "Oslo Lima Cairo Paris Tokyo Delhi Rome Quito Perth Dublin".split()
+DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+
+
+def overlap(reply, answer):
+    """The F1 of the two texts' words, so that a wordy right answer earns a little."""
+    said, wanted = (re.findall(r"\w+", text.lower()) for text in (reply, answer))
+    return 2 * len(set(said) & set(wanted)) / (len(said) + len(wanted))
+
+
+class ParcelDesk:
+    defaults = {"max_tokens": 12, "updates": 20}  # noqa: RUF012
+
+    def reset(self, *, seed, options):
+        rng = random.Random(seed)
+        name, colour, thing, city, day = map(rng.choice, (NAMES, COLOURS, THINGS, CITIES, DAYS))
+        self.answers, self.marks = [f"{colour} {thing}", f"{city} on {day}"], []
+        note = f"{name} sent {colour} {thing} to {city} on {day}."
+        return f"{note} What was sent?", {"system": "Answer in a few words."}
+
+    def step(self, action):
+        self.marks.append(overlap(action, self.answers[len(self.marks)]))
+        if len(self.marks) == 1:
+            return "Where and when?", self.marks[0], False, False, {}
+        return "Thank you.", self.marks[1], True, False, {"success": self.marks == [1, 1]}

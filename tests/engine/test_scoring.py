@@ -1,0 +1,197 @@
+"""Values and gradients on the tree, against stock `transformers` one sequence at a time."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+
+from perstep.engine import attention, layers, support
+from perstep.engine.network import Network
+from perstep.engine.scoring import Request, Scorer
+from perstep.engine.tree import Tree
+
+import tiny
+
+
+@st.composite
+def forests(draw):
+    """Requests that each branch off at some point of an earlier one, or start afresh."""
+    ids = st.lists(st.integers(1, 5), min_size=1, max_size=7).map(tuple)
+    requests = [Request(draw(ids), draw(ids))]
+    for _ in range(draw(st.integers(1, 6))):
+        parent = draw(st.sampled_from(requests))
+        trunk = (parent.context + parent.action)[: draw(st.integers(0, 30))]
+        action = draw(ids)
+        allowed = tuple(tuple(sorted({token, *draw(ids)[1:]})) for token in action)
+        temperature = draw(st.sampled_from([1.0, 0.7]))
+        allowed = draw(st.sampled_from([None, allowed]))
+        requests.append(Request(trunk + draw(ids), action, allowed, temperature))
+    return [*requests, requests[0]]
+
+
+BRANCHES = [
+    Request((5, 6, 7), (8, 9)),
+    Request((5, 6, 7, 8, 9, 3), (4, 4)),
+    Request((5, 6, 7, 8, 9, 3, 4, 4, 6), (7, 8, 9)),
+    Request((5, 6, 7, 3, 3, 3, 4, 5, 6, 7, 8), (3, 9, 9, 4)),
+    Request((5, 6), (9, 3), ((3, 9), (3, 4, 5))),
+]
+
+
+def gradient(model):
+    weights = [w for w in model.parameters() if w.requires_grad]
+    flat = torch.cat(
+        [(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights]
+    )
+    model.zero_grad()
+    return flat
+
+
+def assert_equal_to_stock(network, stock, requests, budget):
+    rows = [tiny.stock_logprobs(stock, *request)[request.decisions()] for request in requests]
+    expected = torch.cat(rows)
+    weights = torch.linspace(-1, 2, len(expected))
+    (weights * expected).sum().backward()
+
+    got = torch.full_like(expected, torch.nan)
+    for scores in Scorer(network, budget).packs(requests):
+        (weights[scores.places] * scores.logprobs).sum().backward()
+        got[scores.places] = scores.logprobs.detach()
+
+    assert (got - expected).abs().max() < 1e-5
+    ours, theirs = gradient(network.model), gradient(stock)
+    assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@cache
+def pair(kind):
+    return Network(tiny.model(kind, **tiny.TREE[kind])), tiny.model(kind, **tiny.TREE[kind])
+
+
+def test_every_architecture_on_the_tree_is_tested():
+    assert set(tiny.TREE) == support.ARCHITECTURES
+
+
+@pytest.mark.parametrize("kind", tiny.TREE)
+@settings(max_examples=12)
+@given(requests=forests(), budget=st.integers(1, 80), block=st.sampled_from([3, 8, 512]))
+def test_the_tree_equals_stock_transformers(kind, requests, budget, block):
+    network, stock = pair(kind)
+    assert network.obstacle is None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "LONGEST_RUN", block)
+        patch.setattr(attention, "BLOCK_TOKENS", block)
+        assert_equal_to_stock(network, stock, requests, budget)
+
+
+@pytest.mark.parametrize("case", tiny.FLAT)
+def test_models_that_a_tree_gets_wrong_take_the_flat_path(case, caplog):
+    kind, changes = tiny.FLAT[case]
+    network = Network(tiny.model(kind, **changes))
+    [notice] = [record.message for record in caplog.records if record.name == "perstep"]
+    assert "flat path" in notice
+    assert "\n" not in notice
+    assert_equal_to_stock(network, tiny.model(kind, **changes), BRANCHES, 100)
+
+
+def test_a_model_that_fails_the_trial_takes_the_flat_path():
+    def odd():
+        model = tiny.model()
+        model.register_forward_hook(
+            lambda _, __, output: setattr(output, "logits", 2 * output.logits)
+        )
+        return model
+
+    network = Network(odd())
+    assert "disagreed" in network.obstacle
+    assert_equal_to_stock(network, odd(), BRANCHES, 100)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_the_quick_layers_equal_stock_peft(kind, checkpointing):
+    def with_lora():
+        base = tiny.model(kind, **tiny.TREE[kind])
+        config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        return get_peft_model(base, config).eval()
+
+    layers.speed_up(ours := with_lora())
+    if checkpointing:
+        layers.checkpoint_layers(ours)
+    network = Network(ours)
+    assert network.obstacle is None
+    assert_equal_to_stock(network, with_lora(), BRANCHES, 100)
+
+
+def test_blocks_equal_the_dense_mask():
+    tree = Tree()
+    generator = torch.Generator().manual_seed(0)
+    trunk = torch.randint(3, 99, (600,), generator=generator).tolist()
+    tails = torch.randint(3, 99, (20, 40), generator=generator).tolist()
+    paths = [tree.insert((*trunk[: 600 - 9 * i], *tail)) for i, tail in enumerate(tails)]
+    dense = torch.full((len(tree), len(tree)), -torch.inf)
+    for path in map(torch.tensor, paths):
+        dense[path[:, None], path] = torch.full((len(path),) * 2, -torch.inf).triu(1)
+    ids, positions = torch.tensor([tree.tokens]), torch.tensor([tree.depths])
+    expected = tiny.model().model(ids, dense[None, None], positions).last_hidden_state[0]
+    assert (Network(tiny.model()).hidden(tree, tree.take_runs()) - expected).abs().max() < 1e-5
+
+
+def test_shared_tokens_are_computed_once_and_equal_samples_stay_apart():
+    scorer = Scorer(pair("llama")[0], 2048)
+    context = tuple(range(3, 103))
+    logprobs = scorer.logprobs([Request(context, (first, 7, 8)) for first in (4, 4, 5)])
+    assert scorer.computed == 100 + 2 + 2
+    assert len(logprobs) == 9
+
+
+def test_entropy_is_that_of_the_distribution_sampled_from():
+    network, stock = pair("llama")
+    [scores] = Scorer(network, 99).packs(
+        [Request((5,), (6,), None, 0.5), Request((5,), (6,), ((6, 7),))]
+    )
+    logits = stock(torch.tensor([[5]])).logits[0, 0]
+    expected = [
+        torch.distributions.Categorical(logits=x).entropy() for x in (2 * logits, logits[6:8])
+    ]
+    assert torch.allclose(scores.entropy[scores.places.argsort()], torch.stack(expected))
+
+
+def test_an_end_of_turn_that_is_also_the_pad_token_is_attended_to_and_trained():
+    """Pitfall: padding found by token value, so that stopping is never learned."""
+    network, stock = pair("llama")
+    assert stock.config.pad_token_id == 2
+    requests = [Request((5, 2, 6), (7, 2)), Request((9,) * 5, (3, 4))]
+    assert requests[0].decisions() == [0, 1]
+    assert_equal_to_stock(network, stock, requests, 100)
+
+
+def saved_bytes(model, length):
+    """What one pack keeps for its backward pass, less the weights."""
+    scorer, saved = Scorer(Network(model), 10_000), {}
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        [_scores] = scorer.packs([Request((5,), tuple(range(length)))])
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+def test_no_logits_are_kept_for_the_backward_pass():
+    """Pitfall: a loop over chunks under autograd keeps every chunk."""
+    small, large = (saved_bytes(tiny.model(vocab_size=size), 1000) for size in (1000, 20_000))
+    assert large == small < 1000 * 20_000
+    long = [Request((5,), tuple(range(300)))]
+    assert_equal_to_stock(*pair("llama"), long, 2048)
+
+
+def test_gradient_checkpointing_keeps_less():
+    layers.checkpoint_layers(lean := tiny.model())
+    assert saved_bytes(lean, 200) < saved_bytes(tiny.model(), 200) / 4

@@ -1,0 +1,227 @@
+"""Whole runs, on a tiny model."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import perstep
+from perstep.learn.folder import RunFolder
+
+import tiny
+from helpers import ROOT, scripted
+
+GAMES = ROOT / "tests" / "games.py"
+
+
+@pytest.fixture(scope="module")
+def small(model_folder):
+    return {
+        "env": f"{GAMES}:Echo",
+        "model": model_folder,
+        "updates": 4,
+        "tasks": 2,
+        "samples": 4,
+        "max_tokens": 4,
+        "eval_episodes": 8,
+        "eval_every": 2,
+        "learning_rate": 0.003,
+        "kl": 0.01,
+    }
+
+
+def result(out):
+    """All that a run made, but for its timings."""
+    weights = load_file(out / "checkpoints" / "latest.safetensors")
+    exported = {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*model.safetensors")}
+    rows = [{k: v for k, v in row.items() if "seconds" not in k} for row in RunFolder(out).rows()]
+    return {name: t.tolist() for name, t in weights.items()}, exported, rows, perstep.read(out)
+
+
+def assert_sampled_by(stock, episodes):
+    for tokens in (step.tokens for episode in episodes for step in episode.steps):
+        expected = tiny.stock_logprobs(stock, tokens.context, tokens.action, tokens.allowed)
+        assert tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["graph", "grpo", "gigpo"])
+def test_each_method_learns(small, tmp_path, method):
+    larger = {"updates": 25, "tasks": 8, "eval_episodes": 60, "eval_every": 25}
+    summary = perstep.train(**small | larger, method=method, out=tmp_path)
+    assert summary.after.interval[0] > summary.before.interval[1]
+
+
+def test_the_run_folder(small, tmp_path):
+    perstep.train(**small, out=tmp_path, merge=True, dtype="float32")
+    names = "adapter checkpoints config.toml curve.png episodes held-out metrics.jsonl model"
+    assert sorted(path.name for path in tmp_path.glob("[a-z]*")) == [*names.split(), "summary.json"]
+    summary, rows = json.loads((tmp_path / "summary.json").read_text()), RunFolder(tmp_path).rows()
+    assert {"success", "interval", "episodes"} <= summary["before"].keys()
+    assert [(row["update"], "held_out" in row) for row in rows] == [(1, 0), (2, 1), (3, 0), (4, 1)]
+    assert summary["after"] == rows[-1]["held_out"]
+    assert rows[0]["kl"] == 0 < rows[1]["kl"]
+    held_out = {n: perstep.read(RunFolder(tmp_path).held_out(n)) for n in (0, 2, 4)}
+    assert {e.seed for e in held_out[0]}.isdisjoint(e.seed for e in perstep.read(tmp_path))
+
+    assert_sampled_by(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), held_out[4])
+    assert_sampled_by(
+        merged := AutoModelForCausalLM.from_pretrained(tmp_path / "model"), held_out[4]
+    )
+    assert_sampled_by(merged, perstep.run(env=small["env"], model=tmp_path, dtype="float32"))
+    best = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "checkpoints" / "best")
+    assert_sampled_by(best, held_out[summary["best_update"]])
+    assert summary["best"]["success"] == max(
+        sum(e.success for e in log) / 8 for log in held_out.values()
+    )
+
+
+def test_the_saved_config_repeats_the_run(small, tmp_path):
+    perstep.train(
+        **small | {"env.free": True}, method="gigpo", gamma=0.5, seed=3, out=tmp_path / "a"
+    )
+    perstep.train(tmp_path / "a" / "config.toml", out=tmp_path / "b")
+    perstep.train(tmp_path / "a" / "config.toml", out=tmp_path / "c", seed=4)
+    assert result(tmp_path / "a") == result(tmp_path / "b") != result(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"lora_rank": 0},
+        {"lora_rank": 0, "dtype": "bfloat16", "gradient_checkpointing": True},
+        {"dtype": "bfloat16", "epochs": 2, "env.free": True},
+        {"model": "flat", "env.free": True},
+    ],
+    ids=str,
+)
+def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
+    if changes.get("model"):
+        kind, config = tiny.FLAT["lfm2"]
+        changes = changes | {"model": tiny.save(tmp_path / "flat", tiny.model(kind, **config))}
+    perstep.train(**small | changes, out=tmp_path / "whole")
+    perstep.train(**small | changes | {"updates": 2}, out=tmp_path / "parts")
+    perstep.train(out=tmp_path / "parts", resume=True, updates=4)
+    assert result(tmp_path / "parts") == result(tmp_path / "whole")
+    rows = RunFolder(tmp_path / "whole").rows()
+    assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 0.03 for row in rows)
+    assert len(perstep.run(env=small["env"], model=tmp_path / "whole")) == 8
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_resuming_inside_or_at_the_end_of_a_pass_over_the_tasks(small, tmp_path, stop):
+    """Pitfall: a run resumed at an epoch's boundary trains on nothing."""
+    (file := tmp_path / "tasks.jsonl").write_text("\n".join("12345"))
+    settings = small | {"task_file": file, "eval_every": 1}
+    perstep.train(**settings, out=tmp_path / "whole")
+    perstep.train(**settings | {"updates": stop}, out=tmp_path / "parts")
+    command = ["train", "--resume", "--out", tmp_path / "parts", "--updates", "4"]
+    subprocess.run([sys.executable, "-m", "perstep", *command], check=True, capture_output=True)
+    assert result(tmp_path / "parts") == result(tmp_path / "whole")
+    trained = [episode.meta["given"] for episode in perstep.read(tmp_path / "parts")[::4]]
+    [held] = {episode.meta["given"] for episode in perstep.read(tmp_path / "parts" / "held-out")}
+    assert sorted([*trained, held, held]) == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+
+
+def test_a_crash_at_any_change_to_the_folder_resumes_exactly(small, tmp_path, monkeypatch):
+    """Copy the folder before every rename and every flush, as a kill there would leave it."""
+    out, crashes = tmp_path / "whole", []
+    settings = small | {"updates": 2, "eval_every": 1, "seed": 1}
+
+    def copying(operation):
+        def copy_first(*args):
+            crashes.append(shutil.copytree(out, tmp_path / str(len(crashes))))
+            return operation(*args)
+
+        return copy_first
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename"):
+            patch.setattr(Path, name, copying(getattr(Path, name)))
+        patch.setattr(RunFolder, "append", copying(RunFolder.append))
+        assert perstep.train(**settings, out=out).best_update > 0
+    assert len(crashes) > 15
+    for crashed in crashes:
+        if (crashed / "metrics.jsonl").exists():
+            with (crashed / "metrics.jsonl").open("a") as file:
+                file.write('{"update": ')
+        perstep.train(**settings, out=crashed, resume=True)
+        assert result(crashed) == result(out), crashed
+
+
+def test_kill_9_then_resume_gives_the_same_weights(small, tmp_path):
+    perstep.train(**small | {"updates": 12, "env.free": True}, out=tmp_path / "whole")
+    command = [
+        sys.executable,
+        "-m",
+        "perstep",
+        "train",
+        tmp_path / "whole" / "config.toml",
+        "--out",
+        tmp_path / "killed",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("update  3/"))
+        process.kill()
+    assert not (tmp_path / "killed" / "summary.json").exists()
+    perstep.train(out=tmp_path / "killed", resume=True)
+    assert result(tmp_path / "killed") == result(tmp_path / "whole")
+
+
+def test_ctrl_c_ends_the_update_and_leaves_a_usable_model(small, tmp_path, monkeypatch):
+    settings = small | {"env": f"{GAMES}:Interrupts", "checkpoint_every": 99, "eval_every": 99}
+    monkeypatch.setitem(os.environ, "PRESS_CTRL_C", "1")
+    with pytest.raises(KeyboardInterrupt):
+        perstep.train(**settings, out=tmp_path / "stopped")
+    assert len(RunFolder(tmp_path / "stopped").rows()) == 2
+    assert (tmp_path / "stopped" / "adapter" / "adapter_model.safetensors").exists()
+    perstep.train(out=tmp_path / "stopped", resume=True)
+    perstep.train(**settings, out=tmp_path / "whole")
+    assert result(tmp_path / "stopped") == result(tmp_path / "whole")
+
+
+def test_a_run_folder_is_never_overwritten_or_changed_into_another_run(small, tmp_path):
+    perstep.train(**small | {"updates": 2}, out=tmp_path)
+    before = result(tmp_path), (tmp_path / "config.toml").read_text()
+    refused = [
+        (small, "never overwritten"),
+        ({"resume": True, "seed": 1}, "seed = 1: the run has 0"),
+        ({"resume": True, "env.free": True}, "env.free"),
+        ({"resume": True, "updates": 1}, "already made 2"),
+    ]
+    for arguments, message in refused:
+        with pytest.raises(perstep.InputError, match=message):
+            perstep.train(**arguments, out=tmp_path)
+    with RunFolder(tmp_path).locked(), pytest.raises(perstep.InputError, match="another process"):
+        perstep.train(out=tmp_path, resume=True)
+    with pytest.raises(perstep.InputError, match="not empty"):
+        perstep.train(**small, out=tmp_path / "episodes", resume=True)
+    assert (result(tmp_path), (tmp_path / "config.toml").read_text()) == before
+
+
+def test_an_environment_that_never_works_stops_the_run_and_leaves_the_name_free(small, tmp_path):
+    with pytest.raises(perstep.InputError, match=r"none of 8 episodes .* reset must return"):
+        perstep.train(**small | {"env": scripted("hi")}, out=tmp_path)
+    assert perstep.train(**small | {"updates": 0}, out=tmp_path).updates == 0
+
+
+def test_training_goes_on_from_an_earlier_run(small, tmp_path):
+    first = perstep.train(**small, out=tmp_path / "a")
+    second = perstep.train(**small | {"model": tmp_path / "a"}, out=tmp_path / "b")
+    assert second.before == first.after
+    assert RunFolder(tmp_path / "b").rows()[0]["kl"] == 0
+
+
+def test_pickled_weights_are_never_loaded(small, tmp_path):
+    tiny.save(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tiny.model().state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(perstep.InputError, match="safetensors"):
+        perstep.run(env=small["env"], model=tmp_path)
