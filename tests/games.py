@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 
 
 class Echo:
@@ -17,7 +18,8 @@ class Echo:
         return self.words[0], {"choices": self.choices, "given": options["task"]}
 
     def step(self, action):
-        self.right += action == self.words.pop(0) if self.choices else len(action) % 2
+        word = self.words.pop(0)
+        self.right += action == word if self.choices else len(action) % 2
         return "".join(self.words), 0, not self.words, False, {"outcome": self.right / 2}
 
 
@@ -27,4 +29,5 @@ class Interrupts(Echo):
     def step(self, action):
         if self.seed == 2**30 + 2 and os.environ.pop("PRESS_CTRL_C", None):
             os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1)
         return super().step(action)

@@ -1,7 +1,9 @@
 """A run's whole configuration: gathered from a file and from arguments, checked, and saved."""
 
+import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,11 +14,12 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from perstep import envs
+from perstep.episode import canonical
 from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
 from perstep.parts import Env, Part, choose, load, name_of, settings_of
 from perstep.recipes.method import Method
-from perstep.recipes.schema import find
+from perstep.recipes.schema import builtin, find
 from perstep.settings import RunSettings, TrainSettings
 
 S = TypeVar("S", bound=RunSettings)
@@ -49,11 +52,13 @@ class Config(Generic[S]):
 
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""
-        values = self.settings.model_dump() | self.method_settings | {"env": self.env}
-        try:
-            return flatten(to_jsonable_python(values))
-        except ValueError as error:
-            raise InputError(f"a setting cannot be saved in config.toml: {error}") from error
+        values = self.settings.model_dump() | self.method_settings
+        return flatten(_plain(values | {"env": self.env}))
+
+    def fingerprint(self) -> str:
+        """Return a short name for what is being played, which keeps the ids of two runs apart."""
+        fixed = {key: value for key, value in self.flat().items() if key not in FREE_ON_RESUME}
+        return hashlib.sha256(canonical(fixed).encode()).hexdigest()[:6]
 
     def toml(self) -> str:
         values = self.flat()
@@ -69,6 +74,9 @@ def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn an `env` table into `env` and `env.key`, and drop what is None."""
     flat = dict(values)
+    if isinstance(env := flat.get("env"), partial) and not env.args:
+        with suppress(ValueError):  # one that holds live objects stays as it is
+            flat["env"] = {"name": env.func} | to_jsonable_python(env.keywords)
     if isinstance(flat.get("env"), Mapping):
         flat |= {f"env.{key}": value for key, value in flat.pop("env").items()}
     if "env.name" in flat:
@@ -79,17 +87,24 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     """Check flat settings. The environment's `defaults` stand between them and perstep's own."""
     values = dict(given)
-    recipe = find(str(values.get("method", "graph"))) if kind is TrainSettings else None
     env, make_env = _environment(values.pop("env", None), _take(values, "env."))
-    method = Method(recipe, learns=True) if recipe else None
+    defaults = getattr(make_env.func, "defaults", {})
+    defaults = defaults if isinstance(defaults, dict) else {}
+    method = None
+    if kind is TrainSettings:
+        values = defaults | values
+        method = Method(find(str(values.get("method", "graph"))), learns=True)
+    else:  # only playing, so what the environment says about training does not apply
+        values = {key: defaults[key] for key in defaults.keys() & kind.model_fields} | values
     offered = method.offered if method else {}
     if clash := offered.keys() & kind.model_fields.keys():
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
     for name in sorted(values.keys() - known):
+        if name not in given and name in _settings_of_any_method():
+            del values[name]  # the environment's default for another method
+            continue
         raise unknown("setting", name, [*known, *(f"env.{n}" for n in settings_of(make_env))])
-    defaults = getattr(make_env.func, "defaults", {})
-    values = {key: value for key, value in defaults.items() if key in known} | values
     chosen = method.choose({k: values.pop(k) for k in offered if k in values}) if method else {}
     try:
         return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen)
@@ -97,15 +112,17 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         raise InputError(f"setting {explain(error)}") from error
 
 
-def require_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuse to resume a run with settings that would make it another run."""
-    for key in sorted({*saved, *now} - FREE_ON_RESUME):
-        if (key in saved and saved[key] != now.get(key)) or (
-            key.startswith("env.") and key not in saved
-        ):
+def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterable[str]) -> None:
+    """Refuse to resume a run with given settings that would make it another run."""
+    for key in sorted(set(given) - FREE_ON_RESUME):
+        if saved.get(key) != now.get(key):
             raise InputError(
                 f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"
             )
+
+
+def _settings_of_any_method() -> set[str]:
+    return {name for recipe in builtin() for name in Method(recipe, learns=True).offered}
 
 
 def _environment(
@@ -121,7 +138,14 @@ def _environment(
             raise InputError(f"the environment {make.__name__} has no {needed} method")
     values = choose(settings_of(make), given, "env.")
     chosen = {name: values[name] for name in given}
-    return {"name": name_of(env)} | to_jsonable_python(chosen), partial(make, **chosen)
+    return {"name": name_of(env)} | _plain(chosen), partial(make, **chosen)
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(to_jsonable_python(values))
+    except ValueError as error:
+        raise InputError(f"settings must be plain data, so they can be saved: {error}") from error
 
 
 def _take(values: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -21,6 +21,11 @@ def canonical(value: Any) -> str:
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
+def valid_text(text: str) -> str:
+    """Spell out lone surrogates (undecodable bytes), which no file or tokenizer takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def text_of(said: str | Message | Sequence[Message] | None) -> str:
     """Return the text of a message or several, with each tool call as `name(arguments)`."""
     if said is None or isinstance(said, str):
@@ -66,7 +71,7 @@ def _nan_is_unknown(value: Any) -> Any:
     return None if is_nan or value in ("NaN", "nan") else value
 
 
-_Messages: TypeAlias = list[Annotated[Message, BeforeValidator(_message)]]
+Messages: TypeAlias = list[Annotated[Message, BeforeValidator(_message)]]
 _Key: TypeAlias = Annotated[str | None, BeforeValidator(_key)]
 _Score: TypeAlias = Annotated[float | None, BeforeValidator(_nan_is_unknown)]
 
@@ -140,7 +145,7 @@ class Step(_WithMeta):
     feedback: list[Feedback] = Field(default_factory=list)
     advantage: _Score = None
     agent: _Key = None
-    context: _Messages | None = None
+    context: Messages | None = None
     tools: list[Tool] | None = None
     train: bool = True
     continues: bool = False
@@ -173,7 +178,7 @@ class Episode(_WithMeta):
     env: str | dict[str, Any] | None = None
     seed: int | None = None
     parent: Parent | None = None
-    messages: _Messages = Field(default_factory=list)
+    messages: Messages = Field(default_factory=list)
     tools: list[Tool] = Field(default_factory=list)
     steps: list[Step]
     outcome: _Score = None

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 log = logging.getLogger("perstep")
 
-_TRAIN_EXTRA = {"filelock", "gymnasium", "matplotlib", "peft", "torch", "transformers"}
+_TRAIN_EXTRA = {"filelock", "gymnasium", "jinja2", "peft", "safetensors", "torch", "transformers"}
 
 
 class InputError(ValueError):

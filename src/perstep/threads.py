@@ -10,8 +10,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
-from queue import SimpleQueue
-from threading import Thread
+from functools import cache
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,14 +29,17 @@ class Inbox:
         self._calls.put((function, future))
         return await asyncio.wrap_future(future)
 
-    def serve(self) -> None:
-        """Make the calls, on this thread, until `close`."""
-        for function, future in iter(self._calls.get, None):
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except Exception as error:
-                    future.set_exception(error)
+    def serve(self, timeout: float | None = None) -> bool:
+        """Make the calls on this thread. Return True on `close`, or False if none comes in time."""
+        with suppress(Empty):
+            for function, future in iter(lambda: self._calls.get(timeout=timeout), None):
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(function())
+                    except Exception as error:
+                        future.set_exception(error)
+            return True
+        return False
 
     def close(self) -> None:
         self._calls.put(None)
@@ -55,8 +59,10 @@ class Worker(Inbox):
 
     def abandon(self) -> None:
         """Stop the call in progress at its next line of Python, so that it hogs no core."""
-        thread = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Abandoned))
+        if self._thread.is_alive():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Abandoned))
+        self.close()
 
 
 class _Abandoned(BaseException):
@@ -71,23 +77,36 @@ async def on_caller(function: Callable[[], T]) -> T:
     return await _caller.get().call(function)
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
+class LoopBlockedError(Exception):
+    """Some coroutine has kept the event loop to itself."""
+
+
+def run(coroutine: Coroutine[Any, Any, T], patience: float) -> T:
     """Run a coroutine in the background and serve its `on_caller` calls. Works in notebooks."""
-    inbox = Inbox()
-    started: Future[asyncio.Task[T]] = Future()
+    inbox, loop, alive = Inbox(), _loop(), Event()
 
-    async def main() -> None:
+    async def main() -> T:
         _caller.set(inbox)
-        started.set_result(task := asyncio.create_task(coroutine))
-        await asyncio.wait([task])
-        inbox.close()
+        return await coroutine
 
-    Thread(target=asyncio.run, args=[main()], daemon=True).start()
-    task = started.result()
+    work = asyncio.run_coroutine_threadsafe(main(), loop)
+    work.add_done_callback(lambda _: inbox.close())
     try:
-        inbox.serve()
-    except BaseException:
-        with suppress(RuntimeError):  # the loop has just ended by itself
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        raise
-    return task.result()
+        alive.set()
+        while not inbox.serve(timeout=patience):
+            if not alive.is_set():
+                _loop.cache_clear()
+                raise LoopBlockedError
+            alive.clear()
+            loop.call_soon_threadsafe(alive.set)
+        return work.result()
+    finally:
+        work.cancel()
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for the process, since a user's clients and locks belong to the first they meet."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -159,3 +159,12 @@ def test_a_batch_with_nothing_to_learn_changes_nothing():
     engine = tiny.engine()
     assert learn(engine, [Episode(steps=[step([7], None)])], learning_rate=1) == {}
     assert all(map(torch.equal, engine.weights.values(), tiny.model().parameters()))
+
+
+def test_the_barrier_is_the_cross_entropy_from_uniform_over_the_choices():
+    steps = [step([7], 0) for _ in range(3)]
+    steps[0]["tokens"]["allowed"], steps[1]["tokens"]["allowed"] = [[7, 8, 9]], [[3, 7]]
+    loss, _ = loss_and_gradient(tiny.engine(), [Episode(steps=steps)], objectives.barrier)
+    logits = tiny.model()(torch.tensor([[5, 6]])).logits[0, -1]
+    each = [-logits[ids].log_softmax(-1).mean().item() for ids in ([7, 8, 9], [3, 7])]
+    assert loss == pytest.approx(sum(each) / 3)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -39,11 +40,13 @@ def small(model_folder):
 
 
 def result(out):
-    """All that a run made, but for its timings."""
+    """Fingerprints of all that a run made, but for its timings."""
     weights = load_file(out / "checkpoints" / "latest.safetensors")
-    exported = {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*model.safetensors")}
+    made = {"weights": b"".join(weights[name].numpy().tobytes() for name in sorted(weights))}
+    for path in [*out.rglob("*model.safetensors"), *out.glob("*/*.jsonl")]:
+        made[str(path.relative_to(out))] = path.read_bytes()
     rows = [{k: v for k, v in row.items() if "seconds" not in k} for row in RunFolder(out).rows()]
-    return {name: t.tolist() for name, t in weights.items()}, exported, rows, perstep.read(out)
+    return {name: zlib.crc32(content) for name, content in made.items()} | dict(enumerate(rows))
 
 
 def assert_sampled_by(stock, episodes):
@@ -128,6 +131,9 @@ def test_resuming_inside_or_at_the_end_of_a_pass_over_the_tasks(small, tmp_path,
     trained = [episode.meta["given"] for episode in perstep.read(tmp_path / "parts")[::4]]
     [held] = {episode.meta["given"] for episode in perstep.read(tmp_path / "parts" / "held-out")}
     assert sorted([*trained, held, held]) == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
+    file.write_text("\n".join("012345"))
+    with pytest.raises(perstep.InputError, match="task file has changed"):
+        perstep.train(out=tmp_path / "parts", resume=True, updates=5)
 
 
 def test_a_crash_at_any_change_to_the_folder_resumes_exactly(small, tmp_path, monkeypatch):
@@ -175,12 +181,17 @@ def test_kill_9_then_resume_gives_the_same_weights(small, tmp_path):
     assert result(tmp_path / "killed") == result(tmp_path / "whole")
 
 
-def test_ctrl_c_ends_the_update_and_leaves_a_usable_model(small, tmp_path, monkeypatch):
-    settings = small | {"env": f"{GAMES}:Interrupts", "checkpoint_every": 99, "eval_every": 99}
+def test_ctrl_c_goes_back_to_the_checkpoint_and_leaves_a_usable_model(small, tmp_path, monkeypatch):
+    settings = small | {"env": f"{GAMES}:Interrupts", "eval_every": 99}
     monkeypatch.setitem(os.environ, "PRESS_CTRL_C", "1")
     with pytest.raises(KeyboardInterrupt):
         perstep.train(**settings, out=tmp_path / "stopped")
-    assert len(RunFolder(tmp_path / "stopped").rows()) == 2
+    assert len(RunFolder(tmp_path / "stopped").rows()) == 1
+    ended = perstep.train(
+        out=shutil.copytree(tmp_path / "stopped", tmp_path / "ended"), resume=True, updates=1
+    )
+    assert ended.after == perstep.train(**settings | {"updates": 1}, out=tmp_path / "one").after
+    assert RunFolder(tmp_path / "ended").held_out(1).exists()
     assert (tmp_path / "stopped" / "adapter" / "adapter_model.safetensors").exists()
     perstep.train(out=tmp_path / "stopped", resume=True)
     perstep.train(**settings, out=tmp_path / "whole")
@@ -194,6 +205,7 @@ def test_a_run_folder_is_never_overwritten_or_changed_into_another_run(small, tm
         (small, "never overwritten"),
         ({"resume": True, "seed": 1}, "seed = 1: the run has 0"),
         ({"resume": True, "env.free": True}, "env.free"),
+        ({"resume": True, "max_context": 99}, "max_context = 99"),
         ({"resume": True, "updates": 1}, "already made 2"),
     ]
     for arguments, message in refused:

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import perstep
-from perstep.engine import sampling
+from perstep.engine import batching, sampling
 from perstep.policies.local import LocalPolicy
 from perstep.settings import PolicySettings
 
@@ -150,3 +150,13 @@ def test_an_error_in_the_model_reaches_the_caller():
     engine.network.model.lm_head.weight.data.fill_(float("nan"))
     with pytest.raises(FloatingPointError, match="not a number"):
         play(TWO_TURNS, LocalPolicy(engine, PolicySettings()), samples=3)
+
+
+def test_quick_environments_are_waited_for_once_a_round_however_long_the_actions(monkeypatch):
+    engine, joins = tiny.engine(), []
+    step = engine.sampler.step
+    monkeypatch.setattr(engine.sampler, "step", lambda new: joins.append(len(new)) or step(new))
+    monkeypatch.setattr(batching, "PATIENCE", 60)
+    episodes = play(TWO_TURNS, LocalPolicy(engine, PolicySettings(stop=list("aeiou"))), samples=8)
+    assert len({len(episode.steps[0].tokens.action) for episode in episodes}) > 1
+    assert [count for count in joins if count] == [8, 8]

@@ -173,6 +173,7 @@ def test_an_image_is_refused_and_not_dropped():
             "",
             [("f", {}), ("g", {})],
         ),
+        ('<tool_call>{"name": "f"}', "", [("f", {})]),
         ('{"name": "f", "parameters": {"a": 1}}', "", [("f", {"a": 1})]),
         (
             '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
@@ -183,7 +184,7 @@ def test_an_image_is_refused_and_not_dropped():
         ('{"name": "Ada", "age": 3}', '{"name": "Ada", "age": 3}', []),
         ("[" * 5000, "[" * 5000, []),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_parsing_tool_calls(text, content, calls):
     message = parse(text, "call_")

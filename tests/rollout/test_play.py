@@ -3,10 +3,13 @@ import math
 import random
 import threading
 import time
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
+import perstep
+from perstep import InputError
 from perstep.rollout.groups import counts
 
 from helpers import Repeater, advantages, play, scripted
@@ -90,6 +93,8 @@ def test_choices_hold_until_they_are_replaced():
         ([START, turn(1, math.nan), turn(2, 1, True)], "reward of NaN"),
         ([START, KeyError("door")], "step raised KeyError: 'door' (helpers.py, line"),
         ([START, TimeoutError("theirs")], "step raised TimeoutError: theirs"),
+        ([START, asyncio.CancelledError()], "step raised CancelledError"),
+        ([({"role": "user", "tool_calls": "x"}, {})], "tool_calls must be a list"),
         ([START, SystemExit(3)], "step raised SystemExit"),
         ([START], "step raised StopIteration"),
     ],
@@ -165,3 +170,37 @@ def test_it_works_inside_a_running_event_loop():
 def test_an_environment_that_ignores_its_seed_is_warned_of(caplog):
     play(lambda: scripted((str(random.random()), {}), turn(1, 1, True))(), samples=2)
     assert "began differently" in caplog.text
+
+
+def test_a_users_lock_works_in_every_batch():
+    turnstile = asyncio.Semaphore(1)
+
+    class Queues(scripted(START)):
+        async def step(self, action):
+            async with turnstile:
+                await asyncio.sleep(0.01)
+            return turn(1, 1, True)
+
+    assert all(episode.success for _ in range(2) for episode in play(Queues, samples=4))
+
+
+def test_an_async_method_that_blocks_stops_the_run_with_a_message():
+    release = threading.Event()
+
+    class Blocks(scripted(START)):
+        async def step(self, action):
+            release.wait(30)
+
+    with pytest.raises(InputError, match="hung without awaiting"):
+        play(Blocks, step_timeout=0.5)
+    assert play(scripted(START, turn(1, 1, True)))[0].success
+    release.set()
+
+
+def test_whatever_an_environment_returns_can_be_written_and_read(tmp_path):
+    odd = {"state": {frozenset([1]): 2}, "reference": object(), "file": "a\udcff", "raw": b"\xff"}
+    episodes = play(scripted(("a\udcff", odd), turn(1, Fraction(1, 2), True)))
+    episodes += play(scripted(START, ValueError("a\udcff")))
+    perstep.write(episodes, tmp_path / "log.jsonl")
+    assert perstep.read(tmp_path / "log.jsonl") == episodes
+    assert episodes[0].outcome == 0.5

@@ -8,59 +8,68 @@ from functools import partial
 from perstep.engine.sampling import Sample, Sampler
 from perstep.threads import on_caller
 
-PATIENCE = 0.2  # seconds of silence after which a caller is slow, and is never waited for again
+PATIENCE = 0.5  # seconds that a round waits for its last caller
 
 
 class Batcher:
-    """Waits for quick callers, so that batches are full and the same in every run."""
+    """Samples in rounds while every caller is quick, which makes batches the same in every run.
+
+    Once one is late nobody is waited for, and callers join the batch between any two tokens.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
+        self._seats = 0
+        self._in_rounds = True
         self._new: list[Sample] = []
-        self._waiting: dict[Sample, tuple[object, asyncio.Future[None]]] = {}
-        self._quick: set[object] = set()
+        self._waiting: dict[Sample, asyncio.Future[None]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
 
     @contextmanager
     def seat(self) -> Iterator[Callable[[Sample], Awaitable[None]]]:
         """Announce a caller, and yield the function with which it has its samples written."""
-        self._quick.add(caller := object())
+        self._in_rounds |= not self._seats
+        self._seats += 1
         try:
-            yield partial(self._write, caller)
+            yield self._write
         finally:
-            self._quick.discard(caller)
+            self._seats -= 1
             self._news.set()
+            if self._pump and self._waiting and not self._seats:  # all were cancelled
+                self._pump.cancel()
 
-    async def _write(self, caller: object, sample: Sample) -> None:
-        written = asyncio.get_running_loop().create_future()
-        self._waiting[sample] = caller, written
+    async def _write(self, sample: Sample) -> None:
+        written = self._waiting[sample] = asyncio.get_running_loop().create_future()
         self._new.append(sample)
-        if self._pump is None or self._pump.done():
-            self._news = asyncio.Event()  # an event belongs to one loop
-            self._pump = asyncio.create_task(self._run())
         self._news.set()
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
         await written
 
     async def _run(self) -> None:
         try:
             while self._waiting:
-                await self._gather()
-                new, self._new = self._new, []
-                for sample in await on_caller(partial(self._sampler.step, new)):
-                    if not (written := self._waiting.pop(sample)[1]).done():
+                for sample in await on_caller(partial(self._sampler.step, await self._joiners())):
+                    if not (written := self._waiting.pop(sample)).done():
                         written.set_result(None)
         except Exception as error:
-            for _, written in self._waiting.values():
+            for written in self._waiting.values():
                 if not written.done():
                     written.set_exception(error)
             self._new, self._waiting = [], {}
             self._sampler.reset()
 
-    async def _gather(self) -> None:
-        while away := self._quick - {caller for caller, _ in self._waiting.values()}:
-            self._news.clear()
-            try:
-                await asyncio.wait_for(self._news.wait(), PATIENCE)
-            except TimeoutError:
-                self._quick -= away
+    async def _joiners(self) -> list[Sample]:
+        """Return the samples that enter the batch before its next token."""
+        if self._in_rounds and len(self._sampler):
+            return []
+        try:
+            async with asyncio.timeout(PATIENCE):
+                while self._in_rounds and len(self._waiting) < self._seats:
+                    self._news.clear()
+                    await self._news.wait()
+        except TimeoutError:
+            self._in_rounds = False
+        new, self._new = self._new, []
+        return new

@@ -99,15 +99,20 @@ class FlatCache:
     Sequences of one length run as a batch, so no row is ever padded.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, capacity: int) -> None:
         self.computed = 0
         self._network = network
+        self._capacity = capacity
         self.clear()
 
     def clear(self) -> None:
         self._rows: dict[Ids, tuple[Any, int]] = {}  # the stock cache that holds it, and its row
+        self._admitted = 0
 
     def admit(self, context: Ids, reserve: int) -> bool:
+        if self._admitted and self._admitted + len(context) + reserve > self._capacity:
+            return False
+        self._admitted += len(context)
         return True
 
     def read(self, sequences: Sequence[Ids]) -> tuple[Logits, list[int]]:

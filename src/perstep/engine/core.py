@@ -24,10 +24,11 @@ class Engine:
         self.tokenizer = tokenizer
         self.version = 0
         self.scorer = Scorer(network, settings.pack_tokens)
+        capacity = tokens_in(network, settings.cache_gb)
         self.sampler = Sampler(
-            FlatCache(network)
+            FlatCache(network, capacity)
             if network.obstacle
-            else TreeCache(network, tokens_in(network, settings.cache_gb), settings.pack_tokens)
+            else TreeCache(network, capacity, settings.pack_tokens)
         )
         self.weights: dict[str, nn.Parameter] = {
             name: weight

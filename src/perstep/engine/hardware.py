@@ -1,5 +1,8 @@
 """Choosing the device and the number format."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from perstep.errors import InputError
@@ -29,3 +32,15 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turn a device's running out of memory into the settings that help."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "the device ran out of memory: lower pack_tokens or cache_gb, "
+            "or set gradient_checkpointing=true"
+        ) from error

@@ -66,26 +66,30 @@ def chunks(reads: Sequence[Read]) -> Iterator[Chunk]:
             )
 
 
-def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Return each token's log-prob under its read, and that distribution's entropy.
+def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[int]) -> Tensor:
+    """Return three rows: each token's log-prob, and its read's entropy and mean log-prob.
 
-    A chunk's logits are made again in the backward pass, so memory follows `CHUNK` alone.
+    The mean is over the allowed ids, and is 0 for free text. A chunk's logits are made again
+    in the backward pass, so memory follows `CHUNK` alone.
     """
 
     def of_chunk(chunk: Chunk) -> Tensor:
         logprobs = chunk.logprobs(logits)
         picked = [tokens[index] for index in chunk.members]
+        entropy = -(logprobs.exp() * logprobs).sum(-1)
+        mean = torch.zeros_like(entropy)
         if chunk.columns:
             picked = [chunk.columns.index(token) for token in picked]
-        entropy = -(logprobs.exp() * logprobs).sum(-1)
+            allowed = logprobs > _NEVER / 2
+            mean = logprobs.where(allowed, 0).sum(-1) / allowed.sum(-1)
         flat = [row * logprobs.shape[1] + c for row, c in zip(chunk.rows, picked, strict=True)]
-        return torch.stack([select(logprobs.flatten(), flat), select(entropy, chunk.rows)], 1)
+        of_reads = select(torch.stack([entropy, mean], 1), chunk.rows)
+        return torch.column_stack([select(logprobs.flatten(), flat), of_reads])
 
     parts = list(chunks(reads))
     results = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in parts])
     members = [index for chunk in parts for index in chunk.members]
-    logprobs, entropy = select(results, sorted(range(len(members)), key=members.__getitem__)).T
-    return logprobs, entropy
+    return select(results, sorted(range(len(members)), key=members.__getitem__)).T
 
 
 def select(values: Tensor, rows: Sequence[int]) -> Tensor:

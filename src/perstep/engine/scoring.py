@@ -31,6 +31,7 @@ class Scores(NamedTuple):
     places: Tensor
     logprobs: Tensor
     entropy: Tensor
+    mean_logprob: Tensor  # over the allowed ids; 0 for free text
 
 
 class Scorer:

@@ -19,7 +19,7 @@ class FrozenLake:
 
     def __init__(
         self,
-        size: Annotated[int, Field(ge=3, le=64)] = 6,
+        size: Annotated[int, Field(ge=3, le=64)] = 5,
         holes: Annotated[float, Field(ge=0, le=0.6)] = 0.2,
         slippery: bool = False,
     ) -> None:

@@ -20,11 +20,13 @@ class Evaluation(BaseModel):
     episodes: int
     score: float | None = None
     failed: int = 0
+    unscored: int = 0
 
     def __str__(self) -> str:
-        if self.success is None:
-            return "unknown"
-        return f"{self.success:.0%} ({self.interval[0]:.0%} to {self.interval[1]:.0%})"
+        interval = " to ".join(f"{end:.0%}" for end in self.interval)
+        rate = "unknown" if self.success is None else f"{self.success:.0%} ({interval})"
+        left_out = {"failed": self.failed, "unscored": self.unscored}
+        return ", ".join([rate, *(f"{n} {why} left out" for why, n in left_out.items() if n)])
 
 
 def evaluate(episodes: Sequence[Episode]) -> Evaluation:
@@ -36,6 +38,7 @@ def evaluate(episodes: Sequence[Episode]) -> Evaluation:
             by_task.setdefault(task, []).append(episode.success)
     verdicts = [verdict for task in by_task.values() for verdict in task]
     scores = [episode.score for episode in episodes if episode.score is not None]
+    failed = sum(episode.status == "failed" for episode in episodes)
     return Evaluation(
         success=fmean(verdicts) if verdicts else None,
         interval=wilson(fmean(verdicts), effective_size([*by_task.values()]))
@@ -43,7 +46,8 @@ def evaluate(episodes: Sequence[Episode]) -> Evaluation:
         else (0, 1),
         episodes=len(verdicts),
         score=fmean(scores) if scores else None,
-        failed=sum(episode.status == "failed" for episode in episodes),
+        failed=failed,
+        unscored=len(episodes) - len(verdicts) - failed,
     )
 
 

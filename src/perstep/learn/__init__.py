@@ -1,5 +1,6 @@
 """Objectives, the training loop, and the folder that a run keeps."""
 
 OBJECTIVES = {
-    name: f"perstep.learn.objectives:{name}" for name in ("policy_gradient", "entropy", "kl")
+    name: f"perstep.learn.objectives:{name}"
+    for name in ("policy_gradient", "entropy", "barrier", "kl")
 }

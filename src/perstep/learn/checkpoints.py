@@ -28,12 +28,16 @@ def restore(path: Path, learner: Learner) -> Summary:
         return Summary.model_validate_json(metadata["summary"])
 
 
-def updates_in(path: Path) -> int:
-    """Return how many updates the checkpoint has behind it: none, if it is not there."""
+def require_resumable(path: Path, updates: int, tasks: str | None) -> None:
+    """Refuse to take a checkpoint backwards, or on to other tasks."""
     if not path.exists():
-        return 0
+        return
     with _metadata(path) as metadata:
-        return Summary.model_validate_json(metadata["summary"]).updates
+        saved = Summary.model_validate_json(metadata["summary"])
+    if saved.updates > updates:
+        raise InputError(f"cannot resume with updates = {updates}: already made {saved.updates}")
+    if saved.tasks != tasks:
+        raise InputError("cannot resume: the task file has changed, and with it what is held out")
 
 
 @contextmanager

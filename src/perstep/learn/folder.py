@@ -26,6 +26,7 @@ class Summary(BaseModel):
     best: Evaluation
     best_update: int
     seconds: float
+    tasks: str | None = None  # a fingerprint of the task file
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ from perstep.parts import Metrics
 from perstep.settings import TrainSettings
 
 
+def default_rate(settings: TrainSettings) -> float:
+    return 1.2e-4 if settings.lora_rank else 1e-5
+
+
 class Learner:
     """An engine and its optimiser."""
 
@@ -87,5 +91,5 @@ class Learner:
 def _within(scores: Scores, start: int, end: int) -> Scores:
     """Return the scores of one objective's decisions, numbered from its first."""
     rows = ((scores.places >= start) & (scores.places < end)).nonzero().squeeze(1)
-    places, logprobs, entropy = (column.index_select(0, rows) for column in scores)
-    return Scores(places - start, logprobs, entropy)
+    places, *values = (column.index_select(0, rows) for column in scores)
+    return Scores(places - start, *values)

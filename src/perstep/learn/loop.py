@@ -14,7 +14,6 @@ from perstep.files import remove, replacing, write_lines
 from perstep.formats import native
 from perstep.learn import checkpoints, report
 from perstep.learn.folder import RunFolder, Summary
-from perstep.learn.interrupt import deferred_interrupt
 from perstep.learn.learner import Learner
 from perstep.learn.update import update
 from perstep.parts import Stage
@@ -36,20 +35,22 @@ class Training:
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
-        summary, last = self._start(), self.settings.updates
-        pace = report.Pace(self.settings)
-        with deferred_interrupt() as interrupted:
-            while summary.updates < last and not interrupted.is_set():
+        summary, pace = self._start(), report.Pace(self.settings)
+        try:
+            while summary.updates < self.settings.updates:
                 summary, row = self._advance(summary)
-                stderr.print(pace.line(row, summary))
-                due = summary.updates % self.settings.checkpoint_every == 0
-                if due or "held_out" in row or interrupted.is_set():
+                if "held_out" in row or summary.updates % self.settings.checkpoint_every == 0:
                     checkpoints.save(self.folder.checkpoint, self.learner, summary)
-            self._export(self.folder.adapter if self.settings.lora_rank else self.folder.model)
-        if summary.updates < last:
-            checkpoints.save(self.folder.checkpoint, self.learner, summary)
-            raise KeyboardInterrupt
+                stderr.print(pace.line(row, summary))
+        except KeyboardInterrupt:
+            self.folder.rewind(checkpoints.restore(self.folder.checkpoint, self.learner).updates)
+            self._export(self._trained)
+            raise
         return self._finish(summary)
+
+    @property
+    def _trained(self) -> Path:
+        return self.folder.adapter if self.settings.lora_rank else self.folder.model
 
     def _start(self) -> Summary:
         if self.folder.checkpoint.exists():
@@ -67,6 +68,7 @@ class Training:
                 best=before,
                 best_update=0,
                 seconds=perf_counter() - started,
+                tasks=self.tasks.fingerprint,
             )
             checkpoints.save(self.folder.checkpoint, self.learner, summary)
             stderr.print(f"before training: held-out success {before}")
@@ -80,18 +82,21 @@ class Training:
         tasks = self.tasks.training(number, self.settings.tasks)
         episodes, row = update(number, tasks, self.rollouts, self.stages, self.learner.engine)
         native.write(episodes, self.folder.episodes(number))
-        changes: dict[str, Any] = {"updates": number}
+        summary = summary.model_copy(update={"updates": number})
         if number % self.settings.eval_every == 0 or number == self.settings.updates:
-            changes["after"] = result = self._evaluate(number)
-            row["held_out"] = result.model_dump()
-            if _rank(result) > _rank(summary.best):
-                self._export(self.folder.best)
-                changes |= {"best": result, "best_update": number}
+            summary = self._measured(summary)
+            row["held_out"] = summary.after.model_dump()
         row["seconds"] = perf_counter() - started
         self.folder.append(row)
-        return summary.model_copy(
-            update=changes | {"seconds": summary.seconds + row["seconds"]}
-        ), row
+        return summary.model_copy(update={"seconds": summary.seconds + row["seconds"]}), row
+
+    def _measured(self, summary: Summary) -> Summary:
+        """Evaluate the present weights, and keep them if they are the best so far."""
+        after = self._evaluate(summary.updates)
+        if _rank(after) > _rank(summary.best):
+            self._export(self.folder.best)
+            summary = summary.model_copy(update={"best": after, "best_update": summary.updates})
+        return summary.model_copy(update={"after": after})
 
     def _evaluate(self, number: int) -> Evaluation:
         """Play the held-out tasks, with the same random draws each time."""
@@ -108,6 +113,9 @@ class Training:
             loading.save(engine.network.model, engine.tokenizer, draft)
 
     def _finish(self, summary: Summary) -> Summary:
+        if summary.updates and "held_out" not in self.folder.rows()[-1]:  # resumed only to end it
+            summary = self._measured(summary)
+        self._export(self._trained)
         if self.settings.merge and self.settings.lora_rank:
             with replacing(self.folder.model) as draft:
                 loading.merge(self.folder.adapter, draft)

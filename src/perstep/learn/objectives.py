@@ -73,6 +73,16 @@ def entropy(episodes: list[Episode], engine: Engine) -> Loss:
     return Loss(batch.requests, share)
 
 
+def barrier(episodes: list[Episode], engine: Engine) -> Loss:
+    """Keep every choice alive: -mean log p over the allowed tokens. Free text is left alone.
+
+    Entropy's pull on a choice fades with its probability, so it cannot revive one that was ruled
+    out too early. This pull does not fade. Agarwal et al. 2021, the log barrier.
+    """
+    batch = Decisions(episodes, engine)
+    return Loss(batch.requests, lambda scores: (-batch.share(scores.mean_logprob), {}))
+
+
 def kl(episodes: list[Episode], engine: Engine) -> Loss:
     """Penalise the divergence from the starting policy."""
     batch = Decisions(episodes, engine)

@@ -34,7 +34,8 @@ class Pace:
 def evaluations(folder: RunFolder, summary: Summary) -> dict[int, Evaluation]:
     """Return the held-out results by update."""
     rows = (row for row in folder.rows() if "held_out" in row)
-    return {0: summary.before} | {row["update"]: Evaluation(**row["held_out"]) for row in rows}
+    periodic = {row["update"]: Evaluation(**row["held_out"]) for row in rows}
+    return {0: summary.before} | periodic | {summary.updates: summary.after}
 
 
 def plot(folder: RunFolder, summary: Summary) -> None:

@@ -74,7 +74,8 @@ class LocalPolicy:
         if tools:
             message = tool_text.parse(text, f"call_{seed[1]}_")
         transcript.add_reply(message, body)
-        return Step(action=message, tokens=self._tokens(sample))
+        # Not validated, which would copy the message: the transcript knows it by identity.
+        return Step.model_construct(action=message, tokens=self._tokens(sample))
 
     def _tokens(self, sample: Sample) -> Tokens:
         return Tokens(

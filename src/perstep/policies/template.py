@@ -115,7 +115,8 @@ class Template:
 
 def _with_text_content(message: Message) -> Message:
     content = message.get("content")
-    if isinstance(content, list) and not all(isinstance(p, str) or "text" in p for p in content):
+    parts = content if isinstance(content, list) else ()
+    if any(isinstance(part, dict) and "text" not in part for part in parts):
         raise InputError("a message has a part that is not text, which this model cannot read")
     return message | {"content": text_of({"content": content})}
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from perstep.episode import Message, Tool, text_of
 
-_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)  # $: a stop string
 _OFFER = """\
 You can call these tools:
 {schemas}

@@ -6,17 +6,22 @@ import math
 from collections.abc import Callable, KeysView, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any, Self, SupportsFloat
+from decimal import Decimal
+from fractions import Fraction
+from functools import partial
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
-from perstep.episode import Feedback, Message, Tool, canonical
+from perstep.episode import Feedback, Message, Messages, Tool, canonical, valid_text
 from perstep.errors import explain
 from perstep.parts import Action, Env, describe
 from perstep.rollout.tasks import Task
 from perstep.threads import Worker
 
+MAX_DEPTH = 100
+_UNCARRIED = (SystemExit, StopIteration, asyncio.CancelledError)  # no future can pass these on
 _RESET = ("observation", "info")
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 
@@ -54,7 +59,7 @@ class Info(BaseModel):
 class Answer(BaseModel):
     """What `reset` or `step` returned."""
 
-    observation: list[Message]
+    observation: Messages
     info: Info
     reward: float | None = None
     terminated: bool = False
@@ -95,7 +100,7 @@ class Guarded:
         def guarded() -> Any:
             try:
                 return function()
-            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+            except _UNCARRIED as error:
                 raise EnvError(f"{name} raised {describe(error)}") from error
 
         deadline = asyncio.timeout(self._timeout)
@@ -105,12 +110,17 @@ class Guarded:
                 return await result if inspect.isawaitable(result) else result
         except EnvError:
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():  # the run is being stopped
+                raise
             if not deadline.expired():
                 raise EnvError(f"{name} raised {describe(error)}") from error
             self._worker.abandon()
             self._worker = Worker()
-            raise EnvError(f"{name} hung for over {self._timeout:g} s (step_timeout)") from error
+            raise EnvError(
+                f"{name} hung for over {self._timeout:g} s; "
+                "if it is only slow, raise step_timeout or lower concurrency"
+            ) from error
 
 
 def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) -> Answer:
@@ -121,7 +131,7 @@ def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) ->
         fields["observation"] = _messages(fields["observation"], action)
         fields["info"] = {} if fields["info"] is None else fields["info"]
         answer = Answer.model_validate(fields)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         cause = explain(error) if isinstance(error, ValidationError) else error
         raise EnvError(f"{method} returned a bad value: {cause}") from error
     if math.isinf(answer.reward or 0) or math.isinf(answer.info.outcome or 0):
@@ -129,26 +139,24 @@ def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) ->
     return answer
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """Return a copy made of JSON's types. Sets are sorted, so equal states have equal keys."""
-
-    def ordered(item: Any, depth: int) -> Any:
-        if depth > 100:
-            raise ValueError("it is nested over 100 levels deep")
-        if isinstance(item, Mapping):
-            return {key: ordered(inner, depth + 1) for key, inner in item.items()}
-        if isinstance(item, set | frozenset):
-            return sorted((ordered(inner, depth + 1) for inner in item), key=repr)
-        if isinstance(item, list | tuple | range | KeysView):
-            return [ordered(inner, depth + 1) for inner in item]
-        return item
-
-    def fallback(item: Any) -> Any:
-        if hasattr(item, "tolist"):  # NumPy and torch
-            return item.tolist()
-        return float(item) if isinstance(item, SupportsFloat) else repr(item)
-
-    return to_jsonable_python(ordered(value, 0), fallback=fallback, bytes_mode="base64")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
+    inner = partial(_plain, depth=depth + 1)
+    if isinstance(value, str):
+        return valid_text(value)
+    if isinstance(value, Mapping):
+        return {canonical(inner(key)): inner(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=repr)
+    if isinstance(value, list | tuple | range | KeysView):
+        return list(map(inner, value))
+    if isinstance(value, Fraction | Decimal):
+        return float(value)
+    if hasattr(value, "tolist"):  # NumPy and torch
+        return inner(value.tolist())
+    return to_jsonable_python(value, fallback=repr, bytes_mode="base64")
 
 
 def _messages(observation: Any, action: Action) -> list[Message]:

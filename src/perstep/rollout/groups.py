@@ -19,19 +19,20 @@ from perstep.settings import RunSettings
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A policy and an environment. `env` is how the record names the one that `make_env` makes."""
+    """A policy and an environment, which the record calls `env`. Ids begin with `prefix`."""
 
     policy: Policy
     make_env: Callable[[], Env]
     env: str | dict[str, Any]
     settings: RunSettings
+    prefix: str = ""
 
     def collect(
         self, tasks: Sequence[Task], samples: int, label: str, into: list[Episode] | None = None
     ) -> list[Episode]:
         """Play each task `samples` times. `into` gets each episode as soon as it ends."""
         jobs = [
-            (task, self._blank(task, f"{label}/{number}", sample))
+            (task, self._blank(task, f"{self.prefix}{label}/{number}", sample))
             for number, task in enumerate(tasks)
             for sample in range(samples)
         ]
@@ -46,10 +47,21 @@ class Rollouts:
 
         async def work_together(advance: Callable[[], None]) -> None:
             workers = min(self.settings.concurrency, len(jobs))
-            await asyncio.gather(*(work(advance) for _ in range(workers)))
+            running = [asyncio.create_task(work(advance)) for _ in range(workers)]
+            try:
+                await asyncio.gather(*running)
+            finally:
+                for worker in running:
+                    worker.cancel()
 
         with progress(f"{label}: episodes", len(jobs)) as advance:
-            threads.run(work_together(advance))
+            try:
+                threads.run(work_together(advance), patience=self.settings.step_timeout)
+            except threads.LoopBlockedError as error:
+                raise InputError(
+                    "an async method of the environment hung without awaiting, for longer than "
+                    "step_timeout; a method that blocks must be a plain one"
+                ) from error
         episodes = [episode for _, episode in jobs]
         _warn_of_trouble(episodes)
         return episodes
@@ -59,7 +71,8 @@ class Rollouts:
         return Episode(id=name, task=task.name, group=group, env=self.env, seed=task.seed, steps=[])
 
     async def _play(self, task: Task, episode: Episode) -> None:
-        digest = hashlib.sha256(f"{self.settings.seed}/{episode.id}".encode()).digest()
+        place = str(episode.id).removeprefix(self.prefix)
+        digest = hashlib.sha256(f"{self.settings.seed}/{place}".encode()).digest()
         with self.policy.conversation(int.from_bytes(digest[:8])) as act:
             async with Guarded(self.make_env, self.settings.step_timeout) as env:
                 await play(episode, task, env, act, self.settings)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from perstep.episode import Episode, Message, text_of
+from perstep.episode import Episode, Message, text_of, valid_text
 from perstep.errors import InputError
 from perstep.parts import Act, Action, ContextOverflowError
 from perstep.rollout.environment import Answer, EnvError, Guarded, Info
@@ -26,7 +26,7 @@ async def play(
         if limit:
             episode.status, episode.reason = "truncated", limit
     except (EnvError, InputError) as error:
-        episode.status, episode.reason = "failed", str(error)
+        episode.status, episode.reason = "failed", valid_text(str(error))
 
 
 def _open(episode: Episode, answer: Answer) -> None:

@@ -1,12 +1,13 @@
 """Which tasks are played when. Each answer depends on the seed and the update alone."""
 
 import hashlib
-import json
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
 from perstep.episode import canonical
 from perstep.errors import InputError
@@ -36,6 +37,12 @@ class Tasks:
 
     def __init__(self, seed: int, training: Sequence[Row] = (), held_out: Sequence[Row] = ()):
         self._seed, self._training, self._held_out = seed, training, held_out
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A hash of the rows and their split, or None if there are none."""
+        rows = canonical([self._training, self._held_out])
+        return hashlib.sha256(rows.encode()).hexdigest()[:16] if self._training else None
 
     def training(self, update: int, count: int) -> list[Task]:
         """Return the tasks of an update, counted from 1. Rows are shuffled anew for each pass."""
@@ -93,9 +100,9 @@ def _task(seed: int, row: Row | None) -> Task:
 def _values(path: Path) -> list[Any]:
     if path.suffix == ".json" and path.is_file():
         content = path.read_bytes()
-        if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+        if content.removeprefix(BOM_UTF8).lstrip().startswith(b"["):
             try:
-                return list(json.loads(content))
-            except (ValueError, RecursionError) as error:
+                return list(from_json(content.removeprefix(BOM_UTF8)))
+            except ValueError as error:
                 raise InputError(f"{path}: not valid JSON: {error}") from error
     return [value for _, value in json_lines(path)]
