@@ -2,8 +2,8 @@
 
     perstep train --env examples/parcel_desk.py:ParcelDesk
 
-Nothing constrains the reply. Each answer is several tokens long, and only the exact words,
-followed by the end of the turn, count as a success.
+Nothing constrains the reply. Each answer is several tokens long, and a success needs the exact words
+in both. Every prompt opens with one worked example, which the prefix tree computes once.
 """
 
 import random
@@ -14,6 +14,13 @@ COLOURS = "red blue green yellow black white brown pink grey orange".split()
 THINGS = "lamps chairs books coats plates clocks shoes towels boxes hats kites mugs".split()
 CITIES = "Oslo Lima Cairo Paris Tokyo Delhi Rome Quito Perth Dublin".split()
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+EXAMPLE = [
+    {"role": "system", "content": "Answer in a few words."},
+    {"role": "user", "content": "Max sent gold rings to Bern on Friday. What was sent?"},
+    {"role": "assistant", "content": "gold rings"},
+    {"role": "user", "content": "Where and when?"},
+    {"role": "assistant", "content": "Bern on Friday"},
+]
 
 
 def overlap(reply, answer):
@@ -23,14 +30,14 @@ def overlap(reply, answer):
 
 
 class ParcelDesk:
-    defaults = {"max_tokens": 12, "updates": 20}  # noqa: RUF012
+    defaults = {"max_tokens": 8, "tasks": 8, "updates": 15, "eval_episodes": 100}  # noqa: RUF012
 
     def reset(self, *, seed, options):
         rng = random.Random(seed)
         name, colour, thing, city, day = map(rng.choice, (NAMES, COLOURS, THINGS, CITIES, DAYS))
         self.answers, self.marks = [f"{colour} {thing}", f"{city} on {day}"], []
         note = f"{name} sent {colour} {thing} to {city} on {day}."
-        return f"{note} What was sent?", {"system": "Answer in a few words."}
+        return [*EXAMPLE, f"{note} What was sent?"], {}
 
     def step(self, action):
         self.marks.append(overlap(action, self.answers[len(self.marks)]))

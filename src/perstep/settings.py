@@ -57,7 +57,7 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     """The settings of `perstep run`."""
 
     seed: int = Field(0, ge=0, lt=2**63)
-    tasks: _Count = 8
+    tasks: _Count = 16
     samples: _Count = 1
     task_file: str | None = None
 
@@ -67,7 +67,7 @@ class TrainSettings(RunSettings):
 
     method: _Text = "graph"
     temperature: float = Field(1.0, gt=0)
-    samples: _Count = 8
+    samples: _Count = 4
     updates: int = Field(60, ge=0)
     epochs: _Count = 1
     lora_rank: int = Field(16, ge=0)
@@ -75,6 +75,6 @@ class TrainSettings(RunSettings):
     max_grad_norm: float = Field(1.0, gt=0)
     gradient_checkpointing: bool = False
     eval_episodes: _Count = 200
-    eval_every: _Count = 10
+    eval_every: _Count = 20
     checkpoint_every: _Count = 1
     merge: bool = False

@@ -110,10 +110,13 @@ def test_a_model_that_fails_the_trial_takes_the_flat_path():
     assert_equal_to_stock(network, odd(), BRANCHES, 100)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen2"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_the_quick_layers_equal_stock_peft(kind, checkpointing):
+@pytest.mark.parametrize("merge_bytes", [0, layers.MERGE_BYTES])
+def test_the_quick_layers_equal_stock_peft(kind, checkpointing, merge_bytes, monkeypatch):
+    monkeypatch.setattr(layers, "MERGE_BYTES", merge_bytes)
+
     def with_lora():
         base = tiny.model(kind, **tiny.TREE[kind])
         config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
@@ -124,7 +127,11 @@ def test_the_quick_layers_equal_stock_peft(kind, checkpointing):
         layers.checkpoint_layers(ours)
     network = Network(ours)
     assert network.obstacle is None
-    assert_equal_to_stock(network, with_lora(), BRANCHES, 100)
+    assert_equal_to_stock(network, stock := with_lora(), BRANCHES, 100)
+    with torch.no_grad():
+        for weight in (w for model in (ours, stock) for w in model.parameters() if w.requires_grad):
+            weight.mul_(0.5)
+    assert_equal_to_stock(network, stock, BRANCHES, 100)
 
 
 def test_blocks_equal_the_dense_mask():

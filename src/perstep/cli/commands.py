@@ -66,7 +66,7 @@ def train(
 def run(
     env: Env = None,
     model: Model = None,
-    tasks: Annotated[int | None, typer.Option(help="How many tasks.", show_default="8")] = None,
+    tasks: Annotated[int | None, typer.Option(help="How many tasks.", show_default="16")] = None,
     samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="1")] = None,
     seed: Seed = None,
     out: Annotated[Path | None, typer.Option(help="A new file for the log.")] = None,

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from perstep.engine.tree import Run
 
 NAME = "perstep_tree"
-LONGEST_RUN = 512  # longer runs are cut, which bounds a block's mask and its wasted upper triangle
+LONGEST_RUN = 256  # longer runs are cut, which bounds a block's mask and its wasted upper triangle
 BLOCK_TOKENS = 128  # short runs share a call, up to this many queries
 BLOCK_RUNS = 16  # and this many paths
 

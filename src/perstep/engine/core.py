@@ -9,7 +9,7 @@ from torch import nn
 
 from perstep.engine import layers, loading
 from perstep.engine.cache import FlatCache, TreeCache, tokens_in
-from perstep.engine.hardware import choose_device, choose_dtype
+from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
 from perstep.engine.network import Network
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Scorer
@@ -53,6 +53,8 @@ class Engine:
         if lora_rank is not None:
             model = loading.make_trainable(model, lora_rank, seed)
         layers.speed_up(model.to(device))
+        if device.type == "cpu" and lora_rank is not None:
+            keep_freed_memory()
         if gradient_checkpointing:
             layers.checkpoint_layers(model)
         return cls(Network(model, dtype), tokenizer, settings)

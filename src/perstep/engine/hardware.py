@@ -1,5 +1,7 @@
 """Choosing the device and the number format."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,6 +34,18 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed memory, where it would hand it back and fault it in again.
+
+    Every pack frees gigabytes that the next one needs, and the faults cost a fifth of its time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)  # never
+        mallopt(mmap_threshold, 32 * 2**20)  # the most that it accepts
 
 
 @contextmanager

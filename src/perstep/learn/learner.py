@@ -63,6 +63,7 @@ class Learner:
         if not norm.isfinite():
             raise FloatingPointError("the gradient is not finite; try a lower learning_rate")
         self._optimiser.step()
+        torch.autograd.graph.increment_version(weights)  # the fused step does not say it wrote
         self._optimiser.zero_grad()
         return totals | {"grad_norm": norm.item()}
 

@@ -1,0 +1,74 @@
+"""The docs say what the code does."""
+
+import re
+
+import pytest
+
+import perstep
+from perstep.config import FREE_ON_RESUME, gather, resolve
+from perstep.engine.support import ARCHITECTURES
+from perstep.episode import canonical
+from perstep.recipes.method import Method
+from perstep.recipes.schema import builtin
+from perstep.settings import TrainSettings
+
+from helpers import ROOT, advantages, episode
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_every_setting_is_listed_with_its_default():
+    config = resolve(TrainSettings, {"env": "games:Echo"})
+    values = config.settings.model_dump() | config.method_settings
+    listed = dict(
+        re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? \|", page("docs/settings.md"), re.MULTILINE)
+    )
+    expected = {
+        key: "" if value in (None, ()) else canonical(value) for key, value in values.items()
+    }
+    assert listed == {key: expected[key] for key in expected.keys() - {"gamma", "trust"}}
+    for recipe in builtin():
+        assert all(
+            f"`{name}`" in page("docs/credit.md") for name in Method(recipe, learns=False).offered
+        )
+
+
+def test_lists_in_the_docs_are_whole():
+    assert all(f"`{name}`" in page("docs/engine.md") for name in ARCHITECTURES)
+    assert all(f"`{name}`" in page("docs/training.md") for name in FREE_ON_RESUME)
+
+
+def test_the_environment_shown_is_the_example():
+    assert blocks("README.md", "python")[0] in page("examples/thermostat.py")
+
+
+def test_the_config_and_the_record_shown_are_valid(tmp_path):
+    (tmp_path / "a.toml").write_text(blocks("docs/settings.md", "toml")[0])
+    assert resolve(TrainSettings, gather(tmp_path / "a.toml", {})).make_env().size == 6
+    (tmp_path / "a.jsonl").write_text(blocks("docs/record.md", "json")[0].replace("\n", ""))
+    assert perstep.read(tmp_path / "a.jsonl")[0].success
+
+
+def test_the_estimator_and_the_recipe_shown_run(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        blocks("docs/credit.md", "python")[1] + "keep_short = lambda log: log"
+    )
+    (tmp_path / "mine.toml").write_text(blocks("docs/credit.md", "toml")[0])
+    assert advantages([episode(1, "sa"), episode(0, "sb")], f"{tmp_path}/mine.toml") == [
+        [0.4, 0],
+        [-0.4, 0],
+    ]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []

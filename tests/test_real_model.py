@@ -1,0 +1,36 @@
+"""The default model, with its real weights, tokenizer and template."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import perstep
+from perstep.learn.folder import RunFolder
+from perstep.settings import ModelSettings
+
+import tiny
+from helpers import ROOT
+
+pytestmark = pytest.mark.real
+MODEL = ModelSettings().model
+
+
+def test_free_text_over_two_turns_matches_the_stock_model_and_template():
+    env = f"{ROOT}/examples/parcel_desk.py:ParcelDesk"
+    episodes = perstep.run(env=env, tasks=1, samples=3, dtype="float32")
+    stock = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    for episode in episodes:
+        first, second = episode.steps
+        messages = [*episode.messages, first.action, *first.observation]
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(second.tokens.context) == text
+        expected = tiny.stock_logprobs(stock, second.tokens.context, second.tokens.action)
+        assert second.tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_the_demo_begins_to_learn(tmp_path):
+    summary = perstep.train(env="frozen-lake", updates=14, out=tmp_path, dtype="float32")
+    assert summary.after.interval[0] > summary.before.interval[1]
+    rows = RunFolder(tmp_path).rows()
+    assert all(row["logprob_gap"] < 1e-4 and row["tokens_saved"] > 0.9 for row in rows)
