@@ -17,7 +17,7 @@ from perstep import envs
 from perstep.episode import canonical
 from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
-from perstep.parts import Env, Part, choose, load, name_of, settings_of
+from perstep.parts import Env, Part, Setting, choose, load, name_of, settings_of
 from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
 from perstep.settings import RunSettings, TrainSettings
@@ -89,23 +89,19 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     values = dict(given)
     env, make_env = _environment(values.pop("env", None), _take(values, "env."))
     defaults = getattr(make_env.func, "defaults", {})
-    defaults = defaults if isinstance(defaults, dict) else {}
-    method = None
+    method, offered = None, dict[str, Setting]()
     if kind is TrainSettings:
-        values = defaults | values
-        method = Method(find(str(values.get("method", "graph"))), learns=True)
-    else:  # only playing, so what the environment says about training does not apply
-        values = {key: defaults[key] for key in defaults.keys() & kind.model_fields} | values
-    offered = method.offered if method else {}
-    if clash := offered.keys() & kind.model_fields.keys():
+        name = (defaults | values).get("method", TrainSettings().method)
+        method = Method(find(str(name)), learns=True)
+        offered = method.offered
+    if clash := offered.keys() & kind.model_fields:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
-    for name in sorted(values.keys() - known):
-        if name not in given and name in _settings_of_any_method():
-            del values[name]  # the environment's default for another method
-            continue
-        raise unknown("setting", name, [*known, *(f"env.{n}" for n in settings_of(make_env))])
-    chosen = method.choose({k: values.pop(k) for k in offered if k in values}) if method else {}
+    values = _applicable(defaults, known) | values
+    if misspelt := values.keys() - known:
+        of_env = [f"env.{key}" for key in settings_of(make_env)]
+        raise unknown("setting", min(misspelt), [*known, *of_env])
+    chosen = choose(offered, {key: values.pop(key) for key in offered if key in values})
     try:
         return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen)
     except ValidationError as error:
@@ -121,8 +117,12 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterab
             )
 
 
-def _settings_of_any_method() -> set[str]:
-    return {name for recipe in builtin() for name in Method(recipe, learns=True).offered}
+def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:
+    """Leave out the defaults that are for another command or method. A misspelt one stays."""
+    others = (defaults.keys() - known) & TrainSettings.model_fields
+    if rest := defaults.keys() - known - others:
+        others |= {key for r in builtin() for key in Method(r, learns=True).offered if key in rest}
+    return {key: value for key, value in defaults.items() if key not in others}
 
 
 def _environment(
@@ -136,6 +136,8 @@ def _environment(
     for needed in ("reset", "step"):
         if inspect.isclass(make) and not hasattr(make, needed):
             raise InputError(f"the environment {make.__name__} has no {needed} method")
+    if not isinstance(getattr(make, "defaults", {}), dict):
+        raise InputError("the environment's `defaults` must be a dict of perstep's settings")
     values = choose(settings_of(make), given, "env.")
     chosen = {name: values[name] for name in given}
     return {"name": name_of(env)} | _plain(chosen), partial(make, **chosen)

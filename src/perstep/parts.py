@@ -123,8 +123,8 @@ def choose(
     offered: Mapping[str, Setting], given: Mapping[str, Any], prefix: str = ""
 ) -> dict[str, Any]:
     """Return a value for every setting: the given one, as the annotated type, or the default."""
-    for name in given.keys() - offered.keys():
-        raise unknown("setting", prefix + name, (prefix + known for known in offered))
+    if misspelt := given.keys() - offered.keys():
+        raise unknown("setting", prefix + min(misspelt), (prefix + known for known in offered))
     values = {name: setting.default for name, setting in offered.items()} | dict(given)
     for name, value in values.items():
         if value is inspect.Parameter.empty:

@@ -168,3 +168,13 @@ def test_the_barrier_is_the_cross_entropy_from_uniform_over_the_choices():
     logits = tiny.model()(torch.tensor([[5, 6]])).logits[0, -1]
     each = [-logits[ids].log_softmax(-1).mean().item() for ids in ([7, 8, 9], [3, 7])]
     assert loss == pytest.approx(sum(each) / 3)
+
+
+@pytest.mark.parametrize(("version", "share"), [(50, 0.5), (999, 0.1)])
+def test_exploration_weakens_with_the_updates_made(version, share):
+    engine, episodes = tiny.engine(), [Episode(steps=[step([7], 0)])]
+    first, _ = loss_and_gradient(engine, episodes, objectives.entropy)
+    engine.set_version(version)
+    assert loss_and_gradient(engine, episodes, objectives.entropy)[0] == pytest.approx(
+        share * first
+    )

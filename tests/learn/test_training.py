@@ -36,6 +36,7 @@ def small(model_folder):
         "eval_every": 2,
         "learning_rate": 0.003,
         "kl": 0.01,
+        "dtype": "float32",
     }
 
 
@@ -63,7 +64,7 @@ def test_each_method_learns(small, tmp_path, method):
 
 
 def test_the_run_folder(small, tmp_path):
-    perstep.train(**small, out=tmp_path, merge=True, dtype="float32")
+    perstep.train(**small, out=tmp_path, merge=True)
     names = "adapter checkpoints config.toml curve.png episodes held-out metrics.jsonl model"
     assert sorted(path.name for path in tmp_path.glob("[a-z]*")) == [*names.split(), "summary.json"]
     summary, rows = json.loads((tmp_path / "summary.json").read_text()), RunFolder(tmp_path).rows()
@@ -115,7 +116,7 @@ def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
     assert result(tmp_path / "parts") == result(tmp_path / "whole")
     rows = RunFolder(tmp_path / "whole").rows()
     assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 0.03 for row in rows)
-    assert len(perstep.run(env=small["env"], model=tmp_path / "whole")) == 8
+    assert len(perstep.run(env=small["env"], model=tmp_path / "whole", tasks=2)) == 2
 
 
 @pytest.mark.parametrize("stop", [1, 2])

@@ -116,7 +116,7 @@ def test_the_checkpoints_generation_defaults_are_ignored(tmp_path, model_folder)
         for folder in (model_folder, tiny.save(tmp_path, model))
     )
     assert plain == opinionated
-    assert len({tuple(tokens.action) for tokens in plain}) == 8
+    assert len({tuple(tokens.action) for tokens in plain}) == len(plain) > 1
 
 
 def test_a_slow_environment_stalls_nobody():

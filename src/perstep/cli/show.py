@@ -77,7 +77,7 @@ def _transcript(episode: Episode) -> None:
     """Print an episode, a step a row, with its credit if it has any."""
     has_credit = any(step.advantage is not None for step in episode.steps)
     table = _table("step", "saw", "did", "reward", *["credit"] * has_credit)
-    seen = text_of([message for message in episode.messages if message.get("role") != "system"])
+    seen = text_of(episode.messages[-1:])
     for number, step in enumerate(episode.steps[:MOST_STEPS], 1):
         colour = "green" if (step.advantage or 0) > 0 else "red" if step.advantage else "dim"
         credit = Text("" if step.advantage is None else f"{step.advantage:+.2f}", colour)

@@ -31,7 +31,7 @@ class Block:
         paths = [np.asarray(run.path) for run in runs]
         slots = np.unique(np.concatenate(paths))
         self._keys: slice | Tensor = torch.as_tensor(slots, device=device)
-        if slots[-1] - slots[0] < 1.25 * len(slots):  # masking a few strangers beats a copy
+        if slots[-1] - slots[0] < 1.25 * len(slots):  # masking a few others beats a copy
             self._keys = slice(int(slots[0]), int(slots[-1]) + 1)
             slots = np.arange(slots[0], slots[-1] + 1)
         self.size = sum(run.new for run in runs)

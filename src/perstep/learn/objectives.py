@@ -25,6 +25,7 @@ class Loss(NamedTuple):
 
 
 Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]
+_Updates: TypeAlias = Annotated[int, Field(ge=1)]
 
 
 def policy_gradient(
@@ -56,31 +57,33 @@ def policy_gradient(
     return Loss(batch.requests, share)
 
 
-def entropy(episodes: list[Episode], engine: Engine) -> Loss:
+def entropy(episodes: list[Episode], engine: Engine, *, explore_updates: _Updates = 100) -> Loss:
     """Reward entropy as a fraction of its maximum: -H / log(number of allowed tokens).
 
     One weight then suits both a choice among four moves and free text from a whole vocabulary.
     """
     batch = Decisions(episodes, engine)
+    strength = fading(engine.version, explore_updates)
     vocabulary = engine.network.config.vocab_size
     options = batch.column(
         lambda _, tokens, i: len(tokens.allowed[i]) if tokens.allowed else vocabulary
     )
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        return -batch.share(scores.entropy / options[scores.places].log()), {}
+        return -strength * batch.share(scores.entropy / options[scores.places].log()), {}
 
     return Loss(batch.requests, share)
 
 
-def barrier(episodes: list[Episode], engine: Engine) -> Loss:
+def barrier(episodes: list[Episode], engine: Engine, *, explore_updates: _Updates = 100) -> Loss:
     """Keep every choice alive: -mean log p over the allowed tokens. Free text is left alone.
 
-    Entropy's pull on a choice fades with its probability, so it cannot revive one that was ruled
-    out too early. This pull does not fade. Agarwal et al. 2021, the log barrier.
+    Entropy's pull on a choice vanishes with its probability, so it cannot revive one that was
+    ruled out too early. This pull stays. Agarwal et al. 2021, the log barrier.
     """
     batch = Decisions(episodes, engine)
-    return Loss(batch.requests, lambda scores: (-batch.share(scores.mean_logprob), {}))
+    strength = fading(engine.version, explore_updates)
+    return Loss(batch.requests, lambda scores: (-strength * batch.share(scores.mean_logprob), {}))
 
 
 def kl(episodes: list[Episode], engine: Engine) -> Loss:
@@ -94,6 +97,11 @@ def kl(episodes: list[Episode], engine: Engine) -> Loss:
         return divergence, {"kl": divergence}
 
     return Loss(batch.requests, share)
+
+
+def fading(done: int, updates: int) -> float:
+    """Fall linearly from 1 to a floor of 1/10: exploring pays early, and costs successes late."""
+    return max(0.1, 1 - done / updates)
 
 
 def clipped_loss(

@@ -30,7 +30,7 @@ class LearnStage(Settings):
 
     learn: Literal["policy"]
     objectives: dict[str, float] = Field(
-        default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.04, "kl": 0.0}, min_length=1
+        default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.06, "kl": 0.0}, min_length=1
     )
 
 
