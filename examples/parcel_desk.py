@@ -2,8 +2,8 @@
 
     perstep train --env examples/parcel_desk.py:ParcelDesk
 
-Nothing constrains the reply. Each answer is several tokens long, and a success needs the exact words
-in both. Every prompt opens with one worked example, which the prefix tree computes once.
+Nothing constrains the reply. Each answer is several tokens long, and a success needs the exact
+words in both. Every prompt opens with one worked example, which the prefix tree computes once.
 """
 
 import random

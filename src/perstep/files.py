@@ -40,7 +40,8 @@ def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
                     log.warning(f"{path}, line {number}: the last line is cut short; skipped it")
                     return
                 cause = str(error).replace("line 1 ", "")
-                raise InputError(f"{path}, line {number}: not valid JSON: {cause}") from error
+                hint = "; each line must be complete, as in JSON Lines" * (line in (b"[", b"{"))
+                raise InputError(f"{path}, line {number}: not valid JSON: {cause}{hint}") from error
             yield number, value
 
 

@@ -47,7 +47,7 @@ def read(tmp_path, content):
 @given(episodes)
 def test_what_is_written_is_read_back(record):
     episode = Episode(**record)
-    assert native.decode(json.loads(native.encode(episode))) == episode
+    assert native.decode(json.loads(native.encode(episode)), "here") == episode
 
 
 def test_size_on_disk_is_linear_in_steps():
@@ -126,3 +126,14 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
         perstep.write(failing(), tmp_path / "log.jsonl")
     assert perstep.read(tmp_path) == before
     assert [path.name for path in tmp_path.iterdir()] == ["log.jsonl"]
+
+
+def test_parsed_lines_can_be_given_credit_as_they_are():
+    steps = [{"tokens": {"context": ids, "action": [2]}} for ids in ([1], [1, 2, 3])]
+    line = native.encode(Episode(steps=steps, outcome=1))
+    [episode] = perstep.assign_credit([record := json.loads(line)])
+    assert (episode.steps[1].tokens.context, episode.meta, record) == (
+        [1, 2, 3],
+        {},
+        json.loads(line),
+    )

@@ -1,13 +1,12 @@
 """Functions on logs, which need no model."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from perstep.episode import Episode
-from perstep.errors import InputError, explain
+from perstep.errors import InputError
 from perstep.formats import native
 from perstep.learn.folder import RunFolder
 from perstep.parts import Metrics
@@ -59,7 +58,6 @@ def credit(
 
 
 def _episode(index: int, given: Episode | dict[str, Any]) -> Episode:
-    try:
-        return Episode.model_validate(given)
-    except ValidationError as error:
-        raise InputError(f"episode {index}: {explain(error)}") from error
+    if isinstance(given, Episode):
+        return given
+    return native.decode(deepcopy(given), f"episode {index}")

@@ -1,5 +1,6 @@
 """The `perstep` command."""
 
+import io
 import logging
 import sys
 
@@ -16,6 +17,8 @@ class _Warnings(logging.Handler):
 def main() -> None:
     """Run a command. Bad input exits with 2 and one message."""
     log.handlers = [_Warnings()]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 must not crash us
     try:
         app(prog_name="perstep")
     except InputError as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from perstep.episode import Episode
 from perstep.errors import InputError, explain
@@ -18,11 +18,7 @@ FORMAT = 1
 def read(path: Path) -> Iterator[Episode]:
     """Yield the episodes of a log. A bad line is an error that names the file, line and cause."""
     for number, record in json_lines(path):
-        try:
-            yield decode(record)
-        except ValueError as error:
-            cause = explain(error) if isinstance(error, ValidationError) else error
-            raise InputError(f"{path}, line {number}: {cause}") from error
+        yield decode(record, f"{path}, line {number}")
 
 
 def write(episodes: Iterable[Episode], path: Path) -> None:
@@ -46,8 +42,16 @@ def encode(episode: Episode) -> str:
     return json.dumps({"format": FORMAT} | record, ensure_ascii=False, separators=(",", ":"))
 
 
-def decode(record: Any) -> Episode:
-    """Return the episode that a parsed line holds."""
+def decode(record: Any, place: str) -> Episode:
+    """Return the episode that a parsed line holds, using the line up. Errors begin with `place`."""
+    try:
+        return _decode(record)
+    except ValueError as error:
+        cause = explain(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"{place}: {cause}") from error
+
+
+def _decode(record: Any) -> Episode:
     if not isinstance(record, dict) or not isinstance(record.get("steps"), list):
         raise ValueError("expected an episode: an object with a list of 'steps'")
     if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
@@ -57,15 +61,17 @@ def decode(record: Any) -> Episode:
     before: list[int] = []
     for index, (step, keep) in enumerate(zip(episode.steps, keeps, strict=True)):
         if step.tokens:
-            if not isinstance(keep, int) or not 0 <= keep <= len(before):
-                raise ValueError(
-                    f"steps[{index}].tokens.keep is {keep!r:.20}, with {len(before)} ids before it"
-                )
+            if not 0 <= keep <= len(before):
+                raise ValueError(f"steps[{index}].tokens.keep is {keep}, of only {len(before)} ids")
             step.tokens.context = before[:keep] + step.tokens.context
             before = step.tokens.context + step.tokens.action
     return episode
 
 
-def _pop_keep(step: Any) -> Any:
+class _Difference(BaseModel):
+    keep: int
+
+
+def _pop_keep(step: Any) -> int:
     has_tokens = isinstance(step, dict) and isinstance(step.get("tokens"), dict)
-    return step["tokens"].pop("keep", 0) if has_tokens else 0
+    return _Difference(keep=step["tokens"].pop("keep", 0)).keep if has_tokens else 0
