@@ -213,6 +213,7 @@ def time_trl(work, seconds, checkpointing, keep_cache=False):
             started = time.perf_counter()
             result = super()._generate(prompts)
             sampling.append(time.perf_counter() - started)
+            assert self.args.activation_checkpointing == checkpointing
             lengths = [len(p) + len(c) for p, c in zip(*result[:2], strict=True)]
             assert lengths == [work.context(work.turns - 1) + work.action] * rows, lengths
             return result
@@ -233,9 +234,9 @@ def time_trl(work, seconds, checkpointing, keep_cache=False):
             per_device_train_batch_size=work.trl_batch,
             gradient_accumulation_steps=rows // work.trl_batch,
             num_generations=SAMPLES,
-            max_completion_length=work.turns * (work.action + work.observation),
+            max_completion_length=work.context(work.turns - 1) + work.action - work.prompt,
             generation_kwargs={"min_new_tokens": work.action},
-            gradient_checkpointing=checkpointing,
+            activation_checkpointing=checkpointing,
             learning_rate=RATE,
             use_cpu=device.type == "cpu",
             bf16=dtype == torch.bfloat16,

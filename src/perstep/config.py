@@ -119,7 +119,7 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterab
 
 def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:
     """Leave out the defaults that are for another command or method. A misspelt one stays."""
-    others = (defaults.keys() - known) & TrainSettings.model_fields
+    others = (defaults.keys() - known).intersection(TrainSettings.model_fields)
     if rest := defaults.keys() - known - others:
         others |= {key for r in builtin() for key in Method(r, learns=True).offered if key in rest}
     return {key: value for key, value in defaults.items() if key not in others}

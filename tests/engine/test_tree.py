@@ -37,3 +37,11 @@ def test_packs_hold_every_sequence_and_pass_the_budget_only_as_a_chain(sequences
 def test_the_turns_of_an_episode_are_one_run_in_one_pack():
     [(tree, _)] = packs([tuple(range(n)) for n in (30, 10, 20)], budget=5)
     assert [run.new for run in tree.take_runs()] == [30]
+
+
+def test_a_pack_ends_early_only_where_little_is_shared():
+    def sizes(trunk):
+        sequences = [(0,) * trunk + (branch,) * 30 for branch in range(1, 5)]
+        return [len(tree) for tree, _ in packs(sequences, budget=999, enough=50)]
+
+    assert (sizes(2), sizes(40)) == ([62, 62], [160])

@@ -73,8 +73,8 @@ class _Lora:
             self._sum_of = now
         if not torch.is_grad_enabled():
             return linear(x, self._sum.T, self.bias)
-        y: Tensor = _MergedProduct.apply(x, a, b, self._sum.T, self.bias, self.scale)
-        return y
+        product: Callable[..., Tensor] = _MergedProduct.apply
+        return product(x, a, b, self._sum.T, self.bias, self.scale)
 
 
 class _MergedProduct(torch.autograd.Function):

@@ -11,6 +11,8 @@ from perstep.engine.logits import Logits, Read, score
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Tree, packs
 
+CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
+
 
 class Request(NamedTuple):
     """An action to score after a context. `allowed` has the permitted ids at each of its tokens."""
@@ -89,7 +91,8 @@ class Scorer:
                 yield alone, {member: alone.insert(context + action)}
         members = list(shared)
         budget = 0 if self.network.obstacle else self.pack_tokens
-        for tree, paths in packs(list(shared.values()), budget):
+        enough = CPU_PACK if self.network.device.type == "cpu" else self.pack_tokens
+        for tree, paths in packs(list(shared.values()), budget, enough):
             yield tree, {members[i]: path for i, path in paths.items()}
 
     def _logits(self, tree: Tree, reads: Sequence[Read]) -> Logits:

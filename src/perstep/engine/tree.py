@@ -1,5 +1,6 @@
 """The prefix tree: every distinct prefix of a set of token sequences gets one slot."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -79,15 +80,20 @@ class Tree:
             branch = branch.forks[offset, sequence[len(path)]]
 
 
-def packs(sequences: Sequence[Ids], budget: int) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
+def packs(
+    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize
+) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
     """Cut sequences into trees, and yield each with the paths of its sequences by index.
 
-    A sequence is never cut, so a tree passes `budget` only while it is a single chain.
+    A sequence is never cut, so a tree passes `budget` only while it is a single chain. A tree of
+    `enough` tokens ends early where little of it would have to be computed again.
     """
     tree, paths = Tree(), dict[int, list[int]]()
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        if len(tree) + tree.missing(sequence) > max(budget, len(sequence)):
+        missing = tree.missing(sequence)
+        is_cheap = len(tree) >= enough and len(sequence) - missing <= len(tree) / 10
+        if is_cheap or len(tree) + missing > max(budget, len(sequence)):
             yield tree, paths
             tree, paths = Tree(), {}
         paths[index] = tree.insert(sequence)
