@@ -15,7 +15,7 @@ SYSTEM = "Walk to the goal. Never step into a hole."
 class FrozenLake:
     """Reach the goal. The agent is told its direction, and which neighbouring tiles are holes."""
 
-    defaults: ClassVar[dict[str, Any]] = {"history": 0, "updates": 90, "eval_every": 30}
+    defaults: ClassVar[dict[str, Any]] = {"history": 0, "updates": 120, "eval_every": 30}
 
     def __init__(
         self,
