@@ -29,7 +29,7 @@ def test_every_setting_is_listed_with_its_default():
     config = resolve(TrainSettings, {"env": "games:Echo"})
     values = config.settings.model_dump() | config.method_settings
     listed = dict(
-        re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? \|", page("docs/settings.md"), re.MULTILINE)
+        re.findall(r"^\| `(\w+)` \| ?`?([^|`]*)`? \|", page("docs/settings.md"), re.MULTILINE)
     )
     expected = {
         key: "" if value in (None, ()) else canonical(value) for key, value in values.items()

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zlib
@@ -185,8 +186,10 @@ def test_kill_9_then_resume_gives_the_same_weights(small, tmp_path):
 def test_ctrl_c_goes_back_to_the_checkpoint_and_leaves_a_usable_model(small, tmp_path, monkeypatch):
     settings = small | {"env": f"{GAMES}:Interrupts", "eval_every": 99}
     monkeypatch.setitem(os.environ, "PRESS_CTRL_C", "1")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may ignore it
     with pytest.raises(KeyboardInterrupt):
         perstep.train(**settings, out=tmp_path / "stopped")
+    signal.signal(signal.SIGINT, inherited)
     assert len(RunFolder(tmp_path / "stopped").rows()) == 1
     ended = perstep.train(
         out=shutil.copytree(tmp_path / "stopped", tmp_path / "ended"), resume=True, updates=1
