@@ -1,5 +1,13 @@
+import shlex
+import sys
+
 import pytest
 from hypothesis import settings
+
+import perstep
+from perstep.cli import main
+
+from helpers import episode
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -10,3 +18,19 @@ def model_folder(tmp_path_factory):
     import tiny
 
     return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Run a command in a folder with a small log, and return its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(perstep.errors.log, "handlers", [])
+    perstep.write([episode(1, "sa"), episode(0, "sa")], "log.jsonl")
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["perstep", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -75,3 +75,11 @@ def scripted(first, *answers):
             return answer
 
     return Scripted
+
+
+def shared(path):
+    """A file or folder of public data, such as "logs/swe-agent"."""
+    found = ROOT.parent / "shared" / "data" / path
+    if not found.exists():
+        pytest.skip("the public data is not beside the repository")
+    return found

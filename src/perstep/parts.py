@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from perstep.episode import Episode, Message, Step, Tool
+from perstep.episode import Episode, Feedback, Message, Step, Tool
 from perstep.errors import InputError, explain, needs_train_extra, unknown
 
 Part: TypeAlias = Callable[..., Any]
@@ -59,6 +59,10 @@ class Policy(Protocol):
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         """Open one episode's conversation, whose randomness comes from `seed` alone."""
 
+
+Verdict: TypeAlias = Feedback | Mapping[str, Any] | float | str
+Judge: TypeAlias = Callable[[list[Episode]], Iterable[tuple[Episode | Step, Verdict]]]
+"""Episodes to pairs: one of them or of their steps, and a score, a text, or whole feedback."""
 
 Stage: TypeAlias = Callable[[list[Episode]], tuple[list[Episode], Metrics]]
 """One entry of a recipe, ready to run: episodes in, episodes and measurements out."""
@@ -117,6 +121,14 @@ def settings_of(part: Part, inputs: int = 0) -> dict[str, Setting]:
         for p in list(signature.parameters.values())[inputs:]
         if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     }
+
+
+RESOURCES = ("engine", "rollouts")
+
+
+def resources_of(part: Part) -> list[str]:
+    """Return what a stage's part asks of a live run, by naming it after its first parameter."""
+    return [name for name in settings_of(part, inputs=1) if name in RESOURCES]
 
 
 def choose(

@@ -1,8 +1,11 @@
 """The settings of a run. A method's and an environment's own come from their signatures."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from perstep.errors import InputError, explain, unknown
 
 _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
@@ -16,6 +19,22 @@ class Settings(BaseModel):
     """Settings that are checked when made and never change."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """Return these settings, or name what is wrong. The key `a.b` sets `b` in the table `a`."""
+        values: dict[str, Any] = {}
+        for key, value in given.items():
+            name, dot, inner = key.partition(".")
+            if name not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+            if dot and not isinstance(values.setdefault(name, {}), dict):
+                raise InputError(f"give either {name} or {key}, not both")
+            values[name] = values[name] | {inner: value} if dot else value
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise InputError(f"setting {explain(error)}") from error
 
 
 class ModelSettings(Settings):

@@ -5,27 +5,10 @@ import sys
 import pytest
 
 import perstep
-from perstep.cli import main
 
-from helpers import ROOT, episode
+from helpers import ROOT
 
 LAKE = "train --env frozen-lake"
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """Run a command in a folder with a small log, and return its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(perstep.errors.log, "handlers", [])
-    perstep.write([episode(1, "sa"), episode(0, "sa")], "log.jsonl")
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["perstep", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_run_then_credit(cli, model_folder):

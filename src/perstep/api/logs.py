@@ -6,24 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from perstep.episode import Episode
-from perstep.errors import InputError
 from perstep.formats import native
-from perstep.learn.folder import RunFolder
+from perstep.formats.reading import ReadSettings, Source, stream
 from perstep.parts import Metrics
 from perstep.recipes.method import Method
 from perstep.recipes.schema import find
 
 
-def read(path: str | Path) -> list[Episode]:
+def read(source: Source, **settings: Any) -> list[Episode]:
     """Return the episodes of a log, of a folder of logs, or that a run folder trained on."""
-    path = Path(path)
-    if not path.is_dir():
-        return list(native.read(path))
-    run = RunFolder(path)
-    folder = run.episodes(0).parent if run.config.is_file() else path
-    if not (files := sorted(folder.glob("*.jsonl"))):
-        raise InputError(f"{folder}: the folder holds no .jsonl file")
-    return [episode for file in files for episode in native.read(file)]
+    return list(stream(source, ReadSettings.checked(settings)))
 
 
 def write(episodes: Iterable[Episode], path: str | Path) -> None:

@@ -48,8 +48,9 @@ def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resume
     )
     learner = Learner(engine, settings)
     assert config.method
-    stages = config.method.stages(config.method_settings, learner)
-    training = Training(settings, folder, tasks, _rollouts(config, engine), stages, learner)
+    rollouts = _rollouts(config, engine)
+    stages = config.method.stages(config.method_settings, learner, rollouts)
+    training = Training(settings, folder, tasks, rollouts, stages, learner)
     with folder.locked():
         if not resumed:
             folder.require_free()  # again: another process may have taken it since

@@ -12,23 +12,34 @@ from perstep.settings import Settings
 _FOLDER = Path(__file__).parent
 
 
-class TransformStage(Settings):
-    """Pass the episodes through a function: a filter, a splitter, or a judge that adds feedback."""
+class _Stage(Settings):
+    live: bool = False  # it needs a model or an environment, and is left out on a log
+
+
+class JudgeStage(_Stage):
+    """Add a judge's feedback, in place of any that it gave before."""
+
+    judge: str
+
+
+class TransformStage(_Stage):
+    """Pass the episodes through a function, such as a filter or a splitter."""
 
     transform: str
 
 
-class CreditStage(Settings):
+class CreditStage(_Stage):
     """Give each step an advantage. `compares` is the pool whose use is reported."""
 
     credit: str
     compares: Literal["group", "state"] = "group"
 
 
-class LearnStage(Settings):
+class LearnStage(_Stage):
     """Update a model on a weighted sum of objectives."""
 
     learn: Literal["policy"]
+    live: Literal[True] = True
     objectives: dict[str, float] = Field(
         default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.06, "kl": 0.0}, min_length=1
     )
@@ -36,17 +47,18 @@ class LearnStage(Settings):
 
 def _kind(stage: Any) -> str | None:
     keys = stage if isinstance(stage, dict) else getattr(stage, "__dict__", {})
-    return next((kind for kind in ("transform", "credit", "learn") if kind in keys), None)
+    return next((kind for kind in ("judge", "transform", "credit", "learn") if kind in keys), None)
 
 
 AnyStage = Annotated[
-    Annotated[TransformStage, Tag("transform")]
+    Annotated[JudgeStage, Tag("judge")]
+    | Annotated[TransformStage, Tag("transform")]
     | Annotated[CreditStage, Tag("credit")]
     | Annotated[LearnStage, Tag("learn")],
     Discriminator(
         _kind,
         custom_error_type="stage",
-        custom_error_message="A stage needs one of the keys transform, credit and learn",
+        custom_error_message="A stage needs one of the keys judge, transform, credit and learn",
     ),
 ]
 

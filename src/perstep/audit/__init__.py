@@ -1,0 +1,1 @@
+"""Judges and estimators, scored against the truth."""

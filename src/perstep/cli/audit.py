@@ -1,0 +1,1 @@
+"""The command that scores judges and estimators against the truth."""

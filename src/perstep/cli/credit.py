@@ -1,0 +1,53 @@
+"""The commands about credit methods."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perstep import api
+from perstep.api import logs
+from perstep.cli import show
+from perstep.cli.options import AsJson, Log, MethodName, Set, app, given
+from perstep.errors import InputError
+from perstep.formats.reading import take_reading
+from perstep.recipes.method import Method
+from perstep.recipes.schema import builtin
+
+
+@app.command()
+def credit(
+    log: Log,
+    method: MethodName = None,
+    out: Annotated[Path | None, typer.Option(help="Where to write the result.")] = None,
+    pairs: Set = None,
+) -> None:
+    """Give each step of a log an advantage."""
+    settings = given(pairs, method=method)
+    name = str(settings.pop("method", "graph"))
+    if not (episodes := api.read(log, **take_reading(settings))):
+        raise InputError(f"{log}: the file holds no episodes")
+    episodes, metrics = logs.credit(episodes, name, settings)
+    if out:
+        api.write(episodes, out)
+    show.credited(episodes, metrics, name, out)
+
+
+@app.command()
+def methods(
+    as_json: AsJson = False,
+    pairs: Annotated[list[str] | None, typer.Option("--set", hidden=True)] = None,
+) -> None:
+    """List the methods, with their settings."""
+    if pairs:
+        raise InputError(f"unknown setting {pairs[0].partition('=')[0]!r}: this command has none")
+    listed = [
+        recipe.model_dump(exclude={"stages"})
+        | {"settings": Method(recipe, learns=False).choose({})}
+        for recipe in builtin()
+    ]
+    if as_json:
+        print(json.dumps(listed, indent=2))
+    else:
+        show.methods(listed)

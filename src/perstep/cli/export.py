@@ -1,0 +1,1 @@
+"""The command that turns a log into training data."""

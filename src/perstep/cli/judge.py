@@ -1,0 +1,1 @@
+"""The commands that judge steps and find where failures began."""

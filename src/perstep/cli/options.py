@@ -1,0 +1,56 @@
+"""The app, and the flags that commands share. The work is done in `perstep.api`."""
+
+import tomllib
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from perstep.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Env = Annotated[str | None, typer.Option(help="frozen-lake, or your own as file.py:Name.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        help="A hub name, a folder or a run folder.", show_default="SmolLM2-135M-Instruct"
+    ),
+]
+MethodName = Annotated[
+    str | None,
+    typer.Option(help="A name from `perstep methods`, or a recipe file.", show_default="graph"),
+]
+Seed = Annotated[int | None, typer.Option(help="Decides tasks and draws.", show_default="0")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting from the docs. Repeatable."),
+]
+Log = Annotated[str, typer.Argument(help="A file, a folder, a glob, or - for standard input.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def perstep(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Train and evaluate multi-turn LLM agents, with credit for each step."""
+    if show_version:
+        print(version("perstep"))
+        raise typer.Exit
+
+
+def given(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """Return the `--set` pairs and the flags that were given. A value is TOML, or else text."""
+    settings: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {pair!r}")
+        if key in ("config", "out", "resume"):
+            raise InputError(f"{key} is not a setting; see --help")
+        try:
+            settings[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            settings[key] = text
+    return settings | {key: value for key, value in flags.items() if value is not None}

@@ -1,0 +1,28 @@
+"""Printing for a person to read. Text from logs is only ever shown as text."""
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+MOST_CHARACTERS = 120
+
+stdout = Console(markup=False, emoji=False, highlight=False)
+
+
+def excerpt(text: str | None) -> Text:
+    """Return text on one line, with control characters escaped so a terminal cannot obey them."""
+    text = text or ""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:MOST_CHARACTERS])
+    return Text(shown + "…" * (len(text) > MOST_CHARACTERS))
+
+
+def figure(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.3g}"
+
+
+def columns(*headers: Column | str) -> Table:
+    return Table(*headers, box=None, header_style="dim")
+
+
+def say(text: str) -> None:
+    stdout.print(text, soft_wrap=True)

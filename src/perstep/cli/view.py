@@ -1,0 +1,1 @@
+"""The command that shows a log in a browser."""

@@ -1,0 +1,1 @@
+"""Step credit inside other trainers."""

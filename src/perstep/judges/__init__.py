@@ -1,0 +1,3 @@
+"""Feedback on steps."""
+
+JUDGES: dict[str, str] = {}

@@ -1,0 +1,88 @@
+"""Reading a step: its tool calls, its errors, its signals, and what it saw."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from perstep.episode import Episode, Message, Step, text_of
+
+_ERROR = re.compile(r'\s*(error\b|exception\b|traceback \(|\{\s*"error"\s*:\s*["{])', re.IGNORECASE)
+
+
+class Call(NamedTuple):
+    """A tool call. Arguments are parsed; any that are not valid JSON stay text."""
+
+    name: str
+    arguments: Any
+    id: str | None = None
+
+
+def calls(step: Step) -> list[Call]:
+    """Return the tool calls of a step's action, in order."""
+    listed = step.action.get("tool_calls") or () if isinstance(step.action, dict) else ()
+    functions = [(call.get("function", call), call.get("id")) for call in listed]
+    return [Call(str(f.get("name")), _parsed(f.get("arguments")), id_) for f, id_ in functions]
+
+
+def is_error(message: Message) -> bool:
+    """Say whether a message reports a failure: by `is_error`, or by how a tool's text opens."""
+    if message.get("is_error") is not None:
+        return bool(message["is_error"])
+    return message.get("role") == "tool" and bool(_ERROR.match(text_of(message)))
+
+
+def errors(step: Step) -> list[Message]:
+    """Return the messages of a step's observation that report a failure."""
+    if isinstance(step.observation, str):  # it has no role, and may well be a tool's
+        return list(filter(is_error, [{"role": "tool", "content": step.observation}]))
+    return list(filter(is_error, step.observation or ()))
+
+
+def signal(of: Step | Episode, name: str) -> float | None:
+    """Return the number of that name, or None if there is none.
+
+    That is a field such as `reward`, or else the mean score that the source `name` gave the action,
+    or else a number in `meta`.
+    """
+    if name in ("reward", "advantage", "outcome"):
+        field: float | None = getattr(of, name, None)
+        return field
+    given = [f.score for f in of.feedback if f.source == name and f.target == "action"]
+    if scores := [score for score in given if score is not None]:
+        return math.fsum(scores) / len(scores)
+    value = of.meta.get(name)
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def action_message(step: Step) -> Message:
+    """Return a step's action as a message."""
+    return step.action if isinstance(step.action, dict) else _said("assistant", step.action or "")
+
+
+def observation_messages(step: Step) -> list[Message]:
+    """Return a step's observation as messages."""
+    seen = step.observation
+    return [_said("user", seen)] if isinstance(seen, str) else seen or []
+
+
+def contexts(episode: Episode) -> Iterator[list[Message]]:
+    """Yield the messages that each step was chosen after: its `context`, or the history so far."""
+    history = list(episode.messages)
+    for step in episode.steps:
+        yield list(history if step.context is None else step.context)
+        history += [action_message(step), *observation_messages(step)]
+
+
+def _said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def _parsed(arguments: Any) -> Any:
+    if arguments is None or isinstance(arguments, str):
+        try:
+            return json.loads(arguments or "{}")
+        except (ValueError, RecursionError):
+            pass
+    return arguments

@@ -1,0 +1,1 @@
+"""Episodes to episodes: filters, splits and pairs."""
