@@ -7,12 +7,13 @@ from peft import LoraConfig, get_peft_model
 from perstep import Episode
 from perstep.engine.core import Engine
 from perstep.learn import objectives
+from perstep.learn.decisions import request
 from perstep.learn.learner import Learner
 from perstep.policies.local import LocalPolicy
 from perstep.settings import TrainSettings
 
 import tiny
-from helpers import play, scripted, vectors
+from helpers import play, scripted
 
 GRADIENT = [(1.0, objectives.policy_gradient)]
 
@@ -35,35 +36,6 @@ def loss_and_gradient(engine, episodes, objective=objectives.policy_gradient):
         (share := loss.share(scores)[0]).backward()
         total += share.item()
     return total, torch.cat([weight.grad.flatten() for weight in engine.weights.values()])
-
-
-def column(case, key):
-    steps = [step for episode in case["episodes"] for step in episode["steps"]]
-    rows = [s[key] if isinstance(s[key], list) else [s[key]] * len(s["logp"]) for s in steps]
-    return torch.tensor([value for row in rows for value in row], dtype=torch.float64)
-
-
-def flat(nested):
-    return [value for episode in nested for step in episode for value in step]
-
-
-def test_the_clipped_loss_matches_verl():
-    for case in (c for c in vectors("loss/ppo_clip") if c["name"] in ("default", "on_policy")):
-        logp = column(case, "logp").requires_grad_()
-        loss, clipped = objectives.clipped_loss(
-            logp, column(case, "old_logp"), column(case, "advantage"), 0.2
-        )
-        loss.mean().backward()
-        expected = case["expected"]
-        assert loss.mean().item() == pytest.approx(expected["loss"], abs=1e-6)
-        assert clipped.double().mean() == pytest.approx(expected["clip_fraction"], abs=1e-6)
-        assert logp.grad.tolist() == pytest.approx(flat(expected["grad"]), abs=1e-6)
-
-
-def test_k3_matches_verl():
-    [case] = (c for c in vectors("loss/kl") if c["name"] == "k3")
-    got = objectives.k3(column(case, "logp"), column(case, "old_logp"))
-    assert got.tolist() == pytest.approx(flat(case["expected"]), abs=1e-6)
 
 
 @pytest.mark.parametrize("pack_tokens", [1, 2048])
@@ -136,7 +108,7 @@ def test_kl_is_to_the_starting_policy_and_measured_before_the_first_step():
     engine, episodes = tiny.engine(), [Episode(steps=[step([7, 8], 1)])]
     weighted = [*GRADIENT, (0.1, objectives.kl)]
     assert learn(engine, episodes, weighted, epochs=2, learning_rate=0.001)["kl"] == 0
-    x = engine.scorer.logprobs([objectives.request(episodes[0].steps[0].tokens)])
+    x = engine.scorer.logprobs([request(episodes[0].steps[0].tokens)])
     x -= tiny.stock_logprobs(tiny.model(), [5, 6], [7, 8]).detach()
     expected = ((-x).exp() + x - 1).mean().item()
     assert expected > 0.01

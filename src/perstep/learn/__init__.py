@@ -2,5 +2,5 @@
 
 OBJECTIVES = {
     name: f"perstep.learn.objectives:{name}"
-    for name in ("policy_gradient", "entropy", "barrier", "kl")
+    for name in ("policy_gradient", "cispo", "entropy", "barrier", "kl")
 }

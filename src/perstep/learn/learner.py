@@ -65,6 +65,8 @@ class Learner:
         self._optimiser.step()
         torch.autograd.graph.increment_version(weights)  # the fused step does not say it wrote
         self._optimiser.zero_grad()
+        for _, loss in losses:
+            loss.moved()
         return totals | {"grad_norm": norm.item()}
 
     def state(self) -> dict[str, Tensor]:

@@ -1,12 +1,11 @@
 """Objectives: episodes to the engine's requests, and the engine's scores to a loss.
 
-Each loss is a mean over the decisions of the whole batch, given as one share for each pack, so
-the gradient does not depend on how the batch is packed.
+Each loss is over the decisions of the whole batch, given as one share for each pack, so the
+gradient does not depend on how the batch is packed.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import torch
 from pydantic import Field
@@ -15,6 +14,11 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Request, Scores
 from perstep.episode import Episode, Step, Tokens
+from perstep.errors import InputError
+from perstep.learn import losses
+from perstep.learn.decisions import Decisions, Unit
+from perstep.learn.losses import Aggregation, Divergence
+from perstep.learn.ratios import Ratios
 
 
 class Loss(NamedTuple):
@@ -22,47 +26,82 @@ class Loss(NamedTuple):
 
     requests: list[Request]
     share: Callable[[Scores], tuple[Tensor, dict[str, Tensor]]]
+    moved: Callable[[], None] = lambda: None  # called after each change to the weights
 
 
 Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]
 _Updates: TypeAlias = Annotated[int, Field(ge=1)]
+_Positive: TypeAlias = Annotated[float, Field(gt=0)]
+_Level: TypeAlias = Literal["none", Unit]
 
 
 def policy_gradient(
-    episodes: list[Episode], engine: Engine, *, clip: Annotated[float, Field(gt=0)] = 0.2
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    ratio: Unit = "token",
+    clip_low: _Positive = 0.2,
+    clip_high: _Positive = 0.2,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    agg: Aggregation = "token-mean",
+    scale: _Positive | None = None,
+    normalize_advantages: bool = True,
+    tis_level: _Level = "none",
+    tis_cap: _Positive = 2.0,
+    tis_normalize: bool = False,
 ) -> Loss:
-    """The clipped policy gradient, with advantages divided by their root mean square.
+    """The clipped policy gradient, with one ratio for each token, turn or episode."""
+    batch = Decisions(episodes, engine, agg, scale)
+    ratios = Ratios(batch, engine, ratio)
+    advantages, widths = _advantages(batch, normalize_advantages), batch.column(_clip_scale)
 
-    The division makes the weights of other objectives independent of the scale of the rewards.
-    """
-    batch = Decisions(episodes, engine)
-    advantages = batch.column(_advantage)
-    advantages /= advantages.square().mean().sqrt().clamp(min=1e-6)
-    sampled = batch.column(
-        lambda step, tokens, i: tokens.logprobs[i] if tokens.logprobs else math.nan
-    )
-    # For a step that these very weights wrote, the old log-prob is the first that is scored here.
-    # The sampler's differs from it by rounding alone, and would tie the gradient to its batching.
-    current = batch.column(lambda step, tokens, i: tokens.version == engine.version).bool()
-    old = sampled.masked_fill(current, math.nan)
+    def loss(scores: Scores) -> tuple[Tensor, Tensor]:
+        low, high = clip_low * widths[scores.places], clip_high * widths[scores.places]
+        return losses.clipped_loss(ratios(scores), advantages[scores.places], low, high, dual_clip)
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        places, now = scores.places, scores.logprobs.detach()
-        old[places] = torch.where(old[places].isnan(), now, old[places])
-        loss, clipped = clipped_loss(scores.logprobs, old[places], advantages[places], clip)
-        gap = (now - sampled[places]).abs().nan_to_num()
-        metrics = {"clip_fraction": batch.share(clipped), "logprob_gap": batch.share(gap)}
-        return batch.share(loss), metrics
-
-    return Loss(batch.requests, share)
+    return _corrected(loss, batch, ratios, tis_level, tis_cap, tis_normalize)
 
 
-def entropy(episodes: list[Episode], engine: Engine, *, explore_updates: _Updates = 100) -> Loss:
+def cispo(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    ratio: Unit = "token",
+    clip_low: _Positive = 1.0,
+    clip_high: _Positive = 0.2,
+    agg: Aggregation = "token-mean",
+    scale: _Positive | None = None,
+    normalize_advantages: bool = True,
+    tis_level: _Level = "none",
+    tis_cap: _Positive = 2.0,
+    tis_normalize: bool = False,
+) -> Loss:
+    """Clip a token's weight and not its gradient, so every token learns. MiniMax 2025, CISPO."""
+    batch = Decisions(episodes, engine, agg, scale)
+    ratios = Ratios(batch, engine, ratio)
+    advantages, widths = _advantages(batch, normalize_advantages), batch.column(_clip_scale)
+
+    def loss(scores: Scores) -> tuple[Tensor, Tensor]:
+        low, high = clip_low * widths[scores.places], clip_high * widths[scores.places]
+        credit = advantages[scores.places]
+        return losses.cispo_loss(scores.logprobs, ratios(scores), credit, low, high)
+
+    return _corrected(loss, batch, ratios, tis_level, tis_cap, tis_normalize)
+
+
+def entropy(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    explore_updates: _Updates = 100,
+    agg: Aggregation = "token-mean",
+    scale: _Positive | None = None,
+) -> Loss:
     """Reward entropy as a fraction of its maximum: -H / log(number of allowed tokens).
 
     One weight then suits both a choice among four moves and free text from a whole vocabulary.
     """
-    batch = Decisions(episodes, engine)
+    batch = Decisions(episodes, engine, agg, scale)
     strength = fading(engine.version, explore_updates)
     vocabulary = engine.network.config.vocab_size
     options = batch.column(
@@ -70,31 +109,50 @@ def entropy(episodes: list[Episode], engine: Engine, *, explore_updates: _Update
     )
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        return -strength * batch.share(scores.entropy / options[scores.places].log()), {}
+        fraction = scores.entropy / options[scores.places].log()
+        return -strength * batch.aggregate(fraction, scores.places), {}
 
     return Loss(batch.requests, share)
 
 
-def barrier(episodes: list[Episode], engine: Engine, *, explore_updates: _Updates = 100) -> Loss:
+def barrier(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    explore_updates: _Updates = 100,
+    agg: Aggregation = "token-mean",
+    scale: _Positive | None = None,
+) -> Loss:
     """Keep every choice alive: -mean log p over the allowed tokens. Free text is left alone.
 
     Entropy's pull on a choice vanishes with its probability, so it cannot revive one that was
     ruled out too early. This pull stays. Agarwal et al. 2021, the log barrier.
     """
-    batch = Decisions(episodes, engine)
+    batch = Decisions(episodes, engine, agg, scale)
     strength = fading(engine.version, explore_updates)
-    return Loss(batch.requests, lambda scores: (-strength * batch.share(scores.mean_logprob), {}))
+
+    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        return -strength * batch.aggregate(scores.mean_logprob, scores.places), {}
+
+    return Loss(batch.requests, share)
 
 
-def kl(episodes: list[Episode], engine: Engine) -> Loss:
+def kl(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    kl_estimator: Divergence = "k3",
+    agg: Aggregation = "token-mean",
+    scale: _Positive | None = None,
+) -> Loss:
     """Penalise the divergence from the starting policy."""
-    batch = Decisions(episodes, engine)
+    batch = Decisions(episodes, engine, agg, scale)
     with engine.at_start():
         start = engine.scorer.logprobs(batch.requests)
 
     def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-        divergence = batch.share(k3(scores.logprobs, start[scores.places]))
-        return divergence, {"kl": divergence}
+        estimates = losses.divergence(scores.logprobs, start[scores.places], kl_estimator)
+        return batch.aggregate(estimates, scores.places), {"kl": batch.share(estimates)}
 
     return Loss(batch.requests, share)
 
@@ -104,56 +162,38 @@ def fading(done: int, updates: int) -> float:
     return max(0.1, 1 - done / updates)
 
 
-def clipped_loss(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, clip: float
-) -> tuple[Tensor, Tensor]:
-    """Return max(-A rho, -A clip(rho, 1 ± clip)) with rho = p / p_old, and where the clip binds.
+def _corrected(
+    loss: Callable[[Scores], tuple[Tensor, Tensor]],
+    batch: Decisions,
+    ratios: Ratios,
+    level: _Level,
+    cap: float,
+    normalize: bool,
+) -> Loss:
+    """Aggregate a loss, under truncated weights for a sampler that differs from the learner."""
+    weights = torch.ones_like(ratios.sampled)
+    if level != "none":
+        weights = losses.importance_weights(ratios.rebase(), batch.units(level), cap, normalize)
 
-    Schulman et al. 2017, Proximal Policy Optimization Algorithms.
-    """
-    ratio = (logprobs - old).clamp(-20, 20).exp()
-    plain, held = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
-    return torch.where(held > plain, held, plain), held > plain
+    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        values, clipped = loss(scores)
+        gap = (scores.logprobs.detach() - ratios.sampled[scores.places]).abs().nan_to_num()
+        metrics = {"clip_fraction": batch.share(clipped), "logprob_gap": batch.share(gap)}
+        return batch.aggregate(weights[scores.places] * values, scores.places), metrics
 
-
-def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """Estimate KL from sampled tokens: exp(-x) + x - 1 with x = log p - log p_ref, at most 10."""
-    x = (logprobs - reference).clamp(-20, 20)
-    return (torch.expm1(-x) + x).clamp(max=10)
-
-
-class Decisions:
-    """The tokens to learn from: those that the model chose, in steps that have credit."""
-
-    def __init__(self, episodes: Sequence[Episode], engine: Engine) -> None:
-        steps = [
-            (step, step.tokens)
-            for episode in episodes
-            for step in episode.own_steps
-            if step.train and step.tokens and step.advantage is not None
-        ]
-        self.requests = [request(tokens) for _, tokens in steps]
-        self._device = engine.network.device
-        self._rows = [
-            (step, tokens, i)
-            for (step, tokens), asked in zip(steps, self.requests, strict=True)
-            for i in asked.decisions()
-        ]
-
-    def column(self, value: Callable[[Step, Tokens, int], float]) -> Tensor:
-        """Return a value for each decision, from its step and its place in the action."""
-        return torch.tensor([float(value(*row)) for row in self._rows], device=self._device)
-
-    def share(self, values: Tensor) -> Tensor:
-        """Return one pack's part of the mean over all decisions."""
-        return values.sum() / len(self._rows)
+    return Loss(batch.requests, share, ratios.moved)
 
 
-def request(tokens: Tokens) -> Request:
-    """Return the request that scores an action under the distribution that it was drawn from."""
-    allowed = tuple(map(tuple, tokens.allowed)) if tokens.allowed else None
-    return Request(tuple(tokens.context), tuple(tokens.action), allowed, tokens.temperature)
+def _advantages(batch: Decisions, normalize: bool) -> Tensor:
+    """Dividing by the root mean square frees other objectives' weights from the rewards' scale."""
+    values = batch.column(
+        lambda step, tokens, i: tokens.advantages[i] if tokens.advantages else step.advantage or 0
+    )
+    return values / values.square().mean().sqrt().clamp(min=1e-6) if normalize else values
 
 
-def _advantage(step: Step, tokens: Tokens, i: int) -> float:
-    return tokens.advantages[i] if tokens.advantages else step.advantage or 0.0
+def _clip_scale(step: Step, tokens: Tokens, i: int) -> float:
+    scale = step.meta.get("clip_scale", 1)
+    if not isinstance(scale, int | float) or not scale >= 0:
+        raise InputError(f"a step's clip_scale must be a number of 0 or more, not {scale!r:.60}")
+    return scale
