@@ -1,3 +1,6 @@
 """Feedback on steps."""
 
-JUDGES: dict[str, str] = {}
+RULES = ("reference", "trials", "errors", "loops")
+"""The judges that need no model, the most telling first."""
+
+JUDGES: dict[str, str] = {name: f"perstep.judges.{name}:{name}" for name in RULES}

@@ -1,0 +1,57 @@
+"""The tool calls of an episode, each with who made it and how it went."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from perstep.episode import Episode, Message, Step, canonical, text_of
+from perstep.steps import Call, action_message, calls, is_error
+
+
+class Attempt(NamedTuple):
+    """A call at `place` in its message. One that the user made is in its step's observation."""
+
+    name: str
+    arguments: Any
+    by_user: bool
+    step: int
+    place: int
+    error: str | None
+
+
+def attempts(episode: Episode) -> list[Attempt]:
+    """Return every call in the episode's steps, in order."""
+    return [found for index, step in enumerate(episode.steps) for found in _attempts(index, step)]
+
+
+def _attempts(index: int, step: Step) -> Iterator[Attempt]:
+    seen = step.observation or []
+    replies = [{"role": "tool", "content": seen}] if isinstance(seen, str) else seen
+    messages = [action_message(step), *replies]
+    for at, message in enumerate(messages):
+        if message.get("tool_calls") and (at == 0 or message.get("role") == "user"):
+            made = calls(Step.model_construct(action=message))
+            for place, result in enumerate(_results(made, messages[at + 1 :])):
+                error = text_of(result) if is_error(result) else None
+                yield Attempt(*made[place][:2], at > 0, index, place, error)
+
+
+def _results(made: Sequence[Call], later: Sequence[Message]) -> Iterator[Message]:
+    """Yield each call's result: the first left with its id, or with none. It may be empty."""
+    left = [message for message in later if message.get("role") == "tool"]
+    for call in made:
+        fits = (i for i, m in enumerate(left) if not call.id or m.get(_ID) in (call.id, None))
+        at = next(fits, None)
+        yield {} if at is None else left.pop(at)
+
+
+_ID = "tool_call_id"
+
+
+def gist(step: Step) -> str:
+    """Return what a step did: its calls without their ids, or else its text."""
+    return "\n".join(spelt(call.name, call.arguments) for call in calls(step)) or step.text.strip()
+
+
+def spelt(name: str, arguments: Any) -> str:
+    """Return a call as `name(arguments)`."""
+    return f"{name}({canonical(arguments)})"

@@ -1,0 +1,36 @@
+"""The judge of tool errors."""
+
+from collections.abc import Iterator
+
+from perstep import steps
+from perstep.episode import Episode, text_of
+from perstep.judges.attempts import attempts
+from perstep.judges.comparing import Found
+from perstep.judges.finding import DOUBT, FAULT, finding, quote
+
+
+def errors(episodes: list[Episode]) -> Iterator[Found]:
+    """Mark each error: as a fault, or as a doubt if the same tool later worked.
+
+    Where actions are plain text, any later step without an error counts as recovery.
+    """
+    for episode in episodes:
+        tried = [attempt for attempt in attempts(episode) if not attempt.by_user]
+        worked = {attempt.name: attempt.step for attempt in tried if attempt.error is None}
+        for attempt in tried:
+            if attempt.error is not None:
+                recovered = worked.get(attempt.name, -1) > attempt.step
+                yield episode.steps[attempt.step], _error(attempt.name, attempt.error, recovered)
+        failures = [steps.errors(step) for step in episode.steps]
+        last_good = max((i for i, failed in enumerate(failures) if not failed), default=-1)
+        for index, (step, failed) in enumerate(zip(episode.steps, failures, strict=True)):
+            if failed and not steps.calls(step):
+                yield step, _error("The action", text_of(failed), last_good > index)
+
+
+def _error(what: str, message: str, recovered: bool):
+    if recovered:
+        return finding(
+            DOUBT, "recovered error", f"{what} failed, and later worked.", quote(message)
+        )
+    return finding(FAULT, "tool error", f"{what} failed, and never worked after.", quote(message))

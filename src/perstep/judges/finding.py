@@ -1,0 +1,30 @@
+"""The feedback that says what went wrong, in the shape that blame reads."""
+
+from typing import Any
+
+from perstep.episode import Feedback, canonical
+
+FAULT = -1.0
+"""The score of what is enough to fail an episode."""
+
+DOUBT = -0.25
+"""The score of what is amiss, but often does no harm."""
+
+NOTE = 0.0
+"""The score of what is probably harmless. It is blamed only if nothing else is found."""
+
+USERS_TURN = "user's turn"
+
+_LONGEST = 400
+
+
+def finding(score: float, cause: str, why: str, evidence: str = "", **fields: Any) -> Feedback:
+    """Return feedback whose `meta` names a `cause`, by which findings are counted."""
+    meta = {"cause": cause, "evidence": evidence} | fields.pop("meta", {})
+    return Feedback(source="", score=score, text=why, meta=meta, **fields)
+
+
+def quote(value: Any) -> str:
+    """Return a value as text for evidence. A long one ends in an ellipsis."""
+    text = canonical(value)
+    return text[:_LONGEST] + "…" * (len(text) > _LONGEST)

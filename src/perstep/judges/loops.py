@@ -1,0 +1,29 @@
+"""The judge of going round in circles."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode, text_of
+from perstep.judges.attempts import gist
+from perstep.judges.comparing import Found
+from perstep.judges.finding import FAULT, finding, quote
+
+
+def loops(episodes: list[Episode], *, repeats: Annotated[int, Field(ge=2)] = 3) -> Iterator[Found]:
+    """Mark every repeat of an action that was taken `repeats` times or more with the same result.
+
+    Other steps may lie between, so a cycle of any length is found.
+    """
+    for episode in episodes:
+        alike: dict[tuple[str | None, ...], list[int]] = {}
+        for index, step in enumerate(episode.steps):
+            if (did := gist(step)) and not step.continues:
+                key = did, step.agent, step.state, text_of(step.observation)
+                alike.setdefault(key, []).append(index)
+        for (action, *_), places in alike.items():
+            if len(places) >= repeats:
+                why = f"The same action was taken {len(places)} times, with the same result."
+                for index in places[1:]:
+                    yield episode.steps[index], finding(FAULT, "loop", why, quote(action))

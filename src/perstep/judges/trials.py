@@ -1,0 +1,96 @@
+"""The judge that compares a failure with successful trials of the same task."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+
+from perstep.episode import Episode, Step, text_of
+from perstep.judges.attempts import attempts, gist, spelt
+from perstep.judges.comparing import Found, departures
+from perstep.judges.finding import DOUBT, finding, quote
+from perstep.judges.matching import Expected
+from perstep.judges.writes import ToolNames, changes_state
+
+MOST_TRIALS = 32
+"""Of a task's successes that differ in their writes, the first so many are compared with."""
+
+
+def trials(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterator[Found]:
+    """Find where an episode that did not succeed departs from those of its task that did.
+
+    Its writes are compared with those of the nearest success. Where neither has any, the step
+    marked is the one that left the successes' states for good.
+    """
+    is_write = changes_state(state_changing)
+    tasks: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        if (task := episode.task or episode.group) and episode.status != "failed":
+            tasks.setdefault(task, []).append(episode)
+    for group in tasks.values():
+        if won := [episode for episode in group if episode.success]:
+            successes = _Successes(won, is_write)
+            for episode in group:
+                if not episode.success:
+                    yield from successes.compare(episode)
+
+
+class _Successes:
+    def __init__(self, won: Sequence[Episode], is_write: Callable[[str], bool]) -> None:
+        self._won, self._is_write = won, is_write
+
+    def compare(self, episode: Episode) -> list[Found]:
+        if not any(self._plans) and not self._writes(episode):
+            return list(self._fork(episode))
+        compared = (
+            list(departures(episode, plan, self._is_write, "a successful trial"))
+            for plan in self._plans
+        )
+        return min(compared, key=lambda found: -sum(entry.score or 0 for _, entry in found))
+
+    @cached_property
+    def _plans(self) -> list[list[Expected]]:
+        plans = map(self._writes, self._won)
+        distinct = {tuple(sorted(spelt(c.name, c.arguments) for c in p)): p for p in plans}
+        return list(distinct.values())[:MOST_TRIALS]
+
+    def _writes(self, episode: Episode) -> list[Expected]:
+        return [
+            Expected(
+                name=a.name, arguments=a.arguments, requestor="user" if a.by_user else "assistant"
+            )
+            for a in attempts(episode)
+            if self._is_write(a.name) and a.error is None
+        ]
+
+    @cached_property
+    def _choices(self) -> dict[Hashable, dict[str, Step]]:
+        """What the successes did in each state."""
+        choices: dict[Hashable, dict[str, Step]] = {}
+        for episode in self._won:
+            for state, step in zip(_states(episode), episode.steps, strict=True):
+                choices.setdefault(state, {})[gist(step)] = step
+        return choices
+
+    def _fork(self, episode: Episode) -> Iterator[Found]:
+        states = list(_states(episode))
+        at = max((i for i, state in enumerate(states) if state in self._choices), default=None)
+        if at is None or (at == 0 and episode.steps[0].state is None):
+            return  # free text nearly always differs from the first word, which shows nothing
+        step, choices = episode.steps[at], self._choices[states[at]]
+        if gist(step) not in choices:
+            better = list(choices)[-1]
+            why = "This was the last state shared with a successful trial, which acted otherwise."
+            evidence = f"expected {quote(better)}, found {quote(gist(step))}"
+            yield (
+                step,
+                finding(
+                    DOUBT, "left the successful path", why, evidence, edit=choices[better].action
+                ),
+            )
+
+
+def _states(episode: Episode) -> Iterator[Hashable]:
+    """Yield each step's `state`, or else a hash of all that was done and seen before it."""
+    history = 0
+    for step in episode.steps:
+        yield step.agent, history if step.state is None else step.state
+        history = hash((history, gist(step), text_of(step.observation)))

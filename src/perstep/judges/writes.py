@@ -1,0 +1,39 @@
+"""Which tools change state."""
+
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import TypeAlias
+
+ToolNames: TypeAlias = str | Sequence[str]
+"""Names or globs, as a list or with commas between."""
+
+_READS = frozenset(
+    """browse calculate calculator can cat check compute count describe diff done fetch find get
+    glob grep handoff has human info inspect is list look lookup ls preview query read retrieve
+    search show status test think validate verify view""".split()
+)
+_WRITES = frozenset(
+    """add apply book cancel change clear close create delete disable edit enable insert make modify
+    move pay post put remove reset save send set submit toggle update write""".split()
+)
+
+
+def patterns(names: ToolNames) -> list[str]:
+    """Return the names or globs one by one."""
+    listed = names.split(",") if isinstance(names, str) else names
+    return [name.strip() for name in listed if name.strip()]
+
+
+def changes_state(state_changing: ToolNames) -> Callable[[str], bool]:
+    """Return the test of a tool's name: against these globs, or with none, by its words."""
+    if globs := patterns(state_changing):
+        return cache(lambda name: any(fnmatchcase(name, glob) for glob in globs))
+    return cache(_sounds_like_a_write)
+
+
+def _sounds_like_a_write(name: str) -> bool:
+    """Let the first word that we know decide. A name with none is taken to change state."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return next((word in _WRITES for word in words if word in _READS or word in _WRITES), True)
