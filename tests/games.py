@@ -1,5 +1,6 @@
 """Environments for whole training runs on a tiny model."""
 
+import copy
 import os
 import random
 import signal
@@ -31,3 +32,36 @@ class Interrupts(Echo):
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(1)
         return super().step(action)
+
+
+class Coins:
+    """Call three coins. A right call pays 0.1, and the outcome is 1 if the last two were right.
+
+    The coins come from the seed. It has no `fork`, so branches replay it.
+    """
+
+    def __init__(self, free: bool = False):
+        self.choices = None if free else ["left", "right"]
+
+    def reset(self, *, seed, options):
+        self.coins = random.Random(seed).choices(["left", "right"], k=3)
+        self.right = ()
+        return self.coins[0], {"choices": self.choices, "state": [], "reference": self.coins[-1]}
+
+    def step(self, action):
+        coin = self.coins[len(self.right)]
+        self.right += (action == coin if self.choices else len(action) % 2 == 1,)
+        ended = len(self.right) == 3
+        info = {"state": self.right, "outcome": float(ended and all(self.right[1:]))}
+        return (
+            "end" if ended else self.coins[len(self.right)],
+            0.1 * self.right[-1],
+            ended,
+            False,
+            info,
+        )
+
+
+class ForkedCoins(Coins):
+    def fork(self):
+        return copy.copy(self)

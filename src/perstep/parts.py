@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -36,7 +36,11 @@ class Action(str):
 
 
 class Env(Protocol):
-    """Gymnasium's shape, over text. Either method may be `async`. One instance plays once."""
+    """Gymnasium's shape, over text. Any method may be `async`. One instance plays once.
+
+    It may have `fork()`, which returns an independent copy of itself as it stands, or `fork(seed)`,
+    whose copy draws all later chance from `seed`.
+    """
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Any:
         """Return `observation, info`."""
@@ -58,6 +62,22 @@ class Policy(Protocol):
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         """Open one episode's conversation, whose randomness comes from `seed` alone."""
+
+
+class Turn(NamedTuple):
+    """A step that was taken, and what the policy was shown for it."""
+
+    messages: list[Message]
+    tools: list[Tool]
+    step: Step
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A policy that remembers more of a conversation than its messages, such as sampled ids."""
+
+    def resume(self, seed: int, past: Sequence[Turn]) -> AbstractContextManager[Act]:
+        """Open a conversation in which the turns of `past` have been taken."""
 
 
 Verdict: TypeAlias = Feedback | Mapping[str, Any] | float | str

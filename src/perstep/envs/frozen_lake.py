@@ -1,6 +1,7 @@
 """Gymnasium's FrozenLake on random maps, told in short text."""
 
-from typing import Annotated, Any, ClassVar
+from copy import copy
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from gymnasium.envs.toy_text import FrozenLakeEnv
@@ -30,6 +31,7 @@ class FrozenLake:
         rows = ["".join(row) for row in self.map]
         self.lake = FrozenLakeEnv(desc=rows, is_slippery=self.slippery)
         tile, _ = self.lake.reset(seed=seed)
+        self.lake.np_random = np.random.default_rng([seed, options.get("sample", 0), 1])
         info = {"system": SYSTEM, "choices": list(MOVES), "state": tile, "reference": rows}
         return self._view(tile), info
 
@@ -37,6 +39,13 @@ class FrozenLake:
         tile, reward, ended, _, _ = self.lake.step(list(MOVES).index(action))
         ending = "You reach the goal." if reward else "You fall into a hole."
         return ending if ended else self._view(tile), float(reward), ended, False, {"state": tile}
+
+    def fork(self, seed: int) -> Self:
+        """Return the lake as it stands, with its later slips drawn from `seed`."""
+        twin = copy(self)
+        twin.lake = copy(self.lake)
+        twin.lake.np_random = np.random.default_rng(seed)
+        return twin
 
     def _view(self, tile: int) -> str:
         here = np.array(divmod(tile, self.size))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from itertools import count, pairwise
 
@@ -12,7 +12,7 @@ from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
 from perstep.episode import Message, Step, Tokens, Tool
 from perstep.errors import InputError
-from perstep.parts import Act, ContextOverflowError
+from perstep.parts import Act, ContextOverflowError, Turn
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
@@ -39,11 +39,27 @@ class LocalPolicy:
             *(declared if isinstance(declared, list) else [declared]),
         }
 
+    def conversation(self, seed: int) -> AbstractContextManager[Act]:
+        return self.resume(seed, ())
+
     @contextmanager
-    def conversation(self, seed: int) -> Iterator[Act]:
-        transcript, turns = Transcript(self._template), count()
+    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+        transcript, turns = self._transcript(past), count(len(past))
         with self._batcher.seat() as write:
             yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
+
+    def _transcript(self, past: Sequence[Turn]) -> Transcript:
+        """Return the transcript that these turns left, from the ids that they recorded."""
+        transcript = Transcript(self._template)
+        in_view = sum(m.get("role") == "assistant" for m in past[-1].messages) if past else 0
+        for messages, tools, step in past[-in_view - 1 :]:
+            if step.tokens and isinstance(step.action, dict):
+                transcript.recall(messages, tools, tuple(step.tokens.context))
+                transcript.add_reply(step.action, self._body(tuple(step.tokens.action)))
+        return transcript
+
+    def _body(self, action: Ids) -> Ids:
+        return action[:-1] if action[-1] in self.stop_ids else action
 
     async def _act(
         self,
@@ -68,7 +84,7 @@ class LocalPolicy:
             choices=list(spelled) or None,
         )
         await write(sample)
-        body = sample.action[:-1] if sample.action[-1] in self.stop_ids else sample.action
+        body = self._body(sample.action)
         text = spelled[sample.action] if spelled else self._before_stop(self._template.decode(body))
         message = {"role": "assistant", "content": text}
         if tools:

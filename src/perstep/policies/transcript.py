@@ -28,18 +28,18 @@ class Transcript:
 
     def context(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Ids:
         """Return the ids from which the next reply is to be sampled."""
-        replies = [self._replies.get(id(message)) for message in messages]
-        as_written = [
-            {"role": "assistant", "content": reply.text} if reply else message
-            for message, reply in zip(messages, replies, strict=True)
-        ]
-        text = self._template.render(as_written, tools)
+        text = self._render(messages, tools)
         if self._text and text.startswith(self._text):
             self._ids += self._template.encode(text[len(self._text) :])
         else:
+            replies = (self._replies.get(id(message)) for message in messages)
             self._ids = self._rebuild(text, [reply for reply in replies if reply])
         self._text = text
         return self._ids
+
+    def recall(self, messages: Sequence[Message], tools: Sequence[Tool], ids: Ids) -> None:
+        """Stand where `context` once stood, given the ids that it returned then."""
+        self._text, self._ids = self._render(messages, tools), ids
 
     def add_reply(self, message: Message, ids: Ids) -> None:
         """Note the ids behind `message`, less the end of the turn, which the template adds."""
@@ -47,6 +47,15 @@ class Transcript:
         self._replies[id(message)] = _Reply(message, self._text[-_CUE:], text, ids)
         self._text += text
         self._ids += ids
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        as_written = [
+            {"role": "assistant", "content": reply.text}
+            if (reply := self._replies.get(id(message)))
+            else message
+            for message in messages
+        ]
+        return self._template.render(as_written, tools)
 
     def _rebuild(self, text: str, replies: Sequence[_Reply]) -> Ids:
         """Encode a history that was rewritten, with the sampled ids of each reply still in it."""

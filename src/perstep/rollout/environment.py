@@ -78,14 +78,12 @@ class Guarded:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with suppress(EnvError):  # the episode is already played
-            if hasattr(self._env, "close"):
-                await self._call("close", self._env.close)
+        await self.close(self._env)
         self._worker.close()
 
-    async def reset(self, task: Task) -> Answer:
+    async def reset(self, task: Task, sample: int = 0) -> Answer:
         self._env = await self._call("the constructor", self._make)
-        options = {"task": deepcopy(task.data)}
+        options = {"task": deepcopy(task.data), "sample": sample}
         result = await self._call("reset", lambda: self._env.reset(seed=task.seed, options=options))
         answer = _answer("reset", _RESET, result, Action(""))
         if not answer.observation:
@@ -95,6 +93,36 @@ class Guarded:
     async def step(self, action: Action) -> Answer:
         result = await self._call("step", lambda: self._env.step(action))
         return _answer("step", _STEP, result, action)
+
+    @property
+    def forks(self) -> bool:
+        return callable(getattr(self._env, "fork", None))
+
+    async def fork(self) -> Env:
+        """Return a copy as it stands, which the caller must close."""
+        return await self._fork(self._env, 0)
+
+    async def become(self, original: Env, seed: int) -> bool:
+        """Play on in a fork of `original`. Return whether its chance now comes from `seed`."""
+        previous, self._env = self._env, await self._fork(original, seed)
+        await self.close(previous)
+        return _takes_seed(original)
+
+    async def redraw(self, seed: int) -> bool:
+        """Draw all later chance from `seed`, and return True, if the environment offers that."""
+        return self.forks and _takes_seed(self._env) and await self.become(self._env, seed)
+
+    async def close(self, env: Any) -> None:
+        with suppress(EnvError):  # it has done its work
+            if hasattr(env, "close"):
+                await self._call("close", env.close)
+
+    async def _fork(self, original: Any, seed: int) -> Env:
+        arguments = {"seed": seed} if _takes_seed(original) else {}
+        copy: Env = await self._call("fork", partial(original.fork, **arguments))
+        if copy is original or not hasattr(copy, "step"):
+            raise EnvError(f"fork must return a new environment, but returned {copy!r:.80}")
+        return copy
 
     async def _call(self, name: str, function: Callable[[], Any]) -> Any:
         def guarded() -> Any:
@@ -121,6 +149,10 @@ class Guarded:
                 f"{name} hung for over {self._timeout:g} s; "
                 "if it is only slow, raise step_timeout or lower concurrency"
             ) from error
+
+
+def _takes_seed(env: Any) -> bool:
+    return "seed" in inspect.signature(env.fork).parameters
 
 
 def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) -> Answer:

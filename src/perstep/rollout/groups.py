@@ -1,53 +1,124 @@
-"""Groups of episodes, played side by side."""
+"""Groups and trees of episodes, played side by side."""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from perstep import threads
 from perstep.console import progress
-from perstep.episode import Episode
+from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
-from perstep.parts import Env, Metrics, Policy
-from perstep.rollout.environment import Guarded
-from perstep.rollout.play import OVERFLOW, play
+from perstep.parts import Act, Env, Policy, Resumable
+from perstep.rollout.branches import Branch, sprout
+from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
+from perstep.rollout.environment import Answer, EnvError, Guarded
+from perstep.rollout.play import begin, past, play
+from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
+
+__all__ = ["Branch", "Rollouts", "counts", "require_some"]
+
+
+class _Job(NamedTuple):
+    episode: Episode
+    task: Task
+    point: Branch | None = None
+    keeps: bool = True
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A policy and an environment, which the record calls `env`. Ids begin with `prefix`."""
+    """A policy and an environment, which the record calls `env`. Ids begin with `prefix`.
+
+    `spent` adds up the `counts` of all that was played. A copy made with `dataclasses.replace`
+    shares it, and can branch from the same episodes.
+    """
 
     policy: Policy
     make_env: Callable[[], Env]
     env: str | dict[str, Any]
     settings: RunSettings
     prefix: str = ""
+    spent: Counter[str] = field(default_factory=Counter)
+    _snapshots: Snapshots = field(default_factory=Snapshots)
+    _rows: dict[tuple[str | None, int | None], Task] = field(default_factory=dict)
 
     def collect(
         self, tasks: Sequence[Task], samples: int, label: str, into: list[Episode] | None = None
     ) -> list[Episode]:
         """Play each task `samples` times. `into` gets each episode as soon as it ends."""
+        self._rows.update({(t.name, t.seed): t for t in tasks if t.data is not None})
         jobs = [
-            (task, self._blank(task, f"{self.prefix}{label}/{number}", sample))
+            _Job(self._blank(task, f"{self.prefix}{label}/{number}", sample), task)
             for number, task in enumerate(tasks)
             for sample in range(samples)
         ]
-        queue = iter(jobs)
-        finished = [] if into is None else into
+        return self._play_all(jobs, label, [] if into is None else into)
 
-        async def work(advance: Callable[[], None]) -> None:
-            for task, episode in queue:
-                await self._play(task, episode)
-                finished.append(episode)
+    def branch(self, points: Sequence[Branch], label: str, *, keep: bool = True) -> list[Episode]:
+        """Play a new episode from each point, in its parent's group.
+
+        Draws depend on the run's seed, the group, `label` and the order of the group's points, so
+        use a label once. Without `keep`, no snapshots are taken along these branches.
+        """
+        jobs, numbers = [], Counter[str | None]()
+        for point in points:
+            parent = point.episode
+            home = parent.group or parent.id
+            episode = sprout(point, f"{home}/{label}/{numbers[home]}")
+            numbers[home] += 1
+            bare = Task(str(parent.task), parent.seed or 0)
+            jobs.append(
+                _Job(episode, self._rows.get((parent.task, parent.seed), bare), point, keep)
+            )
+        return self._play_all(jobs, label, [])
+
+    @contextmanager
+    def snapshots(self) -> Iterator[None]:
+        """Within this block, fork the environment in every state, so that no branch replays."""
+        nested, self._snapshots.wanted = self._snapshots.wanted, True
+        try:
+            yield
+        finally:
+            self._snapshots.wanted = nested
+            if not nested and (forks := self._snapshots.drain()):
+                self._run(self._close(forks))
+
+    def _blank(self, task: Task, group: str, sample: int) -> Episode:
+        return Episode(
+            id=f"{group}/{sample}",
+            task=task.name,
+            group=group,
+            env=self.env,
+            seed=task.seed,
+            steps=[],
+            meta={REPLAY: {"sample": sample}},
+        )
+
+    def _play_all(self, jobs: list[_Job], label: str, finished: list[Episode]) -> list[Episode]:
+        """Keep `concurrency` episodes going. If some are replays, start them in waves.
+
+        A wave waits for all its replays before it acts, or else how long they take would decide
+        what the engine batches together, and with that its rounding.
+        """
+        width = self.settings.concurrency
+        replays = any(job.point and not self._snapshot(job.point) for job in jobs)
+        waves = [jobs[i : i + width] for i in range(0, len(jobs), width)] if replays else [jobs]
+
+        async def work(queue: Iterator[_Job], start: asyncio.Barrier) -> None:
+            for job in queue:
+                await self._play(job, start)
+                finished.append(job.episode)
                 advance()
 
-        async def work_together(advance: Callable[[], None]) -> None:
-            workers = min(self.settings.concurrency, len(jobs))
-            running = [asyncio.create_task(work(advance)) for _ in range(workers)]
+        async def work_together(wave: list[_Job]) -> None:
+            queue, start = iter(wave), asyncio.Barrier(len(wave) if replays else 1)
+            running = [asyncio.create_task(work(queue, start)) for _ in wave[:width]]
             try:
                 await asyncio.gather(*running)
             finally:
@@ -55,67 +126,83 @@ class Rollouts:
                     worker.cancel()
 
         with progress(f"{label}: episodes", len(jobs)) as advance:
-            try:
-                threads.run(work_together(advance), patience=self.settings.step_timeout)
-            except threads.LoopBlockedError as error:
-                raise InputError(
-                    "an async method of the environment hung without awaiting, for longer than "
-                    "step_timeout; a method that blocks must be a plain one"
-                ) from error
-        episodes = [episode for _, episode in jobs]
-        _warn_of_trouble(episodes)
+            for wave in waves:
+                self._run(work_together(wave))
+        episodes = [job.episode for job in jobs]
+        self.spent.update(counts(episodes) | {"tokens": unshared_tokens(episodes)})
+        warn_of_trouble(episodes)
         return episodes
 
-    def _blank(self, task: Task, group: str, sample: int) -> Episode:
-        name = f"{group}/{sample}"
-        return Episode(id=name, task=task.name, group=group, env=self.env, seed=task.seed, steps=[])
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            threads.run(work, patience=self.settings.step_timeout)
+        except DivergedError as error:
+            raise InputError(
+                f"a replay diverged: {error}. To branch, the environment must draw all chance "
+                "from the seed and options of reset, or have a fork method"
+            ) from error
+        except threads.LoopBlockedError as error:
+            raise InputError(
+                "an async method of the environment hung without awaiting, for longer than "
+                "step_timeout; a method that blocks must be a plain one"
+            ) from error
 
-    async def _play(self, task: Task, episode: Episode) -> None:
+    async def _play(self, job: _Job, start: asyncio.Barrier) -> None:
+        episode, _, point, keeps = job
         place = str(episode.id).removeprefix(self.prefix)
         digest = hashlib.sha256(f"{self.settings.seed}/{place}".encode()).digest()
-        with self.policy.conversation(int.from_bytes(digest[:8])) as act:
-            async with Guarded(self.make_env, self.settings.step_timeout) as env:
-                await play(episode, task, env, act, self.settings)
-        if episode.status == "failed":
+        chance = int.from_bytes(digest[8:12]) // 2
+        pause_at = point.shared + point.steps if point and point.steps else None
+        keeps &= self._snapshots.wanted
+        if keeps:
+            self._snapshots.open(episode)
+
+        async def keep() -> None:
+            if keeps:
+                await self._snapshots.take(episode, env, answers)
+
+        redrawn = False
+        try:
+            with self._conversation(episode, int.from_bytes(digest[:8])) as act:
+                async with Guarded(self.make_env, self.settings.step_timeout) as env:
+                    async with _in_step(start):
+                        answers, redrawn = await self._enter(job, env, chance)
+                    begin(episode, answers[0])
+                    await play(episode, answers, env, act, self.settings, pause_at, keep)
+        except (EnvError, InputError) as error:
+            episode.status, episode.reason = "failed", valid_text(str(error))
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
+        if redrawn and episode.own_steps:
+            episode.own_steps[0].meta[REPLAY] = {"seed": chance}
+
+    def _conversation(self, episode: Episode, seed: int) -> AbstractContextManager[Act]:
+        if episode.steps and isinstance(self.policy, Resumable):
+            return self.policy.resume(seed, past(episode, self.settings.history))
+        return self.policy.conversation(seed)
+
+    async def _enter(self, job: _Job, env: Guarded, chance: int) -> tuple[list[Answer], bool]:
+        """Bring `env` to where play starts. Return its answers, and whether chance was redrawn."""
+        if not (point := job.point):
+            return [await env.reset(job.task, sample_of(job.episode))], False
+        if snapshot := self._snapshot(point):
+            return list(snapshot.answers), await snapshot.restore(env, chance)
+        return await replay(point.episode, point.shared, job.task, env), await env.redraw(chance)
+
+    def _snapshot(self, point: Branch) -> Snapshot | None:
+        return self._snapshots.find(point.episode.id, point.shared)
+
+    async def _close(self, forks: list[Env]) -> None:
+        async with Guarded(self.make_env, self.settings.step_timeout) as guard:
+            for fork in forks:
+                await guard.close(fork)
 
 
-def counts(episodes: Sequence[Episode]) -> Metrics:
-    """Count episodes, steps, and everything that a limit or a fault cut short."""
-    steps = [step for episode in episodes for step in episode.own_steps]
-    return {
-        "episodes": len(episodes),
-        "steps": len(steps),
-        "failed": sum(episode.status == "failed" for episode in episodes),
-        "truncated": sum(episode.status == "truncated" for episode in episodes),
-        "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
-        "cut_actions": sum(step.tokens.cut for step in steps if step.tokens),
-    }
-
-
-def require_some(episodes: Sequence[Episode]) -> None:
-    """Stop, with the cause, if not one episode got as far as a step and a verdict."""
-    if any(episode.steps and episode.status != "failed" for episode in episodes):
-        return
-    raise InputError(f"none of {len(episodes)} episodes could be played: {episodes[0].reason}")
-
-
-def _warn_of_trouble(episodes: Sequence[Episode]) -> None:
-    count = counts(episodes)
-    if count["overflowed"]:
-        log.warning(
-            "%d episodes outgrew the context and were truncated; see the setting history.",
-            count["overflowed"],
-        )
-    if count["cut_actions"] > count["steps"] / 2:
-        log.warning(
-            "%d of %d actions were cut at max_tokens.", count["cut_actions"], count["steps"]
-        )
-    openings: dict[str | None, Episode] = {}
-    for episode in filter(lambda episode: episode.messages, episodes):
-        if openings.setdefault(episode.group, episode).messages != episode.messages:
-            log.warning(
-                "Episodes with one seed began differently, so they compare badly. "
-                "Draw the task from random.Random(seed) in reset."
-            )
-            break
+@asynccontextmanager
+async def _in_step(start: asyncio.Barrier) -> AsyncIterator[None]:
+    """Wait for the others after the block, even if this episode's environment broke in it."""
+    try:
+        yield
+    except EnvError:
+        await start.wait()
+        raise
+    await start.wait()

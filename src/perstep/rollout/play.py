@@ -1,108 +1,146 @@
-"""One episode, from `reset` to its end."""
+"""One episode, from `reset` or from its copied steps to its end."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
 
-from perstep.episode import Episode, Message, text_of, valid_text
-from perstep.errors import InputError
-from perstep.parts import Act, Action, ContextOverflowError
-from perstep.rollout.environment import Answer, EnvError, Guarded, Info
-from perstep.rollout.tasks import Task
+from perstep.episode import Episode, Message, Step, text_of
+from perstep.parts import Act, Action, ContextOverflowError, Turn
+from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.settings import RolloutSettings
+from perstep.steps import action_message, observation_messages
 
 OVERFLOW = "context overflow"
 
 
-async def play(
-    episode: Episode, task: Task, env: Guarded, act: Act, settings: RolloutSettings
-) -> None:
-    """Fill in `episode`. A broken environment fails it, and the steps so far are kept."""
-    try:
-        answers = [await env.reset(task)]
-        _open(episode, answers[0])
-        limit = await _take_steps(episode, answers, env, act, settings)
-        _score(episode, answers)
-        if limit:
-            episode.status, episode.reason = "truncated", limit
-    except (EnvError, InputError) as error:
-        episode.status, episode.reason = "failed", valid_text(str(error))
-
-
-def _open(episode: Episode, answer: Answer) -> None:
-    system = [{"role": "system", "content": answer.info.system}] if answer.info.system else []
-    episode.messages = [*system, *answer.observation]
+def begin(episode: Episode, answer: Answer) -> None:
+    """Write what `reset` returned into the record."""
+    episode.messages = opening(answer)
     episode.tools = answer.info.tools or []
     episode.feedback = answer.info.feedback
-    episode.meta = answer.info.model_extra or {}
+    episode.meta = (answer.info.model_extra or {}) | episode.meta
 
 
-async def _take_steps(
-    episode: Episode, answers: list[Answer], env: Guarded, act: Act, settings: RolloutSettings
-) -> str | None:
-    """Play until the end, and return the limit that brought it about, if one did."""
-    turns: list[list[Message]] = []
-    while len(episode.steps) < settings.max_steps:
-        infos = [answer.info for answer in answers]
-        tools, choices = _latest(infos, "tools") or [], _latest(infos, "choices")
-        if choices == []:
-            raise EnvError("info['choices'] is empty; give None for free text")
-        messages = _visible(episode.messages, turns, settings.history)
+def opening(answer: Answer) -> list[Message]:
+    """Return the first messages of an episode whose `reset` gave this answer."""
+    system = [{"role": "system", "content": answer.info.system}] if answer.info.system else []
+    return [*system, *answer.observation]
+
+
+async def play(
+    episode: Episode,
+    answers: list[Answer],
+    env: Guarded,
+    act: Act,
+    settings: RolloutSettings,
+    pause_at: int | None,
+    keep: Callable[[], Awaitable[None]],
+) -> None:
+    """Add steps to `episode`, and to the environment's `answers`, until it ends or is paused.
+
+    `keep` is awaited in each new state from which play could go on.
+    """
+    limit = None
+    while not (answers[-1].terminated or (limit := _limit(answers, settings))):
+        await keep()
+        if len(episode.steps) == pause_at:
+            _pay(episode, [answer.reward for answer in answers[1:]])
+            episode.status, episode.reference = "open", _latest(answers, "reference")
+            return
         try:
-            step = await act(messages, tools, choices)
+            await _take_step(episode, answers, env, act, settings.history)
         except ContextOverflowError as error:
-            return f"{OVERFLOW}: {error}"
-        step.state = infos[-1].state_key
-        step.context = None if _sees_all(turns, settings.history) else messages
-        step.tools = None if tools == episode.tools else tools
-        episode.steps.append(step)
+            limit = f"{OVERFLOW}: {error}"
+            break
+    _score(episode, answers)
+    if limit:
+        episode.status, episode.reason = "truncated", limit
 
-        assert isinstance(step.action, dict)
-        text = text_of({"content": step.action.get("content")})
-        answers.append(answer := await env.step(Action(text, step.action.get("tool_calls", ()))))
-        step.observation, step.feedback = answer.observation, answer.info.feedback
-        step.meta = answer.info.model_extra or {}
-        turns.append([step.action, *answer.observation])
-        if answer.terminated or answer.truncated:
-            return None if answer.terminated else "the environment's limit"
-    return f"max_steps: {settings.max_steps}"
+
+def past(episode: Episode, history: int | Literal["full"]) -> list[Turn]:
+    """Return the steps so far, each with what the policy was shown for it."""
+    return [
+        Turn(
+            _visible(episode.messages, episode.steps[:index], history),
+            episode.tools if step.tools is None else step.tools,
+            step,
+        )
+        for index, step in enumerate(episode.steps)
+    ]
+
+
+def action_of(step: Step) -> Action:
+    """Return a step's action as the environment receives it."""
+    message = action_message(step)
+    return Action(text_of({"content": message.get("content")}), message.get("tool_calls") or ())
+
+
+def _limit(answers: Sequence[Answer], settings: RolloutSettings) -> str | None:
+    if answers[-1].truncated:
+        return "the environment's limit"
+    return f"max_steps: {settings.max_steps}" if len(answers) > settings.max_steps else None
+
+
+async def _take_step(
+    episode: Episode, answers: list[Answer], env: Guarded, act: Act, history: int | Literal["full"]
+) -> None:
+    tools, choices = _latest(answers, "tools") or [], _latest(answers, "choices")
+    if choices == []:
+        raise EnvError("info['choices'] is empty; give None for free text")
+    messages = _visible(episode.messages, episode.steps, history)
+    step = await act(messages, tools, choices)
+    step.state = answers[-1].info.state_key
+    step.context = None if _sees_all(episode.steps, history) else messages
+    step.tools = None if tools == episode.tools else tools
+    episode.steps.append(step)
+
+    answers.append(answer := await env.step(action_of(step)))
+    step.observation, step.feedback = answer.observation, answer.info.feedback
+    step.meta = step.meta | (answer.info.model_extra or {})
 
 
 def _score(episode: Episode, answers: Sequence[Answer]) -> None:
     """Set rewards and outcome. Without an outcome in `info`, the last reward is the outcome."""
-    infos = [answer.info for answer in answers]
     rewards = [answer.reward for answer in answers[1:]]
-    outcome = _latest(infos, "outcome")
-    if rewards and not any("outcome" in info.model_fields_set for info in infos):
+    outcome = _latest(answers, "outcome")
+    if rewards and not any("outcome" in answer.info.model_fields_set for answer in answers):
         outcome, rewards[-1] = rewards[-1], 0.0
-    if any(math.isnan(reward or 0) for reward in rewards):
-        raise EnvError("step returned a reward of NaN")
-    for step, reward in zip(episode.steps, rewards, strict=True):
-        step.reward = reward or 0.0
+    _pay(episode, rewards)
     episode.outcome = None if outcome is None or math.isnan(outcome) else outcome
-    episode.reference = _latest(infos, "reference")
-    episode.success = _latest(infos, "success")
+    episode.reference = _latest(answers, "reference")
+    episode.success = _latest(answers, "success")
     if episode.success is None and episode.outcome is not None:
         episode.success = episode.outcome >= 1
 
 
-def _latest(infos: Sequence[Info], key: str) -> Any:
+def _pay(episode: Episode, rewards: Sequence[float | None]) -> None:
+    if any(math.isnan(reward or 0) for reward in rewards):
+        raise EnvError("step returned a reward of NaN")
+    for step, reward in zip(episode.steps, rewards, strict=True):
+        step.reward = reward or 0.0
+
+
+def _latest(answers: Sequence[Answer], key: str) -> Any:
     """Return the value last given for a key of `info`: it holds until another replaces it."""
-    return next((getattr(i, key) for i in reversed(infos) if key in i.model_fields_set), None)
+    infos = (answer.info for answer in reversed(answers))
+    return next((getattr(info, key) for info in infos if key in info.model_fields_set), None)
 
 
-def _sees_all(turns: Sequence[list[Message]], history: int | Literal["full"]) -> bool:
-    return history == "full" or len(turns) <= history
+def _sees_all(steps: Sequence[Step], history: int | Literal["full"]) -> bool:
+    return history == "full" or len(steps) <= history
 
 
 def _visible(
-    opening: list[Message], turns: Sequence[list[Message]], history: int | Literal["full"]
+    first: list[Message], steps: Sequence[Step], history: int | Literal["full"]
 ) -> list[Message]:
     """Return the system prompt, the last `history` turns, and the observation before them."""
-    if history == "full" or _sees_all(turns, history):
-        return [*opening, *(message for turn in turns for message in turn)]
-    system = [message for message in opening if message["role"] == "system"]
-    _, *window = (message for turn in turns[-history - 1 :] for message in turn)
+    if history == "full" or _sees_all(steps, history):
+        return [*first, *_messages(steps)]
+    _, *window = _messages(steps[-history - 1 :])
     if not window:
         raise EnvError("step returned no observation, and with history=0 nothing else is shown")
-    return [*system, *window]
+    return [*(message for message in first if message["role"] == "system"), *window]
+
+
+def _messages(steps: Sequence[Step]) -> list[Message]:
+    return [m for step in steps for m in (action_message(step), *observation_messages(step))]

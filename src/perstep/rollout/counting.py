@@ -1,0 +1,56 @@
+"""What a batch of episodes cost, and what went wrong in it."""
+
+from collections.abc import Sequence
+
+from perstep.episode import Episode
+from perstep.errors import InputError, log
+from perstep.parts import Metrics
+from perstep.rollout.play import OVERFLOW
+
+
+def counts(episodes: Sequence[Episode]) -> Metrics:
+    """Count episodes, steps, and everything that a limit or a fault cut short."""
+    steps = [step for episode in episodes for step in episode.own_steps]
+    return {
+        "episodes": len(episodes),
+        "steps": len(steps),
+        "failed": sum(episode.status == "failed" for episode in episodes),
+        "truncated": sum(episode.status == "truncated" for episode in episodes),
+        "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
+        "cut_actions": sum(step.tokens.cut for step in steps if step.tokens),
+    }
+
+
+def require_some(episodes: Sequence[Episode]) -> None:
+    """Stop, with the cause, if not one episode got as far as a step and a verdict."""
+    if any(episode.steps and episode.status != "failed" for episode in episodes):
+        return
+    raise InputError(f"none of {len(episodes)} episodes could be played: {episodes[0].reason}")
+
+
+def unshared_tokens(episodes: Sequence[Episode]) -> int:
+    """Count the tokens of one sequence a step, as if nothing were shared."""
+    tokens = [step.tokens for episode in episodes for step in episode.own_steps if step.tokens]
+    return sum(len(t.context) + len(t.action) for t in tokens)
+
+
+def warn_of_trouble(episodes: Sequence[Episode]) -> None:
+    """Warn of limits that were hit often, and of groups whose episodes began differently."""
+    count = counts(episodes)
+    if count["overflowed"]:
+        log.warning(
+            "%d episodes outgrew the context and were truncated; see the setting history.",
+            count["overflowed"],
+        )
+    if count["cut_actions"] > count["steps"] / 2:
+        log.warning(
+            "%d of %d actions were cut at max_tokens.", count["cut_actions"], count["steps"]
+        )
+    openings: dict[str | None, Episode] = {}
+    for episode in filter(lambda episode: episode.messages, episodes):
+        if openings.setdefault(episode.group, episode).messages != episode.messages:
+            log.warning(
+                "Episodes with one seed began differently, so they compare badly. "
+                "Draw the task from random.Random(seed) in reset."
+            )
+            break

@@ -1,0 +1,104 @@
+"""Bringing an environment back to where an episode stood: from a snapshot, or by replay.
+
+The record keeps what a replay needs beside `seed` under `meta["replay"]`: on the episode the
+`sample` that `reset` was given, and on the first step after a `fork(seed)` that `seed`.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from perstep.episode import Episode, Step, text_of
+from perstep.parts import Env
+from perstep.rollout.environment import Answer, Guarded
+from perstep.rollout.play import action_of, opening
+from perstep.rollout.tasks import Task
+from perstep.steps import observation_messages
+
+REPLAY = "replay"
+
+
+class DivergedError(Exception):
+    """A replay did not repeat the record."""
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A fork that is never stepped, and all that the environment had answered until then."""
+
+    env: Env
+    answers: tuple[Answer, ...]
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def restore(self, env: Guarded, seed: int) -> bool:
+        """Let `env` play on from here. Return whether its chance now comes from `seed`."""
+        async with self._lock:  # a user's `fork` need not be safe on two threads at once
+            return await env.become(self.env, seed)
+
+
+class Snapshots:
+    """The states that episodes passed through, by episode id and number of steps taken."""
+
+    def __init__(self) -> None:
+        self.wanted = False
+        self._by_episode: dict[str | None, dict[int, Snapshot]] = {}
+        self._taken: list[Snapshot] = []
+
+    def __len__(self) -> int:
+        return len(self._taken)
+
+    def find(self, episode: str | None, steps: int) -> Snapshot | None:
+        return self._by_episode.get(episode, {}).get(steps)
+
+    def open(self, episode: Episode) -> None:
+        """Begin an episode's list, with its parent's states as far as they are shared."""
+        inherited = self._by_episode.get(episode.parent.episode, {}) if episode.parent else {}
+        self._by_episode[episode.id] = {n: s for n, s in inherited.items() if n <= episode.shared}
+
+    async def take(self, episode: Episode, env: Guarded, answers: list[Answer]) -> None:
+        kept = self._by_episode[episode.id]
+        if env.forks and len(episode.steps) not in kept:
+            kept[len(episode.steps)] = snapshot = Snapshot(await env.fork(), tuple(answers))
+            self._taken.append(snapshot)
+
+    def drain(self) -> list[Env]:
+        """Forget every snapshot, and return their environments, which the caller must close."""
+        taken, self._taken, self._by_episode = self._taken, [], {}
+        return [snapshot.env for snapshot in taken]
+
+
+async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list[Answer]:
+    """Take an episode's first steps again from `reset`, checking each answer against the record."""
+    answers = [await env.reset(task, sample_of(episode))]
+    _require_same("the opening", episode.messages, opening(answers[0]))
+    for number, step in enumerate(episode.steps[: steps + 1], 1):
+        _require_same(f"the state before step {number}", step.state, answers[-1].info.state_key)
+        if number > steps:
+            break
+        if (seed := _noted(step, "seed")) is not None:
+            await env.redraw(seed)
+        answers.append(answer := await env.step(action_of(step)))
+        seen = observation_messages(step)
+        _require_same(f"the observation of step {number}", seen, answer.observation)
+        if episode.status != "failed":  # which has no rewards on record
+            _require_same(f"the reward of step {number}", step.reward, answer.reward or 0.0)
+        if answer.terminated or answer.truncated:
+            raise DivergedError(f"it ended at step {number}, where the episode went on")
+    return answers
+
+
+def sample_of(episode: Episode) -> int:
+    """Return the `options["sample"]` that the episode's environment was reset with."""
+    return int(_noted(episode, "sample") or 0)
+
+
+def _noted(on: Episode | Step, key: str) -> Any:
+    note = on.meta.get(REPLAY)
+    return note.get(key) if isinstance(note, dict) else None
+
+
+def _require_same(what: str, recorded: Any, now: Any) -> None:
+    if recorded != now:
+        if isinstance(recorded, list) and text_of(recorded) != text_of(now):
+            recorded, now = text_of(recorded), text_of(now)
+        raise DivergedError(f"{what} was {recorded!r:.200}, and is now {now!r:.200}")
