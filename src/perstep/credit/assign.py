@@ -5,12 +5,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Flags, Floats
-from perstep.episode import Episode
+from perstep.credit.batch import Batch, Flags, Floats, is_scored
+from perstep.credit.result import Credit
+from perstep.credit.tokens import token_count
+from perstep.episode import Episode, Step
 from perstep.errors import InputError, log
 from perstep.parts import Metrics
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
+WRITTEN = ("token_advantages", "clip_scale", "value_target", "shaped_reward")  # in a step's meta
 
 
 def assign(
@@ -18,57 +21,94 @@ def assign(
     estimator: Callable[[Batch], Any],
     compares: Literal["group", "state"] = "group",
 ) -> tuple[list[Episode], Metrics]:
-    """Return copies of the episodes with an advantage on each step, or None where it has none."""
-    copies = [_without_advantages(episode) for episode in episodes]
-    batch = Batch(copies)
-    if len(batch):
-        for step, advantage in zip(batch.steps, _run(estimator, batch).tolist(), strict=True):
-            step.advantage = advantage
-    alone = batch.visitors(batch.group) == 1
-    compared = batch.visitors(batch.state if compares == "state" else batch.group) > 1
-    metrics = {
-        "compared": float(compared.mean()) if len(batch) else 0.0,
-        "unscored": sum(episode.score is None for episode in episodes),
-        "alone": len(set(batch.episode[alone].tolist())),
+    """Return copies of the episodes with an advantage on each step, or None where it has none.
+
+    `compares` is the pool to report on, unless the estimator returns a `Credit`, which says.
+    """
+    needs_outcome = getattr(getattr(estimator, "func", estimator), "needs_outcome", True)
+    copies = [e.model_copy(update={"steps": list(map(_cleared, e.steps))}) for e in episodes]
+    batch = Batch(copies, needs_outcome=needs_outcome)
+    credit = _run(estimator, batch, compares)
+    _write(credit)
+    no_signal = len(batch.episodes) - len(credit.batch.episodes)
+    metrics: Metrics = {
+        "unscored": no_signal + sum(not is_scored(e, needs_outcome) for e in episodes)
     }
-    _warn(episodes, batch, compared, alone)
+    if needs_outcome:
+        _warn_of_outcomes(episodes)
+    if credit.compared is not None:
+        metrics |= _comparisons(credit.batch, credit.compared, compares)
     return copies, metrics
 
 
-def _without_advantages(episode: Episode) -> Episode:
-    steps = [step.model_copy(update={"advantage": None}) for step in episode.steps]
-    for step in steps:
-        if step.tokens and step.tokens.advantages:
-            step.tokens = step.tokens.model_copy(update={"advantages": None})
-    return episode.model_copy(update={"steps": steps})
+def _cleared(step: Step) -> Step:
+    """Return a copy of a step, without what an earlier estimator wrote."""
+    copy = step.model_copy(update={"advantage": None})
+    if step.advantage is not None:
+        copy.meta = {key: value for key, value in step.meta.items() if key not in WRITTEN}
+    if step.tokens and step.tokens.advantages:
+        copy.tokens = step.tokens.model_copy(update={"advantages": None})
+    return copy
 
 
-def _run(estimator: Callable[[Batch], Any], batch: Batch) -> Floats:
-    advantages = np.asarray(estimator(batch), dtype=np.float64)
-    if advantages.shape != (len(batch),):
-        raise InputError(f"the estimator gave shape {advantages.shape} for {len(batch)} steps")
-    if not np.isfinite(advantages).all():
+def _run(estimator: Callable[[Batch], Any], batch: Batch, compares: str) -> Credit:
+    result = estimator(batch) if len(batch) else []
+    if not isinstance(result, Credit):
+        pool = (batch.rekeyed or batch).state if compares == "state" else batch.group
+        result = Credit(batch, np.asarray(result, dtype=np.float64), batch.visitors(pool) > 1)
+    rows, unit = (result.tokens.step, "tokens") if result.tokens else (result.batch, "steps")
+    if (shape := np.shape(result.advantages)) != (len(rows),):
+        raise InputError(f"the estimator gave shape {shape} for {len(rows)} {unit}")
+    if not np.isfinite(result.advantages).all():
         raise InputError("the estimator gave an advantage that is not a finite number")
-    return advantages + 0.0  # turns -0.0 into 0.0
+    return result
 
 
-def _warn(episodes: Sequence[Episode], batch: Batch, compared: Flags, alone: Flags) -> None:
+def _write(credit: Credit) -> None:
+    steps, tokens = credit.batch.steps, credit.tokens
+    advantages = np.asarray(credit.advantages) + 0.0  # turns -0.0 into 0.0
+    firsts = (advantages[tokens.opens] if tokens else advantages).tolist()
+    pieces = np.split(advantages, np.flatnonzero(tokens.opens)[1:]) if tokens else []
+    for row in np.flatnonzero(credit.batch.own).tolist():
+        step = steps[row]
+        step.advantage = firsts[row]
+        if credit.meta:
+            step.meta = step.meta | {key: float(x[row]) for key, x in credit.meta.items()}
+        if tokens:
+            _write_tokens(step, pieces[row])
+
+
+def _write_tokens(step: Step, advantages: Floats) -> None:
+    if step.tokens and step.tokens.action:
+        step.tokens = step.tokens.model_copy(update={"advantages": advantages.tolist()})
+    elif token_count(step) or len(advantages) > 1:
+        step.meta = step.meta | {"token_advantages": advantages.tolist()}
+
+
+def _comparisons(batch: Batch, compared: Flags, compares: str) -> Metrics:
+    alone = ~batch.has_peer[batch.own]
+    share = float(compared[batch.own].mean()) if len(batch) else 0.0
+    later = compared[batch.own & ~batch.first]  # first steps meet whether or not any others do
+    if len(batch) and alone.mean() > 1 - FEW and share < FEW:
+        log.warning(
+            "Only %.0f%% of steps had a comparison: nearly every episode is alone in its group. "
+            "Credit needs several episodes with the same 'group' or 'task'.",
+            100 * share,
+        )
+    elif compares == "state" and len(later) and later.mean() < FEW:
+        log.warning(
+            "Only %.0f%% of steps after the first had a comparison: states do not recur, so "
+            "credit falls back to the group baseline. A coarser 'state' or 'state_key' would "
+            "let steps meet.",
+            100 * later.mean(),
+        )
+    return {"compared": share, "alone": len(set(batch.episode[batch.own][alone].tolist()))}
+
+
+def _warn_of_outcomes(episodes: Sequence[Episode]) -> None:
     if unknown := sum(e.outcome is None and e.status in ("done", "truncated") for e in episodes):
         log.warning(
             "%d episodes have no outcome, and so get no advantages. "
             "Where step rewards are the whole score, give an outcome of 0.",
             unknown,
-        )
-    later = compared[~batch.first]  # first steps share a state whether or not any other recurs
-    if len(batch) and alone.mean() > 1 - FEW:
-        log.warning(
-            "Only %.0f%% of steps had a comparison: nearly every episode is alone in its group. "
-            "Credit needs several episodes with the same 'group' or 'task'.",
-            100 * compared.mean(),
-        )
-    elif len(later) and later.mean() < FEW:
-        log.warning(
-            "Only %.0f%% of steps after the first had a comparison: states do not recur, so "
-            "credit falls back to the group baseline. A coarser 'state' would let steps meet.",
-            100 * later.mean(),
         )

@@ -1,13 +1,13 @@
 """Estimators that compare returns within a group."""
 
-from difflib import SequenceMatcher
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from perstep.credit.batch import Batch, Floats, Pool
+from perstep.credit.batch import Batch, Floats
 from perstep.credit.operations import Fraction, Singleton, discount, normalise
+from perstep.credit.states import StateKey
 
 
 def grpo(
@@ -43,6 +43,7 @@ def gigpo(
     singleton: Singleton = "zero",
     similarity: Fraction = 1.0,
     invalid_penalty: float = 0.0,
+    state_key: StateKey = None,
 ) -> Floats:
     """A = N(R; the group) + step_weight N(discounted return; the group's steps in this state).
 
@@ -50,25 +51,11 @@ def gigpo(
     and lets a lone episode keep its raw score (singleton="keep"). `invalid_penalty` comes off
     both terms of a step whose `meta` has `valid: false`.
     """
+    batch = batch.keyed(state_key, similarity)
     scale = mode == "mean_std_norm"
     penalty = invalid_penalty * np.array([s.meta.get("valid") is False for s in batch.steps])
     counted = batch.once(batch.group) if episode_stats == "episodes" else None
     scores = batch.score - penalty
     returns = discount(batch.reward, gamma, batch) - penalty
-    states = batch.state if similarity == 1 else similar_states(batch, similarity)
     episode_term = normalise(scores, batch.group, counted, scale=scale, singleton=singleton)
-    return episode_term + step_weight * normalise(returns, states, scale=scale)
-
-
-def similar_states(batch: Batch, threshold: float) -> Pool:
-    """Pool each step with the first earlier state of its group that its own text resembles."""
-    founders: dict[int, list[str]] = {}
-    keys = []
-    for group, state in zip(batch.group.tolist(), batch.state_keys, strict=True):
-        if isinstance(state, str):
-            known = founders.setdefault(group, [])
-            like = [f for f in known if SequenceMatcher(None, state, f).ratio() >= threshold]
-            known += [] if like else [state]
-            state = like[0] if like else state
-        keys.append(state)
-    return batch.pool(keys)
+    return episode_term + step_weight * normalise(returns, batch.state, scale=scale)

@@ -1,0 +1,140 @@
+"""Reading signals and values into columns. An episode that lacks one is counted and left out."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perstep import steps
+from perstep.credit.batch import Batch, Floats
+from perstep.credit.operations import carry
+from perstep.credit.tokens import token_count
+from perstep.episode import Episode, Step
+from perstep.errors import InputError
+
+
+class Signal(NamedTuple):
+    """A number for each step of the episodes that have it.
+
+    Attributes:
+        outcome: What the episode earned besides: its return, less the rewards if x is those.
+        reward: All that a step earned: its reward, x if that is another, and last the outcome.
+    """
+
+    batch: Batch
+    x: Floats
+    outcome: Floats
+    reward: Floats
+
+
+def read_signal(
+    batch: Batch,
+    signal: str | None,
+    missing: float | None = None,
+    *,
+    usual: tuple[str, ...] = (),
+    on_last: bool = True,
+) -> Signal:
+    """Read `signal`, or else the first `usual` one that the log has, or else the step rewards.
+
+    `missing` stands in at steps that have none, unless no step has any. Without `on_last`, an
+    episode's last step need not have one.
+    """
+    name = signal or _first_present(batch, usual)
+    x = column(batch, lambda step: steps.signal(step, name))
+    if missing is not None and not np.isnan(x).all():
+        x = np.where(np.isnan(x), missing, x)
+    if not on_last:
+        x = np.where(batch.last & np.isnan(x), 0.0, x)
+    batch, x = complete(batch, x, f"the signal {name!r} on some step")
+    if name == "reward":
+        return Signal(batch, x, batch.outcome, batch.reward)
+    return Signal(batch, x, batch.score, batch.reward + x)
+
+
+def read_turn_scores(batch: Batch, signal: str | None, missing: float | None) -> Signal:
+    """Read how good each turn was, for tasks that score every turn on one scale.
+
+    An environment that gives no outcome has its last reward moved there, so a last step with no
+    reward of its own is worth the outcome.
+    """
+    read = read_signal(batch, signal, missing)
+    moved = (read.x == 0) & (signal in (None, "reward"))
+    return read._replace(x=np.where(moved, read.reward, read.x))
+
+
+def read_potential(
+    batch: Batch, signal: str | None, *, floor: float = -math.inf, on_last: bool = True
+) -> tuple[Signal, Floats]:
+    """Read a potential such as an answer's log-likelihood: its rise at each step, and its start.
+
+    It is given after each step, and before the first on the episode, and is kept softly above
+    `floor`. If the log has none, the step rewards are its rises.
+    """
+    name = signal or _first_present(batch, ("answer_logprob",))
+    if name == "reward":
+        read = read_signal(batch, name)
+        return read, carry(read.x, np.where(batch.first, 0.0, 1.0)) - read.x
+
+    def level(of: Step | Episode) -> float | None:
+        given = steps.signal(of, name)
+        opening = given is None and isinstance(of, Episode)
+        given = steps.signal(of, "initial_logprob") if opening else given
+        return None if given is None else float(np.logaddexp(given, floor))
+
+    before = np.array([level(of) for of in _previous(batch)], dtype=np.float64)
+    rise = np.where(batch.last & (not on_last), 0.0 * before, column(batch, level) - before)
+    what = f"the potential {name!r} on some step, or its start on the episode"
+    batch, both = complete(batch, np.stack([rise, before], axis=1), what)
+    return Signal(batch, both[:, 0], batch.score, batch.reward + both[:, 0]), both[:, 1]
+
+
+def values_before(batch: Batch, name: str) -> Floats:
+    """Return the value before each step, or NaN.
+
+    Feedback from the source `name` is the value after its step, or on an episode at the start.
+    A number in a step's `meta` is the value before it.
+    """
+
+    def before(step: Step, previous: Step | Episode) -> float | None:
+        given = [f.score for f in previous.feedback if f.source == name and f.score is not None]
+        return math.fsum(given) / len(given) if given else _number(step.meta.get(name))
+
+    return np.array(list(map(before, batch.steps, _previous(batch))), dtype=np.float64)
+
+
+def token_values(step: Step, name: str) -> list[float] | None:
+    """Return the value before each of a step's tokens: `values` in its feedback's meta or its own."""
+    holders = [*(f.meta for f in step.feedback if f.source == name), step.meta]
+    values = next((meta["values"] for meta in holders if meta.get("values")), None)
+    if not isinstance(values, list) or None in map(_number, values):
+        return None
+    if token_count(step) not in (None, len(values)):
+        raise InputError(f"a step has {len(values)} values for {token_count(step)} action tokens")
+    return values
+
+
+def column(batch: Batch, read: Callable[[Step], float | None]) -> Floats:
+    """Return a number for each step, with NaN for None."""
+    return np.array([read(step) for step in batch.steps], dtype=np.float64)
+
+
+def complete(batch: Batch, x: Floats, what: str) -> tuple[Batch, Floats]:
+    """Return the episodes with no NaN in their rows of x, and those rows."""
+    has = ~np.isnan(x).any(axis=tuple(range(1, x.ndim)))
+    return batch.where(has, what), x[~np.isin(batch.episode, batch.episode[~has])]
+
+
+def _first_present(batch: Batch, names: tuple[str, ...]) -> str:
+    present = (n for n in names if any(steps.signal(s, n) is not None for s in batch.steps))
+    return next(present, "reward")
+
+
+def _previous(batch: Batch) -> Iterator[Step | Episode]:
+    for i, turn in zip(batch.episode.tolist(), batch.turn.tolist(), strict=True):
+        yield batch.paths[i][turn - 1] if turn else batch.episodes[i]
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
