@@ -39,12 +39,9 @@ def _results(made: Sequence[Call], later: Sequence[Message]) -> Iterator[Message
     """Yield each call's result: the first left with its id, or with none. It may be empty."""
     left = [message for message in later if message.get("role") == "tool"]
     for call in made:
-        fits = (i for i, m in enumerate(left) if not call.id or m.get(_ID) in (call.id, None))
-        at = next(fits, None)
+        ids = (message.get("tool_call_id") for message in left)
+        at = next((i for i, id_ in enumerate(ids) if not (call.id and id_) or id_ == call.id), None)
         yield {} if at is None else left.pop(at)
-
-
-_ID = "tool_call_id"
 
 
 def gist(step: Step) -> str:

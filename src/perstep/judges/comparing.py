@@ -1,16 +1,16 @@
 """How an episode's state-changing calls depart from a list of expected ones."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
-from perstep.episode import Episode, Feedback, Message, Step
+from perstep.episode import Episode, Feedback, Message, Step, text_of
 from perstep.judges.attempts import Attempt, attempts, spelt
-from perstep.judges.finding import FAULT, NOTE, USERS_TURN, finding, quote
+from perstep.judges.finding import DOUBT, FAULT, NOTE, USERS_TURN, Found, finding, quote
 from perstep.judges.matching import Expected, assignment
-from perstep.steps import action_message
+from perstep.steps import action_message, observation_messages
 
-Found: TypeAlias = tuple[Episode | Step, Feedback]
+_GO_AHEAD = re.compile(r"\b(go ahead|please proceed|I confirm)\b", re.IGNORECASE)
 
 
 def departures(
@@ -21,97 +21,99 @@ def departures(
     made = [attempt for attempt in tried if attempt.error is None]
     expected = [wanted for wanted in expected if is_write(wanted.name)]
     pairs = assignment(expected, made)
-    right = [made[i] for i, j in pairs.items() if not expected[j].differences(made[i])]
+    right = {i: made[i] for i, j in pairs.items() if not expected[j].differences(made[i])}
     for i, attempt in enumerate(made):
         step = episode.steps[attempt.step]
         if i not in pairs:
-            yield step, _by_whom(attempt, _extra(attempt, right, model))
-        elif attempt not in right:
-            yield step, _by_whom(attempt, _wrong(step, attempt, expected[pairs[i]], model))
-    missing = [wanted for j, wanted in enumerate(expected) if j not in pairs.values()]
+            yield step, _attributed(attempt, _extra(attempt, list(right.values()), model))
+        elif i not in right:
+            yield step, _attributed(attempt, _wrong(step, attempt, expected[pairs[i]], model))
+    missing = [expected[j] for j in sorted(set(range(len(expected))) - set(pairs.values()))]
     refused = [attempt for attempt in tried if attempt.error is not None]
     tries = {j: refused[i] for i, j in assignment(missing, refused).items()}
     for j, wanted in enumerate(missing):
-        if tried_at := tries.get(j):
-            step = episode.steps[tried_at.step]
-            yield step, _by_whom(tried_at, _refused(step, tried_at, wanted))
+        if failed := tries.get(j):
+            step = episode.steps[failed.step]
+            yield step, _attributed(failed, _refused(step, failed, wanted))
         elif episode.status != "open":
-            yield episode, _omitted(wanted, model)
+            yield _omitted(episode, wanted, model)
 
 
 def _wrong(step: Step, attempt: Attempt, wanted: Expected, model: str) -> Feedback:
     differences = wanted.differences(attempt)
-    places = list(dict.fromkeys(str(d.path[0]) if d.path else d.where for d in differences))
-    where = differences[0].where if len(differences) == 1 else ", ".join(places)
-    return finding(
-        FAULT,
-        "wrong argument",
-        f"{attempt.name} differs from {model} in {where}.",
-        "; ".join(map(str, differences)),
-        edit=_corrected(step, attempt, wanted),
-        meta={"tool": attempt.name},
-    )
+    grave = [difference for difference in differences if not difference.is_surplus]
+    shown = grave or differences
+    arguments = dict.fromkeys(d._replace(path=d.path[:1]).where for d in shown)
+    where = shown[0].where if len(shown) == 1 else ", ".join(arguments)
+    why = f"{attempt.name} differs from {model} in {where}."
+    evidence, edit = "; ".join(map(str, shown)), _corrected(step, attempt, wanted)
+    score = FAULT if grave else DOUBT
+    return finding(score, "wrong argument", why, evidence, attempt.name, edit=edit)
 
 
 def _extra(attempt: Attempt, right: Sequence[Attempt], model: str) -> Feedback:
-    score, cause, why = FAULT, "extra action", f"changed state, and {model} has no such call"
-    for other in (a for a in right if a.name == attempt.name):
-        if other.arguments == attempt.arguments:
-            score, cause, why = NOTE, "repeated action", "was called again, which may be harmless"
-        elif other.step > attempt.step and _same_object(attempt, other):
-            score, cause = NOTE, "overwritten action"
-            why = "was wrong, but a later call put it right, so it may be harmless"
+    alike = [other for other in right if other.name == attempt.name]
+    if any(other.arguments == attempt.arguments for other in alike):
+        score, cause, why = NOTE, "repeated action", "was called again, which may be harmless"
+    elif any(_overwrites(other, attempt) for other in alike):
+        score, cause = NOTE, "overwritten action"
+        why = "was wrong, but a later call was right, so it may be harmless"
+    else:
+        score, cause, why = FAULT, "extra action", f"changed state, and {model} has no such call"
     evidence = quote(spelt(attempt.name, attempt.arguments))
-    return finding(score, cause, f"{attempt.name} {why}.", evidence, meta={"tool": attempt.name})
+    return finding(score, cause, f"{attempt.name} {why}.", evidence, attempt.name)
 
 
-def _same_object(one: Attempt, other: Attempt) -> bool:
-    """Say whether two calls agree in their first argument, which as a rule names their object."""
-    if not (isinstance(one.arguments, dict) and isinstance(other.arguments, dict)):
+def _overwrites(later: Attempt, earlier: Attempt) -> bool:
+    """Say whether a call follows another on the same object, which its first argument names."""
+    if not (isinstance(later.arguments, dict) and isinstance(earlier.arguments, dict)):
         return False
-    return list(one.arguments.items())[:1] == list(other.arguments.items())[:1]
+    follows = (later.step, later.place) > (earlier.step, earlier.place)
+    return follows and list(later.arguments.items())[:1] == list(earlier.arguments.items())[:1]
 
 
 def _refused(step: Step, attempt: Attempt, wanted: Expected) -> Feedback:
     differences = wanted.differences(attempt)
-    return finding(
-        FAULT,
-        "failed action",
-        f"{attempt.name} was needed, but the call failed and was not made good.",
-        "; ".join([quote(attempt.error), *map(str, differences)]),
-        edit=_corrected(step, attempt, wanted) if differences else None,
-        meta={"tool": attempt.name},
-    )
+    why = f"{attempt.name} was needed, but it failed and was not made good."
+    evidence = "; ".join([quote(attempt.error), *map(str, differences)])
+    edit = _corrected(step, attempt, wanted) if differences else None
+    return finding(FAULT, "failed action", why, evidence, attempt.name, edit=edit)
 
 
-def _omitted(wanted: Expected, model: str) -> Feedback:
-    who = "The user never called" if wanted.requestor == "user" else "The agent never called"
-    return finding(
-        FAULT,
-        "omitted action",
-        f"{who} {wanted.name}, as {model} does.",
-        quote(spelt(wanted.name, wanted.arguments)),
-        meta={"tool": wanted.name},
-    )
+def _omitted(episode: Episode, wanted: Expected, model: str) -> Found:
+    if wanted.requestor == "assistant" and (reply := _parting_consent(episode)):
+        why = f"The user agreed and left in one message, before the agent could call {wanted.name}."
+        left = finding(FAULT, USERS_TURN, why, quote(reply), wanted.name, target="observation")
+        return episode.steps[-1], left
+    who = "user" if wanted.requestor == "user" else "agent"
+    why = f"An action was omitted: {model} has a call of {wanted.name} that the {who} never made."
+    evidence = quote(spelt(wanted.name, wanted.arguments))
+    return episode, finding(FAULT, "omitted action", why, evidence, wanted.name)
 
 
-def _corrected(step: Step, attempt: Attempt, wanted: Expected) -> Message:
-    action = action_message(step)
+def _parting_consent(episode: Episode) -> str | None:
+    """Return the user's message if it both gave the go-ahead and ended the conversation."""
+    seen = [message for step in episode.steps[-1:] for message in observation_messages(step)]
+    reply = text_of([message for message in seen[-1:] if message.get("role") == "user"])
+    return reply if episode.status == "done" and _GO_AHEAD.search(reply) else None
+
+
+def _corrected(step: Step, attempt: Attempt, wanted: Expected) -> Message | None:
+    """Return the step's action with this one call put right."""
     if attempt.by_user:
-        return action
+        return None
     arguments = json.dumps(wanted.corrected(attempt.arguments), ensure_ascii=False)
+    function = {"name": wanted.name, "arguments": arguments}
+    action = action_message(step)
     listed = list(action["tool_calls"])
-    listed[attempt.place] = listed[attempt.place] | {
-        "function": {"name": wanted.name, "arguments": arguments}
-    }
+    call = listed[attempt.place]
+    listed[attempt.place] = call | ({"function": function} if "function" in call else function)
     return action | {"tool_calls": listed}
 
 
-def _by_whom(attempt: Attempt, feedback: Feedback) -> Feedback:
-    if not attempt.by_user:
-        return feedback
-    meta = feedback.meta | {"cause": USERS_TURN}
-    text = f"The user's call of {feedback.text}"
-    return feedback.model_copy(
-        update={"target": "observation", "edit": None, "meta": meta, "text": text}
-    )
+def _attributed(attempt: Attempt, feedback: Feedback) -> Feedback:
+    """Lay a call that the user made at the user's door."""
+    if attempt.by_user:
+        feedback.target, feedback.text = "observation", f"The user's call of {feedback.text}"
+        feedback.meta["cause"] = USERS_TURN
+    return feedback

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from perstep import steps
-from perstep.episode import Episode, text_of
+from perstep.episode import Episode, Feedback, text_of
 from perstep.judges.attempts import attempts
-from perstep.judges.comparing import Found
-from perstep.judges.finding import DOUBT, FAULT, finding, quote
+from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
 
 
 def errors(episodes: list[Episode]) -> Iterator[Found]:
@@ -25,12 +24,12 @@ def errors(episodes: list[Episode]) -> Iterator[Found]:
         last_good = max((i for i, failed in enumerate(failures) if not failed), default=-1)
         for index, (step, failed) in enumerate(zip(episode.steps, failures, strict=True)):
             if failed and not steps.calls(step):
-                yield step, _error("The action", text_of(failed), last_good > index)
+                yield step, _error(None, text_of(failed), last_good > index)
 
 
-def _error(what: str, message: str, recovered: bool):
+def _error(tool: str | None, message: str, recovered: bool) -> Feedback:
     if recovered:
-        return finding(
-            DOUBT, "recovered error", f"{what} failed, and later worked.", quote(message)
-        )
-    return finding(FAULT, "tool error", f"{what} failed, and never worked after.", quote(message))
+        why = f"{tool or 'An action'} failed, but the agent recovered, so it may be harmless."
+        return finding(DOUBT, "recovered error", why, quote(message), tool)
+    why = f"{tool or 'An action'} failed, and the agent never recovered."
+    return finding(FAULT, "tool error", why, quote(message), tool)

@@ -1,8 +1,10 @@
 """The feedback that says what went wrong, in the shape that blame reads."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
-from perstep.episode import Feedback, canonical
+from perstep.episode import Episode, Feedback, Step, canonical
+
+Found: TypeAlias = tuple[Episode | Step, Feedback]
 
 FAULT = -1.0
 """The score of what is enough to fail an episode."""
@@ -18,9 +20,11 @@ USERS_TURN = "user's turn"
 _LONGEST = 400
 
 
-def finding(score: float, cause: str, why: str, evidence: str = "", **fields: Any) -> Feedback:
+def finding(
+    score: float, cause: str, why: str, evidence: str, tool: str | None = None, **fields: Any
+) -> Feedback:
     """Return feedback whose `meta` names a `cause`, by which findings are counted."""
-    meta = {"cause": cause, "evidence": evidence} | fields.pop("meta", {})
+    meta = {"cause": cause, "evidence": evidence} | ({"tool": tool} if tool else {})
     return Feedback(source="", score=score, text=why, meta=meta, **fields)
 
 

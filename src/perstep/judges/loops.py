@@ -7,8 +7,7 @@ from pydantic import Field
 
 from perstep.episode import Episode, text_of
 from perstep.judges.attempts import gist
-from perstep.judges.comparing import Found
-from perstep.judges.finding import FAULT, finding, quote
+from perstep.judges.finding import FAULT, Found, finding, quote
 
 
 def loops(episodes: list[Episode], *, repeats: Annotated[int, Field(ge=2)] = 3) -> Iterator[Found]:

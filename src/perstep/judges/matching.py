@@ -2,22 +2,31 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from difflib import SequenceMatcher
+from itertools import zip_longest
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
-from perstep.judges.attempts import Attempt
+from perstep.episode import Step, canonical
+from perstep.judges.attempts import Attempt, spelt
 from perstep.judges.finding import quote
+from perstep.steps import calls
 
 ABSENT: Any = object()
+
+
+def _parsed(arguments: Any) -> Any:
+    """Read arguments as a call's are read, so that a JSON string will do."""
+    return calls(Step(action={"tool_calls": [{"arguments": arguments}]}))[0].arguments
 
 
 class Expected(BaseModel):
     """A call that should be made. With `compare_args`, only those arguments matter."""
 
     name: str
-    arguments: Any = {}
+    arguments: Annotated[Any, BeforeValidator(_parsed)] = {}
     requestor: Literal["assistant", "user"] = "assistant"
     compare_args: list[str] | None = None
 
@@ -60,6 +69,11 @@ class Difference(NamedTuple):
         parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
         return "".join(parts).removeprefix(".") or "arguments"
 
+    @property
+    def is_surplus(self) -> bool:
+        """Whether this is only a further key inside an argument, which tools often ignore."""
+        return self.expected is ABSENT and len(self.path) > 1 and isinstance(self.path[-1], str)
+
     def __str__(self) -> str:
         expected, found = (
             "nothing" if value is ABSENT else quote(json.dumps(value, ensure_ascii=False))
@@ -73,31 +87,52 @@ def _differences(expected: Any, found: Any, *path: str | int) -> Iterator[Differ
         for key in expected | found:
             yield from _differences(expected.get(key, ABSENT), found.get(key, ABSENT), *path, key)
     elif isinstance(expected, list) and isinstance(found, list):
-        for i in range(max(len(expected), len(found))):
-            pair = (items[i] if i < len(items) else ABSENT for items in (expected, found))
-            yield from _differences(*pair, *path, i)
+        for i, j in _aligned(expected, found):
+            pair = ABSENT if i is None else expected[i], ABSENT if j is None else found[j]
+            yield from _differences(*pair, *path, (i if j is None else j) or 0)
     elif expected != found:
         yield Difference(path, expected, found)
 
 
-def assignment(expected: Sequence[Expected], made: Sequence[Attempt]) -> dict[int, int]:
-    """Map places in `made` to places in `expected`: as many pairs as fit, at least total distance.
+def _aligned(expected: list[Any], found: list[Any]) -> Iterator[tuple[int | None, int | None]]:
+    """Pair the places of two lists, so that one missing item does not shift all that follow."""
+    if len(expected) == len(found):
+        yield from ((i, i) for i in range(len(found)))
+        return
+    matcher = SequenceMatcher(None, list(map(canonical, expected)), list(map(canonical, found)))
+    for _, i, i_end, j, j_end in matcher.get_opcodes():
+        yield from zip_longest(range(i, i_end), range(j, j_end))
 
-    Exact pairs come first, so that two near misses never break up a right call. Of equal calls the
-    earlier is paired.
+
+def assignment(expected: Sequence[Expected], made: Sequence[Attempt]) -> dict[int, int]:
+    """Map places in `made` to places in `expected`.
+
+    The pairing has the most pairs that fit, then the most exact ones, then the least distance.
     """
-    pairs: dict[int, int] = {}
-    for j, wanted in enumerate(expected):
-        same = (i for i, a in enumerate(made) if wanted.fits(a) and not wanted.differences(a))
-        if (at := next((i for i in same if i not in pairs), None)) is not None:
-            pairs[at] = j
+    pairs = _identical(expected, made)
     rows = [i for i in range(len(made)) if i not in pairs]
-    cols = sorted(set(range(len(expected))) - set(pairs.values()))
-    fits = np.array([[expected[j].fits(made[i]) for j in cols] for i in rows])
+    columns = sorted(set(range(len(expected))) - set(pairs.values()))
+    fits = np.array([[expected[j].fits(made[i]) for j in columns] for i in rows], dtype=np.bool_)
     if not fits.any():
         return pairs
-    from scipy.optimize import linear_sum_assignment
+    chosen = list(zip(*fits.nonzero(), strict=True))
+    if max(fits.sum(0).max(), fits.sum(1).max()) > 1:
+        from scipy.optimize import linear_sum_assignment
 
-    cost = np.array([[expected[j].distance(made[i]) for j in cols] for i in rows])
-    chosen = zip(*linear_sum_assignment(np.where(fits, cost, cost.sum() + 1)), strict=True)
-    return pairs | {rows[r]: cols[c] for r, c in chosen if fits[r, c]}
+        cost = np.zeros(fits.shape)
+        cost[fits] = [expected[columns[c]].distance(made[rows[r]]) for r, c in chosen]
+        cost[cost > 0] += cost.sum()
+        cost[~fits] = cost.sum() + 1
+        chosen = list(zip(*linear_sum_assignment(cost), strict=True))
+    return pairs | {rows[r]: columns[c] for r, c in chosen if fits[r, c]}
+
+
+def _identical(expected: Sequence[Expected], made: Sequence[Attempt]) -> dict[int, int]:
+    """Pair the calls that are equal in every argument, the earliest first, in linear time."""
+    waiting: dict[tuple[bool, str], list[int]] = {}
+    for j, wanted in reversed(list(enumerate(expected))):
+        if wanted.compare_args is None:
+            key = wanted.requestor == "user", spelt(wanted.name, wanted.arguments)
+            waiting.setdefault(key, []).append(j)
+    queues = (waiting.get((call.by_user, spelt(call.name, call.arguments))) for call in made)
+    return {i: queue.pop() for i, queue in enumerate(queues) if queue}

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from perstep.episode import Episode, text_of
 from perstep.errors import InputError, explain
-from perstep.judges.comparing import Found, departures
-from perstep.judges.finding import FAULT, finding, quote
+from perstep.judges.comparing import departures
+from perstep.judges.finding import FAULT, Found, finding, quote
 from perstep.judges.matching import Expected
 from perstep.judges.writes import ToolNames, changes_state
 from perstep.steps import action_message, observation_messages
@@ -36,12 +36,12 @@ def reference(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Ite
 
 def reference_of(episode: Episode) -> Reference:
     """Return the episode's reference. With no user to act, the user's calls fall to the agent."""
+    given = episode.reference
     try:
-        gold = Reference.model_validate(
-            episode.reference if isinstance(episode.reference, dict) else {}
-        )
+        gold = Reference.model_validate(given if isinstance(given, dict) else {})
     except ValidationError as error:
-        raise InputError(f"episode {episode.id}: reference.{explain(error)}") from error
+        where = f"episode {episode.id or episode.task or 'without an id'!r}"
+        raise InputError(f"{where}: reference.{explain(error)}") from error
     if not any(m.get("role") == "user" for s in episode.steps for m in observation_messages(s)):
         for action in gold.actions or ():
             action.requestor = "assistant"

@@ -1,12 +1,13 @@
 """The judge that compares a failure with successful trials of the same task."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 
-from perstep.episode import Episode, Step, text_of
+from perstep.episode import Episode, Step, canonical, text_of
 from perstep.judges.attempts import attempts, gist, spelt
-from perstep.judges.comparing import Found, departures
-from perstep.judges.finding import DOUBT, finding, quote
+from perstep.judges.comparing import departures
+from perstep.judges.finding import DOUBT, Found, finding, quote
 from perstep.judges.matching import Expected
 from perstep.judges.writes import ToolNames, changes_state
 
@@ -20,17 +21,33 @@ def trials(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterat
     Its writes are compared with those of the nearest success. Where neither has any, the step
     marked is the one that left the successes' states for good.
     """
-    is_write = changes_state(state_changing)
     tasks: dict[str, list[Episode]] = {}
     for episode in episodes:
         if (task := episode.task or episode.group) and episode.status != "failed":
             tasks.setdefault(task, []).append(episode)
-    for group in tasks.values():
-        if won := [episode for episode in group if episode.success]:
-            successes = _Successes(won, is_write)
-            for episode in group:
-                if not episode.success:
-                    yield from successes.compare(episode)
+    winners = [[episode for episode in group if episode.success] for group in tasks.values()]
+    is_write, free = changes_state(state_changing), _free_form(winners)
+    for group, won in zip(tasks.values(), winners, strict=True):
+        successes = _Successes(won, lambda name: is_write(name) and name not in free)
+        for episode in group:
+            if won and not episode.success:
+                yield from successes.compare(episode)
+
+
+def _free_form(winners: Sequence[Sequence[Episode]]) -> set[str]:
+    """Return the tools, such as a shell, in whose calls most tasks' successes all differ."""
+    votes: Counter[str] = Counter()
+    for won in (won for won in winners if len(won) > 1):
+        uses: dict[str, list[frozenset[str]]] = {}
+        for episode in won:
+            made = [attempt for attempt in attempts(episode) if attempt.error is None]
+            for name in {attempt.name for attempt in made}:
+                use = frozenset(canonical(a.arguments) for a in made if a.name == name)
+                uses.setdefault(name, []).append(use)
+        for name, used in uses.items():
+            if len(used) > 1:
+                votes[name] += 1 if len(set(used)) == len(used) else -1
+    return set(+votes)
 
 
 class _Successes:
@@ -77,15 +94,10 @@ class _Successes:
             return  # free text nearly always differs from the first word, which shows nothing
         step, choices = episode.steps[at], self._choices[states[at]]
         if gist(step) not in choices:
-            better = list(choices)[-1]
+            better, taken = next(iter(choices.items()))
             why = "This was the last state shared with a successful trial, which acted otherwise."
             evidence = f"expected {quote(better)}, found {quote(gist(step))}"
-            yield (
-                step,
-                finding(
-                    DOUBT, "left the successful path", why, evidence, edit=choices[better].action
-                ),
-            )
+            yield step, finding(DOUBT, "different choice", why, evidence, edit=taken.action)
 
 
 def _states(episode: Episode) -> Iterator[Hashable]:

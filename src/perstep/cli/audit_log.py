@@ -1,0 +1,68 @@
+"""Auditing judges and estimators against the step labels of a log."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.table import Column
+
+from perstep.api import judging
+from perstep.audit.labels import Agreement
+from perstep.cli.judge import read_log, say_assumed
+from perstep.cli.text import columns, excerpt, say, stdout
+
+
+def audit_log(
+    log: str,
+    judges: Sequence[str],
+    methods: Sequence[str],
+    settings: Mapping[str, Any],
+    as_json: bool,
+) -> None:
+    """Print how each judge and method agrees with the log's labels, beside the baselines."""
+    settings = dict(settings)
+    counts, results, assumed = judging.audit(read_log(log, settings), judges, methods, settings)
+    if as_json:
+        listed = [result.model_dump() for result in results]
+        print(json.dumps(counts | {"results": listed, "assumed_state_changing": assumed}, indent=2))
+        return
+    say(
+        "{episodes} labelled episodes of {tasks} tasks: {with_error} with an error, {clean} clean. "
+        "Steps: {good_steps} good, {bad_steps} bad, {neutral_steps} neutral.".format_map(counts)
+    )
+    table = columns(Column("", overflow="fold"), "first error", "F1", "step AUC")
+    for result in results:
+        table.add_row(
+            excerpt(result.name + " *" * (result.threshold == "tuned")),
+            _cell(result.first_error_accuracy, result.first_error_accuracy_interval),
+            _cell(result.f1, result.f1_interval),
+            _cell(result.auc, result.auc_interval),
+            style="dim" if result.kind == "baseline" else None,
+        )
+    stdout.print("", table, "")
+    say("The last five are baselines. The 95% intervals resample tasks.")
+    say("* The threshold for a first error was tuned on other tasks than those that it scored.")
+    for note in _notes(counts, results):
+        say(note)
+    say_assumed(assumed)
+
+
+def _cell(value: float | None, interval: tuple[float, float] | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+
+
+def _notes(counts: Mapping[str, int], results: Sequence[Agreement]) -> list[str]:
+    notes = {
+        f"{counts['unlabelled']} episodes have no labels, and are left out.": counts["unlabelled"],
+        f"{counts['partly_labelled']} episodes have unlabelled steps and no known error: "
+        "they count for AUC only.": counts["partly_labelled"],
+        "F1 needs both clean episodes and episodes with an error.": results[-1].f1 is None,
+        "AUC needs both good steps and bad.": results[-1].auc is None,
+    } | {
+        f"{excerpt(result.name)} has no score for {result.missing_steps} steps: they are left out "
+        "of its AUC, and a first error that rests on one is wrong.": result.missing_steps
+        for result in results
+    }
+    return [note for note, applies in notes.items() if applies]
