@@ -2,12 +2,13 @@
 
 import codecs
 import os
+import re
 import shutil
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic_core import from_json
 
@@ -15,34 +16,69 @@ from perstep.errors import InputError, log
 
 MAX_LINE_BYTES = 256 * 2**20
 
+_ESCAPES = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w")
+
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yield the number and value of each line that is not blank.
-
-    A last line that stops in mid-value, as a killed writer leaves it, is reported and skipped.
-    """
+    """Yield the number and value of each line that is not blank."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     with file:
-        for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            if len(raw) > MAX_LINE_BYTES:
-                raise InputError(f"{path}, line {number}: longer than {MAX_LINE_BYTES:,} bytes")
-            if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise InputError(f"{path}: the file is UTF-16; save it as UTF-8")
-            if not (line := raw.removeprefix(codecs.BOM_UTF8).strip()):
-                continue
+        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{path}: the file is UTF-16; save it as UTF-8")
+        for number, value in parsed_lines(file, path):
+            if isinstance(value, ValueError):
+                raise InputError(f"{path}, line {number}: {value}")
+            yield number, value
+
+
+def parsed_lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and value, or in the value's place a `ValueError` that says why not.
+
+    A last line that stops in mid-value, as a killed writer leaves it, is reported and skipped.
+    """
+    lines = iter(lambda: file.readline(MAX_LINE_BYTES + 1), b"")
+    for number, raw in enumerate(lines, 1):
+        if len(raw) > MAX_LINE_BYTES:
+            yield number, ValueError(f"longer than {MAX_LINE_BYTES:,} bytes")
+            while raw and not raw.endswith(b"\n"):
+                raw = next(lines, b"")
+        elif line := raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0\x1a\x1e"):
             try:
-                value = from_json(line)
+                value = parse_json(line)
             except ValueError as error:
-                if number > 1 and not raw.endswith(b"\n") and str(error).startswith("EOF"):
+                if number > 1 and str(error).startswith("EOF") and _ends(file):
                     log.warning(f"{path}, line {number}: the last line is cut short; skipped it")
                     return
-                cause = str(error).replace("line 1 ", "")
                 hint = "; each line must be complete, as in JSON Lines" * (line in (b"[", b"{"))
-                raise InputError(f"{path}, line {number}: not valid JSON: {cause}{hint}") from error
+                value = ValueError(f"not valid JSON: {str(error).replace('line 1 ', '')}{hint}")
             yield number, value
+
+
+def parse_json(text: bytes) -> Any:
+    """Parse up to 200 levels of JSON. Half a surrogate pair, as in a cut emoji, is spelled out."""
+    try:
+        return from_json(text)
+    except ValueError:
+        if (mended := _ESCAPES.sub(lambda found: found[1] or b"\\" + found[0], text)) != text:
+            return parse_json(mended)
+        try:
+            text.decode()
+        except UnicodeDecodeError as error:
+            if error.end < len(text):
+                raise ValueError(f"byte {error.start + 1} is not UTF-8; save it as UTF-8") from None
+        raise
+
+
+def _ends(file: IO[bytes]) -> bool:
+    """Say whether only blank space is left."""
+    if not file.seekable():
+        return not file.read(1)
+    start, rest = file.tell(), file.read(4096)
+    file.seek(start)
+    return len(rest) < 4096 and not rest.strip()
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -15,6 +15,23 @@ from perstep.sequences import shared_length
 FORMAT = 1
 
 
+def matches(record: dict[str, Any]) -> bool:
+    """Other formats have `steps` too: as text, as messages, or under ATIF's `schema_version`."""
+    if not isinstance(steps := record.get("steps"), list):
+        return False
+    if "format" in record and str(record["format"]).isdigit():
+        return True
+    is_atif = str(record.get("schema_version")).startswith("ATIF")
+    return not is_atif and not any(
+        isinstance(step, str) or (isinstance(step, dict) and _is_message(step)) for step in steps
+    )
+
+
+def _is_message(step: dict[str, Any]) -> bool:
+    keys = step.keys()
+    return "action" not in keys and (keys >= {"role", "content"} or keys >= {"source", "message"})
+
+
 def read(path: Path) -> Iterator[Episode]:
     """Yield the episodes of a log. A bad line is an error that names the file, line and cause."""
     for number, record in json_lines(path):
@@ -45,13 +62,14 @@ def encode(episode: Episode) -> str:
 def decode(record: Any, place: str) -> Episode:
     """Return the episode that a parsed line holds, using the line up. Errors begin with `place`."""
     try:
-        return _decode(record)
+        return from_record(record)
     except ValueError as error:
         cause = explain(error) if isinstance(error, ValidationError) else error
         raise InputError(f"{place}: {cause}") from error
 
 
-def _decode(record: Any) -> Episode:
+def from_record(record: Any) -> Episode:
+    """As `decode`, but raise a `ValueError` that names no place."""
     if not isinstance(record, dict) or not isinstance(record.get("steps"), list):
         raise ValueError("expected an episode: an object with a list of 'steps'")
     if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):

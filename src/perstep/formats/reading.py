@@ -1,19 +1,44 @@
 """From wherever logs are kept to a stream of episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from pydantic import field_validator
+
 from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.formats import native, ratings
+from perstep.errors import InputError, log, unknown
+from perstep.formats import containers, mapped, native, ratings
+from perstep.formats.credentials import scrubbed
+from perstep.formats.detect import FORMATS, OWN, Format, by_map, detect
+from perstep.formats.fields import FieldMap
+from perstep.formats.paths import outline
+from perstep.formats.records import Faults, Object, Record
+from perstep.formats.sources import STDIN, Listing, listing
+from perstep.formats.tables import NotALog
 from perstep.settings import Settings
 
 Source: TypeAlias = str | Path | Sequence[str | Path]
 
+_TRIED = 20  # a file is no log if none of its first records is known
+
 
 class ReadSettings(Settings):
     """How logs are read. A command on logs extends these."""
+
+    format: str = "auto"
+    fields: FieldMap = FieldMap()
+    skip_bad: bool = False
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name != "auto" and name not in FORMATS:
+            raise unknown("format", name, FORMATS)
+        return name
 
 
 def take_reading(given: dict[str, Any]) -> dict[str, Any]:
@@ -24,13 +49,128 @@ def take_reading(given: dict[str, Any]) -> dict[str, Any]:
 
 def stream(source: Source, settings: ReadSettings) -> Iterator[Episode]:
     """Yield each episode, with any feedback that people gave it in the viewer."""
-    for path in [source] if isinstance(source, str | Path) else source:
-        yield from ratings.merged(_episodes(Path(path)), Path(path))
+    reader = _Reader(settings)
+    for one in [source] if isinstance(source, str | Path) else source:
+        yield from reader.episodes(one)
+    reader.finish()
 
 
-def _episodes(path: Path) -> Iterator[Episode]:
-    folder = path / "episodes" if (path / "config.toml").is_file() else path
-    if not (files := sorted(folder.glob("*.jsonl")) if path.is_dir() else [path]):
-        raise InputError(f"{folder}: the folder holds no .jsonl file")
-    for file in files:
-        yield from native.read(file)
+class _Reader:
+    """One reading: the ids that it gave out, and what it passed over."""
+
+    def __init__(self, settings: ReadSettings) -> None:
+        self.fields, self.faults = settings.fields, Faults(settings.skip_bad)
+        self.forced = FORMATS.get(settings.format)
+        self.formats = [self.forced] if self.forced else list(FORMATS.values())
+        if not self.fields.only_names:
+            if self.forced:
+                raise InputError("give either format or a field map that finds the steps, not both")
+            self.formats = [by_map(self.fields, mapped.matches)]
+        self.unused = self.fields.paths.keys() - {"records"}
+        self.example: Record | None = None
+        self.ids: Counter[str] = Counter()
+        self.counts: Counter[Path] = Counter()
+
+    def episodes(self, source: str | Path) -> Iterator[Episode]:
+        found = listing(source, ratings.SUFFIX)
+        strangers: list[Record] = []
+        tagged = chain.from_iterable(self._tagged(file, found, strangers) for file in found.files)
+        read = (
+            pair
+            for form, run in groupby(tagged, itemgetter(0))
+            for pair in self._validated(form, map(itemgetter(1), run))
+        )
+        any_read = False
+        for file, pairs in groupby(read, itemgetter(0)):
+            any_read, episodes = True, map(itemgetter(1), pairs)
+            yield from episodes if file is STDIN else ratings.merged(episodes, file)
+        if strangers and not any_read:
+            first = min(strangers, key=lambda record: isinstance(record.value, NotALog))
+            first._replace(faults=Faults(skip=False)).reject(self._why_unknown(first.value))
+        _report_ignored(source, found.ignored, [record.file for record in strangers])
+
+    def finish(self) -> None:
+        if self.unused and self.example:
+            name = min(self.unused)
+            hint = f"No record has it, so fields.{name} finds nothing."
+            raise unknown("path", self.fields.paths[name], set(outline(self.example.value)), hint)
+        if count := self.faults.count:
+            if not self.counts:
+                raise InputError(f"every record is bad. The first: {self.faults.first}")
+            log.warning(f"skipped {count:,} bad record{'s' * (count > 1)}. {self.faults.first}")
+
+    def _tagged(
+        self, file: Path, found: Listing, strangers: list[Record]
+    ) -> Iterator[tuple[Format, Record]]:
+        """Yield each record with its format. One that fits none is taken for its neighbours'."""
+        records = containers.records(file, self.faults)
+        if self.fields.records:
+            records = mapped.inside(records, self.fields.records)
+        tried, form = [], None if found.searched else self.forced
+        for record in islice(records, 0 if form else _TRIED):
+            tried.append(record)
+            if form := detect(record.value, self.formats):
+                break
+        if not form and tried and type(tried[0].value) is not ValueError:
+            strangers.append(tried[0])
+            return
+        for record in chain(tried, records):
+            if isinstance(record.value, ValueError) or not form:
+                record.reject(self._why_unknown(record.value))
+                continue
+            if self.unused and isinstance(record.value, dict):
+                self.unused -= mapped.values(self.fields, record).keys()
+                self.example = self.example or record
+            form = detect(record.value, self.formats) or form
+            yield form, record
+
+    def _validated(self, form: Format, records: Iterable[Record]) -> Iterator[tuple[Path, Episode]]:
+        for record, draft in form.episodes(records):
+            episode = None
+            with record.checked():
+                if self.fields.paths and self.fields.only_names:
+                    draft = mapped.renamed(self.fields, record, draft)
+                episode = native.from_record(draft) if form is OWN else _foreign(draft)
+            if episode is not None:
+                self.counts[record.file] += 1
+                if form is not OWN:
+                    stem = "stdin" if record.file is STDIN else record.file.name.partition(".")[0]
+                    episode.id = self._unique(episode.id or f"{stem}/{self.counts[record.file]}")
+                yield record.file, episode
+
+    def _unique(self, name: str) -> str:
+        self.ids[name] += 1
+        return name if self.ids[name] == 1 else self._unique(f"{name}~{self.ids[name]}")
+
+    def _why_unknown(self, value: Any) -> str:
+        if isinstance(value, ValueError):
+            return str(value)
+        paths = sorted(islice(outline(value), 500), key=lambda path: path.count("."))
+        shown = ", ".join(repr(path[:60]) for path in paths[:24]) + ", ..." * (len(paths) > 24)
+        has = f"It has {shown}" if paths else f"It is {value!r:.60}"
+        if not self.fields.only_names:
+            return f"nothing is at {mapped.body(self.fields)!r}, where the turns should be. {has}"
+        return (
+            f"unknown layout: expected an episode with a list of 'steps', or of 'messages'. {has}. "
+            "Say where things are with a field map, such as --set fields.messages=PATH "
+            "--set fields.task=PATH --set fields.outcome=PATH (see docs/logs.md)"
+        )
+
+
+def _foreign(draft: Object) -> Episode:
+    if draft.get("status") == "failed":
+        draft |= {"outcome": None, "success": None}
+    elif draft.get("outcome") is None and draft.get("success") is not None:
+        draft["outcome"] = float(draft["success"])
+    for holder in (draft, *draft["steps"]):
+        if holder.get("meta"):
+            holder["meta"] = scrubbed(holder["meta"])
+    return Episode.model_validate(draft)
+
+
+def _report_ignored(source: str | Path, notes: Sequence[Path], others: Sequence[Path]) -> None:
+    if files := [*others, *notes]:
+        names = ", ".join(file.name for file in files[:5]) + ", ..." * (len(files) > 5)
+        log.warning(
+            f"{source}: ignored {len(files):,} file{'s' * (len(files) > 1)} in no known format: {names}"
+        )

@@ -1,0 +1,74 @@
+"""A record of a log with its place, and what happens when one is bad."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic import ValidationError
+
+from perstep.errors import InputError, explain
+
+Object: TypeAlias = dict[str, Any]
+
+
+@dataclass
+class Faults:
+    """Stops at a bad record, or else counts it."""
+
+    skip: bool
+    count: int = 0
+    first: str = ""
+
+    def add(self, message: str) -> None:
+        if not self.skip:
+            raise InputError(message)
+        self.count += 1
+        self.first = self.first or message
+
+
+class Record(NamedTuple):
+    """A JSON value, a table's row or an archive's member."""
+
+    value: Any
+    file: Path
+    where: str
+    """Such as `line 3`."""
+    array: int
+    """Which of the file's top-level arrays holds it, from 1; or 0."""
+    faults: Faults
+
+    def reject(self, cause: object) -> None:
+        self.faults.add(f"{self.file}{', ' * bool(self.where)}{self.where}: {cause}")
+
+    def part(self, value: Any, name: str) -> "Record":
+        """Return a record that lies inside this one."""
+        return self._replace(value=value, where=f"{self.where}, {name}")
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """Reject this record if the block cannot make sense of it."""
+        try:
+            yield
+        except InputError:
+            raise
+        except ValidationError as error:
+            self.reject(explain(error))
+        except (ValueError, OverflowError) as error:
+            self.reject(error)
+        except KeyError as error:
+            self.reject(f"the key {error} is missing")
+        except (AttributeError, IndexError, TypeError, RecursionError) as error:
+            self.reject(f"a value has the wrong shape for this format ({error})")
+
+
+Drafts: TypeAlias = Iterator[tuple[Record, Object]]
+"""Episodes that are not yet validated, each with the record at which it begins."""
+
+
+def each(draft: Callable[[Any], Object], records: Iterable[Record]) -> Drafts:
+    """Read a format that has one episode in each record."""
+    for record in records:
+        with record.checked():
+            yield record, draft(record.value)

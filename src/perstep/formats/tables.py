@@ -1,0 +1,112 @@
+"""Tables as records, one a row: Parquet, CSV and TSV."""
+
+import base64
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import IO, Any
+
+from perstep import files
+from perstep.formats.records import Object
+from perstep.formats.sources import head
+from perstep.formats.values import nested
+
+_NESTED = "completions conversations feedback info labels messages meta parent steps tools traj"
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+
+
+class NotALog(ValueError):
+    """A file of some other kind. In a folder, it is passed over."""
+
+
+def parquet_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(256, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", _unpacked({name: _plain(cell) for name, cell in row.items()})
+    except pyarrow.ArrowException as error:
+        yield "", ValueError(f"not valid Parquet: {error}")
+
+
+def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    """Yield each row under the header, with an empty cell as null."""
+    csv.field_size_limit(files.MAX_LINE_BYTES)
+    if not (layout := _layout(head(file, 2**20).decode("utf-8-sig", "replace"))):
+        yield "", NotALog("not JSON, JSON Lines, Parquet, an Inspect log or a table with a header")
+        return
+    delimiter, titles = layout
+    header: list[str] = []
+    line = 1
+    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as text:
+        reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            for index, cells in enumerate(reader):
+                where, line = f"line {line}", reader.line_num + 1
+                if index == titles:
+                    header = [cell.strip() for cell in cells]
+                    if twice := [n for n, count in Counter(header).items() if n and count > 1]:
+                        yield where, ValueError(f"two columns are named {twice[0]!r}")
+                        return
+                elif (
+                    header and any(map(str.strip, cells)) and list(map(str.strip, cells)) != header
+                ):
+                    yield where, _row(header, cells)
+        except csv.Error as error:
+            yield (
+                f"line {line}",
+                ValueError(f"not valid CSV: {error}; nothing after it can be read"),
+            )
+
+
+def _layout(sample: str) -> tuple[str, int] | None:
+    """Return the delimiter, and how many title rows stand above the header."""
+    choices = []
+    for delimiter in ",\t;|" * ("\0" not in sample):
+        reader = csv.reader(io.StringIO(sample, ""), delimiter=delimiter, skipinitialspace=True)
+        rows = list(islice(reader, 20))
+        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        width = Counter(len(row) for row, n in zip(rows, filled, strict=True) if n > 1).most_common(
+            1
+        )
+        for index, row in enumerate(rows[:6]):
+            names = all(len(cell) < 100 and "\n" not in cell for cell in row)
+            if names and filled[index] > 1 and len(row) >= width[0][0]:
+                choices.append((-index, len(row), delimiter))
+                break
+    return (max(choices)[2], -max(choices)[0]) if choices else None
+
+
+def _row(header: list[str], cells: list[str]) -> Object | ValueError:
+    if any(header[len(cells) :]) or any(map(str.strip, cells[len(header) :])):
+        return ValueError(f"{len(cells)} cells under {len(header)} columns")
+    if any(map(_NOT_UTF8.search, [*header, *cells])):
+        return ValueError("the text is not UTF-8; save the file as 'CSV UTF-8'")
+    texts = [cell.replace("\r\n", "\n") or None for cell in cells]
+    return _unpacked({name: text for name, text in zip(header, texts, strict=False) if name})
+
+
+def _unpacked(row: Object) -> Object:
+    """Parse the cells by which a format is told. Any other is parsed when a list is asked of it."""
+    return row | {name: nested(row[name]) for name in row.keys() & _NESTED.split()}
+
+
+def _plain(cell: Any) -> Any:
+    """Return a cell as JSON. Parquet gives every struct every key, so a null one is absent."""
+    if isinstance(cell, dict):
+        return {str(name): _plain(item) for name, item in cell.items() if item is not None}
+    if isinstance(cell, list):
+        is_map = bool(cell) and isinstance(cell[0], tuple)
+        return _plain(dict(cell)) if is_map else [_plain(item) for item in cell]
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(cell).decode()
+    return cell if cell is None or isinstance(cell, str | int | float) else str(cell)

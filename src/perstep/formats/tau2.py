@@ -1,0 +1,101 @@
+"""tau2-bench's results: one object with `tasks` and `simulations`."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from perstep.formats.chat import system
+from perstep.formats.messages import Said, chat, tool_schemas
+from perstep.formats.records import Drafts, Object, Record, each
+from perstep.formats.transcripts import transcript
+from perstep.formats.values import key, listed, mapping, number, rest, truth
+
+_GREETING = "Hi! How can I help you today?"  # the harness writes it, not the agent
+_LIMITS = ("max_steps", "too_many_errors", "timeout", "context_window_exceeded")
+_BROKEN = ("infrastructure_error", "unexpected_error", "user_error")
+
+
+def matches(record: Object) -> bool:
+    return "simulations" in record or {"termination_reason", "reward_info"} <= record.keys()
+
+
+def episodes(records: Iterable[Record]) -> Drafts:
+    for record in records:
+        with record.checked():
+            if "simulations" not in record.value:
+                yield record, _episode({}, {}, record.value)
+                continue
+            tasks = {key(task["id"]): task for task in listed(record.value.get("tasks"), "tasks")}
+            runs = enumerate(listed(record.value["simulations"], "simulations"))
+            parts = (record.part(run, f"simulations[{index}]") for index, run in runs)
+            yield from each(partial(_episode, record.value.get("info") or {}, tasks), parts)
+
+
+def _episode(info: Object, tasks: Object, run: Object) -> Object:
+    task, world = tasks.get(key(run["task_id"]), {}), info.get("environment_info") or {}
+    meta = rest(run, "id", "task_id", "messages", "seed", "policy")
+    meta |= rest({name: task.get(name) for name in ("user_scenario", "ticket")})
+    meta |= rest({"model": (info.get("agent_info") or {}).get("llm")})
+    said = system(run.get("policy") or world.get("policy")) + _agents_view(run["messages"], meta)
+    episode = transcript(said, meta) | {
+        "id": run.get("id"),
+        "task": key(run["task_id"]),
+        "env": world.get("domain_name"),
+        "seed": run.get("seed"),
+        "tools": tool_schemas(_tools(world)),
+        "reference": _reference(task.get("evaluation_criteria")),
+    }
+    if (ending := run.get("termination_reason")) in _BROKEN:
+        return episode | {"status": "failed", "reason": ending}
+    if ending in _LIMITS:
+        episode |= {"status": "truncated", "reason": ending}
+    reward = mapping(run.get("reward_info"), "reward_info").get("reward")
+    return episode | {"outcome": number(reward, "reward_info.reward")}
+
+
+def _agents_view(messages: object, meta: Object) -> list[Said]:
+    """The agent sees neither the user's own tool calls nor their results: they go to `meta`."""
+    flat = [m for one in listed(messages, "messages") for m in one.get("tool_messages") or [one]]
+    shown = []
+    for said in chat([_renamed(message) for message in flat]):
+        if said.acts:
+            meta = said.meta
+            meta.pop("raw_data", None)  # the same message again
+            if not shown and said.message["content"] == _GREETING:
+                said.step["train"] = False
+        is_users = not said.acts and "tool_calls" in said.message
+        if is_users or said.meta.pop("requestor", None) == "user":
+            meta.setdefault("user_tools", []).append(said.message)
+        else:
+            shown.append(said)
+    return shown
+
+
+def _renamed(message: Object) -> Object:
+    if message.get("role") != "tool":
+        return message
+    failed = truth(message.get("error"), "error")
+    names = {"tool_call_id": message.get("id"), "is_error": failed}
+    return rest(message, "id", "error") | names
+
+
+def _tools(world: Object) -> list[Object]:
+    signatures = mapping(world.get("tool_defs"), "tool_defs").values()
+    return [
+        {"name": one["name"], "description": one.get("doc"), "parameters": one.get("params")}
+        for one in signatures
+    ]
+
+
+def _reference(criteria: Object | None) -> Object | None:
+    if not criteria:
+        return None
+    actions = [
+        {"name": action["name"], "arguments": action.get("arguments") or {}}
+        | {
+            name: action[name]
+            for name in ("requestor", "compare_args")
+            if action.get(name) is not None
+        }
+        for action in listed(criteria.get("actions"), "evaluation_criteria.actions")
+    ]
+    return {"actions": actions, "outputs": criteria.get("communicate_info") or []}

@@ -1,0 +1,109 @@
+"""Values as logs spell them: numbers and booleans in strings, and lists in a table's cell."""
+
+import ast
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from perstep.files import parse_json
+from perstep.formats.records import Object
+
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "none", "null"}
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def number(value: Any, name: str) -> float | None:
+    """Return a finite number, or None for one that is missing. True is 1 and false is 0."""
+    if isinstance(value, str):
+        word = value.strip().lower()
+        value = None if word in _MISSING else _WORDS.get(word, value)
+    try:
+        result = math.nan if value is None else float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name}: expected a number, got {value!r:.60}") from None
+    if math.isinf(result):
+        raise ValueError(f"{name}: expected a finite number, got {value!r}")
+    return None if math.isnan(result) else result
+
+
+def whole(value: Any, name: str) -> int | None:
+    if (result := number(value, name)) is not None and not result.is_integer():
+        raise ValueError(f"{name}: expected a whole number, got {value!r:.60}")
+    return None if result is None else int(result)
+
+
+def truth(value: Any, name: str) -> bool | None:
+    """Read true, yes and 1 as true; and false, no, 0 and -1 as false."""
+    if (result := number(value, name)) not in (None, -1, 0, 1):
+        raise ValueError(f"{name}: expected true or false, got {value!r:.60}")
+    return None if result is None else result == 1
+
+
+def key(value: Any) -> Any:
+    """Return a name such that 7, 7.0 and " 7" are the same."""
+    if isinstance(value, float) and not math.isinf(value):
+        return None if math.isnan(value) else f"{value}".removesuffix(".0")
+    if isinstance(value, str | int):
+        return str(value).strip() or None
+    return value
+
+
+def nested(value: Any) -> Any:
+    """Return the list or object that text spells in JSON or as Python prints it; else the value."""
+    if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
+        return value
+    try:
+        return parse_json(text.encode())
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _as_json(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return value
+
+
+def listed(value: Any, name: str) -> list[Any]:
+    """Return a list, which may be written as text. Null is an empty one."""
+    if not isinstance(found := [] if value in (None, "") else nested(value), list):
+        raise ValueError(f"{name}: expected a list, got {value!r:.60}")
+    return found
+
+
+def mapping(value: Any, name: str) -> Object:
+    """Return an object, which may be written as text. Null is an empty one."""
+    if not isinstance(found := {} if value in (None, "") else nested(value), dict):
+        raise ValueError(f"{name}: expected an object, got {value!r:.60}")
+    return found
+
+
+def rest(of: Mapping[str, Any], *used: str) -> Object:
+    """Return the other keys that have a value."""
+    return {k: v for k, v in of.items() if k not in used and v not in (None, "", [], {})}
+
+
+def usage(counts: Any) -> Object:
+    """Return `{"usage": ...}` from any provider's counts, or nothing. Cached input is input."""
+    if not isinstance(counts, dict):
+        return {}
+
+    def total(*names: str) -> int:
+        return sum(whole(counts.get(name), name) or 0 for name in names)
+
+    read = total("input_tokens") or total("prompt_tokens")
+    read += total("cache_read_input_tokens", "cache_creation_input_tokens") * (
+        "prompt_tokens" not in counts
+    )
+    written = total("output_tokens") or total("completion_tokens")
+    return {"usage": {"input_tokens": read, "output_tokens": written}} if read or written else {}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): _as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError("not a JSON value")
