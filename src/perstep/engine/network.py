@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import layer_norm, linear
 
 from perstep.engine import attention, support
 from perstep.engine.logits import Logits, select
@@ -26,6 +26,9 @@ class Network:
         self.dtype: torch.dtype = dtype or self._stock.dtype
         self._autocast = partial(
             torch.autocast, self.device.type, torch.bfloat16, self.dtype != self._stock.dtype
+        )
+        self.value_head = nn.Parameter(
+            torch.zeros(self._stock.get_output_embeddings().weight.shape[1] + 1, device=self.device)
         )
         self.stable_length = support.stable_length(self.config)
         self.obstacle = support.obstacle(self._stock.config) or self._switch_to_tree()
@@ -64,6 +67,14 @@ class Network:
             return scores if cap is None else cap * torch.tanh(scores / cap)
 
         return logits
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """Return the value head's output: a bias, plus a weighted mean of the standardised state.
+
+        As a mean, it moves by about the learning rate at each step of Adam, in a model of any size.
+        """
+        features = layer_norm(hidden.float(), hidden.shape[-1:])
+        return features @ self.value_head[1:] / hidden.shape[-1] + self.value_head[0]
 
     def flat(self, rows: Sequence[Sequence[int]], keep: Sequence[int], **kwargs: Any) -> Any:
         """Return the stock model's output on rows of one length, with logits at `keep` only."""

@@ -1,13 +1,14 @@
 """Log-probs of given actions, with gradients: the engine's learning half."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from perstep.engine.logits import Logits, Read, score
+from perstep.engine.logits import Logits, Read, score, select
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Tree, packs
 
@@ -27,6 +28,10 @@ class Request(NamedTuple):
         return [i for i in range(len(self.action)) if not self.allowed or len(self.allowed[i]) > 1]
 
 
+class ValueRequest(Request):
+    """Asks for the value head's output before each token of the action, and for no log-probs."""
+
+
 class Scores(NamedTuple):
     """One pack's results. `places` counts along the decisions of all requests, in their order."""
 
@@ -34,6 +39,7 @@ class Scores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     mean_logprob: Tensor  # over the allowed ids; 0 for free text
+    values: Tensor  # of a `ValueRequest`, whose other scores are 0
 
 
 class Scorer:
@@ -53,25 +59,40 @@ class Scorer:
         starts = [0, *accumulate(map(len, decisions))]
         for tree, paths in self._trees(requests, decisions):
             reads, tokens, places = [], [], list[int]()
+            value_slots, value_places = list[int](), list[int]()
             for member, path in paths.items():
                 context, action, allowed, temperature = requests[member]
-                for i in decisions[member]:
-                    slot = path[len(context) + i - 1]
+                slots = [path[len(context) + i - 1] for i in decisions[member]]
+                if isinstance(requests[member], ValueRequest):
+                    value_slots += slots
+                    value_places += range(starts[member], starts[member + 1])
+                    continue
+                for i, slot in zip(decisions[member], slots, strict=True):
                     reads.append(Read(slot, allowed[i] if allowed else None, temperature))
                     tokens.append(action[i])
                 places += range(starts[member], starts[member + 1])
             self.computed += len(tree)
+            logits, values = self._forward(tree, reads, value_slots)
+            columns = score(logits, reads, tokens) if reads else values.new_zeros(3, 0)
             yield Scores(
-                torch.tensor(places, device=self.network.device),
-                *score(self._logits(tree, reads), reads, tokens),
+                torch.tensor(places + value_places, device=self.network.device),
+                *pad(columns, (0, len(values))),
+                pad(values, (len(reads), 0)),
             )
 
-    @torch.no_grad()
     def logprobs(self, requests: Sequence[Request]) -> Tensor:
         """Return the log-prob of every decision, in order and without a gradient."""
+        return self._gathered(requests, lambda scores: scores.logprobs)
+
+    def values(self, requests: Sequence[Request]) -> Tensor:
+        """Return the value before every decision, in order and without a gradient."""
+        return self._gathered(requests, lambda scores: scores.values)
+
+    @torch.no_grad()
+    def _gathered(self, requests: Sequence[Request], column: Callable[[Scores], Tensor]) -> Tensor:
         result = torch.empty(sum(len(r.decisions()) for r in requests), device=self.network.device)
         for scores in self.packs(requests):
-            result[scores.places] = scores.logprobs
+            result[scores.places] = column(scores)
         return result
 
     def _trees(
@@ -95,9 +116,21 @@ class Scorer:
         for tree, paths in packs(list(shared.values()), budget, enough):
             yield tree, {members[i]: path for i, path in paths.items()}
 
-    def _logits(self, tree: Tree, reads: Sequence[Read]) -> Logits:
-        if not self.network.obstacle:
-            return self.network.head(self.network.hidden(tree, tree.take_runs()))
-        keep = sorted({read.slot for read in reads})
-        table = self.network.flat([tree.tokens], keep, use_cache=False).logits.squeeze(0)
-        return lookup(table, {slot: row for row, slot in enumerate(keep)})
+    def _forward(
+        self, tree: Tree, reads: Sequence[Read], valued: Sequence[int]
+    ) -> tuple[Logits, Tensor]:
+        """Return the logits for `reads`, and the value at each of the slots `valued`."""
+        network = self.network
+        if network.obstacle:
+            keep = sorted({read.slot for read in reads})
+            output = network.flat(
+                [tree.tokens], keep or [0], use_cache=False, output_hidden_states=bool(valued)
+            )
+            logits = lookup(output.logits.squeeze(0), {slot: row for row, slot in enumerate(keep)})
+            hidden = output.hidden_states[-1].squeeze(0) if valued else torch.empty(0)
+        else:
+            hidden = network.hidden(tree, tree.take_runs())
+            logits = network.head(hidden)
+        if not valued:
+            return logits, torch.empty(0, device=network.device)
+        return logits, network.values(select(hidden, valued))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Scores
+from perstep.engine.scoring import Scores, ValueRequest
 from perstep.episode import Episode
 from perstep.learn.objectives import Loss, Objective
 from perstep.parts import Metrics
@@ -26,19 +26,25 @@ class Learner:
         assert settings.learning_rate is not None
         self.engine = engine
         self._settings = settings
+        self._head = engine.network.value_head
+        self._weights = engine.weights | {"value_head": self._head}
+        groups = [{"params": list(engine.weights.values())}, {"params": [self._head]}]
         self._optimiser = torch.optim.Adam(
-            engine.weights.values(), settings.learning_rate, betas=(0.9, 0.99), fused=True
+            groups, settings.learning_rate, betas=(0.9, 0.99), fused=True
         )
 
     def learn(
         self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
     ) -> tuple[list[Episode], Metrics]:
-        """Take one step for each epoch. Metrics are from before the first, but `clip_fraction`."""
+        """Take one step for each epoch. Metrics are from before the first, but clip fractions."""
         self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
         losses = [(weight, objective(episodes, self.engine)) for weight, objective in objectives]
+        head_rate = max((loss.head_rate for _, loss in losses), default=0.0)
+        self._optimiser.param_groups[1]["lr"] = head_rate
         epochs = [self._step(losses) for _ in range(self._settings.epochs)]
         self.engine.set_version(self.engine.version + 1)
-        return episodes, epochs[0] | {k: v for k, v in epochs[-1].items() if k == "clip_fraction"}
+        clipped = {k: v for k, v in epochs[-1].items() if k.endswith("clip_fraction")}
+        return episodes, epochs[0] | clipped
 
     def _step(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
         """Score every objective's requests on one tree, so what they share is computed once."""
@@ -46,6 +52,7 @@ class Learner:
         sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
         if not sum(sizes):
             return {}
+        scored = sum(len(r.decisions()) for r in requests if not isinstance(r, ValueRequest))
         totals: Metrics = defaultdict(float)
         for scores in self.engine.scorer.packs(requests):
             shares = []
@@ -57,7 +64,7 @@ class Learner:
             total = torch.stack(shares).sum()
             total.backward()
             totals["loss"] += total.item()
-            totals["entropy"] += scores.entropy.sum().item() / sum(sizes)
+            totals["entropy"] += scores.entropy.sum().item() / max(scored, 1)
         weights = self.engine.weights.values()
         norm = torch.nn.utils.clip_grad_norm_(weights, self._settings.max_grad_norm)
         if not norm.isfinite():
@@ -72,7 +79,7 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """Return the trainable weights and the optimiser's state, by name."""
         tensors = {}
-        for name, weight in self.engine.weights.items():
+        for name, weight in self._weights.items():
             tensors[f"weight/{name}"] = weight.detach()
             tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
         return tensors
@@ -84,9 +91,10 @@ class Learner:
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
             saved[name][kind] = tensor
-        for name, weight in self.engine.weights.items():
+        saved["value_head"].setdefault("weight", torch.zeros_like(self._head))
+        for name, weight in self._weights.items():
             weight.copy_(saved[name].pop("weight"))
-        state = {i: saved[name] for i, name in enumerate(self.engine.weights) if saved[name]}
+        state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
         self.engine.set_version(version)
 

@@ -101,6 +101,11 @@ def aggregation(episodes: Tensor, agg: Aggregation, scale: float | None) -> tupl
             return ones, scale or max(lengths.tolist(), default=1)
 
 
+def known(values: Tensor, otherwise: Tensor) -> Tensor:
+    """Return the values, with `otherwise` wherever they are NaN."""
+    return torch.where(values.isnan(), otherwise, values)
+
+
 def totals(values: Tensor, units: Tensor) -> Tensor:
     """Return each unit's sum, added up on the CPU, where the order is the same in every run."""
     return units.cpu().bincount(values.detach().cpu().double()).to(values)

@@ -27,6 +27,7 @@ class Loss(NamedTuple):
     requests: list[Request]
     share: Callable[[Scores], tuple[Tensor, dict[str, Tensor]]]
     moved: Callable[[], None] = lambda: None  # called after each change to the weights
+    head_rate: float = 0.0  # the learning rate of the value head, for a loss that reads it
 
 
 Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]

@@ -34,14 +34,14 @@ class Ratios:
     def __call__(self, scores: Scores) -> Tensor:
         """Return the ratio at each decision of a pack."""
         places, now = scores.places, scores.logprobs.detach()
-        self._old[places] = old = _known(self._old[places], now)
+        self._old[places] = old = losses.known(self._old[places], now)
         if self._units is None:
             return losses.token_ratio(scores.logprobs, old)
         if not self._spans_packs:
             return losses.unit_ratio(scores.logprobs, losses.means(now - old, self._units[places]))
         if self._drift is None:
             now = self._scorer.logprobs(self._batch.requests)
-            self._drift = losses.means(now - _known(self._old, now), self._units)
+            self._drift = losses.means(now - losses.known(self._old, now), self._units)
         return losses.unit_ratio(scores.logprobs, self._drift[places])
 
     def moved(self) -> None:
@@ -52,8 +52,4 @@ class Ratios:
         """Take the present weights for the old policy, and return log(p_old / p_sampler)."""
         self._old = self._scorer.logprobs(self._batch.requests)
         self._drift = torch.zeros_like(self._old)
-        return self._old - _known(self.sampled, self._old)
-
-
-def _known(values: Tensor, otherwise: Tensor) -> Tensor:
-    return torch.where(values.isnan(), otherwise, values)
+        return self._old - losses.known(self.sampled, self._old)
