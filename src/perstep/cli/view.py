@@ -1,1 +1,68 @@
 """The command that shows a log in a browser."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perstep.cli.options import Set, app, given
+from perstep.cli.text import say
+from perstep.console import stderr
+from perstep.errors import InputError, log
+
+if TYPE_CHECKING:
+    from perstep.viewer.library import Library
+
+
+@app.command()
+def view(
+    logs: Annotated[
+        list[str],
+        typer.Argument(help="Logs or run folders, or - for standard input."),
+    ],
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="0 takes any free port.", show_default="7878"),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    browser: Annotated[bool, typer.Option("--open/--no-open", help="Open a browser.")] = True,
+    out: Annotated[Path | None, typer.Option(help="Write one HTML file, and stop.")] = None,
+    pairs: Set = None,
+) -> None:
+    """Show logs and runs in a browser: curves, transcripts, credit and blame. Rate their steps."""
+    from perstep.viewer.library import Library
+    from perstep.viewer.settings import ViewSettings
+
+    library = Library(list(dict.fromkeys(logs)), ViewSettings.checked(given(pairs)))
+    if out:
+        _write(library, out)
+    else:
+        _serve(library, host, port, browser)
+
+
+def _write(library: "Library", out: Path) -> None:
+    from perstep.viewer import page
+
+    with stderr.status("Reading"):
+        library.read()
+    if any(shown.holds(out) for shown in library.logs):
+        raise InputError(f"{out} is part of a log that is being shown; choose another --out")
+    count = page.write(library, out)
+    say(f"Wrote {out}: {count:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
+
+
+def _serve(library: "Library", host: str, port: int | None, browser: bool) -> None:
+    import webbrowser
+
+    from perstep.viewer import server
+
+    with server.listen(host, port) as listener, library.following(), suppress(KeyboardInterrupt):
+        if not server.is_loopback(listener.getsockname()[0]):
+            log.warning("there is no password: all who can reach this port can read and rate")
+        running, url = server.server(library, host), server.url(listener)
+        say(f"Showing at {url} (Ctrl-C stops)")
+        if browser:  # in a thread, since starting some browsers does not return
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        running.run([listener])

@@ -1,13 +1,144 @@
-"""People's feedback on a log, kept in a file beside it."""
+"""People's feedback on a log, kept in a file beside it. docs/viewer.md gives the stored format."""
 
+import hashlib
+import json
+import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Self
 
-from perstep.episode import Episode
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import to_json
+
+from perstep.episode import Episode, Feedback, Message, text_of
+from perstep.errors import InputError, explain, log
 
 SUFFIX = ".feedback.jsonl"
+FORMAT = 1
+SOURCE = "human"
+
+_MADE_UP = re.compile(r"^[^/]*/[0-9]+(~[0-9]+)*$|(~[0-9]+)+$")
+"""What a reader adds to an id, which depends on the file's name and on the files read with it."""
 
 
-def merged(episodes: Iterable[Episode], log: Path) -> Iterator[Episode]:
-    """Yield the episodes of the file or folder `log`, with the feedback that is kept beside it."""
-    yield from episodes
+class Rating(BaseModel):
+    """What a person says of a step. With nothing said, it withdraws what was said before."""
+
+    step: int = Field(ge=0)
+    score: float | None = Field(None, ge=-1, le=1)
+    text: str | None = None
+    edit: str | Message | None = None
+
+    @model_validator(mode="after")
+    def _is_valid_feedback(self) -> Self:
+        to_json(self.feedback())  # which also refuses lone surrogates
+        return self
+
+    def feedback(self) -> list[Feedback]:
+        said = self.model_dump(include={"score", "text", "edit"}, exclude_none=True)
+        return [Feedback(source=SOURCE, kind="label", **said)] if said else []
+
+    def apply(self, episode: Episode) -> None:
+        """Put this in the place of the step's earlier rating."""
+        step = episode.steps[self.step]
+        step.feedback = [f for f in step.feedback if not is_rating(f)] + self.feedback()
+
+
+class Entry(Rating):
+    """A line of the file: a rating, and the episode that it was given to.
+
+    That is the episode with this `fingerprint` which comes after `skip` others that have it.
+    """
+
+    fingerprint: str
+    skip: int = Field(0, ge=0)
+
+
+def is_rating(feedback: Feedback) -> bool:
+    return (feedback.source, feedback.kind, feedback.target) == (SOURCE, "label", "action")
+
+
+def sidecar(file: Path) -> Path:
+    """Return where the ratings of a log's file are kept."""
+    return file.with_name(file.name + SUFFIX)
+
+
+def fingerprints(episode: Episode) -> list[str]:
+    """Return, for each step, a digest of the episode's id and its text up to that step's action.
+
+    An episode that grows keeps the fingerprints that it had. Stored files depend on these bytes.
+    """
+    digest, found = hashlib.sha256(), []
+    before = [_MADE_UP.sub("", episode.id or ""), text_of(episode.messages)]
+    for step in episode.steps:
+        for text in (*before, step.text):
+            digest.update(text.encode(errors="backslashreplace") + b"\0")
+        found.append(digest.hexdigest()[:16])
+        before = [text_of(step.observation)]
+    return found
+
+
+def append(entry: Entry, file: Path) -> None:
+    """Add an entry beside the log's `file`, and return once it is on the disk."""
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    line = json.dumps({"format": FORMAT, "time": time} | entry.model_dump(exclude_defaults=True))
+    with sidecar(file).open("a+b") as kept:
+        kept.seek(max(0, kept.tell() - 1))
+        is_torn = kept.read(1) not in (b"", b"\n")
+        kept.write(b"\n" * is_torn + line.encode() + b"\n")
+        kept.flush()
+        os.fsync(kept.fileno())
+
+
+def merged(episodes: Iterable[Episode], file: Path) -> Iterator[Episode]:
+    """Yield all the episodes of one file of a log, with the ratings that are kept beside it."""
+    if not os.path.isfile(path := sidecar(file)):  # noqa: PTH113 (never raises)
+        yield from episodes
+        return
+    waiting: dict[str, dict[int, dict[int, tuple[int, Entry]]]] = {}
+    for number, entry in _entries(path):
+        by_step = waiting.setdefault(entry.fingerprint, {}).setdefault(entry.skip, {})
+        by_step[entry.step] = number, entry
+    seen = Counter[str]()
+    for episode in episodes:
+        found: list[tuple[int, Entry]] = []
+        for mark in filter(waiting.__contains__, fingerprints(episode)):
+            found += waiting[mark].pop(seen[mark], {}).values()
+            seen[mark] += 1
+        for number, entry in sorted(found, key=lambda numbered: numbered[0]):
+            if entry.step >= len(episode.steps):
+                raise InputError(f"{path}, line {number}: the episode has no step {entry.step}")
+            entry.apply(episode)
+        yield episode
+    left = (pair for skips in waiting.values() for s in skips.values() for pair in s.values())
+    if lost := [number for number, entry in left if entry.feedback()]:
+        log.warning(
+            f"{path}: {len(lost)} of its ratings (the first on line {min(lost)}) match no episode "
+            "and were left out; the log has changed since, or was read with other settings"
+        )
+
+
+def _entries(path: Path) -> Iterator[tuple[int, Entry]]:
+    """Yield each line's number and entry. A crash can leave any line torn, so those only warn."""
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            record = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError):
+            log.warning(f"{path}, line {number}: cut short or not JSON; skipped it")
+            continue
+        if record is not None:
+            yield number, _entry(record, f"{path}, line {number}")
+
+
+def _entry(record: Any, place: str) -> Entry:
+    if isinstance(record, dict) and (version := record.get("format", FORMAT)) != FORMAT:
+        raise InputError(
+            f"{place}: format {version!r:.20} is not {FORMAT}; a newer perstep may read it"
+        )
+    try:
+        return Entry.model_validate(record)
+    except ValidationError as error:
+        raise InputError(f"{place}: {explain(error)}") from error

@@ -1,0 +1,202 @@
+"""Episodes in a temporary SQLite file, where a long log is searched in little memory."""
+
+import json
+import sqlite3
+import threading
+import zlib
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from pydantic import BaseModel, Field
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.formats import ratings
+from perstep.viewer import present
+
+PAGE = 50
+
+Row: TypeAlias = dict[str, Any]
+"""What the list shows of an episode: its `Place`, and `present.summary`."""
+
+_SCHEMA = """
+pragma journal_mode = off;
+pragma synchronous = off;
+create table rows (
+    n integer primary key, key unique, log, file, place, "update", held_out, id, task, "group",
+    result, score, steps, errors, rated, basis, lowest, peak, strip, preview, fingerprints, computed
+);
+create index by_file on rows (log, file, place);
+create index by_group on rows (log, "group");
+create index by_task on rows (log, task);
+create table texts (n integer primary key, text);
+create table bodies (n integer primary key, body);
+"""
+_SHOWN = {
+    "all": "1",
+    **{name: f"result = '{name}'" for name in present.RESULTS},
+    "errors": "errors > 0",
+    "rated": "rated > 0",
+    "held_out": "held_out",
+}
+
+
+class Place(NamedTuple):
+    """Where an episode is: which log, which file of it, and how many episodes come before it."""
+
+    log: int
+    file: str
+    place: int
+    update: int | None = None
+    held_out: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.log}:{self.file}:{self.place}"
+
+    @classmethod
+    def of(cls, row: Row) -> "Place":
+        return cls(*(row[name] for name in cls._fields))
+
+
+class Query(BaseModel):
+    """One page of the list. static/source.js answers the same for a page with no server."""
+
+    q: str = Field("", max_length=1000)
+    log: int | None = Field(None, ge=0, lt=2**31)
+    update: int | None = Field(None, ge=0, lt=2**63)
+    show: Literal["all", "success", "failure", "unknown", "errors", "rated", "held_out"] = "all"
+    sort: Literal["place", "score", "steps", "lowest", "errors", "task"] = "place"
+    descending: bool = False
+    page: int = Field(0, ge=0, lt=2**31)
+
+
+class Index:
+    """Any thread may use it. `version` goes up with each change."""
+
+    def __init__(self) -> None:
+        # SQLite keeps a database with no name on disk, and removes it however the process ends.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.row_factory = sqlite3.Row
+        self._database.executescript(_SCHEMA)
+        self._lock = threading.RLock()
+        self.version = 0
+
+    def put(self, place: Place, episode: Episode, *, computed: bool = False) -> None:
+        """Store an episode in place of any there. `computed` says that its credit is ours."""
+        row = {"key": place.key, **place._asdict(), **present.summary(episode, computed)}
+        row["strip"] = json.dumps(row["strip"])
+        row["fingerprints"] = " ".join(ratings.fingerprints(episode))
+        row["computed"] = computed
+        text = present.searched(episode)
+        body = episode.model_dump_json(
+            exclude_defaults=True, exclude={"steps": {"__all__": {"tokens"}}}, fallback=str
+        )
+        packed = zlib.compress(body.encode(), 1)
+        marks = ", ".join(f":{name}" for name in row)
+        names = ", ".join(f'"{name}"' for name in row)
+        with self._lock:
+            n = self._database.execute(
+                f"replace into rows (n, {names}) "
+                f"values ((select n from rows where key = :key), {marks})",
+                row,
+            ).lastrowid
+            self._database.execute("replace into texts values (?, ?)", (n, text))
+            self._database.execute("replace into bodies values (?, ?)", (n, packed))
+            self.version += 1
+
+    def cut(self, log: int, file: str, kept: int) -> None:
+        """Forget all but the first episodes of a file."""
+        gone = "select n from rows where log = ? and file = ? and place >= ?"
+        with self._lock:
+            for table in ("texts", "bodies", "rows"):
+                self._ask(f"delete from {table} where n in ({gone})", log, file, kept)
+            self.version += 1
+
+    def episode(self, row: Row) -> Episode:
+        [found] = self._ask("select body from bodies where n = ?", row["n"])
+        return Episode.model_validate_json(zlib.decompress(found["body"]))
+
+    def text(self, row: Row) -> str:
+        """Return the text that a search looks in."""
+        return str(self._ask("select text from texts where n = ?", row["n"])[0]["text"])
+
+    def row(self, key: str) -> Row:
+        for row in self._rows("key = ?", key):
+            return row
+        raise InputError("This episode is not in the log, or has not been read yet.")
+
+    def find(self, query: Query) -> tuple[int, list[Row]]:
+        """Return how many episodes match, and one page of them. Unknown values sort last."""
+        tests = [("log = ?", query.log), ('"update" = ?', query.update)]
+        tests = [(test, value) for test, value in tests if value is not None]
+        words = query.q.lower().split()[:20]
+        where = " and ".join(
+            [_SHOWN[query.show], *(test for test, _ in tests), *["instr(text, ?)"] * len(words)]
+        )
+        values = [*(value for _, value in tests), *words]
+        way = "desc" if query.descending else "asc"
+        order = f"log {way}, n {way}"
+        if query.sort != "place":
+            order = f"{query.sort} {way} nulls last, log, n"
+        tables = "rows join texts using (n)" if words else "rows"
+        # One scan gives both the count and the page, and holds nothing but numbers.
+        listed = f"select n from {tables} where {where} order by {order}"
+        [found] = self._ask(f"select json_group_array(n) as ns from ({listed})", *values)
+        matches = json.loads(found["ns"])
+        page = matches[query.page * PAGE :][:PAGE]
+        rows = {row["n"]: row for row in self._rows(f"n in ({', '.join(map(str, page))})")}
+        return len(matches), [rows[n] for n in page if n in rows]
+
+    def nearest(self, row: Row, by: Literal["group", "task"], most: int) -> tuple[int, list[Row]]:
+        """Count the episodes with this one's group or task, and return those read nearest to it."""
+        if row[by] is None:
+            return 1, [row]
+        where, values = f'log = ? and "{by}" = ?', (row["log"], row[by])
+        [found] = self._ask(f"select count(*) as total from rows where {where}", *values)
+        near = f"select n from rows where {where} order by abs(n - ?) limit ?"
+        return found["total"], self._rows(f"n in ({near})", *values, row["n"], most)
+
+    def twins_before(self, row: Row, fingerprint: str) -> int:
+        """Count the earlier episodes of the same file that have this fingerprint."""
+        [found] = self._ask(
+            "select count(*) as twins from rows "
+            "where log = ? and file = ? and place < ? and instr(fingerprints, ?)",
+            *(row["log"], row["file"], row["place"], fingerprint),
+        )
+        return int(found["twins"])
+
+    def uncredited(self, log: int) -> list[Row]:
+        """Return the groups, with their sizes, that hold new episodes and could be compared."""
+        return self._ask(
+            'select "group", count(*) as size from rows where log = ? and "group" is not null '
+            'and score is not null group by "group" having size > 1 and not min(computed) '
+            "order by min(n)",
+            log,
+        )
+
+    def scored(self, log: int, group: str) -> list[Row]:
+        return self._rows('log = ? and "group" = ? and score is not null', log, group)
+
+    def everything(self) -> list[Row]:
+        return self._rows("1")
+
+    def totals(self, log: int) -> Row:
+        """Count a log's episodes, and give the mean size of an episode's strongest credit."""
+        [totals] = self._ask(
+            "select count(*) as episodes, count(nullif(result, 'unknown')) as judged, "
+            "total(result = 'success') as successes, total(basis = 'logged') as logged, "
+            "total(basis = 'computed') as computed, "
+            "avg(nullif(peak, 0)) filter (where basis != 'feedback') as scale, "
+            "avg(nullif(peak, 0)) filter (where basis = 'feedback') as feedback_scale "
+            "from rows not indexed where log = ?",
+            log,
+        )
+        return totals
+
+    def _rows(self, where: str, *values: Any) -> list[Row]:
+        rows = self._ask(f"select * from rows where {where} order by log, n", *values)
+        return [row | {"strip": json.loads(row["strip"]), "fingerprints": None} for row in rows]
+
+    def _ask(self, statement: str, *values: Any) -> list[Row]:
+        with self._lock:
+            return [dict(row) for row in self._database.execute(statement, values)]

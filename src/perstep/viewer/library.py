@@ -1,0 +1,154 @@
+"""The logs on show, and the answer to each question that the page asks of them."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+from perstep import api
+from perstep.episode import Episode, valid_text
+from perstep.errors import InputError, log, warning_once
+from perstep.formats import ratings
+from perstep.judges.blame import blame
+from perstep.parts import describe
+from perstep.viewer import present, runs
+from perstep.viewer.index import PAGE, Index, Query, Row
+from perstep.viewer.log import Log
+from perstep.viewer.settings import ViewSettings
+
+MOST_TRIALS = 64  # shown together, or compared to find the blame
+POLL_SECONDS = 1.0
+
+
+class Library:
+    """Each answer is plain data, for the server to send or a page in one file to hold."""
+
+    def __init__(self, sources: Sequence[str], settings: ViewSettings) -> None:
+        api.assign_credit([], settings.method)  # an unknown method fails now, and not in a thread
+        self.settings, self.index = settings, Index()
+        self.logs = [Log(n, source, settings, self.index) for n, source in enumerate(sources)]
+        self._warnings: list[str] = []
+
+    def read(self) -> None:
+        """Read every log once, to its end."""
+        with self._noting_warnings():
+            for shown in self.logs:
+                shown.refresh()
+        self._require_readable()
+
+    @contextmanager
+    def following(self, patience: float = 1.0) -> Iterator[None]:
+        """Read in the background, and keep up with changes, until the block ends.
+
+        A log that turns out unreadable within `patience` seconds is an error, and opens no page.
+        """
+        stop = threading.Event()
+        with self._noting_warnings():
+            for shown in self.logs:
+                threading.Thread(target=_follow, args=(shown, stop), daemon=True).start()
+            try:
+                deadline = monotonic() + patience
+                while monotonic() < deadline and any(s.phase == "reading" for s in self.logs):
+                    stop.wait(0.02)
+                self._require_readable()
+                yield
+            finally:
+                stop.set()
+
+    def state(self) -> dict[str, Any]:
+        """Return how far each log has been read, and what to tell the person about it."""
+        return {
+            "version": self.index.version,
+            "page_size": PAGE,
+            "most_trials": MOST_TRIALS,
+            "method": self.settings.method,
+            "warnings": list(self._warnings),
+            "logs": [
+                {
+                    "name": shown.name,
+                    "is_run": shown.run is not None,
+                    "phase": shown.phase,
+                    "errors": list(shown.errors.values()),
+                    **self.index.totals(shown.number),
+                }
+                for shown in self.logs
+            ],
+        }
+
+    def curves(self) -> list[dict[str, Any]]:
+        return [{"log": s.number, "name": s.name} | runs.curves(s.run) for s in self.logs if s.run]
+
+    def episodes(self, query: Query) -> dict[str, Any]:
+        total, rows = self.index.find(query)
+        return {"total": total, "rows": rows}
+
+    def episode(self, key: str) -> dict[str, Any]:
+        row = self.index.row(key)
+        return self.details([row], self.index.nearest(row, "task", MOST_TRIALS)[1])[0]
+
+    def group(self, key: str) -> dict[str, Any]:
+        total, rows = self.index.nearest(self.index.row(key), "group", MOST_TRIALS)
+        return {"total": total, "trials": [self.episode(row["key"]) for row in rows]}
+
+    def rate(self, key: str, rating: ratings.Rating, fingerprint: str) -> dict[str, Any]:
+        self.logs[self.index.row(key)["log"]].rate(key, rating, fingerprint)
+        return self.episode(key)
+
+    def details(self, rows: list[Row], trials: list[Row]) -> list[dict[str, Any]]:
+        """Return all that is shown of episodes, which are among these `trials` of one task."""
+        failed = any(row["result"] == "failure" for row in rows)
+        episodes = {row["key"]: self.index.episode(row) for row in (trials if failed else rows)}
+        blames = self._blames(episodes) if failed else {}
+        return [
+            row
+            | present.transcript(episode := episodes[row["key"]])
+            | {
+                "blame": blames.get(row["key"]),
+                "fingerprint": ["", *ratings.fingerprints(episode)][-1],
+                "cannot_rate": self.logs[row["log"]].cannot_rate(row),
+            }
+            for row in rows
+        ]
+
+    def _blames(self, episodes: dict[str, Episode]) -> dict[str, dict[str, Any]]:
+        keys = list(episodes)
+        found = blame(list(episodes.values()), state_changing=self.settings.state_changing)
+        return {keys[one.index]: dataclasses.asdict(one) for one in found}
+
+    def _require_readable(self) -> None:
+        for shown in self.logs:
+            if errors := list(shown.errors.values()):
+                raise InputError(errors[0])
+            is_whole = shown.phase == "ready" and not shown.run
+            if is_whole and not self.index.totals(shown.number)["episodes"]:
+                raise InputError(f"{shown.name}: holds no episodes")
+
+    @contextmanager
+    def _noting_warnings(self) -> Iterator[None]:
+        """Show on the page too whatever is said on the terminal."""
+
+        def note(record: logging.LogRecord) -> bool:
+            self._warnings.append(valid_text(record.getMessage()))
+            return True
+
+        with warning_once():
+            log.addFilter(note)
+            try:
+                yield
+            finally:
+                log.removeFilter(note)
+
+
+def _follow(shown: Log, stop: threading.Event) -> None:
+    """Refresh a log again and again, resting for longer than each refresh took."""
+    while not stop.is_set():
+        started = monotonic()
+        try:
+            shown.refresh()
+        except Exception as error:  # nobody could catch it here, so the page says it
+            cause = str(error) if isinstance(error, InputError) else describe(error)
+            shown.errors[Log.WHOLE], shown.phase = valid_text(cause), "ready"
+        stop.wait(POLL_SECONDS + 2 * (monotonic() - started))

@@ -1,0 +1,91 @@
+"""The page: one HTML text with its style and scripts inside, and perhaps its data too."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from pydantic_core import to_json
+
+from perstep.console import progress
+from perstep.errors import InputError
+from perstep.files import write_lines
+from perstep.viewer.library import MOST_TRIALS, Library
+
+_STATIC = files("perstep.viewer") / "static"
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
+_NO_SERVER = "This page is a copy in one file. To rate steps, run `perstep view` on the log."
+
+
+def html(data: str = "") -> str:
+    """Return the page. With no `data` it asks the server; with it, it can reach nothing at all."""
+    style = (_STATIC / "style.css").read_text("utf-8")
+    script = "\n".join(_modules("main.js", set()))
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    ) + ("" if data else "; connect-src 'self'")
+    page = Template((_STATIC / "index.html").read_text("utf-8"))
+    return page.substitute(policy=policy, style=style, script=script, data=data)
+
+
+def as_json(value: Any) -> str:
+    """Return JSON that a browser parses, and that cannot end the element which holds it."""
+    return to_json(value, inf_nan_mode="null").decode().replace("<", "\\u003c")
+
+
+def write(library: Library, path: Path) -> int:
+    """Write the page with all the episodes in it, or nothing if that is too large. Count them."""
+    rows, limit = library.index.everything(), library.settings.max_page_mb
+    head = as_json({"state": library.state(), "curves": library.curves()})
+    size, episodes = len(html(head).encode()), list[str]()
+    with progress("Writing", len(rows)) as advance:
+        for detail in _details(library, rows):
+            episodes.append(as_json(detail | {"cannot_rate": _NO_SERVER}))
+            size += len(episodes[-1].encode()) + 1
+            if size > limit * 1e6:
+                raise InputError(
+                    f"the page would be over {limit:g} MB, at episode {len(episodes):,} of "
+                    f"{len(rows):,}: leave out --out, view fewer files, or raise max_page_mb"
+                )
+            advance()
+    write_lines(path, [html(f'{head[:-1]},"episodes":[{",".join(episodes)}]}}')])
+    return len(rows)
+
+
+def _details(library: Library, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield each episode as the server would, blaming all the trials of a task in one go."""
+
+    def task(row: dict[str, Any]) -> tuple[int, str, int]:
+        return row["log"], row["task"] or "", row["n"] if row["task"] is None else -1
+
+    for _, same in groupby(sorted(rows, key=task), task):
+        trials = list(same)
+        if len(trials) <= MOST_TRIALS:
+            details = iter(library.details(trials, trials))
+        else:
+            details = (library.episode(row["key"]) for row in trials)
+        for detail in details:
+            yield detail | {"text": library.index.text(detail)}
+
+
+def _modules(name: str, done: set[str]) -> Iterator[str]:
+    """Yield a module's code after that of its imports, to be joined into one script.
+
+    Modules import by name from their own folder only, and no two share a top-level name.
+    """
+    if name not in done:
+        done.add(name)
+        code = (_STATIC / name).read_text("utf-8")
+        for imported in _IMPORT.findall(code):
+            yield from _modules(imported, done)
+        yield re.sub(r"^export ", "", _IMPORT.sub("", code), flags=re.MULTILINE)
+
+
+def _hash(code: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"

@@ -1,0 +1,92 @@
+// The pane that shows the chosen episode, alone or with its group.
+
+import { byId, counted, figure, fill, h, joined } from "./dom.js";
+import { legend, resultMark, returnOf, scaleOf, stageOf, titleOf } from "./marks.js";
+import { leadsTo, route } from "./route.js";
+import { known, latest, source } from "./source.js";
+import { transcriptView } from "./transcript.js";
+import { sideBySide, treeView } from "./trials.js";
+
+const TABS = [[undefined, "Transcript"], ["trials", "Side by side"], ["tree", "Tree"]];
+
+/** What the pane holds: the episode, and `place`, which names it and the tab. */
+export const opened = { episode: null, place: null, step: null };
+
+function heading(episode, tab) {
+  const { task, status, reason, outcome, score, steps, errors } = episode;
+  const facts = joined(
+    known.state.logs.length > 1 && known.state.logs[episode.log].name,
+    task != null && episode.id != null && `task ${task}`,
+    stageOf(episode),
+    counted(steps, "step"),
+    returnOf(episode),
+    outcome !== score && outcome != null && `outcome ${figure(outcome)}`,
+    errors && counted(errors, "tool error"),
+    status !== "done" && status,
+    reason,
+  );
+  const tabs = TABS.map(([name, label]) =>
+    h("a", { ...leadsTo({ tab: name }), "aria-current": name === tab && "page" }, label),
+  );
+  return h(
+    "header.heading",
+    {},
+    h("a.back", leadsTo({ episode: null, step: null }), "‹ List"),
+    h("div.about", {}, h("h2", {}, resultMark(episode), titleOf(episode)), h("div.muted", {}, facts)),
+    h("nav.tabs", { "aria-label": "Views of the episode" }, tabs),
+  );
+}
+
+function groupView({ total, trials }, episode, tab) {
+  const note =
+    (total === 1 && "This episode is alone in its group.") ||
+    (total > trials.length && `Showing the ${trials.length} nearest of ${counted(total, "trial")}.`);
+  const body = (tab === "tree" ? treeView : sideBySide)(trials, episode.key);
+  return [legend(episode), note && h("p.legend", {}, note), body];
+}
+
+const drawDetail = latest((answer, key, tab) => {
+  const [pane, place] = [byId("detail"), JSON.stringify([key, tab])];
+  const isSame = place === opened.place;
+  if (isSame && pane.querySelector("form")) return false; // never throw away what is being typed
+  const episode = answer.trials?.find((trial) => trial.key === key) ?? answer;
+  if (answer.error) {
+    Object.assign(opened, { episode: null, place: null });
+    const back = h("a.back", leadsTo({ episode: null, step: null }), "‹ List");
+    return void fill(pane, h("p.empty", {}, answer.error, back));
+  }
+  const before = pane.querySelector(".body");
+  const scrolled = isSame ? { top: before.scrollTop, left: before.scrollLeft } : { top: 0 };
+  const inside = tab ? groupView(answer, episode, tab) : transcriptView(episode);
+  const body = h("div.body", { tabindex: 0 }, inside);
+  fill(pane, heading(episode, tab), body);
+  body.scrollTo(scrolled);
+  Object.assign(opened, { episode, place }, !isSame && { step: null });
+});
+
+/** With no episode in the route, the first of the list is shown. */
+export async function showDetail(key, changed) {
+  const tab = TABS.find(([name]) => name === route().tab)?.[0];
+  if (!key) return drawDetail(Promise.reject(new Error("No episode to show.")));
+  if (changed || opened.place !== JSON.stringify([key, tab])) {
+    const scale = opened.episode && scaleOf(opened.episode);
+    await drawDetail(tab ? source.group(key) : source.episode(key), key, tab, scale);
+  }
+  markStep();
+}
+
+export const chosenStep = () => document.querySelector(".transcript .step[aria-current]");
+
+export function markStep() {
+  const { step } = route();
+  const node = document.querySelector(`.transcript [data-step="${Number(step)}"]`);
+  chosenStep()?.removeAttribute("aria-current");
+  node?.setAttribute("aria-current", "step");
+  if (node && step !== opened.step && !isInSight(node)) node.scrollIntoView({ block: "start" });
+  opened.step = step;
+}
+
+function isInSight(step) {
+  const [card, pane] = [step.firstChild, step.closest(".body")].map((n) => n.getBoundingClientRect());
+  return step.matches(":hover") || (card.top >= pane.top && card.bottom <= pane.bottom);
+}

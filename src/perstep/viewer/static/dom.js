@@ -1,0 +1,54 @@
+// Building elements. A string always becomes a text node, so a log can never become markup.
+
+export const byId = (id) => document.getElementById(id);
+
+/** h("a.row.chosen", {href, onclick}, ...children). Null and false are left out. */
+export function h(selector, attributes, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  return dress(document.createElement(tag), classes, attributes, children);
+}
+
+export function svg(selector, attributes, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  return dress(node, classes, attributes, children);
+}
+
+export function fill(node, ...children) {
+  const fragment = new DocumentFragment();
+  for (const child of children.flat(Infinity)) if (child || child === 0) fragment.append(child);
+  node.replaceChildren(fragment);
+  return node;
+}
+
+function dress(node, classes, attributes, children) {
+  node.classList.add(...classes.filter(Boolean));
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (value == null || value === false) continue;
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (name.startsWith("--")) node.style.setProperty(name, value);
+    else node.setAttribute(name, value);
+  }
+  return fill(node, children);
+}
+
+/** A fold whose inside is built when it is first opened. */
+export function fold(label, build) {
+  const node = h("details", {}, h("summary", {}, label));
+  node.addEventListener("toggle", () => node.append(build()), { once: true });
+  return node;
+}
+
+export function figure(value) {
+  if (value == null) return "unknown";
+  const whole = Math.abs(value) >= 1000 && Math.abs(value) < 1e12;
+  const small = value !== 0 && Math.abs(value) < 1e-3;
+  const rounded = Number(value.toPrecision(small ? 2 : 3));
+  const text = whole ? Math.round(value).toLocaleString("en") : rounded;
+  return String(small ? rounded.toExponential() : text).replace(/^-/, "−");
+}
+
+export const signed = (value) => (value > 0 ? "+" : "") + figure(value);
+export const percent = (share) => `${Math.round(share * 100)}%`;
+export const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+export const joined = (...parts) => parts.filter(Boolean).join(" · ");

@@ -1,0 +1,92 @@
+// The keyboard, and the overlay that lists it.
+
+import { chosenStep, opened } from "./detail.js";
+import { byId, fill, h } from "./dom.js";
+import { listed, moveInList, turnPage } from "./list.js";
+import { go, route } from "./route.js";
+
+const toEpisodes = (changes) => go({ view: "episodes", episode: route().episode ?? listed.marked, ...changes });
+const toStep = (step) => toEpisodes({ step, tab: null });
+
+function moveStep(by) {
+  const step = Math.max(1, Math.min((Number(route().step) || 0) + by, opened.episode?.steps));
+  if (step) go({ episode: opened.episode.key, step, tab: null }, { replace: true });
+}
+
+function toBlamed() {
+  const step = opened.episode?.blame?.step;
+  if (step != null) toStep(step + 1);
+}
+
+const press = (name) => () => chosenStep()?.querySelector(`.rating [name=${name}]`)?.click();
+
+function search() {
+  go({ view: "episodes", ...(!byId("q").offsetParent && { episode: null, step: null }) });
+  byId("q").select();
+}
+
+function switchView() {
+  go({ view: byId("curves").hidden ? "curves" : "episodes" });
+}
+
+function toggleTheme() {
+  const { dataset } = document.documentElement;
+  const isDark = (dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
+  dataset.theme = isDark ? "light" : "dark";
+  withStorage((storage) => storage.setItem("perstep-theme", dataset.theme));
+}
+
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null; // the browser keeps nothing for this page
+  }
+}
+
+const toggleHelp = () => (byId("help").open ? byId("help").close() : byId("help").showModal());
+
+const KEYS = [
+  ["Next or previous episode", { j: () => moveInList(1), k: () => moveInList(-1) }],
+  ["Next or previous page", { "]": () => turnPage(1), "[": () => turnPage(-1) }],
+  ["Next or previous step", { n: () => moveStep(1), p: () => moveStep(-1) }],
+  ["The blamed step", { b: toBlamed }],
+  ["Rate the step good, neutral or bad", { "+": press("Good"), 0: press("Neutral"), "-": press("Bad") }],
+  ["Comment on it, or edit it", { c: press("Comment"), e: press("Edit") }],
+  ["Withdraw its rating", { x: press("Withdraw") }],
+  [
+    "Transcript, side by side, or tree",
+    { t: () => toEpisodes({ tab: null }), s: () => toEpisodes({ tab: "trials" }), r: () => toEpisodes({ tab: "tree" }) },
+  ],
+  ["Curves or episodes", { v: switchView }],
+  ["Search", { "/": search }],
+  ["Light or dark", { d: toggleTheme }],
+  ["This help", { "?": toggleHelp }],
+];
+
+export function setUpKeys() {
+  const actions = new Map(KEYS.flatMap(([, keys]) => Object.entries(keys)));
+  const anywhere = new Set(["v", "/", "d", "?"]);
+  addEventListener("keydown", (event) => {
+    if (event.target.matches("input:not([type=checkbox]), textarea, select")) {
+      const leaves = event.key === "Escape" || event.key === "Enter";
+      if (leaves && event.target.matches("#filters input")) event.preventDefault(), event.target.blur();
+      return;
+    }
+    const key = event.key === "=" ? "+" : event.key;
+    const isOurs = !event.ctrlKey && !event.metaKey && !event.altKey && actions.has(key);
+    const applies = byId("help").open ? key === "?" : !byId("episodes").hidden || anywhere.has(key);
+    if (!isOurs || !applies || event.target.closest("form")) return;
+    event.preventDefault();
+    actions.get(key)();
+  });
+
+  const row = (names, does) => [h("dt", {}, names.map((name) => h("kbd", {}, name))), h("dd", {}, does)];
+  const rows = KEYS.map(([does, keys]) => row(Object.keys(keys), does));
+  const list = h("dl", {}, rows, row(["Ctrl+Enter", "Esc"], "Save or cancel a form"));
+  fill(byId("help"), h("h2", {}, "Keys"), list, h("button", { onclick: toggleHelp }, "Close"));
+  byId("ask-help").addEventListener("click", toggleHelp);
+  byId("theme").addEventListener("click", toggleTheme);
+  const theme = withStorage((storage) => storage.getItem("perstep-theme"));
+  if (theme) document.documentElement.dataset.theme = theme;
+}
