@@ -33,7 +33,7 @@ def carry(x: Floats, weight: Floats) -> Floats:
 
 
 def gae(reward: Floats, value: Floats, last: Flags, gamma: float, lam: float) -> Floats:
-    """A_t = delta_t + gamma lam A_(t+1), delta_t = r_t + gamma V_(t+1) - V_t; V is 0 past `last`."""
+    """A_t = r_t + gamma V_(t+1) - V_t + gamma lam A_(t+1). Past a `last` row, both are 0."""
     error = reward + gamma * np.where(last, 0.0, np.roll(value, -1)) - value
     return to_go(denoise(error, np.abs(reward) + np.abs(value)), gamma * lam, last)
 
@@ -61,11 +61,11 @@ def normalise(
     A pool of equal values gives exactly 0. So does a pool of one, unless `singleton` is "keep":
     mean 0 and sd 1.
     """
-    members = x if against is None else against
+    sample = x if against is None else against
     weight = np.ones(len(x)) if counted is None else counted.astype(np.float64)
     n = total(weight, pool)
-    centre, size = mean(members, pool, weight), mean(np.abs(members), pool, weight)
-    variance = total(weight * denoise(members - centre, size) ** 2, pool) / np.maximum(n - ddof, 1)
+    centre, size = mean(sample, pool, weight), mean(np.abs(sample), pool, weight)
+    variance = total(weight * denoise(sample - centre, size) ** 2, pool) / np.maximum(n - ddof, 1)
     centred = denoise(x - centre, size) * (n / np.maximum(n - 1, 1) if leave_one_out else 1)
     centred = np.where(n > 1, centred, x if singleton == "keep" else 0.0)
     sd = np.where(n > 1, np.maximum(np.sqrt(variance + variance_eps), floor), 1.0)
@@ -102,6 +102,13 @@ def mean(x: Floats, pool: Pool, counted: Flags | Floats | None = None) -> Floats
     return total(weight * x, pool) / np.where(n > 0, n, 1.0)
 
 
+def median(x: Floats, pool: Pool, counted: Flags) -> Floats:
+    """Give each row the lower median of its pool's `counted` rows, of which each has some."""
+    sizes = np.bincount(pool[counted])
+    ordered = x[counted][np.lexsort((x[counted], pool[counted]))]
+    return ordered[np.cumsum(sizes) - sizes + (sizes - 1) // 2][pool]
+
+
 def highest(x: Floats, pool: Pool) -> Floats:
     """Give each row the maximum of its pool."""
     best = np.full(pool.max(initial=0) + 1, -np.inf)
@@ -113,6 +120,11 @@ def softmax(x: Floats, pool: Pool) -> Floats:
     """Return shares in proportion to exp(x) that sum to 1 in each pool."""
     weight = np.exp(x - highest(x, pool))
     return weight / total(weight, pool)
+
+
+def members(pool: Pool) -> list[Pool]:
+    """Return the rows of each pool."""
+    return np.split(np.argsort(pool, kind="stable"), np.cumsum(np.bincount(pool)))[:-1]
 
 
 def denoise(difference: Floats, size: Floats) -> Floats:

@@ -105,7 +105,7 @@ def values_before(batch: Batch, name: str) -> Floats:
 
 
 def token_values(step: Step, name: str) -> list[float] | None:
-    """Return the value before each of a step's tokens: `values` in its feedback's meta or its own."""
+    """Return the value before each token: `values` in the meta of a step's feedback, or its own."""
     holders = [*(f.meta for f in step.feedback if f.source == name), step.meta]
     values = next((meta["values"] for meta in holders if meta.get("values")), None)
     if not isinstance(values, list) or None in map(_number, values):

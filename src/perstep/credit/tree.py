@@ -92,7 +92,7 @@ def portool(
     batch = tree.batch
     failed = column(batch, lambda step: bool(steps.errors(step)))
     worth = tree.of_steps(discount(batch.reward, gamma, batch) - error_penalty * failed)
-    episode_term = mean(among_episodes(batch.score, batch), tree.node)
+    episode_term = denoise(mean(among_episodes(batch.score, batch), tree.node), np.ones(len(batch)))
     step_term = _among_siblings(tree, worth).advantages
     return Credit(batch, episode_term + step_weight * step_term, batch.has_peer)
 

@@ -68,7 +68,7 @@ def bilevel_gae(
 ) -> Credit:
     """GAE across steps, on the values U of their last tokens; then inside each, on reward A + U.
 
-    Wang et al. 2025, RAGEN. Their code merges a step of zero reward into the next; this does not.
+    RAGEN. Their code merges a step of zero reward into the next; this does not.
     """
     batch = _with_token_values(batch, value)
     tokens, values = _tokens(batch, value)
@@ -81,7 +81,7 @@ def bilevel_gae(
 def vineppo(batch: Batch, *, value: str = "value") -> Credit:
     """A_t = r_t + V_(t+1) - V_t, where V is the mean return of fresh rollouts from before a step.
 
-    Kazemnejad et al. 2024, VinePPO. Past an episode's last known value, V is its own return.
+    VinePPO. Past an episode's last known value, V is its own return.
     """
     values = values_before(batch, value)
     past_the_last = to_go(np.isfinite(values) * 1.0, 1.0, batch.last) == 0

@@ -1,0 +1,95 @@
+"""The shape of a shell command as a list of tokens, and the distance between two such lists."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from perstep.episode import Step, canonical
+from perstep.steps import calls
+
+LONGEST_WORD = 96
+_FENCED = re.compile(r"```[^\n`]*\n(.*?)```", re.DOTALL)
+_BLOCKS = {"if", "for", "while", "until", "case", "function"}
+_RESERVED = {"then", "elif", "else", "fi", "do", "done", "esac", "{", "}", "!"}
+
+
+def signature(step: Step) -> tuple[str, ...]:
+    """Return `meta["signature"]`, or derive one from the step's command.
+
+    That is `meta["command"]`, or each call's `command` or `cmd`, or the last fenced block, or the
+    text. A call to any other tool reads as its name followed by its arguments.
+    """
+    if isinstance(given := step.meta.get("signature"), str | list):
+        return tuple(given.split() if isinstance(given, str) else map(canonical, given))
+    if isinstance(command := step.meta.get("command"), str):
+        return parse(command)
+    if made := calls(step):
+        return tuple(token for call in made for token in _of_call(call.name, call.arguments))
+    return parse([step.text, *_FENCED.findall(step.text)][-1])
+
+
+def _of_call(name: str, arguments: object) -> tuple[str, ...]:
+    named = arguments if isinstance(arguments, dict) else {"": arguments}
+    command = named.get("command", named.get("cmd"))
+    if isinstance(command, str) and not named.keys() & {"path", "file"}:  # not an editor's verb
+        return parse(command)
+    return f"V:{name}", *(_word(canonical(named[key])) for key in sorted(named))
+
+
+def parse(command: str) -> tuple[str, ...]:
+    """Return `K:` and the kind of each construct, `V:` and each program, `W:` and each argument.
+
+    A list or a pipeline comes before its parts. Words are split as the shell splits them, but
+    there is no grammar: nesting is flattened.
+    """
+    pipelines: list[list[list[str]]] = [[[]]]
+    for word in _words(command):
+        simple = pipelines[-1][-1]
+        if word in ("|", "|&"):
+            pipelines[-1].append([])
+        elif word and not word.strip(";&|()\n"):
+            pipelines.append([[]])
+        elif word and not word.strip("<>&"):
+            simple.append("K:redirect")
+        elif simple:
+            simple.append(_word(word))
+        elif word in _BLOCKS:
+            pipelines[-1][-1] = [f"K:{word}"]
+        elif word not in _RESERVED:
+            simple.append(f"V:{word.lower()[:LONGEST_WORD]}")
+    parts = [
+        ["K:pipeline"] * (len(pipeline) > 1) + [token for simple in pipeline for token in simple]
+        for pipeline in pipelines
+        if any(pipeline)
+    ]
+    return (*["K:list"] * (len(parts) > 1), *(token for part in parts for token in part))
+
+
+def _words(command: str) -> list[str]:
+    lexer = shlex.shlex(command.replace("\\\n", " "), posix=True, punctuation_chars="();<>|&\n")
+    lexer.whitespace, lexer.commenters, lexer.whitespace_split = " \t\r", "", True
+    try:
+        return list(lexer)
+    except ValueError:  # an open quote
+        return command.split()
+
+
+def _word(text: str) -> str:
+    return f"W:{text.lower()[:LONGEST_WORD]}"
+
+
+def distance(a: Sequence[str], b: Sequence[str]) -> float:
+    """Return the edit distance over the longer length, by Myers' bit-parallel recurrence."""
+    if a == b or not a:
+        return float(a != b)
+    places: dict[str, int] = {}
+    for i, token in enumerate(a):
+        places[token] = places.get(token, 0) | 1 << i
+    ones = (1 << len(a)) - 1
+    rises, falls = ones, 0  # the bits where a column of the table rises, and falls, by one
+    for token in b:
+        match = places.get(token, 0)
+        free = (((match & rises) + rises) ^ rises) | match | falls
+        up, down = (falls | ~(free | rises)) << 1 | 1, (rises & free) << 1
+        rises, falls = (down | ~(free | up)) & ones, up & free & ones
+    return (len(b) + rises.bit_count() - falls.bit_count()) / max(len(a), len(b))

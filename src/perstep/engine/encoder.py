@@ -1,0 +1,45 @@
+"""Texts to vectors, from a stock `transformers` encoder."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModel, AutoTokenizer
+
+from perstep.errors import log
+
+BATCH = 32
+
+
+@torch.inference_mode()
+def embed(texts: Sequence[str], model: str) -> list[list[float]]:
+    """Return the mean of each text's last hidden states. A text too long is read by its end."""
+    tokenizer, network = _load(model)
+    limit = min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", 512))
+    vectors, cut = [], 0
+    for start in range(0, len(texts), BATCH):
+        some = list(texts[start : start + BATCH])
+        inputs = tokenizer(
+            some, padding=True, truncation=True, max_length=limit, return_tensors="pt"
+        )
+        mask = inputs["attention_mask"].unsqueeze(-1)
+        cut += int((mask.sum(1) == limit).sum())
+        vectors += (
+            (network(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1).clamp(min=1)
+        ).tolist()
+    if cut:
+        log.warning("%d states fill the encoder's %d tokens: only their ends count.", cut, limit)
+    return vectors
+
+
+@lru_cache(maxsize=1)
+def _load(model: str) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    tokenizer = AutoTokenizer.from_pretrained(
+        model, truncation_side="left", trust_remote_code=False
+    )
+    return tokenizer, AutoModel.from_pretrained(
+        model, use_safetensors=True, trust_remote_code=False
+    )
