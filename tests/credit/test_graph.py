@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perstep.api.logs import credit
-from perstep.credit import Batch
+from perstep.credit import Batch, discount
 from perstep.credit.graph import state_values
 
 from helpers import advantages, episode, near
@@ -14,32 +14,68 @@ from helpers import advantages, episode, near
 def test_values_solve_the_graph():
     # From a: one win, one loss. From s: twice to a, once back to s, once a loss.
     batch = Batch([episode(1, "sa"), episode(0, "ssa"), episode(0, "s")])
+    values = state_values(batch, batch.state, discount(batch.reward, 0.9, batch), 0.9, prior=0)
     start = (2 * 0.9 * 0.5) / (4 - 0.9)
-    assert state_values(batch, 0.9) == pytest.approx([start, 0.5, start, start, 0.5, start])
+    assert values == pytest.approx([start, 0.5, start, start, 0.5, start])
 
 
 def test_a_good_step_in_a_lost_episode_gets_credit():
     log = [episode(1, "sa")] * 30 + [episode(0, "sa")] * 10 + [episode(0, "s")] * 40
-    assert advantages(log, "graph")[30] == pytest.approx([0.375, -0.75], abs=1e-3)
+    assert advantages(log, "graph", prior=0)[30] == pytest.approx([0.375, -0.75], abs=1e-3)
+    assert advantages(log, "graph")[30] == pytest.approx([0.375, -0.75], abs=0.02)
+
+
+def test_the_prior_draws_a_recurring_state_towards_the_one_before():
+    # V(a) = (2 + V(s)) / 3 and V(s) = V(a) / 2, so V(a) = 0.8.
+    batch = Batch([episode(1, "sa")] * 2 + [episode(0, "s")] * 2)
+    values = state_values(batch, batch.state, discount(batch.reward, 1, batch), 1, prior=1)
+    assert values == pytest.approx([0.4, 0.8, 0.4, 0.8, 0.4, 0.4])
+
+
+def test_one_action_in_one_state_gets_one_credit_whatever_its_luck():
+    tries = [("jump", 1), ("jump", 1), ("jump", 0), ("walk", 0)]
+    log = [{"task": "t", "outcome": o, "steps": [{"state": 0, "action": a}]} for a, o in tries]
+    assert advantages(log, "graph") == near([[1 / 6], [1 / 6], [1 / 6], [-1 / 2]])
+
+
+def test_groups_meet_only_when_shared():
+    log = [episode(1, "s", group="a"), episode(0, "s", group="b")]
+    assert advantages(log, "graph") == [[0], [0]]
+    assert advantages(log, "graph", share=True) == near([[0.5], [-0.5]])
+
+
+@pytest.mark.parametrize("gamma", [1, 0.7])
+def test_equal_episodes_get_exactly_nothing(gamma):
+    log = [episode(0.35, "sabc", [0.1, -0.3, 0.7, 0])] * 3
+    assert advantages(log, "graph", gamma=gamma) == [[0] * 4] * 3
+
+
+def apart(number, length, one_start):
+    return ["start" if one_start and t == 0 else f"{number}/{t}" for t in range(length)]
+
+
+@given(st.lists(st.tuples(st.integers(-3, 3), st.integers(1, 6)), min_size=2), st.booleans())
+def test_with_no_recurring_state_it_is_the_group_baseline_at_every_step(ends, one_start):
+    log = [episode(o, apart(i, n, one_start), [-0.1] * n) for i, (o, n) in enumerate(ends)]
+    assert advantages(log, "graph") == near(advantages(log, "grpo", use_std=False))
 
 
 @given(
-    st.lists(st.lists(st.integers(-3, 3), min_size=2, max_size=7), min_size=2, max_size=6),
+    st.lists(st.lists(st.integers(-3, 3), min_size=4, max_size=4), min_size=2, max_size=6),
+    st.sampled_from([1, 0.5]),
     st.booleans(),
 )
-def test_with_no_recurring_state_it_is_the_group_baseline_at_every_step(rewards, one_start):
-    log = []
-    for i, (outcome, *steps) in enumerate(rewards):
-        states = ["start" if one_start and t == 0 else f"{i}/{t}" for t in range(len(steps))]
-        log.append(episode(outcome, states, steps))
-    assert advantages(log, "graph") == near(advantages(log, "grpo", use_std=False))
+def test_with_no_recurring_state_a_step_is_not_credited_for_earlier_rewards(rewards, gamma, one):
+    log = [episode(0, apart(i, 4, one), row) for i, row in enumerate(rewards)]
+    to_go = np.array(rewards) @ np.tril(gamma ** np.abs(np.subtract.outer(range(4), range(4))))
+    assert advantages(log, "graph", gamma=gamma) == near(to_go - to_go.mean(0))
 
 
 def test_it_looks_through_states_seen_once_and_stops_at_one_that_is_known():
     known = [episode(1, "k")] * 15 + [episode(0, "k")] * 4
     unlucky, _ = advantages([episode(0, "sxyk"), episode(0, "s"), *known], "graph")[:2]
-    assert unlucky[0] == unlucky[1] == unlucky[2] > 0.25  # the way to k, which is worth 0.75
-    assert unlucky[3] == pytest.approx(-0.75, abs=0.01)
+    assert unlucky[:3] == pytest.approx([0.375] * 3, abs=0.1)  # the way to k, which is worth 0.75
+    assert unlucky[3] == pytest.approx(-0.75, abs=0.03)
 
 
 def test_an_observation_that_hides_a_mistake_does_not_erase_its_credit():
@@ -82,4 +118,4 @@ def test_it_tracks_exact_advantages_better_than_grpo_and_gigpo():
         m: np.corrcoef(np.concatenate(advantages(log, m)), exact)[0, 1]
         for m in ("graph", "grpo", "gigpo")
     }
-    assert fit["graph"] > 1.3 * max(fit["grpo"], fit["gigpo"]), fit
+    assert fit["graph"] > 1.5 * max(fit["grpo"], fit["gigpo"]), fit

@@ -2,53 +2,104 @@
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Floats
-from perstep.credit.operations import Fraction, carry, denoise, discount, normalise, total
+from perstep.credit.batch import Batch, Floats, Pool, number
+from perstep.credit.operations import (
+    Fraction,
+    NonNegative,
+    carry,
+    denoise,
+    discount,
+    mean,
+    normalise,
+    total,
+)
+from perstep.credit.result import Credit
+from perstep.credit.states import StateKey
 
 OBSERVATION_TRUST = 0.5
 
 
-def graph(batch: Batch, *, gamma: Fraction = 1.0, trust: Fraction | None = None) -> Floats:
-    """A_t = r_t + gamma V(next) - V(state) + A_(t-1) / n², for a state seen by n episodes.
+def graph(
+    batch: Batch,
+    *,
+    gamma: Fraction = 1.0,
+    trust: Fraction | None = None,
+    prior: NonNegative = 1.0,
+    share: bool = False,
+    state_key: StateKey = None,
+) -> Credit:
+    """A = Q(state, action) - V(state), plus inherited credit where few episodes saw the state.
 
-    V solves the group's empirical transition graph, so a step is judged by everything that
-    followed its next state in any episode, and not by its own episode's luck.
+    V solves the empirical transition graph, and Q is the mean of r + gamma V(next) over the steps
+    that took this action here. A step is thus judged by all that followed in any episode, and not
+    by its own episode's luck. With `share`, all groups make one graph.
 
-    At a state that one episode saw, V is that episode's own future: the step before looks
-    straight through it, and the step itself has no comparison, so it inherits the credit of the
-    step before. Before the first step stands the group baseline. If no state recurs, every step
-    thus gets its return less the group's mean, as in GRPO.
-
-    V(next) misleads when a state hides part of what matters, such as an earlier mistake. `trust`
-    is its weight against the episode's own return from there, which cannot mislead. By default
-    it is 1 for a state that the environment declared, and 1/2 for a mere observation.
+    Q misleads when a state hides part of what matters, such as an earlier mistake. `trust` is its
+    weight against the episode's own return from there, which cannot mislead. By default it is 1
+    for a state that the environment declared, and 1/2 for a mere observation.
     """
-    value = state_values(batch, gamma)
+    batch = batch.keyed(state_key)
+    state = number(zip(batch.agent, batch.state_keys, strict=True)) if share else batch.state
     declared = np.array([step.state is not None for step in batch.steps])
     weight = np.where(declared, 1.0, OBSERVATION_TRUST) if trust is None else trust
-    ahead = weight * value + (1 - weight) * discount(batch.reward, gamma, batch)
-    error = batch.reward + gamma * np.where(batch.last, 0.0, np.roll(ahead, -1)) - value
 
-    inherit = 1.0 / batch.visitors(batch.state) ** 2
-    enters = batch.once(batch.group)
-    earned = batch.score - discount(batch.reward, 1.0, batch)  # the rewards before this step
-    opening = normalise(earned + value, batch.group, enters)
-    advantage = carry(error + enters * inherit * opening, ~enters * inherit)
-    return denoise(advantage, total(np.abs(batch.reward) + np.abs(value), batch.group))
+    returns = discount(batch.reward, gamma, batch)
+    value = state_values(batch, state, returns, gamma, prior)
+    sampled = batch.reward + gamma * np.where(batch.last, 0.0, np.roll(value, -1))
+    move = number((s, step.text or object()) for s, step in zip(state, batch.steps, strict=True))
+    error = weight * sampled + (1 - weight) * returns - value
+    luck = weight * (sampled - mean(sampled, move))
+
+    advantage = error - luck + inherited(batch, state, error, value, returns)
+    size = total(np.abs(batch.reward) + np.abs(value), batch.group)
+    return Credit(batch, denoise(advantage, size), batch.visitors(state) > 1)
 
 
-def state_values(batch: Batch, gamma: float) -> Floats:
-    """Return V of each step's state, where V(s) is the mean of r + gamma V(next) over steps from s.
+def state_values(batch: Batch, state: Pool, returns: Floats, gamma: float, prior: float) -> Floats:
+    """Return V of each step's state: the mean of r + gamma V(next) over the steps from it.
+
+    A few episodes give noisy values, so a state that recurs also gets `prior` imagined steps, which
+    say that it is worth what the last recurring state before it was, less what was paid out on the
+    way. A state seen once gets none: its value is its episode's future, and so the step before it
+    looks straight through to the next state that is better known.
 
     Every state leads to some episode's end, so the system has one solution even at gamma = 1.
     """
-    from scipy.sparse import coo_array, diags_array  # slow to import, and only this needs it
+    from scipy.sparse import coo_array  # slow to import, and only this needs it
     from scipy.sparse.linalg import spsolve
 
-    visits = np.bincount(batch.state).astype(np.float64)
-    goes_on = np.flatnonzero(~batch.last)
-    edges = batch.state[goes_on], batch.state[goes_on + 1]
-    moves = coo_array((np.ones(len(goes_on)), edges), shape=(len(visits),) * 2)
-    system = (diags_array(visits) - gamma * moves).tocsc()
-    values: Floats = spsolve(system, np.bincount(batch.state, batch.reward))
-    return values[batch.state]
+    rows, ones = np.arange(len(batch)), np.ones(len(batch))
+    known = (total(ones, state) > 1) | batch.first
+    before = np.roll(np.maximum.accumulate(np.where(known, rows, 0)), 1)
+    arrives = known & ~batch.first & (state[before] != state)
+    pull = prior * arrives / np.maximum(total(ones * arrives, state), 1)
+
+    weights = np.concatenate([1 + pull, -gamma * ~batch.last, -pull])
+    towards = np.concatenate([state, np.roll(state, -1), state[before]])
+    system = coo_array((weights, (np.tile(state, 3), towards))).tocsc()
+    system.eliminate_zeros()
+    paid = np.bincount(state, batch.reward + pull * (returns - returns[before]))
+    values: Floats = spsolve(system, paid)
+    return values[state]
+
+
+def inherited(batch: Batch, state: Pool, error: Floats, value: Floats, returns: Floats) -> Floats:
+    """I_t = (I_(t-1) + error_(t-1) - surprise_(t-1)) / n², for a state seen by n episodes.
+
+    A step with no comparison takes on the credit of the step before, and before the first step
+    stands the group baseline. If no state recurs, each step thus gets its return less the group's
+    mean, as in GRPO. A step cannot have earned an earlier reward, so whatever was surprising in
+    that is taken out. Steps that one episode repeats in a loop lead nowhere: they pass the credit
+    on, but keep little of it.
+    """
+    visitors, enters = batch.visitors(state), batch.once(batch.group)
+    earned = batch.score - discount(batch.reward, 1.0, batch)  # the rewards before this step
+    opening = normalise(earned + value, batch.group, enters)
+
+    paid, goes_on = returns - np.roll(returns, -1), ~batch.last
+    expected = np.where(
+        visitors > 1, mean(paid, state, goes_on), mean(paid, batch.same_turn, goes_on)
+    )
+    handed = np.where(enters, opening, np.roll(error - (paid - expected), 1))
+    passing = carry(handed / visitors**2, ~enters / visitors**2)
+    return passing * (visitors / total(np.ones(len(batch)), state)) ** 2
