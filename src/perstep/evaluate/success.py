@@ -1,15 +1,12 @@
 """The share of episodes that succeed, and how sure it is."""
 
-import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean
+from statistics import fmean
 
-import numpy as np
 from pydantic import BaseModel
 
 from perstep.episode import Episode
-
-_Z = NormalDist().inv_cdf(0.975)
+from perstep.evaluate.intervals import rate
 
 
 class Evaluation(BaseModel):
@@ -31,43 +28,27 @@ class Evaluation(BaseModel):
 
 def evaluate(episodes: Sequence[Episode]) -> Evaluation:
     """Measure success. Failed episodes are counted, and are neither wins nor losses."""
-    by_task: dict[object, list[bool]] = {}
-    for index, episode in enumerate(episodes):
-        if episode.status != "failed" and episode.success is not None:
-            task = index if episode.task is None else episode.task
-            by_task.setdefault(task, []).append(episode.success)
-    verdicts = [verdict for task in by_task.values() for verdict in task]
+    scored = [episode for episode in episodes if verdict(episode) is not None]
+    numbers: dict[object, int] = {}
+    tasks = [numbers.setdefault(task_of(e, i), len(numbers)) for i, e in enumerate(scored)]
+    success = rate([bool(episode.success) for episode in scored], tasks)
     scores = [episode.score for episode in episodes if episode.score is not None]
     failed = sum(episode.status == "failed" for episode in episodes)
     return Evaluation(
-        success=fmean(verdicts) if verdicts else None,
-        interval=wilson(fmean(verdicts), effective_size([*by_task.values()]))
-        if verdicts
-        else (0, 1),
-        episodes=len(verdicts),
+        success=success.value,
+        interval=success.interval,
+        episodes=len(scored),
         score=fmean(scores) if scores else None,
         failed=failed,
-        unscored=len(episodes) - len(verdicts) - failed,
+        unscored=len(episodes) - len(scored) - failed,
     )
 
 
-def wilson(p: float, n: float) -> tuple[float, float]:
-    """Wilson's interval: (p + z²/2n ± z sqrt(p(1 - p)/n + z²/4n²)) / (1 + z²/n)."""
-    shrink = _Z**2 / n
-    half = math.sqrt(shrink * p * (1 - p) + shrink**2 / 4)
-    low, high = ((p + shrink / 2 + side) / (1 + shrink) for side in (-half, half))
-    return max(0.0, min(low, p)), min(1.0, max(high, p))
+def verdict(episode: Episode) -> bool | None:
+    """Return whether the episode succeeded, or None if it broke or has no outcome."""
+    return None if episode.status == "failed" else episode.success
 
 
-def effective_size(tasks: Sequence[Sequence[bool]]) -> float:
-    """Return how many independent trials these are worth: p(1 - p) / Var(p), clustered by task.
-
-    Var(p) = k/(k - 1) Σ (wins - p trials)² / n² over k tasks. The result is kept within [k, n].
-    """
-    wins, trials = np.array([[sum(task), len(task)] for task in tasks], dtype=float).T
-    k, n = len(tasks), trials.sum()
-    p = wins.sum() / n
-    if k == 1 or p in (0, 1):
-        return k
-    variance = k / (k - 1) * np.square(wins - p * trials).sum() / n**2
-    return float(np.clip(p * (1 - p) / max(variance, 1e-300), k, n))
+def task_of(episode: Episode, place: int) -> str | int:
+    """Return the episode's task or else its group. With neither it is alone: its `place`."""
+    return next(name for name in (episode.task, episode.group, place) if name is not None)

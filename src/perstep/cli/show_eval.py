@@ -1,0 +1,266 @@
+"""The results of `perstep eval`, for a person to read."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import TypeAlias
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from perstep.cli.text import excerpt, figure, stdout
+from perstep.evaluate.compare import Change, Comparison
+from perstep.evaluate.intervals import Interval
+from perstep.evaluate.report import EvalSettings, Report, Spread
+
+MOST_ROWS = 6
+FEW_TASKS = 20
+
+_Line: TypeAlias = tuple[str, str | Text | Table]
+_GAP: _Line = ("", "")
+
+
+def summary(report: Report, settings: EvalSettings) -> None:
+    """Print one log's figures, leaving out whatever the log cannot tell."""
+    sections = _success(report), _trials(report), _by_turn(report), _cost(report)
+    _print(*sections, _errors(report), _signals(report, settings), _notes(_caveats(report)))
+
+
+def comparison(change: Comparison, reports: Mapping[str, Report], names: Mapping[str, str]) -> None:
+    """Print the paired difference, the two logs side by side, and the tasks that changed."""
+    logs = [(side.title(), excerpt(name)) for side, name in names.items()]
+    tasks = _tasks("Regressed", change.regressed), _tasks("Improved", change.improved)
+    notes = _notes(_unpaired(change, reports))
+    _print(logs, _verdict(change), _beside(reports), *tasks, notes)
+
+
+def _success(report: Report) -> Iterator[_Line]:
+    fewest, most = report.trials
+    each = f", {f'{fewest} to ' * (fewest < most)}{most} trials each" * (most > 1)
+    sizes = _count(report.episodes, "episode"), _count(report.tasks, "task") + each
+    yield "Log", f"{' of '.join(sizes)}; {_count(report.steps, 'step')}"
+    if report.success is None:
+        yield "Success", "unknown: no episode has an outcome (see the setting fields.outcome)"
+        return
+    sure = f"  95% interval {_range(report.success_interval)}"
+    yield "Success", Text.assemble((f"{report.success:.1%} ", "bold"), _bar(report.success), sure)
+    if report.outcome and abs(report.outcome.mean - report.success) > 1e-9:
+        yield "Outcome", f"mean {figure(report.outcome.mean)}"
+    if most > 1:
+        counts = report.tasks_always, report.tasks_sometimes, report.tasks_never
+        yield "Tasks", "{:,} always solved, {:,} sometimes, {:,} never".format(*counts)
+
+
+def _trials(report: Report) -> Iterator[_Line]:
+    if max(report.pass_at_k, default=1) == 1:
+        return
+    uneven = len(set(report.tasks_with_k.values())) > 1
+    table = _grid("k", "pass@k: one of k succeeds", "pass^k: all k succeed", *["tasks"] * uneven)
+    for k in _spaced(list(report.pass_at_k)):
+        once = _rate(report.pass_at_k[k], report.pass_at_k_interval[k])
+        always = _rate(report.pass_hat_k[k], report.pass_hat_k_interval[k])
+        table.add_row(str(k), once, always, *[f"{report.tasks_with_k[k]:,}"] * uneven)
+    yield "Trials", table
+
+
+def _by_turn(report: Report) -> Iterator[_Line]:
+    curve = report.success_by_turn
+    if len(curve) < 2:
+        return
+    table = _grid()
+    for turn in _spaced([turn for turn, share in curve.items() if share > curve.get(turn - 1, 0)]):
+        table.add_row(f"turn {turn}", Text.assemble(f"{curve[turn]:6.1%} ", _bar(curve[turn])))
+    yield "Solved by", table
+    low, high = report.mrr_interval
+    yield "", f"mean reciprocal rank {report.mrr:.3f} ({low:.2f} to {high:.2f})"
+
+
+def _cost(report: Report) -> Iterator[_Line]:
+    if turns := report.turns:
+        text = f"mean {turns.mean:,.1f}, median {turns.median:,g}, most {turns.max:,.0f}"
+        if (won := report.turns_of_successes) and (lost := report.turns_of_failures):
+            text += f"; {won.mean:,.1f} if solved, {lost.mean:,.1f} if not"
+        yield "Turns", text
+    sides = {"in": report.input_tokens, "out": report.output_tokens}
+    if known := {side: tokens for side, tokens in sides.items() if tokens}:
+        text = " and ".join(f"{tokens.mean:,.0f} {side}" for side, tokens in known.items())
+        episodes = min(tokens.episodes for tokens in known.values())
+        yield (
+            "Tokens",
+            f"{text} an episode" + f", known for {episodes:,}" * (episodes < report.episodes),
+        )
+
+
+def _errors(report: Report) -> Iterator[_Line]:
+    if report.tool_calls or report.tool_errors:
+        calls = f" in {_count(report.tool_calls, 'tool call')}" * bool(report.tool_calls)
+        yield "Errors", f"{report.tool_errors:,}{calls}"
+    for tool, errors in islice(report.errors_by_tool.items(), 3):
+        of = f" of {report.calls_by_tool[tool]:,}" if tool in report.calls_by_tool else ""
+        yield "", Text.assemble(f"{errors:,}{of} from ", excerpt(tool))
+    if not (recovery := report.recovery):
+        return
+    text = f"{_count(recovery.episodes, 'episode')} had an error"
+    if recovery.retries:
+        text += f"; {recovery.retries_without_error:,} of {recovery.retries:,} retries worked"
+    yield "Recovery", text
+    if recovery.success is not None:
+        text = f"success {recovery.success:.0%} ({_range(recovery.success_interval, 0)}) with one"
+        others = recovery.success_without_errors
+        yield "", text if others is None else f"{text}, {others:.0%} without"
+
+
+def _signals(report: Report, settings: EvalSettings) -> Iterator[_Line]:
+    truth = settings.truth or "success"
+    if fit := report.calibration:
+        text = f"InfoECE {fit.info_ece:.1%} ({_range(fit.info_ece_interval)})"
+        yield "Confidence", f"{text}, monotonicity {figure(fit.monotonicity)}"
+        table = _grid("progress", f"{settings.confidence}", truth, "steps")
+        for level in fit.levels:
+            rates = _rate(level.confidence), _rate(level.accuracy)
+            table.add_row(f"to {level.progress:.0%}", *rates, f"{level.steps:,}")
+        yield "", table
+    if test := report.turn_test:
+        low, high = test.r_interval
+        text = f"r = {test.r:.2f} ({low:.2f} to {high:.2f}), p = {test.p:.2g}"
+        yield "Turn test", f"{settings.metric} with {truth}: {text}"
+        worth = f"{test.steps:,} steps are worth {test.effective_steps:,.0f}"
+        yield "", f"{worth}; taken as independent they give p = {test.p_naive:.2g}"
+
+
+def _caveats(report: Report) -> Iterator[str]:
+    yield from _left_out(report)
+    if report.truncated:
+        yield f"Ended by a limit, and kept: {_count(report.truncated, 'episode')}."
+    if report.trials[0] < report.trials[1]:
+        yield "Trials are uneven: success weighs episodes alike; pass@k, tasks that have k trials."
+    if report.branches:
+        branches = _count(report.branches, "episode")
+        yield f"Branched from another: {branches}. Copied steps count once; pass@k counts each."
+    for name, result in (("calibration", report.calibration), ("the turn test", report.turn_test)):
+        if result and result.skipped:
+            yield f"Left out of {name} for want of a value: {_count(result.skipped, 'step')}."
+    if (report.calibration or report.turn_test) and report.tasks < FEW_TASKS:
+        yield f"With under {FEW_TASKS} tasks, the intervals of signals are too narrow."
+
+
+def _left_out(report: Report, where: str = "") -> Iterator[str]:
+    if report.failed:
+        yield f"Left out of success{where}: {_count(report.failed, 'episode')} that broke."
+    if report.unscored and report.scored:
+        yield f"Left out of success{where}: {_count(report.unscored, 'episode')} with no outcome."
+
+
+def _verdict(change: Comparison) -> Iterator[_Line]:
+    low, high = change.difference_interval
+    rates = f"{change.success_before:.1%} to {change.success_after:.1%}"
+    yield "Success", f"{rates}, on the {_count(change.tasks, 'task')} in both"
+    sure = f"95% interval {100 * low:+.1f} to {100 * high:+.1f}, p = {change.p:.2g}"
+    yield "Change", Text.assemble((f"{100 * change.difference:+.1f} points", "bold"), f", {sure}")
+    if change.regression:
+        yield "", Text("A regression.", "bold red")
+    elif high < 0:
+        yield (
+            "",
+            Text(f"Worse, but perhaps within the tolerance of {100 * change.tolerance:g} points."),
+        )
+    else:
+        yield "", Text("An improvement.", "bold green") if low > 0 else Text("No clear change.")
+    if change.detectable is None:
+        yield "Power", "too few tasks to detect any change 4 times in 5"
+    else:
+        yield "Power", f"these tasks detect {100 * change.detectable:.1f} points 4 times in 5"
+
+
+def _beside(reports: Mapping[str, Report]) -> Iterator[_Line]:
+    k = min(max(report.pass_hat_k) for report in reports.values())
+
+    def cells(report: Report) -> dict[str, str | None]:
+        repeated = k > 1 and k in report.pass_at_k
+        return {
+            "episodes": f"{report.episodes:,}",
+            f"pass@{k}": f"{report.pass_at_k[k]:.1%}" if repeated else None,
+            f"pass^{k}": f"{report.pass_hat_k[k]:.1%}" if repeated else None,
+            "reciprocal rank": None if report.mrr is None else f"{report.mrr:.3f}",
+            "mean turns": _mean(report.turns),
+            "mean tokens in": _mean(report.input_tokens),
+            "mean tokens out": _mean(report.output_tokens),
+            "errors": f"{report.tool_errors:,}"
+            if report.tool_errors or report.tool_calls
+            else None,
+        }
+
+    table = _grid("", *reports)
+    old, new = map(cells, reports.values())
+    for name in old:
+        if old[name] or new[name]:
+            table.add_row(name, old[name] or "-", new[name] or "-")
+    yield "Whole logs", table
+
+
+def _tasks(title: str, changes: Sequence[Change]) -> Iterator[_Line]:
+    if changes:
+        yield (
+            title,
+            _count(len(changes), "task") + "; --json lists all" * (len(changes) > MOST_ROWS),
+        )
+    for entry in changes[:MOST_ROWS]:
+        name, trials = excerpt(entry.task), "{}/{} to {}/{}  ".format(*entry.before, *entry.after)
+        name.truncate(max(20, stdout.width - 16 - len(trials)), overflow="ellipsis")
+        yield "", Text.assemble((trials, "red" if entry.change < 0 else "green"), name)
+
+
+def _unpaired(change: Comparison, reports: Mapping[str, Report]) -> Iterator[str]:
+    for side, tasks in (("before", change.only_before), ("after", change.only_after)):
+        if tasks:
+            some = f"{_count(len(tasks), 'task')}, such as {excerpt(tasks[0]).plain}"
+            yield f"Scored only {side}, so not paired: {some}"
+        yield from _left_out(reports[side], f" {side}")
+    if change.without_task:
+        yield f"With no task, so not paired: {_count(change.without_task, 'episode')}."
+
+
+def _notes(notes: Iterable[str]) -> Iterator[_Line]:
+    return (("Note", Text(note, "yellow")) for note in notes)
+
+
+def _print(*sections: Iterable[_Line]) -> None:
+    page = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for line in [line for lines in map(list, sections) if lines for line in (_GAP, *lines)][1:]:
+        page.add_row(*line)
+    for segments in stdout.render_lines(page, pad=False):
+        line_ = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line_.rstrip()
+        stdout.print(line_)
+
+
+def _grid(*headers: str) -> Table:
+    shown = bool(headers)
+    return Table(*headers, box=None, header_style="dim", pad_edge=False, show_header=shown)
+
+
+def _bar(share: float, width: int = 20) -> Text:
+    full, empty = "#." if stdout.options.ascii_only else "█░"
+    filled = round(share * width)
+    return Text.assemble((full * filled, "blue"), (empty * (width - filled), "dim"))
+
+
+def _rate(share: float, interval: Interval | None = None) -> Text:
+    sure = f" {100 * interval[0]:.0f}-{interval[1]:.0%}" if interval else ""
+    return Text.assemble(f"{share:6.1%} ", _bar(share, 10), (sure, "dim"))
+
+
+def _range(interval: Interval, digits: int = 1) -> str:
+    return " to ".join(f"{end:.{digits}%}" for end in interval)
+
+
+def _mean(spread: Spread | None) -> str | None:
+    return f"{spread.mean:,.1f}" if spread else None
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _spaced(keys: Sequence[int]) -> list[int]:
+    """Return a few of the keys, evenly spaced from the first to the last."""
+    return sorted({keys[round(i * (len(keys) - 1) / (MOST_ROWS - 1))] for i in range(MOST_ROWS)})

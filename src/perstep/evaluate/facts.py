@@ -1,0 +1,171 @@
+"""A log boiled down to a row of numbers for each episode, as it streams past."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perstep.episode import Episode, Message, Step
+from perstep.errors import unknown
+from perstep.evaluate.intervals import Floats, Ints
+from perstep.evaluate.success import task_of, verdict
+from perstep.steps import Call, calls, errors, signal
+
+# What is unknown is NaN. `solved` is a turn, from 1, and infinite if there is none.
+_NUMBERS = "success outcome solved input_tokens output_tokens".split()
+_COUNTS = "task shared steps turns calls errors retries recoveries".split()
+_ROW = np.dtype([(name, float) for name in _NUMBERS] + [(name, np.intp) for name in _COUNTS])
+
+
+@dataclass
+class Facts:
+    """The columns of a log. Steps that a branch copied from its parent are in none of them."""
+
+    rows: NDArray[np.void] = field(default_factory=lambda: np.empty(0, _ROW))
+    tasks: dict[str | int, int] = field(default_factory=dict)
+    statuses: Counter[str] = field(default_factory=Counter)
+    calls_by_tool: Counter[str] = field(default_factory=Counter)
+    errors_by_tool: Counter[str] = field(default_factory=Counter)
+    signals: dict[str, "array[float]"] = field(default_factory=dict)
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        return self.rows[column]
+
+    def tally(self) -> tuple[Ints, Ints]:
+        """Return each task's number of scored trials, and of successes."""
+        chosen = ~np.isnan(self["success"]), self["success"] == 1
+        trials, wins = (np.bincount(self["task"][c], minlength=len(self.tasks)) for c in chosen)
+        return trials, wins
+
+    def step_episodes(self) -> Ints:
+        """Return the row of each step's episode."""
+        return np.repeat(np.arange(len(self.rows)), self["steps"])
+
+    def step_numbers(self) -> tuple[Ints, Ints]:
+        """Return each step's place in its episode, from 1, and that episode's length."""
+        episode, length = self.step_episodes(), self["shared"] + self["steps"]
+        steps_left = np.cumsum(self["steps"])[episode] - np.arange(len(episode)) - 1
+        return length[episode] - steps_left, length[episode]
+
+    def step_values(self, name: str | None) -> Floats:
+        """Return a signal at each step, or with no name the success of the step's episode."""
+        if name is None:
+            return self["success"][self.step_episodes()]
+        return np.asarray(self.signals[name], float)
+
+
+def gather(
+    episodes: Iterable[Episode], signals: Iterable[str] = (), solved: str | None = None
+) -> Facts:
+    """Read the episodes once, keeping the named signals of each step and none of the text."""
+    facts = Facts(signals={name: array("d") for name in signals})
+    missing, offered = {*facts.signals, solved} - {None}, {"reward"}
+
+    def rows() -> Iterator[tuple[float, ...]]:
+        for place, episode in enumerate(episodes):
+            if missing:
+                present = _signals_in(episode)
+                offered.update(present)
+                missing.difference_update(offered)
+            row = _row(episode, place, facts, solved)
+            yield tuple(math.nan if row[name] is None else row[name] for name in _NUMBERS + _COUNTS)
+
+    facts.rows = np.fromiter(rows(), _ROW)
+    if missing and len(facts.rows):
+        raise unknown("signal", min(map(str, missing)), offered, "No step of the log has it.")
+    return facts
+
+
+def _row(episode: Episode, place: int, facts: Facts, solved: str | None) -> dict[str, Any]:
+    steps = episode.own_steps
+    facts.statuses[episode.status] += 1
+    for name, column in facts.signals.items():
+        values = (None if episode.status == "failed" else signal(s, name) for s in steps)
+        column.extend(math.nan if value is None else value for value in values)
+    return _tool_use(steps, facts) | {
+        "task": facts.tasks.setdefault(task_of(episode, place), len(facts.tasks)),
+        "success": verdict(episode),
+        "outcome": None if episode.status == "failed" else episode.outcome,
+        "solved": _solved(episode, solved),
+        "shared": episode.shared,
+        "steps": len(steps),
+        "turns": sum(index == 0 or not step.continues for index, step in enumerate(steps)),
+        "input_tokens": _tokens(episode, "input_tokens", "context"),
+        "output_tokens": _tokens(episode, "output_tokens", "action"),
+    }
+
+
+def _solved(episode: Episode, name: str | None) -> float | None:
+    """Return the first turn whose signal reaches 1, or else the last turn of a success."""
+    success, steps = verdict(episode), episode.steps
+    if episode.status == "failed" or (name is None and success is None):
+        return None
+    if name is None and not success:
+        return math.inf
+    turns = list(accumulate(int(i == 0 or not step.continues) for i, step in enumerate(steps)))
+    values = [signal(step, name or "reward") for step in steps]
+    reached = (turn for turn, value in zip(turns, values, strict=True) if (value or 0) >= 1)
+    if name is None:
+        return next(reached, max(turns, default=1))
+    return next(reached, math.inf) if any(value is not None for value in values) else None
+
+
+def _tool_use(steps: list[Step], facts: Facts) -> dict[str, Any]:
+    """Count calls and errors. A retry is the next use of a tool whose last use gave an error."""
+    counts = dict.fromkeys(("calls", "errors", "retries", "recoveries"), 0)
+    broken: set[str | None] = set()  # None is the environment, where actions are plain text
+    for step in steps:
+        made = calls(step)
+        failed = [_tool_of(message, made) for message in errors(step)]
+        for call in made:
+            facts.calls_by_tool[call.name] += 1
+        for name in filter(None, failed):
+            facts.errors_by_tool[name] += 1
+        counts["calls"] += len(made)
+        counts["errors"] += len(failed)
+        if step.observation and (broken or failed):
+            retried = broken & ({call.name for call in made} or {None})
+            counts["retries"] += len(retried)
+            counts["recoveries"] += len(retried.difference(failed))
+            broken = (broken - retried).union(failed)
+    return counts
+
+
+def _tool_of(result: Message, made: list[Call]) -> str | None:
+    """Return the tool that gave a result: by the call's id, its own `name`, or as the only one."""
+    names = [call.name for call in made if call.id and call.id == result.get("tool_call_id")]
+    if name := names[0] if names else result.get("name"):
+        return str(name)
+    return made[0].name if len(made) == 1 else None
+
+
+def _tokens(episode: Episode, key: str, side: str) -> float | None:
+    """Return the episode's own count, or else the sum over the steps that have one."""
+    if not episode.shared and (total := _usage(episode, key)) is not None:
+        return total
+    counts = [
+        len(getattr(s.tokens, side)) if s.tokens else _usage(s, key) for s in episode.own_steps
+    ]
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def _usage(of: Episode | Step, key: str) -> float | None:
+    usage = of.meta.get("usage")
+    count = usage.get(key) if isinstance(usage, dict) else None
+    return count if isinstance(count, int | float) and 0 <= count < 2**63 else None
+
+
+def _signals_in(episode: Episode) -> set[str]:
+    return {
+        name
+        for step in episode.own_steps
+        for name in ("advantage", *step.meta, *(entry.source for entry in step.feedback))
+        if signal(step, name) is not None
+    }

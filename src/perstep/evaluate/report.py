@@ -1,0 +1,223 @@
+"""Everything that one log says about an agent."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.evaluate.autocorrelation import TurnTest, turn_test
+from perstep.evaluate.calibration import Calibration, calibration
+from perstep.evaluate.facts import Facts, gather
+from perstep.evaluate.intervals import Floats, Interval, rate
+from perstep.evaluate.trials import pass_at_k, pass_hat_k, usual_ks
+from perstep.formats.reading import ReadSettings
+
+_Count = Annotated[int, Field(ge=1)]
+_Counts = Annotated[tuple[_Count, ...], BeforeValidator(lambda v: [v] if np.isscalar(v) else v)]
+
+
+class EvalSettings(ReadSettings):
+    """The settings of `perstep eval`. `solved`, `confidence`, `metric` and `truth` name signals."""
+
+    k: _Counts = ()
+    solved: str | None = None
+    confidence: str | None = None
+    metric: str | None = None
+    truth: str | None = None
+    bins: int = Field(5, ge=1, le=100)
+    tolerance: float = Field(0.0, ge=0, lt=1)
+    seed: int = Field(0, ge=0)
+
+
+class Spread(BaseModel):
+    """A number that each episode has, over the episodes where it is known."""
+
+    mean: float
+    median: float
+    max: float
+    total: float
+    episodes: int
+
+
+class Recovery(BaseModel):
+    """What follows an error: the next attempt, and the end of the episode."""
+
+    episodes: int
+    success: float | None
+    success_interval: Interval
+    success_without_errors: float | None
+    retries: int
+    retries_without_error: int
+
+
+class Report(BaseModel):
+    """What `perstep eval --json` prints. The docs define each key."""
+
+    episodes: int
+    tasks: int
+    scored: int
+    unscored: int
+    failed: int
+    truncated: int
+    branches: int
+    success: float | None
+    success_interval: Interval
+    outcome: Spread | None
+    trials: tuple[int, int]
+    tasks_always: int
+    tasks_sometimes: int
+    tasks_never: int
+    pass_at_k: dict[int, float]
+    pass_at_k_interval: dict[int, Interval]
+    pass_hat_k: dict[int, float]
+    pass_hat_k_interval: dict[int, Interval]
+    tasks_with_k: dict[int, int]
+    success_by_turn: dict[int, float]
+    mrr: float | None
+    mrr_interval: Interval
+    recall: float | None
+    mrr_after_first: float | None
+    recall_after_first: float | None
+    steps: int
+    turns: Spread | None
+    turns_of_successes: Spread | None
+    turns_of_failures: Spread | None
+    input_tokens: Spread | None
+    output_tokens: Spread | None
+    tool_calls: int
+    tool_errors: int
+    calls_by_tool: dict[str, int]
+    errors_by_tool: dict[str, int]
+    recovery: Recovery | None
+    calibration: Calibration | None
+    turn_test: TurnTest | None
+
+
+def facts_of(episodes: Iterable[Episode], settings: EvalSettings) -> Facts:
+    """Keep what these settings need of the episodes."""
+    if settings.truth and not (settings.confidence or settings.metric):
+        raise InputError("truth is compared with a confidence or a metric: set one of those too")
+    names = filter(None, (settings.confidence, settings.metric, settings.truth))
+    return gather(episodes, names, settings.solved)
+
+
+def report(facts: Facts, settings: EvalSettings) -> Report:
+    """Measure a log. Episodes that broke or have no outcome enter no rate of success."""
+    scored, name = ~np.isnan(facts["success"]), settings.confidence
+    success = rate(facts["success"][scored], facts["task"][scored])
+    return Report(
+        episodes=len(scored),
+        tasks=len(facts.tasks),
+        scored=scored.sum(),
+        unscored=(~scored).sum() - facts.statuses["failed"],
+        failed=facts.statuses["failed"],
+        truncated=facts.statuses["truncated"],
+        branches=np.count_nonzero(facts["shared"]),
+        success=success.value,
+        success_interval=success.interval,
+        outcome=_spread(facts["outcome"]),
+        **_by_trial(facts, settings.k),
+        **_by_turn(facts),
+        **_effort(facts),
+        recovery=_recovery(facts),
+        calibration=calibration(facts, name, settings.truth, settings.bins, settings.seed)
+        if name
+        else None,
+        turn_test=_turn_test(facts, settings) if settings.metric else None,
+    )
+
+
+def _by_trial(facts: Facts, ks: Iterable[int]) -> dict[str, Any]:
+    """Return pass@k and pass^k, each over the tasks that have k scored trials."""
+    trials, wins = facts.tally()
+    trials, wins = trials[trials > 0], wins[trials > 0]
+    ks, most = sorted(set(ks)) or usual_ks(trials), trials.max(initial=0)
+    if ks and ks[-1] > most:
+        raise InputError(f"setting k is {ks[-1]}, but no task has more than {most} scored trials")
+    able = {k: np.flatnonzero(trials >= k) for k in ks}
+    found: dict[str, Any] = {
+        "trials": (trials.min(initial=most), most),
+        "tasks_always": np.sum(wins == trials),
+        "tasks_sometimes": np.sum((wins > 0) & (wins < trials)),
+        "tasks_never": np.sum(wins == 0),
+        "tasks_with_k": {k: len(tasks) for k, tasks in able.items()},
+    }
+    for name, chance in (("pass_at_k", pass_at_k), ("pass_hat_k", pass_hat_k)):
+        rates = {
+            k: rate(chance(trials[t], wins[t], k), t, trials[t].sum()) for k, t in able.items()
+        }
+        found[name] = {k: estimate.value for k, estimate in rates.items()}
+        found[f"{name}_interval"] = {k: estimate.interval for k, estimate in rates.items()}
+    return found
+
+
+def _by_turn(facts: Facts) -> dict[str, Any]:
+    """Return the share solved by each turn, and ConvCodeWorld's MRR: the mean of 1/turn, or 0."""
+    known = ~np.isnan(facts["solved"])
+    turn = facts["solved"][known]
+    ever, again = np.isfinite(turn), turn > 1
+    share = np.cumsum(np.bincount(turn[ever].astype(int))[1:]) / max(len(turn), 1)
+    mrr = rate(1 / turn, facts["task"][known])
+    return {
+        "success_by_turn": dict(enumerate(share.tolist(), 1)),
+        "mrr": mrr.value,
+        "mrr_interval": mrr.interval,
+        "recall": _mean(ever),
+        "mrr_after_first": _mean(1 / turn[again]),
+        "recall_after_first": _mean(ever[again]),
+    }
+
+
+def _effort(facts: Facts) -> dict[str, Any]:
+    return {
+        "steps": facts["steps"].sum(),
+        "turns": _spread(facts["turns"]),
+        "turns_of_successes": _spread(facts["turns"][facts["success"] == 1]),
+        "turns_of_failures": _spread(facts["turns"][facts["success"] == 0]),
+        "input_tokens": _spread(facts["input_tokens"]),
+        "output_tokens": _spread(facts["output_tokens"]),
+        "tool_calls": facts["calls"].sum(),
+        "tool_errors": facts["errors"].sum(),
+        "calls_by_tool": dict(facts.calls_by_tool.most_common()),
+        "errors_by_tool": dict(facts.errors_by_tool.most_common()),
+    }
+
+
+def _recovery(facts: Facts) -> Recovery | None:
+    erred, scored = facts["errors"] > 0, ~np.isnan(facts["success"])
+    if not erred.any():
+        return None
+    success = rate(facts["success"][erred & scored], facts["task"][erred & scored])
+    return Recovery(
+        episodes=erred.sum(),
+        success=success.value,
+        success_interval=success.interval,
+        success_without_errors=_mean(facts["success"][~erred & scored]),
+        retries=facts["retries"].sum(),
+        retries_without_error=facts["recoveries"].sum(),
+    )
+
+
+def _turn_test(facts: Facts, settings: EvalSettings) -> TurnTest:
+    label, episode = np.heaviside(facts.step_values(settings.truth), 0), facts.step_episodes()
+    metric = facts.step_values(settings.metric)
+    return turn_test(metric, label, episode, facts["task"][episode], settings.seed)
+
+
+def _spread(values: Floats) -> Spread | None:
+    if not (known := values[~np.isnan(values)]).size:
+        return None
+    return Spread(
+        mean=known.mean(),
+        median=np.median(known),
+        max=known.max(),
+        total=known.sum(),
+        episodes=len(known),
+    )
+
+
+def _mean(values: Floats) -> float | None:
+    return float(values.mean()) if values.size else None
