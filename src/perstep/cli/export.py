@@ -1,1 +1,47 @@
 """The command that turns a log into training data."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perstep.cli.options import Log, Set, app, given
+from perstep.cli.text import excerpt, say, stdout
+
+if TYPE_CHECKING:
+    from perstep.api.export import Exported
+
+
+@app.command()
+def export(
+    log: Log,
+    kind: Annotated[
+        str, typer.Option("--as", metavar="FORMAT", help="episodes, sft, dpo, kto or stepwise.")
+    ] = "episodes",
+    out: Annotated[Path | None, typer.Option(help="The JSON Lines file to write.")] = None,
+    pairs: Set = None,
+) -> None:
+    """Turn a log into training data that TRL loads as it is."""
+    from perstep.api.export import exported
+
+    _show(exported(log, kind, out, given(pairs)), kind)
+
+
+def _show(result: "Exported", kind: str) -> None:
+    unit = "episodes" if kind == "episodes" else f"{kind} rows"
+    origin = f" from {result.episodes:,} episodes" * (kind != "episodes")
+    stdout.print(f"{sum(result.rows.values()):,} {unit}{origin}", style="bold")
+    redacted = {f"matches of {pattern}": n for pattern, n in result.redacted.items()}
+    split = result.rows if len(result.rows) > 1 else {}
+    for title, counts in (
+        ("Labels" if kind == "stepwise" else "Kept", result.kept.most_common()),
+        ("Dropped", (+result.dropped).most_common()),
+        ("Redacted", redacted.items()),
+        ("By task", split.items()),
+    ):
+        for index, (what, number) in enumerate(counts):
+            say(f"{'' if index else title:9}{number:7,}  {excerpt(what)}")
+    for note in result.notes:
+        stdout.print(note, style="yellow")
+    written = " and ".join(map(str, result.files.values()))
+    say(f"Wrote {written}" if written else "Give --out FILE to write them.")

@@ -1,0 +1,190 @@
+"""From a log to training data."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from perstep import parts
+from perstep.episode import Episode, Tool
+from perstep.errors import InputError, unknown
+from perstep.files import parse_json
+from perstep.formats import datasets, native, ratings
+from perstep.formats.messages import tool_schemas
+from perstep.formats.reading import ReadSettings, Source, stream
+from perstep.formats.sources import listing
+from perstep.judges import JUDGES
+from perstep.judges.feedback import add_feedback
+from perstep.transforms.dataset import Account, RowSettings, dataset
+from perstep.transforms.redact import Redactor
+from perstep.transforms.rows import KINDS
+from perstep.transforms.split import held_out
+
+FORMATS = ("episodes", *KINDS)
+
+_USUAL_JUDGE = "reference"
+
+
+def _texts(value: Any) -> list[str]:
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+class ExportSettings(RowSettings, ReadSettings):
+    """The settings of `perstep export`. A judge adds its own."""
+
+    judge: str = "none"
+    tools: Path | None = None
+    redact: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_texts)] = ()
+    test_share: float = Field(0.0, ge=0, lt=1)
+    seed: int = Field(0, ge=0)
+
+
+@dataclass
+class Exported(Account):
+    """What went into a data set, and what did not."""
+
+    episodes: int = 0
+    rows: dict[str, int] = field(default_factory=dict)
+    files: dict[str, Path] = field(default_factory=dict)
+    redacted: Counter[str] = field(default_factory=Counter)
+
+
+def export(source: Source, kind: str, out: str | Path | None = None, **settings: Any) -> Exported:
+    """Turn a log into a data set, and return what was kept and dropped.
+
+    Args:
+        source: A log, as for `read`.
+        kind: "episodes", "sft", "dpo", "kto" or "stepwise".
+        out: A JSON Lines file. With none, nothing is written.
+        **settings: As for `perstep export`, such as `judge`, `redact` or `test_share`.
+    """
+    return exported(source, kind, None if out is None else Path(out), settings)
+
+
+def exported(source: Source, kind: str, out: Path | None, given: Mapping[str, Any]) -> Exported:
+    """Read, judge, split, redact, choose and write, in that order."""
+    if kind not in FORMATS:
+        raise unknown("format", kind, FORMATS)
+    settings, judge = _settings(({"judge": "auto"} if kind == "dpo" else {}) | dict(given))
+    files, redact = _files(out, source, settings), Redactor(settings.redact)
+    tools = _read_tools(settings.tools) if settings.tools else []
+    if not (episodes := [_with_tools(episode, tools) for episode in stream(source, settings)]):
+        raise InputError(f"{source}: the log holds no episodes")
+    result = Exported(episodes=len(episodes), files=files, redacted=redact.matches)
+    episodes = _judged(episodes, judge, settings.judge, result) if judge else episodes
+    held = [held_out(episode, settings.test_share, settings.seed) for episode in episodes]
+    episodes = _redacted(episodes, redact, result, kind) if settings.redact else episodes
+    test = {id(episode) for episode in compress(episodes, held)}
+    made: list[tuple[Episode, Any]] = [(episode, episode) for episode in episodes]
+    if kind != "episodes":
+        made = dataset(episodes, kind, settings, result)
+    split = _split(made, test, bool(settings.test_share))
+    result.rows = {side: len(part) for side, part in split.items()}
+    if kind == "episodes":
+        for side, file in files.items():
+            native.write(split[side], file)
+    elif files:
+        datasets.write({file: split[side] for side, file in files.items()})
+    return result
+
+
+def _settings(given: Mapping[str, Any]) -> tuple[ExportSettings, parts.Judge | None]:
+    """Return the command's settings, and any judge with its own."""
+    if (name := given.get("judge", "none")) == "none":
+        return ExportSettings.checked(given), None
+    judge = parts.load(_USUAL_JUDGE if name == "auto" else str(name), "judge", JUDGES)
+    if parts.resources_of(judge):
+        raise InputError(f"the judge {name} needs a live run, so it cannot judge a log")
+    offered, ours = parts.settings_of(judge, inputs=1), ExportSettings.model_fields
+    if strange := [key for key in given if key.partition(".")[0] not in {*ours, *offered}]:
+        raise unknown("setting", strange[0], {*ours, *offered})
+    chosen = parts.choose(offered, {key: given[key] for key in offered if key in given})
+    own = {key: value for key, value in given.items() if key.partition(".")[0] in ours}
+    return ExportSettings.checked(own), partial(judge, **chosen)
+
+
+def _judged(
+    episodes: list[Episode], judge: parts.Judge, name: str, result: Exported
+) -> list[Episode]:
+    """Run the judge. "auto" runs only on a log with reference actions and no verdicts on them."""
+    if name == "auto":
+        name = _USUAL_JUDGE
+        sources = {entry.source for e in episodes for step in e.steps for entry in step.feedback}
+        references = (e.reference for e in episodes if isinstance(e.reference, dict))
+        if name in sources or not any(reference.get("actions") for reference in references):
+            return episodes
+        result.notes.append(
+            "Calls were judged by the log's reference; --set judge=none skips that."
+        )
+    return add_feedback(episodes, judge, name.rpartition(":")[2])[0]
+
+
+def _files(out: Path | None, source: Source, settings: ExportSettings) -> dict[str, Path]:
+    """Name the files to write, none of which may be an input."""
+    if out is None:
+        return {}
+    if out.is_dir() or out.suffix.lower() in (".csv", ".gz", ".parquet", ".zst"):
+        raise InputError(f"{out}: the data set is one file of JSON Lines; name a .jsonl file")
+    files = {"train": out}
+    if settings.test_share:
+        files["test"] = out.with_suffix(f".test{out.suffix}")
+    sources = [source] if isinstance(source, str | Path) else source
+    inputs = [file for one in sources for file in listing(one, ratings.SUFFIX).files]
+    inputs += [*map(ratings.sidecar, inputs), *filter(None, [settings.tools])]
+    for file in filter(Path.exists, files.values()):
+        if any(read.exists() and file.samefile(read) for read in inputs):
+            raise InputError(f"{file} is an input of this export; give --out another file")
+    return files
+
+
+def _read_tools(path: Path) -> list[Tool]:
+    """Read a list of schemas in OpenAI's or Anthropic's shape, alone or under the key "tools"."""
+    try:
+        listed = parse_json(path.expanduser().read_text("utf-8-sig").encode())
+        tools = tool_schemas(listed.get("tools") if isinstance(listed, dict) else listed)
+    except ValueError as error:
+        raise InputError(f"{path}: not a JSON list of tool schemas: {error}") from error
+    if not tools or not all(map(_name, tools)):
+        raise InputError(f"{path}: expected a list of tool schemas, each with a name")
+    return tools
+
+
+def _with_tools(episode: Episode, tools: list[Tool]) -> Episode:
+    """Add the schemas that an episode lacks."""
+    known = set(map(_name, episode.tools))
+    more = [tool for tool in tools if _name(tool) not in known]
+    return episode.model_copy(update={"tools": episode.tools + more}) if more else episode
+
+
+def _name(tool: Tool) -> str | None:
+    function = tool.get("function", tool)
+    return function.get("name") if isinstance(function, dict) else None
+
+
+def _redacted(
+    episodes: list[Episode], redact: Redactor, result: Exported, kind: str
+) -> list[Episode]:
+    clean = list(map(redact, episodes))
+    if kind == "episodes":
+        lost = sum(s.tokens is not None for e in episodes for s in e.steps)
+        lost -= sum(s.tokens is not None for e in clean for s in e.steps)
+        result.dropped["steps' token ids, which would spell the redacted text"] += lost
+    return clean
+
+
+def _split(made: list[tuple[Episode, Any]], test: set[int], both: bool) -> dict[str, list[Any]]:
+    """Put each row on the side of its episode."""
+    split: dict[str, list[Any]] = {"train": [], "test": []} if both else {"train": []}
+    for episode, row in made:
+        split["test" if id(episode) in test else "train"].append(row)
+    if empty := [side for side, part in split.items() if not part]:
+        raise InputError(
+            f"no task with rows fell in the {empty[0]} split, so nothing was written; "
+            "change test_share or seed"
+        )
+    return split

@@ -1,0 +1,114 @@
+"""A whole data set, with an account of what it leaves out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perstep.episode import Episode
+from perstep.errors import InputError, unknown
+from perstep.formats.datasets import Row, UnfitError, characters
+from perstep.settings import Settings
+from perstep.steps import calls, signal
+from perstep.transforms.rows import KINDS
+from perstep.transforms.verdicts import Rater
+
+_SURELY_FITS = 2048  # characters, in TRL's default of 1,024 tokens
+
+
+class RowSettings(Settings):
+    """Which steps become rows."""
+
+    signal: str | None = None
+    threshold: float = 0.0
+    unrated: Literal["auto", "skip", "outcome", "good"] = "auto"
+    max_chars: Annotated[int, Field(ge=1)] | None = None
+
+
+@dataclass
+class Account:
+    """Counts by reason, and what the user should know."""
+
+    kept: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+
+def dataset(
+    episodes: Sequence[Episode], kind: str, settings: RowSettings, account: Account
+) -> list[tuple[Episode, Row]]:
+    """Return the rows, each with its episode. No rows at all is an error that says why."""
+    whole, dropped = (
+        [episode for episode in episodes if episode.status != "failed"],
+        account.dropped,
+    )
+    dropped["episodes that broke"] += len(episodes) - len(whole)
+    rows, longest = [], 0
+    for make, episode, grounds in KINDS[kind](whole, _rater(whole, kind, settings), dropped):
+        try:
+            row = make()
+        except UnfitError as unfit:
+            dropped[f"rows {unfit}"] += 1
+            continue
+        if (size := characters(row)) > (settings.max_chars or size):
+            dropped["rows longer than max_chars"] += 1
+            continue
+        rows.append((episode, row))
+        account.kept.update(grounds)
+        longest = max(longest, size)
+    if not rows:
+        raise InputError(_why_empty(kind, dropped))
+    account.notes += _doubts(kind, account.kept)
+    account.notes += _advice(whole, longest) if kind != "stepwise" else ()
+    return rows
+
+
+def _rater(episodes: Sequence[Episode], kind: str, settings: RowSettings) -> Rater:
+    """Settle `unrated=auto`, which guesses only where the data set would otherwise be of no use."""
+    steps = [step for episode in episodes for step in episode.steps]
+    if settings.signal and all(signal(step, settings.signal) is None for step in steps):
+        sources = {entry.source for step in steps for entry in step.feedback}
+        raise unknown("signal", settings.signal, {"reward", *sources}, "No step of the log has it.")
+    rate = Rater(settings.signal, settings.threshold)
+    if settings.unrated != "auto":
+        return replace(rate, unrated=settings.unrated)
+    marks = {verdict.good for step in steps if (verdict := rate.own(step))}
+    if kind == "sft":
+        is_bare = True not in marks and all(rate.success(e) is None for e in episodes)
+        return replace(rate, unrated="good") if is_bare else rate
+    return rate if False in marks else replace(rate, unrated="outcome")
+
+
+def _why_empty(kind: str, dropped: Counter[str]) -> str:
+    counts = "; ".join(f"{n:,} {what}" for what, n in dropped.most_common() if n)
+    needs = "outcomes or step labels"
+    if kind == "dpo":
+        needs = "trials that met the same prompt and ended differently, or corrections"
+    return (
+        f"no {kind} rows, so nothing was written. {f'Dropped: {counts}. ' * bool(counts)}"
+        f"Rows need {needs}: try a judge (--set judge=NAME), or edit steps in `perstep view`."
+    )
+
+
+def _doubts(kind: str, kept: Counter[str]) -> Iterator[str]:
+    if kept["wrong by outcome"]:
+        yield (
+            "Every step of an unsuccessful episode was marked wrong, though most may be sound. "
+            "--set unrated=skip leaves them out, and a judge (--set judge=NAME) is more exact."
+        )
+    if kept["good by default"]:
+        yield "Steps that nothing rates were taken as good; --set unrated=skip leaves them out."
+    if kind in ("kto", "stepwise") and len({g.startswith("good") for g in kept}) == 1:
+        yield "All the labels are the same, which is little to learn from."
+
+
+def _advice(episodes: Sequence[Episode], longest: int) -> Iterator[str]:
+    if bare := sum(any(not (s.tools or e.tools) and calls(s) for s in e.steps) for e in episodes):
+        yield f"{bare:,} of the episodes call tools but have no schemas: give --set tools=FILE."
+    if longest > _SURELY_FITS:
+        yield (
+            f"The longest row has {longest:,} characters. TRL cuts or drops what passes "
+            "max_length, 1,024 tokens by default: raise that, or --set max_chars=N."
+        )

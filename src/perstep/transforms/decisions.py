@@ -1,0 +1,61 @@
+"""Each step together with the prompt that it answered."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from perstep.episode import Episode, Message, Step, Tool, text_of
+from perstep.steps import action_message, observation_messages
+
+
+class Decision(NamedTuple):
+    """A step. Where a turn is cut into steps, `opening` holds the pieces before this one."""
+
+    episode: Episode
+    place: int
+    prompt: list[Message]
+    opening: Message | None
+
+    @property
+    def step(self) -> Step:
+        return self.episode.steps[self.place]
+
+    @property
+    def tools(self) -> list[Tool]:
+        return self.episode.tools if self.step.tools is None else self.step.tools
+
+    @property
+    def is_copy(self) -> bool:
+        return self.place < self.episode.shared
+
+    @property
+    def ends_turn(self) -> bool:
+        following = self.episode.steps[self.place + 1 : self.place + 2]
+        return not (following and following[0].continues) or bool(self.step.observation)
+
+    def reply(self, instead: str | Message | None = None) -> Message:
+        """Return the turn up to the end of this step, or with `instead` in the step's place."""
+        piece = action_message(self.step if instead is None else Step(action=instead))
+        return piece if self.opening is None else _joined(self.opening, piece)
+
+
+def decisions(episode: Episode) -> Iterator[Decision]:
+    """Yield a decision for each step. Prompts hold what the agent saw: no feedback or reference."""
+    history = list(episode.messages)
+    opening, prompt = None, history
+    for place, step in enumerate(episode.steps):
+        if opening is None:
+            prompt = list(history) if step.context is None else step.context
+        yield (decision := Decision(episode, place, prompt, opening))
+        opening = decision.reply()
+        if decision.ends_turn:
+            history += [opening] * (step.action is not None) + observation_messages(step)
+            opening = None
+
+
+def _joined(opening: Message, piece: Message) -> Message:
+    """Put a blank line between two pieces, unless they bring their own white space."""
+    first, second = (text_of({"content": part.get("content")}) for part in (opening, piece))
+    gap = "\n\n" if first[-1:].strip() and second[:1].strip() else ""
+    calls = [*(opening.get("tool_calls") or ()), *(piece.get("tool_calls") or ())]
+    joined = opening | piece | {"content": first + gap + second}
+    return joined | {"tool_calls": calls} if calls else joined
