@@ -19,6 +19,15 @@ def test_given_settings_beat_the_environments_defaults_which_beat_ours():
     assert (settings.history, settings.max_steps) == (0, 5)
 
 
+def test_a_recipe_changes_the_runs_defaults_but_gives_way_to_the_environment_and_the_user():
+    chosen = [{}, {"defaults": {"samples": 3}}, {"defaults": {"samples": 3}, "samples": 5}]
+    assert [config(method="at2po", **given).settings.samples for given in chosen] == [10, 3, 5]
+
+
+def test_a_method_is_saved_under_one_spelling():
+    assert config(method="TL_GRPO").settings.method == "tl-grpo"
+
+
 def test_an_environment_can_choose_the_method():
     defaults = {"method": "gigpo", "step_weight": 2}
     assert config(defaults=defaults).method_settings["step_weight"] == 2

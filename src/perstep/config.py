@@ -85,15 +85,16 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
-    """Check flat settings. The environment's `defaults` stand between them and perstep's own."""
+    """Check flat settings. Behind them stand the environment's `defaults`, then the recipe's."""
     values = dict(given)
     env, make_env = _environment(values.pop("env", None), _take(values, "env."))
     defaults = getattr(make_env.func, "defaults", {})
     method, offered = None, dict[str, Setting]()
     if kind is TrainSettings:
-        name = (defaults | values).get("method", TrainSettings().method)
-        method = Method(find(str(name)), learns=True)
-        offered = method.offered
+        name = str((defaults | values).get("method", TrainSettings().method))
+        method = Method(recipe := find(name), learns=True)
+        offered, defaults = method.offered, method.run_defaults | defaults
+        values["method"] = name if name.endswith(".toml") else recipe.name
     if clash := offered.keys() & kind.model_fields:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}

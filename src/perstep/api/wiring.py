@@ -49,8 +49,11 @@ def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resume
     learner = Learner(engine, settings)
     assert config.method
     rollouts = _rollouts(config, engine)
-    stages = config.method.stages(config.method_settings, learner, rollouts)
-    training = Training(settings, folder, tasks, rollouts, stages, learner)
+    method, given = config.method, (config.method_settings, learner, rollouts)
+    stages, playing = method.stages(*given), method.rollout_stages(*given)
+    training = Training(
+        settings, folder, tasks, rollouts, stages, learner, playing, method.branches
+    )
     with folder.locked():
         if not resumed:
             folder.require_free()  # again: another process may have taken it since

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perstep.errors import InputError
 from perstep.evaluate.success import Evaluation
@@ -27,6 +27,7 @@ class Summary(BaseModel):
     best_update: int
     seconds: float
     tasks: str | None = None  # a fingerprint of the task file
+    memory: str = Field(default="{}", repr=False)  # what rollout stages remember, as JSON
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The training loop: update, evaluate, checkpoint. It knows no method."""
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -9,15 +11,18 @@ from typing import Any
 
 from perstep.console import stderr
 from perstep.engine import loading
+from perstep.episode import Episode
+from perstep.errors import InputError
 from perstep.evaluate.success import Evaluation, evaluate
 from perstep.files import remove, replacing, write_lines
 from perstep.formats import native
 from perstep.learn import checkpoints, report
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.learner import Learner
-from perstep.learn.update import update
-from perstep.parts import Stage
+from perstep.learn.update import carry_out
+from perstep.parts import Part, Stage
 from perstep.rollout.groups import Rollouts, require_some
+from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
 from perstep.settings import TrainSettings
 
@@ -32,6 +37,8 @@ class Training:
     rollouts: Rollouts
     stages: Sequence[Stage]
     learner: Learner
+    rollout_stages: Sequence[Part] = ()
+    branches: bool = False
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
@@ -79,16 +86,22 @@ class Training:
 
     def _advance(self, summary: Summary) -> tuple[Summary, dict[str, Any]]:
         started, number = perf_counter(), summary.updates + 1
-        tasks = self.tasks.training(number, self.settings.tasks)
-        episodes, row = update(number, tasks, self.rollouts, self.stages, self.learner.engine)
+        memory = json.loads(summary.memory)
+        episodes, row = self._update(number, memory)
         native.write(episodes, self.folder.episodes(number))
-        summary = summary.model_copy(update={"updates": number})
+        summary = summary.model_copy(update={"updates": number, "memory": _as_json(memory)})
         if number % self.settings.eval_every == 0 or number == self.settings.updates:
             summary = self._measured(summary)
             row["held_out"] = summary.after.model_dump()
         row["seconds"] = perf_counter() - started
         self.folder.append(row)
         return summary.model_copy(update={"seconds": summary.seconds + row["seconds"]}), row
+
+    def _update(self, number: int, memory: dict[str, Any]) -> tuple[list[Episode], dict[str, Any]]:
+        tasks = self.tasks.training(number, self.settings.tasks)
+        plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
+        with self.rollouts.snapshots() if self.branches else nullcontext():
+            return carry_out(plan, self.stages, self.learner.engine)
 
     def _measured(self, summary: Summary) -> Summary:
         """Evaluate the present weights, and keep them if they are the best so far."""
@@ -120,8 +133,16 @@ class Training:
             with replacing(self.folder.model) as draft:
                 loading.merge(self.folder.adapter, draft)
         report.plot(self.folder, summary)
-        write_lines(self.folder.summary, [summary.model_dump_json(indent=2)])
+        write_lines(self.folder.summary, [summary.model_dump_json(indent=2, exclude={"memory"})])
         return summary
+
+
+def _as_json(memory: dict[str, Any]) -> str:
+    """Memory is text between updates, so a resumed run reads what an unbroken one does."""
+    try:
+        return json.dumps(memory)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a plan's memory must be plain data, to be saved: {error}") from error
 
 
 def _rank(result: Evaluation) -> tuple[float, float]:

@@ -26,7 +26,8 @@ class Pace:
             f"tokens saved {row['tokens_saved']:3.0%}",
             f"time left {left // 60:.0f}:{int(left % 60):02}",
         ]
-        parts += [f"{row[key]} {key}" for key in ("failed", "overflowed") if row[key]]
+        counted = ("branches", "failed", "overflowed")
+        parts += [f"{row[key]} {key}" for key in counted if row.get(key)]
         parts += [f"held-out {summary.after}"] if "held_out" in row else []
         return "  ".join(parts)
 

@@ -8,33 +8,42 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode
 from perstep.evaluate.success import evaluate
 from perstep.parts import Stage
-from perstep.rollout.groups import Rollouts, counts, require_some
-from perstep.rollout.tasks import Task
+from perstep.rollout.counting import require_some, unshared_tokens
+from perstep.rollout.groups import Rollouts
+from perstep.rollout.plan import Plan
+from perstep.rollout.tasks import Task, Tasks
 
 
 def update(
     number: int, tasks: Sequence[Task], rollouts: Rollouts, stages: Sequence[Stage], engine: Engine
 ) -> tuple[list[Episode], dict[str, Any]]:
-    """Return the episodes as the last stage left them, and the update's row of metrics."""
-    started, computed = perf_counter(), engine.computed
-    played = episodes = rollouts.collect(tasks, rollouts.settings.samples, f"u{number}")
+    """Carry out the plain plan: `samples` episodes of each task."""
+    return carry_out(Plan(number, tasks, rollouts, Tasks(rollouts.settings.seed)), stages, engine)
+
+
+def carry_out(
+    plan: Plan, stages: Sequence[Stage], engine: Engine
+) -> tuple[list[Episode], dict[str, Any]]:
+    """Return the episodes as the last stage left them, and the update's row of metrics.
+
+    Success is that of all the episodes played from their start, whether or not they were kept.
+    Counts are of all that was played, branches included.
+    """
+    started, computed, before = perf_counter(), engine.computed, plan.rollouts.spent.copy()
+    episodes = plan.play()
+    played = plan.played or episodes  # a stage may have played them by itself
     require_some(played)
-    sampled = perf_counter()
-    result = evaluate(played)
-    row = {"update": number, "success": result.success, "score": result.score} | counts(played)
+    result, measured = evaluate(played), dict(plan.metrics)
     for stage in stages:
         episodes, metrics = stage(episodes)
-        row |= metrics
-    computed = engine.computed - computed
-    return episodes, row | {
+        measured |= metrics
+    spent = {key: total - before.get(key, 0) for key, total in plan.rollouts.spent.items()}
+    unshared = spent.pop("tokens", 0) + unshared_tokens(episodes)  # to sample, and to learn
+    sampling, computed = spent.pop("seconds", 0), engine.computed - computed
+    row = {"update": plan.update, "success": result.success, "score": result.score}
+    return episodes, row | spent | measured | {
         "tokens": computed,
-        "tokens_saved": 1 - computed / _tokens_unshared(played),
-        "sample_seconds": sampled - started,
-        "learn_seconds": perf_counter() - sampled,
+        "tokens_saved": 1 - computed / max(1, unshared),
+        "sample_seconds": sampling,
+        "learn_seconds": perf_counter() - started - sampling,
     }
-
-
-def _tokens_unshared(episodes: Sequence[Episode]) -> int:
-    """Count the tokens of one sequence a step, computed once to sample and once to learn."""
-    tokens = [step.tokens for episode in episodes for step in episode.steps if step.tokens]
-    return max(1, 2 * sum(len(t.context) + len(t.action) for t in tokens))

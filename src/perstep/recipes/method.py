@@ -8,7 +8,7 @@ from pydantic import Field
 
 from perstep.credit.assign import assign
 from perstep.episode import Episode
-from perstep.errors import InputError, unknown
+from perstep.errors import InputError, log, unknown
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
 from perstep.learn import OBJECTIVES
@@ -23,11 +23,21 @@ from perstep.parts import (
     resources_of,
     settings_of,
 )
-from perstep.recipes.schema import CreditStage, JudgeStage, LearnStage, Recipe, TransformStage
+from perstep.recipes.schema import (
+    CreditStage,
+    JudgeStage,
+    LearnStage,
+    Recipe,
+    RolloutStage,
+    TransformStage,
+)
+from perstep.settings import TrainSettings
 
 if TYPE_CHECKING:
     from perstep.learn.learner import Learner
     from perstep.rollout.groups import Rollouts
+
+_OF_A_RUN = TrainSettings.model_fields.keys() - {"method"}
 
 
 class Method:
@@ -38,6 +48,7 @@ class Method:
         self._stages = [s for s in recipe.stages if learns or not s.live]
         self._parts: dict[str, tuple[Part, Iterable[str]]] = {}
         self.offered: dict[str, Setting] = {}
+        self.run_defaults: dict[str, Any] = {}
         for stage in self._stages:
             if isinstance(stage, LearnStage):
                 for name, weight in stage.objectives.items():
@@ -47,13 +58,23 @@ class Method:
                 self._add(stage.credit, load(stage.credit, "estimator"), inputs=1)
             elif isinstance(stage, JudgeStage):
                 self._add(stage.judge, load(stage.judge, "judge", JUDGES), inputs=1)
+            elif isinstance(stage, RolloutStage):
+                self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
             else:
                 self._add(stage.transform, load(stage.transform, "transform"), inputs=1)
         for name, value in recipe.settings.items():
             if name in self.offered:
                 self.offered[name] = self.offered[name]._replace(default=value)
+            elif name in _OF_A_RUN:
+                self.run_defaults[name] = value
             elif learns:
-                raise unknown(f"setting of the recipe {recipe.name}:", name, self.offered)
+                known = {*self.offered, *_OF_A_RUN}
+                raise unknown(f"setting of the recipe {recipe.name}:", name, known)
+
+    @property
+    def branches(self) -> bool:
+        """Whether any stage asks for the run's `rollouts`, and so may branch."""
+        return any("rollouts" in names for _, names in self._parts.values())
 
     def choose(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every setting's value: the given ones, checked, and the defaults."""
@@ -65,30 +86,45 @@ class Method:
         learner: "Learner | None" = None,
         rollouts: "Rollouts | None" = None,
     ) -> list[Stage]:
-        """Return the stages, to be run in order. An objective of weight 0 is never computed."""
-        values = {**settings, "engine": learner and learner.engine, "rollouts": rollouts}
-
-        def bound(name: str) -> Part:
-            part, names = self._parts[name]
-            if (needed := resources_of(part)) and not learner:
-                raise InputError(f"{name} needs a run's {needed[0]}: mark its stage live = true")
-            return partial(part, **{key: values[key] for key in names})
-
+        """Return the stages after play, in order. An objective of weight 0 is never computed."""
+        bound = partial(self._bound, settings, learner, rollouts)
         stages: list[Stage] = []
         for stage in self._stages:
             if isinstance(stage, JudgeStage):
                 judge = bound(stage.judge)
                 stages.append(partial(add_feedback, judge=judge, source=_short(stage.judge)))
             elif isinstance(stage, TransformStage):
-                stages.append(partial(_transform, bound(stage.transform), stage.transform))
+                part = bound(stage.transform)
+                stages.append(partial(_transform, part, stage.transform, aloud=not rollouts))
             elif isinstance(stage, CreditStage):
                 stages.append(
                     partial(assign, estimator=bound(stage.credit), compares=stage.compares)
                 )
-            elif learner:
+            elif isinstance(stage, LearnStage) and learner:
                 weighted = [(settings[_short(name)], bound(name)) for name in stage.objectives]
                 stages.append(partial(learner.learn, objectives=[w for w in weighted if w[0]]))
         return stages
+
+    def rollout_stages(
+        self, settings: Mapping[str, Any], learner: "Learner | None", rollouts: "Rollouts"
+    ) -> list[Part]:
+        """Return the stages that have a say in play, outermost first."""
+        names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
+        bound = partial(self._bound, settings, learner, rollouts)
+        return [partial(_returning_episodes, bound(name), name) for name in names]
+
+    def _bound(
+        self,
+        settings: Mapping[str, Any],
+        learner: "Learner | None",
+        rollouts: "Rollouts | None",
+        name: str,
+    ) -> Part:
+        part, names = self._parts[name]
+        values = {**settings, "engine": learner and learner.engine, "rollouts": rollouts}
+        if lacking := [needed for needed in resources_of(part) if values[needed] is None]:
+            raise InputError(f"{name} needs a run's {lacking[0]}: mark its stage live = true")
+        return partial(part, **{key: values[key] for key in names})
 
     def _add(self, name: str, part: Part, inputs: int) -> None:
         offered = settings_of(part, inputs)
@@ -100,8 +136,31 @@ def _short(name: str) -> str:
     return name.rpartition(":")[2]
 
 
-def _transform(part: Part, name: str, episodes: list[Episode]) -> tuple[list[Episode], Metrics]:
-    result = part(episodes)
+def _returning_episodes(part: Part, name: str, given: Any) -> list[Episode]:
+    return _episodes(part(given), f"rollout stage {name}")
+
+
+def _episodes(result: Any, of: str) -> list[Episode]:
     if not isinstance(result, list) or not all(isinstance(item, Episode) for item in result):
-        raise InputError(f"the transform {name} must return a list of episodes")
-    return result, {f"{_short(name)}_dropped": max(0, len(episodes) - len(result))}
+        raise InputError(f"the {of} must return a list of episodes")
+    return result
+
+
+def _transform(
+    part: Part, name: str, episodes: list[Episode], *, aloud: bool
+) -> tuple[list[Episode], Metrics]:
+    """Run a transform, which may return counts of its own too, and count what it did."""
+    size, masked = len(episodes), _masked(episodes)
+    result = part(episodes)
+    result, own = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    result = _episodes(result, f"transform {name}")
+    changes = {"added": len(result) - size, "masked": _masked(result) - masked}
+    counts = {"dropped": max(0, size - len(result))} | {k: n for k, n in changes.items() if n > 0}
+    counts |= own
+    if aloud and (told := [f"{n:g} {what}" for what, n in counts.items() if n]):
+        log.warning("%s, of %d episodes: %s.", _short(name), size, ", ".join(told))
+    return result, {f"{_short(name)}_{what}": n for what, n in counts.items()}
+
+
+def _masked(episodes: Iterable[Episode]) -> int:
+    return sum(not all(step.train for step in episode.own_steps) for episode in episodes)

@@ -1,19 +1,28 @@
 """What a recipe file holds, and finding one by name."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationError
+from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
 
 from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
 from perstep.settings import Settings
 
 _FOLDER = Path(__file__).parent
+_KINDS = ("rollout", "judge", "transform", "credit", "learn")
 
 
 class _Stage(Settings):
     live: bool = False  # it needs a model or an environment, and is left out on a log
+
+
+class RolloutStage(_Stage):
+    """Have a say in which episodes are played, and how. Each such stage wraps the next."""
+
+    rollout: str
+    live: Literal[True] = True
 
 
 class JudgeStage(_Stage):
@@ -47,24 +56,25 @@ class LearnStage(_Stage):
 
 def _kind(stage: Any) -> str | None:
     keys = stage if isinstance(stage, dict) else getattr(stage, "__dict__", {})
-    return next((kind for kind in ("judge", "transform", "credit", "learn") if kind in keys), None)
+    return next((kind for kind in _KINDS if kind in keys), None)
 
 
 AnyStage = Annotated[
-    Annotated[JudgeStage, Tag("judge")]
+    Annotated[RolloutStage, Tag("rollout")]
+    | Annotated[JudgeStage, Tag("judge")]
     | Annotated[TransformStage, Tag("transform")]
     | Annotated[CreditStage, Tag("credit")]
     | Annotated[LearnStage, Tag("learn")],
     Discriminator(
         _kind,
         custom_error_type="stage",
-        custom_error_message="A stage needs one of the keys judge, transform, credit and learn",
+        custom_error_message=f"A stage needs one of the keys {', '.join(_KINDS)}",
     ),
 ]
 
 
 class Recipe(Settings):
-    """A method. `settings` replaces the defaults of its parts."""
+    """A method. `settings` replaces the defaults of its parts, and of the run."""
 
     name: str
     summary: str = ""
@@ -74,6 +84,13 @@ class Recipe(Settings):
     covers: tuple[str, ...] = ()
     settings: dict[str, Any] = Field(default_factory=dict)
     stages: tuple[AnyStage, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _plays_first(self) -> Self:
+        plays = [isinstance(stage, RolloutStage) for stage in self.stages]
+        if plays != sorted(plays, reverse=True):
+            raise ValueError("rollout stages must come before all others")
+        return self
 
 
 def builtin() -> list[Recipe]:
@@ -88,9 +105,15 @@ def find(name: str) -> Recipe:
     if ":" in name:
         return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
     paths = {path.stem: path for path in _FOLDER.glob("*.toml")}
-    if name not in paths:
-        raise unknown("method", name, paths, "`perstep methods` describes them.")
-    return _read(paths[name])
+    for stem, path in paths.items():
+        if _spelling(stem) == _spelling(name):
+            return _read(path)
+    raise unknown("method", name, paths, "`perstep methods` describes them.")
+
+
+def _spelling(name: str) -> str:
+    """Ignore case, read `_` as `-`, and `-pp` as `++`."""
+    return re.sub(r"-pp\b", "++", name.lower().replace("_", "-"))
 
 
 def _read(path: Path) -> Recipe:

@@ -13,6 +13,7 @@ def counts(episodes: Sequence[Episode]) -> Metrics:
     steps = [step for episode in episodes for step in episode.own_steps]
     return {
         "episodes": len(episodes),
+        "branches": sum(episode.parent is not None for episode in episodes),
         "steps": len(steps),
         "failed": sum(episode.status == "failed" for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
@@ -25,6 +26,8 @@ def require_some(episodes: Sequence[Episode]) -> None:
     """Stop, with the cause, if not one episode got as far as a step and a verdict."""
     if any(episode.steps and episode.status != "failed" for episode in episodes):
         return
+    if not episodes:
+        raise InputError("no episode was played")
     raise InputError(f"none of {len(episodes)} episodes could be played: {episodes[0].reason}")
 
 

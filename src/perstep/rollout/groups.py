@@ -4,19 +4,20 @@ import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from perstep import threads
 from perstep.console import progress
 from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
-from perstep.parts import Act, Env, Policy, Resumable
+from perstep.parts import Env, Metrics, Policy
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
-from perstep.rollout.play import begin, past, play
+from perstep.rollout.play import begin, converse, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
@@ -35,8 +36,8 @@ class _Job(NamedTuple):
 class Rollouts:
     """A policy and an environment, which the record calls `env`. Ids begin with `prefix`.
 
-    `spent` adds up the `counts` of all that was played. A copy made with `dataclasses.replace`
-    shares it, and can branch from the same episodes.
+    `spent` adds up the `counts`, tokens and seconds of all that was played. A copy made with
+    `dataclasses.replace` shares it, and can branch from the same episodes.
     """
 
     policy: Policy
@@ -44,7 +45,7 @@ class Rollouts:
     env: str | dict[str, Any]
     settings: RunSettings
     prefix: str = ""
-    spent: Counter[str] = field(default_factory=Counter)
+    spent: Metrics = field(default_factory=dict)
     _snapshots: Snapshots = field(default_factory=Snapshots)
     _rows: dict[tuple[str | None, int | None], Task] = field(default_factory=dict)
 
@@ -106,7 +107,7 @@ class Rollouts:
         A wave waits for all its replays before it acts, or else how long they take would decide
         what the engine batches together, and with that its rounding.
         """
-        width = self.settings.concurrency
+        width, started = self.settings.concurrency, perf_counter()
         replays = any(job.point and not self._snapshot(job.point) for job in jobs)
         waves = [jobs[i : i + width] for i in range(0, len(jobs), width)] if replays else [jobs]
 
@@ -129,7 +130,9 @@ class Rollouts:
             for wave in waves:
                 self._run(work_together(wave))
         episodes = [job.episode for job in jobs]
-        self.spent.update(counts(episodes) | {"tokens": unshared_tokens(episodes)})
+        cost = {"tokens": unshared_tokens(episodes), "seconds": perf_counter() - started}
+        for name, amount in (counts(episodes) | cost).items():
+            self.spent[name] = self.spent.get(name, 0) + amount
         warn_of_trouble(episodes)
         return episodes
 
@@ -161,9 +164,9 @@ class Rollouts:
             if keeps:
                 await self._snapshots.take(episode, env, answers)
 
-        redrawn = False
+        turns, redrawn = past(episode, self.settings.history), False
         try:
-            with self._conversation(episode, int.from_bytes(digest[:8])) as act:
+            with converse(self.policy, int.from_bytes(digest[:8]), turns) as act:
                 async with Guarded(self.make_env, self.settings.step_timeout) as env:
                     async with _in_step(start):
                         answers, redrawn = await self._enter(job, env, chance)
@@ -174,11 +177,6 @@ class Rollouts:
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
         if redrawn and episode.own_steps:
             episode.own_steps[0].meta[REPLAY] = {"seed": chance}
-
-    def _conversation(self, episode: Episode, seed: int) -> AbstractContextManager[Act]:
-        if episode.steps and isinstance(self.policy, Resumable):
-            return self.policy.resume(seed, past(episode, self.settings.history))
-        return self.policy.conversation(seed)
 
     async def _enter(self, job: _Job, env: Guarded, chance: int) -> tuple[list[Answer], bool]:
         """Bring `env` to where play starts. Return its answers, and whether chance was redrawn."""

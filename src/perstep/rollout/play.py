@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from perstep.episode import Episode, Message, Step, text_of
-from perstep.parts import Act, Action, ContextOverflowError, Turn
+from perstep.parts import Act, Action, ContextOverflowError, Policy, Resumable, Turn
 from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.settings import RolloutSettings
 from perstep.steps import action_message, observation_messages
@@ -55,6 +56,13 @@ async def play(
     _score(episode, answers)
     if limit:
         episode.status, episode.reason = "truncated", limit
+
+
+def converse(policy: Policy, seed: int, turns: Sequence[Turn]) -> AbstractContextManager[Act]:
+    """Open a conversation after these turns. To most policies, the messages say it all."""
+    if turns and isinstance(policy, Resumable):
+        return policy.resume(seed, turns)
+    return policy.conversation(seed)
 
 
 def past(episode: Episode, history: int | Literal["full"]) -> list[Turn]:

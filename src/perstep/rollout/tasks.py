@@ -58,6 +58,13 @@ class Tasks:
             tasks.append(_task(_SEEDS + self._env_seed(position), row))
         return tasks
 
+    def extra(self, update: int, round_: int, count: int) -> list[Task]:
+        """Return more training tasks for an update, drawn at random. Later updates keep theirs."""
+        rng = np.random.default_rng([self._seed, update, round_])
+        seeds = (_SEEDS + rng.integers(_SEEDS, size=count)).tolist()
+        rows = [self._training[i] for i in rng.permutation(len(self._training))[:count]]
+        return [_task(seed, rows[i % len(rows)] if rows else None) for i, seed in enumerate(seeds)]
+
     def held_out(self, count: int) -> list[Task]:
         """Return tasks that `training` never gives. Rows repeat, with new seeds, if too few."""
         rows = self._held_out
