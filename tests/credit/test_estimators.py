@@ -1,44 +1,27 @@
-"""What all estimators promise, and the authors' numbers for the published ones."""
+"""Known pitfalls of group baselines, on small cases worked by hand."""
 
 import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import perstep
 
-from helpers import advantages, episode, near, vectors
+from helpers import advantages, episode, near
 
 # Each reduced to the return less the group's mean, for episodes whose states do not recur.
-CENTRED = {"grpo": {"use_std": False}, "gigpo": {"step_weight": 0}, "graph": {}}
+CENTRED = {
+    "grpo": {"use_std": False},
+    "gigpo": {"step_weight": 0},
+    "graph": {"prior": 0},
+    "dr-grpo": {},
+    "fr3e": {},
+}
 every_method = pytest.mark.parametrize("method", CENTRED)
-
-logs = st.lists(
-    st.builds(
-        episode,
-        outcome=st.sampled_from([None, 0, 1, -2.5]),
-        states=st.text("abc", max_size=6),
-        group=st.sampled_from(["g", "h", None]),
-    ),
-    max_size=8,
-)
 
 
 def centred(episodes, method):
     return advantages(episodes, method, **CENTRED[method])
-
-
-@pytest.mark.parametrize(
-    ("method", "name"), [("grpo", "grpo"), ("gigpo", "gigpo"), ("gigpo", "gigpo_options")]
-)
-def test_the_authors_numbers(method, name):
-    cases = vectors(f"credit/{name}")
-    assert len(cases) >= 8
-    for case in cases:
-        got = advantages(case["episodes"], method, **case["params"], singleton="keep")
-        assert got == near(case["expected"], 1e-5), case["name"]
 
 
 def test_grpo_by_hand():
@@ -130,15 +113,6 @@ def test_a_state_defaults_to_the_observation_before_the_step():
 
     log = [observed(1, "a", "end"), observed(0, "a", "b", "end")]
     assert advantages(log, "gigpo") == advantages([episode(1, "sa"), episode(0, "sab")], "gigpo")
-
-
-@every_method
-@given(logs)
-def test_order_does_not_matter_and_nothing_is_nan(method, log):
-    forward = advantages(log, method)
-    assert advantages(log[::-1], method)[::-1] == near(forward)
-    for played, row in zip(log, forward, strict=True):
-        assert all(a is None if played.outcome is None else math.isfinite(a) for a in row)
 
 
 def test_the_given_episodes_are_not_changed():

@@ -14,6 +14,11 @@ from perstep.parts import Metrics
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
 WRITTEN = ("token_advantages", "clip_scale", "value_target", "shaped_reward")  # in a step's meta
+_ADVICE = {
+    "group": "the others have no peer to be compared with, such as a sibling in a tree.",
+    "state": "states do not recur, so credit falls back to the group baseline. "
+    "A coarser 'state' or 'state_key' would let steps meet.",
+}
 
 
 def assign(
@@ -95,13 +100,9 @@ def _comparisons(batch: Batch, compared: Flags, compares: str) -> Metrics:
             "Credit needs several episodes with the same 'group' or 'task'.",
             100 * share,
         )
-    elif compares == "state" and len(later) and later.mean() < FEW:
-        log.warning(
-            "Only %.0f%% of steps after the first had a comparison: states do not recur, so "
-            "credit falls back to the group baseline. A coarser 'state' or 'state_key' would "
-            "let steps meet.",
-            100 * later.mean(),
-        )
+    elif len(later) and later.mean() < FEW:
+        message = "Only %.0f%% of steps after the first had a comparison: " + _ADVICE[compares]
+        log.warning(message, 100 * later.mean())
     return {"compared": share, "alone": len(set(batch.episode[batch.own][alone].tolist()))}
 
 

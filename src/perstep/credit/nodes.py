@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from perstep.credit.batch import Batch, Flags, Floats, Pool, number
-from perstep.credit.operations import total
+from perstep.credit.operations import mean, total
 from perstep.episode import Step, canonical
 
 
@@ -50,7 +50,14 @@ class Tree:
     def of_steps(self, x: Floats, elsewhere: float = 0.0) -> Floats:
         """Turn a number for each step into one for each node: the mean over its copies."""
         numbers = np.full(len(self.parent), float(elsewhere))
-        numbers[self.node] = total(x, self.node) / total(np.ones(len(x)), self.node)
+        numbers[self.node] = mean(x, self.node)
+        return numbers
+
+    def of_originals(self, x: Floats, elsewhere: float = 0.0) -> Floats:
+        """Turn a number for each step into one for each node: the original's, if it is here."""
+        numbers = self.of_steps(x, elsewhere)
+        nodes = self.node[self.batch.own]
+        numbers[nodes] = mean(x[self.batch.own], nodes)
         return numbers
 
     def of_ends(self, x: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """Reading signals and values into columns. An episode that lacks one is counted and left out."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,7 +83,7 @@ def read_potential(
         given = steps.signal(of, "initial_logprob") if opening else given
         return None if given is None else float(np.logaddexp(given, floor))
 
-    before = np.array([level(of) for of in _previous(batch)], dtype=np.float64)
+    before = _before(batch, level)
     rise = np.where(batch.last & (not on_last), 0.0 * before, column(batch, level) - before)
     what = f"the potential {name!r} on some step, or its start on the episode"
     batch, both = complete(batch, np.stack([rise, before], axis=1), what)
@@ -97,11 +97,12 @@ def values_before(batch: Batch, name: str) -> Floats:
     A number in a step's `meta` is the value before it.
     """
 
-    def before(step: Step, previous: Step | Episode) -> float | None:
-        given = [f.score for f in previous.feedback if f.source == name and f.score is not None]
-        return math.fsum(given) / len(given) if given else _number(step.meta.get(name))
+    def after(of: Step | Episode) -> float | None:
+        given = [f.score for f in of.feedback if f.source == name and f.score is not None]
+        return math.fsum(given) / len(given) if given else None
 
-    return np.array(list(map(before, batch.steps, _previous(batch))), dtype=np.float64)
+    judged = _before(batch, after)
+    return np.where(np.isnan(judged), column(batch, lambda s: _number(s.meta.get(name))), judged)
 
 
 def token_values(step: Step, name: str) -> list[float] | None:
@@ -131,9 +132,17 @@ def _first_present(batch: Batch, names: tuple[str, ...]) -> str:
     return next(present, "reward")
 
 
-def _previous(batch: Batch) -> Iterator[Step | Episode]:
-    for i, turn in zip(batch.episode.tolist(), batch.turn.tolist(), strict=True):
-        yield batch.paths[i][turn - 1] if turn else batch.episodes[i]
+def _before(batch: Batch, read: Callable[[Step | Episode], float | None]) -> Floats:
+    """Read the step before each, or its original if that is a bare copy, or first the episode."""
+
+    def previous(i: int, turn: int) -> float | None:
+        if turn == 0:
+            return read(batch.episodes[i])
+        given = read(batch.episodes[i].steps[turn - 1])
+        return read(batch.paths[i][turn - 1]) if given is None else given
+
+    rows = map(previous, batch.episode.tolist(), batch.turn.tolist())
+    return np.array(list(rows), dtype=np.float64)
 
 
 def _number(value: Any) -> float | None:

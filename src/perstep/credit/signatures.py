@@ -51,10 +51,10 @@ def parse(command: str) -> tuple[str, ...]:
             pipelines.append([[]])
         elif word and not word.strip("<>&"):
             simple.append("K:redirect")
-        elif simple:
+        elif simple and simple[-1] not in ("K:if", "K:while", "K:until"):
             simple.append(_word(word))
         elif word in _BLOCKS:
-            pipelines[-1][-1] = [f"K:{word}"]
+            simple.append(f"K:{word}")
         elif word not in _RESERVED:
             simple.append(f"V:{word.lower()[:LONGEST_WORD]}")
     parts = [

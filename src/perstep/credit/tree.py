@@ -66,7 +66,7 @@ def murphy(batch: Batch, *, signal: str | None = None, missing: float | None = N
     """
     batch, _, _, reward = read_signal(batch.whole(), signal, missing)
     tree = Tree(batch)
-    return _among_siblings(tree, tree.best(tree.of_steps(reward, elsewhere=-np.inf)))
+    return _among_siblings(tree, tree.best(tree.of_originals(reward, elsewhere=-np.inf)))
 
 
 @without_outcomes
@@ -77,7 +77,7 @@ def tl_grpo(batch: Batch, *, signal: str | None = None, missing: float | None = 
     """
     batch, score, _, _ = read_turn_scores(batch.whole(), signal, missing)
     tree = Tree(batch)
-    return _among_siblings(tree, tree.of_steps(score))
+    return _among_siblings(tree, tree.of_originals(score))
 
 
 def portool(
