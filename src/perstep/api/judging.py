@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import filter as matching
+from itertools import chain
 from typing import Any, NamedTuple
 
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
@@ -34,10 +36,14 @@ class Judged(NamedTuple):
 
 
 class Blamed(NamedTuple):
-    """An answer for each failure, and for each episode without an outcome that looks wrong."""
+    """An answer for each failure, and for each episode without an outcome that looks wrong.
+
+    `false_alarms` counts the successes that differ from their reference all the same.
+    """
 
     failures: list[Blame]
     suspects: list[Blame]
+    false_alarms: int
     assumed: list[str] | None
 
 
@@ -74,7 +80,8 @@ def blame(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any
     ]
     failures = [a for a in answers if is_failure(judged[a.index])]
     suspects = [a for a in answers if not is_failure(judged[a.index]) and a.cause != CANNOT_TELL]
-    return Blamed(failures, suspects, assumed)
+    alarms = sum(min(scores(e, "reference"), default=0) < 0 for e in judged if e.success)
+    return Blamed(failures, suspects, alarms, assumed)
 
 
 def audit(
@@ -108,6 +115,12 @@ def audit(
             results.append(labels.measure(name, kind, scored, source, threshold))
             advance()
         return Audited(labels.counts, results + labels.baselines(), assumed)
+
+
+def scores(episode: Episode, source: str) -> list[float]:
+    """Return the score of each of a source's verdicts on an episode and its steps, or else 0."""
+    entries = chain(episode.feedback, *(step.feedback for step in episode.steps))
+    return [entry.score or 0.0 for entry in entries if entry.source == source]
 
 
 def source_of(name: str) -> str:
@@ -177,7 +190,8 @@ def _assumed(episodes: Sequence[Episode], settings: Mapping[str, Any]) -> list[s
     tools |= {call.name for episode in episodes for call in reference_of(episode).actions or ()}
     if not (globs := patterns(settings["state_changing"])):
         return sorted(filter(changes_state(()), tools)) if tools else None
-    for glob in globs:
-        if not matching(tools, glob):
-            log.warning("state_changing matches nothing: %s", unknown("tool", glob, tools))
+    if unused := [glob for glob in globs if not matching(tools, glob)]:
+        nearest = [name for glob in unused for name in get_close_matches(glob, tools, 1, 0.8)]
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        log.warning("state_changing: no tool in the log matches %s.%s", ", ".join(unused), hint)
     return None

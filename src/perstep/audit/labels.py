@@ -1,6 +1,7 @@
 """Scoring judges and estimators against step labels, beside baselines that need no insight."""
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, TypeAlias, TypeVar
@@ -27,6 +28,8 @@ FOLDS = 5
 DRAWS = 1000
 ADVANTAGE = "advantage"
 
+_TELLTALE = re.compile("label|rating|annotat|mistake|error|correct|wrong", re.IGNORECASE)
+
 Kind: TypeAlias = Literal["judge", "method", "source", "baseline"]
 Threshold: TypeAlias = float | Literal["auto", "tuned"]
 _Interval: TypeAlias = tuple[float, float] | None
@@ -48,14 +51,16 @@ class Agreement(BaseModel):
     auc_interval: _Interval
     threshold: float | Literal["tuned"] | None
     missing_steps: int
+    nonzero_steps: int
 
 
 def without_labels(episodes: Sequence[Episode], sources: Sequence[str]) -> list[Episode]:
-    """Return copies with no label, and no advantage, which might have been made from labels."""
+    """Return copies with no label, nor what may give one away: advantages, and `meta` so named."""
 
     def stripped(item: _Labelled, **changes: object) -> _Labelled:
         kept = [f for f in item.feedback if f.source not in sources and f.kind != "label"]
-        return item.model_copy(update={"feedback": kept, **changes})
+        meta = {key: value for key, value in item.meta.items() if not _TELLTALE.search(key)}
+        return item.model_copy(update={"feedback": kept, "meta": meta, **changes})
 
     return [stripped(e, steps=[stripped(s, advantage=None) for s in e.steps]) for e in episodes]
 
@@ -132,10 +137,9 @@ class Labels:
 
     def _tuned(self, rows: Sequence[Floats]) -> list[float]:
         """Give each episode the threshold that does best on the tasks of the other folds."""
-        folds = (np.random.default_rng(0).permutation(self.counts["tasks"]) % FOLDS)[
-            self._episode_task
-        ]
-        others = (np.flatnonzero(folds != fold) for fold in range(FOLDS))
+        shuffled = np.random.default_rng(0).permutation(self.counts["tasks"])
+        folds = shuffled[self._episode_task] % FOLDS
+        others = (np.flatnonzero(folds != fold).tolist() for fold in range(FOLDS))
         best = [best_threshold([rows[i] for i in o], [self._first[i] for i in o]) for o in others]
         return [best[fold] for fold in folds]
 
@@ -158,6 +162,7 @@ class Labels:
             | self._estimate("f1", lambda w: found(w).f1, tasks)
             | self._estimate("auc", auc(scores[self._signed], self._good), self._step_task)
             | {"missing_steps": int(np.isnan(scores).sum())}
+            | {"nonzero_steps": int((np.abs(scores) > 0).sum())}
         )
 
     def _estimate(self, key: str, statistic: Weighted, task_of: Pool) -> dict[str, object]:

@@ -54,7 +54,9 @@ def _cell(value: float | None, interval: tuple[float, float] | None) -> str:
 
 
 def _notes(counts: Mapping[str, int], results: Sequence[Agreement]) -> list[str]:
+    silent = [r.name for r in results if r.kind != "baseline" and not r.nonzero_steps]
     notes = {
+        f"Found nothing to say of any step: {excerpt(', '.join(silent))}.": bool(silent),
         f"{counts['unlabelled']} episodes have no labels, and are left out.": counts["unlabelled"],
         f"{counts['partly_labelled']} episodes have unlabelled steps and no known error: "
         "they count for AUC only.": counts["partly_labelled"],

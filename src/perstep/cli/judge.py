@@ -1,6 +1,5 @@
 """The commands that judge a log's steps, and that blame its failures."""
 
-import glob
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -18,13 +17,16 @@ from perstep.cli.options import AsJson, Log, Set, app, given
 from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.episode import Episode
 from perstep.errors import InputError
+from perstep.formats.ratings import SUFFIX
 from perstep.formats.reading import take_reading
+from perstep.formats.sources import listing
 from perstep.judges import RULES
 from perstep.judges.blame import CANNOT_TELL, Blame
-from perstep.judges.reference import reference_of
+from perstep.judges.reference import has_reference
 
 MOST_EPISODES = 200
-MOST_TOOLS = 3
+MOST_LINES = 3
+MOST_TOOLS = 2
 
 
 @app.command()
@@ -43,7 +45,7 @@ def judge(
     pairs: Set = None,
 ) -> None:
     """Add judges' feedback to the steps of a log."""
-    if out and _is_within(out, log):
+    if out and _is_read(out, log):
         raise InputError(
             f"{out} is the log being read, which is never changed: choose another --out"
         )
@@ -53,13 +55,13 @@ def judge(
         api.write(episodes, out)
     table = columns("judge", *_numbers("verdicts", "negative", "episodes with a negative"))
     for source in map(judging.source_of, names):
-        scores = [_scores(episode, source) for episode in episodes]
+        scores = [judging.scores(episode, source) for episode in episodes]
         bad = [sum(score < 0 for score in row) for row in scores]
         marked = f"{sum(map(bool, bad))} of {len(episodes)}"
         table.add_row(excerpt(source), str(sum(map(len, scores))), str(sum(bad)), marked)
     stdout.print(table)
     if "reference" in names and (bare := _without_reference(episodes)):
-        say(f"{bare} episodes have no reference actions or outputs to compare with.")
+        say(f"{bare} episodes have no reference actions, outputs or answer to compare with.")
     say_assumed(assumed)
     say(f"Wrote {out}" if out else "Give --out FILE to keep the feedback.")
 
@@ -82,13 +84,14 @@ def blame(
     """Find where each failed episode went wrong, and count the causes."""
     settings = given(pairs)
     episodes = read_log(log, settings)
-    failures, suspects, assumed = judging.blame(episodes, names or [], settings)
+    failures, suspects, false_alarms, assumed = judging.blame(episodes, names or [], settings)
     unscored = sum(e.success is None and e.status != "failed" for e in episodes)
     if as_json:
         report = {
             "episodes": len(episodes),
             "failed": len(failures),
             "unscored": unscored,
+            "false_alarms": false_alarms,
             "causes": _causes(failures),
             "failures": [_entry(episodes, answer) for answer in failures],
             "suspects": [_entry(episodes, answer) for answer in suspects],
@@ -101,6 +104,9 @@ def blame(
     if unscored:
         heading = f"{unscored} episodes have no outcome. Something looks wrong in {len(suspects)}."
         _show(episodes, suspects, heading)
+    if false_alarms:
+        successes = sum(bool(episode.success) for episode in episodes)
+        say(f"False alarms: {false_alarms} of {successes} successes differ from the reference too.")
     if any(answer.shows == "symptom" for answer in (*failures, *suspects)):
         say("A symptom is where a failure showed. Its cause may lie earlier.")
     if any(answer.cause == CANNOT_TELL for answer in failures) and _without_reference(episodes):
@@ -121,18 +127,12 @@ def say_assumed(tools: Sequence[str] | None) -> None:
         say(f"Assumed to change state: {listed}. To correct it: --set state_changing=NAME,GLOB")
 
 
-def _is_within(out: Path, log: str) -> bool:
-    read = [Path(path).resolve() for path in (log, *glob.glob(log, recursive=True))]  # noqa: PTH207
-    return out.exists() and any(out.resolve().is_relative_to(path) for path in read)
-
-
-def _scores(episode: Episode, source: str) -> list[float]:
-    entries = (entry for item in (episode, *episode.steps) for entry in item.feedback)
-    return [entry.score or 0.0 for entry in entries if entry.source == source]
+def _is_read(out: Path, log: str) -> bool:
+    return out.exists() and any(f.exists() and f.samefile(out) for f in listing(log, SUFFIX).files)
 
 
 def _without_reference(episodes: Sequence[Episode]) -> int:
-    return sum(gold.actions is None and not gold.outputs for gold in map(reference_of, episodes))
+    return sum(not has_reference(episode) for episode in episodes)
 
 
 def _causes(answers: Sequence[Blame]) -> dict[str, int]:
@@ -149,10 +149,13 @@ def _numbers(*headers: str) -> list[Column]:
 
 def _show(episodes: Sequence[Episode], answers: Sequence[Blame], heading: str) -> None:
     """Print the answers, and last, where the eye rests, the count of their causes."""
-    for answer in answers[:MOST_EPISODES]:
-        _show_one(episodes[answer.index], answer)
-    if len(answers) > MOST_EPISODES:
-        say(f"And {len(answers) - MOST_EPISODES} more, which --json lists.")
+    told = [answer for answer in answers if answer.cause != CANNOT_TELL]
+    for answer in told[:MOST_EPISODES]:
+        _show_one(episodes, answer)
+    if len(told) > MOST_EPISODES:
+        say(f"And {len(told) - MOST_EPISODES} more, which --json lists.")
+    if untold := [_name(episodes, answer) for answer in answers if answer.cause == CANNOT_TELL]:
+        stdout.print(Text.assemble("Cannot tell: ", excerpt(", ".join(untold))), soft_wrap=True)
     say("\n" * bool(answers) + heading)
     table = columns("cause", *_numbers("episodes", "share"), "most often in")
     for cause, count in _causes(answers).items():
@@ -163,18 +166,23 @@ def _show(episodes: Sequence[Episode], answers: Sequence[Blame], heading: str) -
         stdout.print(table, "")
 
 
-def _show_one(episode: Episode, answer: Blame) -> None:
-    name = episode.id or f"Episode {answer.index + 1}"
-    place = "" if answer.step is None else f", step {answer.step + 1} of {len(episode.steps)}"
+def _name(episodes: Sequence[Episode], answer: Blame) -> str:
+    return episodes[answer.index].id or f"episode {answer.index + 1}"
+
+
+def _show_one(episodes: Sequence[Episode], answer: Blame) -> None:
+    steps = len(episodes[answer.index].steps)
+    place = "" if answer.step is None else f", step {answer.step + 1} of {steps}"
     basis = ", by ".join(excerpt(word).plain for word in (answer.shows, answer.judge) if word)
     title = Text.assemble(
-        (excerpt(name).plain, "bold"),
+        (excerpt(_name(episodes, answer)).plain, "bold"),
         f"{place}: ",
         (excerpt(answer.cause).plain, "red"),
         (f" ({basis})" if basis else "", "dim"),
     )
     stdout.print(title, soft_wrap=True)
-    if answer.cause != CANNOT_TELL:
-        for text, style in (answer.why, ""), (answer.evidence, "dim"):
-            if text:
-                stdout.print(Text.assemble("    ", excerpt(text), style=style), soft_wrap=True)
+    stdout.print(Text.assemble("    ", excerpt(answer.why)), soft_wrap=True)
+    lines = [line for line in answer.evidence.splitlines() if line.strip()]
+    more = [f"and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)
+    for line in lines[:MOST_LINES] + more:
+        stdout.print(Text.assemble("    ", excerpt(line), style="dim"), soft_wrap=True)

@@ -8,7 +8,7 @@ from perstep.steps import Call, action_message, calls, is_error
 
 
 class Attempt(NamedTuple):
-    """A call at `place` in its message. One that the user made is in its step's observation."""
+    """A call at `place` in its message. One that the user made belongs to the step before it."""
 
     name: str
     arguments: Any
@@ -26,7 +26,9 @@ def attempts(episode: Episode) -> list[Attempt]:
 def _attempts(index: int, step: Step) -> Iterator[Attempt]:
     seen = step.observation or []
     replies = [{"role": "tool", "content": seen}] if isinstance(seen, str) else seen
-    messages = [action_message(step), *replies]
+    unseen = step.meta.get("user_tools")  # the user's calls, where the agent is not shown them
+    aside = [m for m in unseen if isinstance(m, dict)] if isinstance(unseen, list) else []
+    messages = [action_message(step), *replies, *aside]
     for at, message in enumerate(messages):
         if message.get("tool_calls") and (at == 0 or message.get("role") == "user"):
             made = calls(Step.model_construct(action=message))

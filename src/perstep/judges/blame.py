@@ -14,6 +14,7 @@ from perstep.judges.loops import loops
 from perstep.judges.reference import reference
 from perstep.judges.trials import trials
 from perstep.judges.writes import ToolNames
+from perstep.parts import Judge
 from perstep.steps import observation_messages
 
 CANNOT_TELL = "cannot tell"
@@ -37,8 +38,12 @@ class Blame:
 
 def blame(episodes: Sequence[Episode], *, state_changing: ToolNames = ()) -> list[Blame]:
     """Return an answer for each unsuccessful episode, from the judges that need no model."""
-    writes = {"state_changing": state_changing}
-    judges = partial(reference, **writes), partial(trials, **writes), errors, loops
+    judges: list[Judge] = [
+        partial(reference, state_changing=state_changing),
+        partial(trials, state_changing=state_changing),
+        errors,
+        loops,
+    ]
     judged = list(episodes)
     for name, judge in zip(RULES, judges, strict=True):
         judged = add_feedback(judged, judge, name)[0]

@@ -46,7 +46,7 @@ def _wrong(step: Step, attempt: Attempt, wanted: Expected, model: str) -> Feedba
     arguments = dict.fromkeys(d._replace(path=d.path[:1]).where for d in shown)
     where = shown[0].where if len(shown) == 1 else ", ".join(arguments)
     why = f"{attempt.name} differs from {model} in {where}."
-    evidence, edit = "; ".join(map(str, shown)), _corrected(step, attempt, wanted)
+    evidence, edit = "\n".join(map(str, shown)), _corrected(step, attempt, wanted)
     score = FAULT if grave else DOUBT
     return finding(score, "wrong argument", why, evidence, attempt.name, edit=edit)
 
@@ -75,7 +75,7 @@ def _overwrites(later: Attempt, earlier: Attempt) -> bool:
 def _refused(step: Step, attempt: Attempt, wanted: Expected) -> Feedback:
     differences = wanted.differences(attempt)
     why = f"{attempt.name} was needed, but it failed and was not made good."
-    evidence = "; ".join([quote(attempt.error), *map(str, differences)])
+    evidence = "\n".join([quote(attempt.error), *map(str, differences)])
     edit = _corrected(step, attempt, wanted) if differences else None
     return finding(FAULT, "failed action", why, evidence, attempt.name, edit=edit)
 

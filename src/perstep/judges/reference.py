@@ -7,10 +7,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from perstep.episode import Episode, text_of
 from perstep.errors import InputError, explain
 from perstep.judges.comparing import departures
-from perstep.judges.finding import FAULT, Found, finding, quote
+from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
 from perstep.judges.matching import Expected
 from perstep.judges.writes import ToolNames, changes_state
 from perstep.steps import action_message, observation_messages
+
+LONGEST_ANSWER = 80
 
 
 class Reference(BaseModel):
@@ -23,15 +25,25 @@ class Reference(BaseModel):
 
 
 def reference(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterator[Found]:
-    """Find the writes that differ from the reference's, and the outputs that were never said."""
+    """Find the writes that differ from the reference's, and the outputs that were never said.
+
+    A right answer has many spellings, so a known success is not checked against a bare answer.
+    """
     is_write = changes_state(state_changing)
     for episode in episodes:
         gold = reference_of(episode)
         if gold.actions is not None:
             yield from departures(episode, gold.actions, is_write, "the reference")
-        if episode.status != "open" and (unsaid := _unsaid(episode, gold.outputs or [])):
+        if episode.status == "open":
+            continue
+        if unsaid := _unsaid(episode, gold.outputs or []):
             why = "The agent never said what the reference requires."
-            yield episode, finding(FAULT, "omitted output", why, quote(unsaid))
+            yield episode, finding(FAULT, "omitted output", why, f"expected {quote(unsaid)}")
+        if (answer := _short_answer(episode)) and episode.steps and not episode.success:
+            last = episode.steps[-1]
+            if _plain(answer) not in _plain(last.text):
+                why = "The last step does not give the reference answer."
+                yield last, finding(DOUBT, "wrong answer", why, f"expected {answer}")
 
 
 def reference_of(episode: Episode) -> Reference:
@@ -46,6 +58,18 @@ def reference_of(episode: Episode) -> Reference:
         for action in gold.actions or ():
             action.requestor = "assistant"
     return gold
+
+
+def _short_answer(episode: Episode) -> str | None:
+    """Return a reference that is a number or a few words, as opposed to a worked solution."""
+    text = str(episode.reference).strip() if type(episode.reference) in (str, int, float) else ""
+    return text if 0 < len(text) <= LONGEST_ANSWER else None
+
+
+def has_reference(episode: Episode) -> bool:
+    """Say whether the judge has anything to compare the episode with."""
+    gold = reference_of(episode)
+    return gold.actions is not None or bool(gold.outputs or _short_answer(episode))
 
 
 def _unsaid(episode: Episode, outputs: list[str]) -> list[str]:
