@@ -65,3 +65,15 @@ class Coins:
 class ForkedCoins(Coins):
     def fork(self):
         return copy.copy(self)
+
+
+class AnnotatedCoins(ForkedCoins):
+    """Adds what some recipes read and no stage of theirs makes: values, and waypoints."""
+
+    def reset(self, *, seed, options):
+        seen, info = super().reset(seed=seed, options=options)
+        return seen, info | {"reference": {"waypoints": self.coins}}
+
+    def step(self, action):
+        *answer, info = super().step(action)
+        return *answer, info | {"value": 0.5, "values": [0.5]}

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -154,7 +154,7 @@ class Rollouts:
         episode, _, point, keeps = job
         place = str(episode.id).removeprefix(self.prefix)
         digest = hashlib.sha256(f"{self.settings.seed}/{place}".encode()).digest()
-        chance = int.from_bytes(digest[8:12]) // 2
+        seed, chance = int.from_bytes(digest[:8]), int.from_bytes(digest[8:12]) // 2
         pause_at = point.shared + point.steps if point and point.steps else None
         keeps &= self._snapshots.wanted
         if keeps:
@@ -164,14 +164,17 @@ class Rollouts:
             if keeps:
                 await self._snapshots.take(episode, env, answers)
 
-        turns, redrawn = past(episode, self.settings.history), False
+        redrawn = False
         try:
-            with converse(self.policy, int.from_bytes(digest[:8]), turns) as act:
-                async with Guarded(self.make_env, self.settings.step_timeout) as env:
-                    async with _in_step(start):
-                        answers, redrawn = await self._enter(job, env, chance)
-                    begin(episode, answers[0])
-                    await play(episode, answers, env, act, self.settings, pause_at, keep)
+            async with AsyncExitStack() as stack:
+                async with _in_step(start):
+                    turns = past(episode, self.settings.history)
+                    act = stack.enter_context(converse(self.policy, seed, turns))
+                    guarded = Guarded(self.make_env, self.settings.step_timeout)
+                    env = await stack.enter_async_context(guarded)
+                    answers, redrawn = await self._enter(job, env, chance)
+                begin(episode, answers[0])
+                await play(episode, answers, env, act, self.settings, pause_at, keep)
         except (EnvError, InputError) as error:
             episode.status, episode.reason = "failed", valid_text(str(error))
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
@@ -197,10 +200,10 @@ class Rollouts:
 
 @asynccontextmanager
 async def _in_step(start: asyncio.Barrier) -> AsyncIterator[None]:
-    """Wait for the others after the block, even if this episode's environment broke in it."""
+    """Wait for the others after the block, even if this episode failed in it."""
     try:
         yield
-    except EnvError:
+    except (EnvError, InputError):
         await start.wait()
         raise
     await start.wait()

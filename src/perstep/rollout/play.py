@@ -18,7 +18,7 @@ def begin(episode: Episode, answer: Answer) -> None:
     """Write what `reset` returned into the record."""
     episode.messages = opening(answer)
     episode.tools = answer.info.tools or []
-    episode.feedback = answer.info.feedback
+    episode.feedback = list(answer.info.feedback)
     episode.meta = (answer.info.model_extra or {}) | episode.meta
 
 

@@ -1,0 +1,159 @@
+"""Every built-in recipe trains, and those that steer play do what sets them apart."""
+
+import json
+import re
+import shutil
+from functools import cache
+
+import pytest
+
+import perstep
+from perstep.learn.folder import RunFolder
+from perstep.learn.learner import Learner
+from perstep.recipes.schema import builtin, find
+
+from helpers import ROOT, advantages, episode
+
+NEED_ANNOTATIONS = ["bilevel-gae", "gae-token", "gae-turn", "waypoints"]
+STEERING = ["at2po", "vineppo", "dapo", "t2po", "curriculum", "stepcoder"]
+
+
+@pytest.fixture(scope="module")
+def small(model_folder, tmp_path_factory):
+    file = tmp_path_factory.mktemp("tasks") / "tasks.json"
+    file.write_text(json.dumps([{"id": n, "solution": ["left"] * 3} for n in range(3)]))
+    return {
+        "env": f"{ROOT}/tests/games.py:ForkedCoins",
+        "model": model_folder,
+        "task_file": file,
+        "updates": 2,
+        "tasks": 2,
+        "samples": 4,
+        "eval_episodes": 1,
+        "learning_rate": 0.003,
+        "dtype": "float32",
+    }
+
+
+@pytest.fixture(autouse=True)
+def _no_picture(monkeypatch):
+    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)  # most of a tiny run's time
+
+
+@pytest.fixture(scope="module")
+def trained(small, tmp_path_factory):
+    @cache
+    def train(method, **changes):
+        out = tmp_path_factory.mktemp("run")
+        perstep.train(**small | changes, method=method, out=out)
+        return RunFolder(out)
+
+    return train
+
+
+@pytest.mark.parametrize("name", [recipe.name for recipe in builtin()])
+def test_it_trains(trained, name):
+    game = "AnnotatedCoins" if name in NEED_ANNOTATIONS else "ForkedCoins"
+    folder = trained(name, tasks=3, env=f"{ROOT}/tests/games.py:{game}")
+    assert [row["failed"] for row in folder.rows()] == [0, 0]
+    assert any(row.get("grad_norm") for row in folder.rows())
+    assert any(step.advantage for e in perstep.read(folder.path) for step in e.own_steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "branches", "steps"),
+    [
+        ("grpo", 0, 0),
+        ("vineppo", 8 * 3 * 9, 8 * (3 + 2 + 1) * 9),
+        ("tl-grpo", 8 * 3 * 3, 8 * 3 * 3),
+        ("portool", 2 * 2 * 2, 2 * 2 * (2 + 1)),
+        ("murphy", 2 * 2 * 6, 2 * 6 * (2 + 1)),
+        ("fr3e", 8 * 2 * 3, 8 * 3 * (2 + 1)),
+    ],
+)
+def test_metrics_count_all_that_was_played_and_the_success_of_the_roots(
+    trained, name, branches, steps
+):
+    row, plain = trained(name).rows()[0], trained("grpo").rows()[0]
+    assert (row["episodes"], row["branches"], row["steps"]) == (8 + branches, branches, 24 + steps)
+    assert (row["success"], row["score"]) == (plain["success"], plain["score"])
+
+
+@pytest.mark.parametrize("name", ["at2po", "tl-grpo"])
+def test_each_sampled_step_is_trained_once(trained, name, monkeypatch):
+    asked, learn = [], Learner.learn
+
+    def spy(self, episodes, objectives):
+        asked.extend(objectives[0][1](episodes, self.engine).requests)
+        return learn(self, episodes, objectives)
+
+    monkeypatch.setattr(Learner, "learn", spy)
+    folder = trained(name, updates=1)
+    held = sum(len(episode.steps) for episode in perstep.read(folder.path))
+    assert len(asked) == folder.rows()[0]["steps"] < held
+
+
+def test_rstar2_learns_from_half_of_what_it_played(trained):
+    folder = trained("rstar2", samples=32, updates=1)
+    [row], kept = folder.rows(), perstep.read(folder.path)
+    assert (row["episodes"], row["resample_on_correct_dropped"], len(kept)) == (64, 32, 32)
+
+
+def test_an_update_whose_groups_are_all_dropped_changes_nothing(small, cli, tmp_path):
+    line = f"train --method rstar2 --env {small['env']} --model {small['model']} --out run"
+    sets = "--updates 1 --set temperature=1e-6 --set tasks=1 --set samples=2 --set eval_episodes=1"
+    assert cli(f"{line} {sets}")[0] == 0
+    [row] = RunFolder(tmp_path / "run").rows()
+    assert (row["informative_dropped"], "grad_norm" in row) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "count"),
+    [
+        ("dapo", {"samples": 2, "tasks": 8}, "groups_dropped"),
+        ("dapo", {"length_limit": 2, "length_buffer": 1}, "overlong_penalised"),
+        ("t2po", {}, "redrawn"),
+        ("curriculum", {"tasks": 4}, "revisited"),
+        ("stepcoder", {}, "steps_given"),
+    ],
+)
+def test_each_filter_is_at_work(trained, name, changes, count):
+    assert sum(row[count] for row in trained(name, **changes).rows()) > 0
+
+
+@pytest.mark.parametrize("name", STEERING)
+def test_it_resumes_exactly_from_a_checkpoint_behind_the_logs(trained, name, tmp_path):
+    """As after a kill: the third update is on disk, and the checkpoint is the second's."""
+    whole, stopped = trained(name, updates=3), trained(name)
+    killed = RunFolder(shutil.copytree(whole.path, tmp_path / "killed"))
+    shutil.copy(stopped.checkpoint, killed.checkpoint)
+    perstep.train(out=killed.path, resume=True)
+    for made in ("adapter/adapter_model.safetensors", "episodes/000003.jsonl"):
+        assert (killed.path / made).read_bytes() == (whole.path / made).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["at2po", "vineppo", "tl-grpo"])
+def test_on_a_log_live_stages_are_skipped_and_the_credit_is_the_runs(trained, name):
+    log = perstep.read(trained(name).episodes(1))
+    assert advantages(log, name) == [[step.advantage for step in e.steps] for e in log]
+
+
+@pytest.mark.parametrize(
+    ("spelt", "name"), [("TL_GRPO", "tl-grpo"), ("reinforce_pp", "reinforce++"), ("PPO", "ppo")]
+)
+def test_names_may_be_spelt_as_files_are(spelt, name):
+    assert find(spelt).name == name
+
+
+def test_rollout_stages_come_first(tmp_path):
+    (file := tmp_path / "a.toml").write_text('stages = [{learn = "policy"}, {rollout = "a:b"}]')
+    with pytest.raises(perstep.InputError, match="must come before all others"):
+        advantages([episode(1)], str(file))
+
+
+def test_the_recipe_in_the_docs_trains(trained, tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/rollouts.md").read_text(), re.S))
+    (tmp_path / "mine.py").write_text(blocks["python"])
+    (tmp_path / "mine.toml").write_text(blocks["toml"])
+    rows = trained(str(tmp_path / "mine.toml")).rows()
+    assert [(row["truncated"], row["other_endings_added"]) for row in rows] == [(8, 8), (0, 8)]
