@@ -22,9 +22,14 @@ def test_episodes_without_a_task_are_not_compared():
 
 
 def test_a_tool_that_every_success_calls_differently_shows_nothing():
-    lost, *wins = (call("bash", command=command) for command in ("ls", "ls -l", "ls -a"))
+    lost, *wins = (call("post", text=text) for text in ("Hi", "Hello", "Hey"))
     assert causes("trials", run(lost, task="t"), *map(won, wins)) == []
     assert causes("trials", run(lost, task="t"), won(wins[0]), won(wins[0])) != []
+
+
+def test_shell_commands_and_wholly_different_ways_are_not_compared():
+    assert causes("trials", run(call("Bash", c="ls"), task="t"), won(call("Bash", c="pwd"))) == []
+    assert causes("trials", run(*(call("pay", n=n) for n in range(11)), task="t"), won()) == []
 
 
 def test_without_writes_the_step_that_left_the_successes_for_good_is_marked():

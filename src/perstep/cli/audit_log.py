@@ -8,7 +8,8 @@ from rich.table import Column
 
 from perstep.api import judging
 from perstep.audit.labels import Agreement
-from perstep.cli.judge import read_log, say_assumed
+from perstep.cli import show_blame
+from perstep.cli.judge import read_log
 from perstep.cli.text import columns, excerpt, say, stdout
 
 
@@ -44,7 +45,7 @@ def audit_log(
     say("* The threshold for a first error was tuned on other tasks than those that it scored.")
     for note in _notes(counts, results):
         say(note)
-    say_assumed(assumed)
+    show_blame.assumed(assumed)
 
 
 def _cell(value: float | None, interval: tuple[float, float] | None) -> str:

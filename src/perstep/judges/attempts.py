@@ -31,7 +31,7 @@ def _attempts(index: int, step: Step) -> Iterator[Attempt]:
     messages = [action_message(step), *replies, *aside]
     for at, message in enumerate(messages):
         if message.get("tool_calls") and (at == 0 or message.get("role") == "user"):
-            made = calls(Step.model_construct(action=message))
+            made = calls(Step(action=message) if at else step)
             for place, result in enumerate(_results(made, messages[at + 1 :])):
                 error = text_of(result) if is_error(result) else None
                 yield Attempt(*made[place][:2], at > 0, index, place, error)

@@ -1,8 +1,9 @@
 """The judge that compares a failure with successful trials of the same task."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from perstep.episode import Episode, Step, canonical, text_of
 from perstep.judges.attempts import attempts, gist, spelt
@@ -13,6 +14,11 @@ from perstep.judges.writes import ToolNames, changes_state
 
 MOST_TRIALS = 32
 """Of a task's successes that differ in their writes, the first so many are compared with."""
+
+MOST_FINDINGS = 10
+"""With more differences from the nearest success, the episode took another way altogether."""
+
+_SHELL = re.compile("bash|shell|terminal|python|run_command|exec_command", re.IGNORECASE)
 
 
 def trials(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterator[Found]:
@@ -27,15 +33,20 @@ def trials(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterat
             tasks.setdefault(task, []).append(episode)
     winners = [[episode for episode in group if episode.success] for group in tasks.values()]
     is_write, free = changes_state(state_changing), _free_form(winners)
+
+    @cache
+    def is_compared(name: str) -> bool:
+        return is_write(name) and name not in free and not _SHELL.search(name)
+
     for group, won in zip(tasks.values(), winners, strict=True):
-        successes = _Successes(won, lambda name: is_write(name) and name not in free)
+        successes = _Successes(won, is_compared)
         for episode in group:
             if won and not episode.success:
                 yield from successes.compare(episode)
 
 
 def _free_form(winners: Sequence[Sequence[Episode]]) -> set[str]:
-    """Return the tools, such as a shell, in whose calls most tasks' successes all differ."""
+    """Return the tools, such as an editor, in whose calls most tasks' successes all differ."""
     votes: Counter[str] = Counter()
     for won in (won for won in winners if len(won) > 1):
         uses: dict[str, list[frozenset[str]]] = {}
@@ -61,7 +72,8 @@ class _Successes:
             list(departures(episode, plan, self._is_write, "a successful trial"))
             for plan in self._plans
         )
-        return min(compared, key=lambda found: -sum(entry.score or 0 for _, entry in found))
+        nearest = min(compared, key=lambda found: -sum(entry.score or 0 for _, entry in found))
+        return nearest if len(nearest) <= MOST_FINDINGS else []
 
     @cached_property
     def _plans(self) -> list[list[Expected]]:

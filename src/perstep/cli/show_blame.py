@@ -1,0 +1,132 @@
+"""What judges found and what is to blame, for a person to read or as JSON."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.table import Column
+from rich.text import Text
+
+from perstep.api.judging import Blamed, scores, source_of
+from perstep.cli.text import columns, excerpt, say, stdout
+from perstep.episode import Episode
+from perstep.judges.blame import CANNOT_TELL, Blame
+from perstep.judges.reference import has_reference
+
+MOST_EPISODES = 200
+MOST_LINES = 3
+MOST_TOOLS = 2
+
+
+def judged(episodes: Sequence[Episode], names: Sequence[str]) -> None:
+    table = columns("judge", *_numbers("verdicts", "negative", "episodes with a negative"))
+    for source in map(source_of, names):
+        rows = [scores(episode, source) for episode in episodes]
+        bad = [sum(score < 0 for score in row) for row in rows]
+        marked = f"{sum(map(bool, bad))} of {len(episodes)}"
+        table.add_row(excerpt(source), str(sum(map(len, rows))), str(sum(bad)), marked)
+    stdout.print(table)
+    if "reference" in names and (bare := _without_reference(episodes)):
+        say(f"{bare} episodes have no reference actions, outputs or answer to compare with.")
+
+
+def blamed(episodes: Sequence[Episode], result: Blamed) -> None:
+    failures, suspects, false_alarms, _ = result
+    unscored = _unscored(episodes)
+    if unscored < len(episodes):
+        _show(episodes, failures, f"{len(failures)} of {len(episodes)} episodes failed.")
+    if unscored:
+        heading = f"{unscored} episodes have no outcome. Something looks wrong in {len(suspects)}."
+        _show(episodes, suspects, heading)
+    if false_alarms:
+        successes = sum(bool(episode.success) for episode in episodes)
+        say(f"False alarms: {false_alarms} of {successes} successes differ from the reference too.")
+        if false_alarms > successes / 2:
+            say(
+                "So do not trust these answers: check the references, and which tools change state."
+            )
+    if any(answer.shows == "symptom" for answer in (*failures, *suspects)):
+        say("A symptom is where a failure showed. Its cause may lie earlier.")
+    if any(answer.cause == CANNOT_TELL for answer in failures) and _without_reference(episodes):
+        say("The rules tell most from reference actions, or from successful trials of the task.")
+
+
+def report(episodes: Sequence[Episode], result: Blamed) -> dict[str, Any]:
+    return {
+        "episodes": len(episodes),
+        "failed": len(result.failures),
+        "unscored": _unscored(episodes),
+        "false_alarms": result.false_alarms,
+        "causes": _causes(result.failures),
+        "failures": [_entry(episodes, answer) for answer in result.failures],
+        "suspects": [_entry(episodes, answer) for answer in result.suspects],
+        "assumed_state_changing": result.assumed,
+    }
+
+
+def assumed(tools: Sequence[str] | None) -> None:
+    if tools is not None:
+        listed = ", ".join(excerpt(tool).plain for tool in tools) or "no tool"
+        say(f"Assumed to change state: {listed}. To correct it: --set state_changing=NAME,GLOB")
+
+
+def _unscored(episodes: Sequence[Episode]) -> int:
+    return sum(episode.success is None and episode.status != "failed" for episode in episodes)
+
+
+def _without_reference(episodes: Sequence[Episode]) -> int:
+    return sum(not has_reference(episode) for episode in episodes)
+
+
+def _causes(answers: Sequence[Blame]) -> dict[str, int]:
+    return dict(Counter(answer.cause for answer in answers).most_common())
+
+
+def _entry(episodes: Sequence[Episode], answer: Blame) -> dict[str, Any]:
+    return {"id": episodes[answer.index].id, "task": episodes[answer.index].task} | asdict(answer)
+
+
+def _numbers(*headers: str) -> list[Column]:
+    return [Column(header, justify="right") for header in headers]
+
+
+def _show(episodes: Sequence[Episode], answers: Sequence[Blame], heading: str) -> None:
+    """Print the answers, and last, where the eye rests, the count of their causes."""
+    told = [answer for answer in answers if answer.cause != CANNOT_TELL]
+    for answer in told[:MOST_EPISODES]:
+        _show_one(episodes, answer)
+    if len(told) > MOST_EPISODES:
+        say(f"And {len(told) - MOST_EPISODES} more, which --json lists.")
+    if untold := [_name(episodes, answer) for answer in answers if answer.cause == CANNOT_TELL]:
+        stdout.print(Text.assemble("Cannot tell: ", excerpt(", ".join(untold))), soft_wrap=True)
+    say("\n" * bool(answers) + heading)
+    table = columns("cause", *_numbers("episodes", "share"), "most often in")
+    for cause, count in _causes(answers).items():
+        tools = Counter(a.tool for a in answers if a.cause == cause and a.tool)
+        often = ", ".join(f"{excerpt(tool)} {n}" for tool, n in tools.most_common(MOST_TOOLS))
+        table.add_row(excerpt(cause), str(count), f"{count / len(answers):.0%}", Text(often))
+    if answers:
+        stdout.print(table, "")
+
+
+def _name(episodes: Sequence[Episode], answer: Blame) -> str:
+    return episodes[answer.index].id or f"episode {answer.index + 1}"
+
+
+def _show_one(episodes: Sequence[Episode], answer: Blame) -> None:
+    steps = len(episodes[answer.index].steps)
+    place = "" if answer.step is None else f", step {answer.step + 1} of {steps}"
+    basis = ", by ".join(excerpt(word).plain for word in (answer.shows, answer.judge) if word)
+    title = Text.assemble(
+        (excerpt(_name(episodes, answer)).plain, "bold"),
+        f"{place}: ",
+        (excerpt(answer.cause).plain, "red"),
+        (f" ({basis})" if basis else "", "dim"),
+    )
+    stdout.print(title, soft_wrap=True)
+    stdout.print(Text.assemble("    ", excerpt(answer.why)), soft_wrap=True)
+    lines = [line for line in answer.evidence.splitlines() if line.strip()]
+    more = [f"and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)
+    for line in lines[:MOST_LINES] + more:
+        stdout.print(Text.assemble("    ", excerpt(line), style="dim"), soft_wrap=True)
