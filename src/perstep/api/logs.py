@@ -14,7 +14,13 @@ from perstep.recipes.schema import find
 
 
 def read(source: Source, **settings: Any) -> list[Episode]:
-    """Return the episodes of a log, of a folder of logs, or that a run folder trained on."""
+    """Return the episodes of a log in any format that docs/logs.md lists.
+
+    Args:
+        source: A file, a folder, a run folder, a glob, `-` for standard input, or a list of these.
+        **settings: `format`, to override detection; `fields`, a field map as a dict or a TOML
+            file's name; and `skip_bad`, to skip and count bad records.
+    """
     return list(stream(source, ReadSettings.checked(settings)))
 
 

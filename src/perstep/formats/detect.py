@@ -4,7 +4,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from perstep.formats import chat, mapped, native, prm800k, tau, tau2
+from perstep.formats import (
+    atif,
+    chat,
+    claude_code,
+    inspect_logs,
+    loose,
+    mapped,
+    native,
+    nemo_gym,
+    otel,
+    prm800k,
+    swe_agent,
+    tau,
+    tau2,
+    traffic,
+)
 from perstep.formats.fields import LABELLED, FieldMap
 from perstep.formats.records import Drafts, Object, Record
 
@@ -23,9 +38,17 @@ FORMATS = {
     "perstep": OWN,
     "tau-bench": Format(tau.matches, tau.episodes),
     "tau2": Format(tau2.matches, tau2.episodes),
+    "atif": Format(atif.matches, atif.episodes),
+    "inspect": Format(inspect_logs.matches, inspect_logs.episodes),
+    "swe-agent": Format(swe_agent.matches, swe_agent.episodes),
+    "nemo-gym": Format(nemo_gym.matches, nemo_gym.episodes),
     "prm800k": Format(prm800k.matches, prm800k.episodes),
     **{name: by_map(fields, mapped.matches_labelled) for name, fields in LABELLED.items()},
+    "api": Format(traffic.matches, traffic.episodes),
     "chat": Format(chat.matches, chat.episodes),
+    "messages": Format(loose.matches, loose.episodes),
+    "claude-code": Format(claude_code.matches, claude_code.episodes),
+    "otel": Format(otel.matches, otel.episodes),
 }
 
 

@@ -118,7 +118,12 @@ LABELLED = {
         reason="error_description",
     ),
     "trl-stepwise": FieldMap(
-        task="prompt", prompt="prompt", action="completions", continues=True, label="labels"
+        task="prompt",
+        prompt="prompt",
+        action="completions",
+        continues=True,
+        label="labels",
+        label_range=(0, 1),
     ),
     "who-and-when": FieldMap(
         task="question_ID",

@@ -94,7 +94,7 @@ def body(fields: FieldMap) -> str:
 
 
 def _holds_turns(fields: FieldMap, held: Any) -> bool:
-    """A row's text may look like a list, so a list in text needs an explicit `*` if rows have ids."""
+    """A row's text may look like a list. So where rows have ids, such a list needs a `*`."""
     if isinstance(held, str):
         return not fields.id and bool(fields.action) and isinstance(nested(held), list)
     return isinstance(held, list) and (bool(fields.action) or "*" in body(fields))

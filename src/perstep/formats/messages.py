@@ -8,6 +8,7 @@ from typing import Any
 from perstep.episode import Message, Tool, canonical
 from perstep.formats.records import Object
 from perstep.formats.values import listed, mapping, nested, number, rest, truth, usage
+from perstep.steps import is_error
 
 ROLES = {
     **dict.fromkeys(["assistant", "agent", "ai", "bot", "gpt", "model"], "assistant"),
@@ -17,7 +18,7 @@ ROLES = {
     "system": "system",
     "developer": "developer",
 }
-_KEPT = ("name", "tool_call_id", "refusal", "index")
+_KEPT = ("name", "tool_call_id", "refusal", "index", "requestor")
 _READ = ("role", "from", "content", "value", "parts", "tool_calls", "function_call", "is_error")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
@@ -34,16 +35,26 @@ class Said:
     """Its index in the source's list."""
     thread: Hashable = None
     """Messages of one thread saw each other, and no others."""
+    copied: bool = False
+    """It was given to the model, as an example or a history, and so is not a step."""
 
     @property
     def acts(self) -> bool:
-        return bool(self.message["role"] == "assistant")
+        return self.message["role"] == "assistant" and not self.copied
 
 
 def say(role: str, content: Any, **keys: Any) -> Said:
     """Return a plain message. Content that is not text is written as JSON."""
     text = content if content is None or isinstance(content, str) else _json(content)
     return Said({"role": role, "content": text or ""} | keys)
+
+
+def observed(content: Any, action: Said, call_id: Any = None) -> Said:
+    """Return an environment's answer: a tool's if the action made a call, and else the user's."""
+    said = [*message({"role": "tool", "content": content, "tool_call_id": call_id})][-1]
+    if "tool_calls" not in action.message:
+        said.message |= {"role": "user"} | ({"is_error": True} if is_error(said.message) else {})
+    return said
 
 
 def call(name: Any, arguments: Any, call_id: Any = None) -> Object:
@@ -103,12 +114,12 @@ def message(raw: Any) -> Iterator[Said]:
     if said.meta and said.acts:
         _read_step(said)
     if said.acts:
-        yield said
-    yield from results
-    if not said.acts and (said.message["content"] or not results):
-        yield said
-    elif not said.acts:
+        yield from [said, *results]
+    elif said.message["content"] or not results:
+        yield from [*results, said]
+    else:
         results[0].meta |= said.meta
+        yield from results
 
 
 def _read_step(said: Said) -> None:

@@ -37,8 +37,9 @@ def outline(record: Any, depth: int = 3) -> Iterator[str]:
     if isinstance(record, list):
         record = {"*": record[0]} if record and isinstance(record[0], dict) else None
     for name, value in record.items() if isinstance(record, dict) and depth else ():
-        yield name
-        yield from (f"{name}.{inner}" for inner in outline(nested(value), depth - 1))
+        if name != "*":
+            yield name
+        yield from (f"{name}.{inner}" for inner in outline(nested(value), depth - (name != "*")))
 
 
 def _options(record: Any, path: str) -> Iterator[list[str]]:

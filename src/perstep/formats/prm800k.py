@@ -19,8 +19,7 @@ def episodes(records: Iterable[Record]) -> Drafts:
 
 def _episode(record: Object) -> Object:
     question, labels = record["question"], record["label"]
-    steps = listed(labels["steps"], "label.steps")  # an empty one marks where the labeller gave up
-    said = [_step(step) for step in steps if step["completions"] or step.get("human_completion")]
+    said = [_step(step) for step in listed(labels["steps"], "label.steps")]
     for later in said[1:]:
         later.step["continues"] = True
     meta = rest(record, "question", "label") | rest(labels, "steps")
@@ -33,13 +32,15 @@ def _episode(record: Object) -> Object:
 
 
 def _step(step: Object) -> Said:
-    """Follow the chosen candidate, or the labeller's own text. With neither, the first was wrong."""
+    """Follow the chosen candidate, or the labeller's own text. With neither, take the first."""
     candidates = list(listed(step.get("completions"), "completions"))
     chosen = whole(step.get("chosen_completion"), "chosen_completion")
     if chosen is None and (written := step.get("human_completion")):
         taken = {"text": written if isinstance(written, str) else written["text"], "rating": 1}
-    else:
+    elif candidates:
         taken = candidates.pop(chosen or 0)
+    else:  # the labeller gave up here
+        return Said({"role": "assistant", "content": ""}, step={"train": False})
     said = say("assistant", taken["text"])
     said.meta = rest({"alternatives": candidates})
     if (rating := number(taken.get("rating"), "rating")) is not None:

@@ -1,5 +1,6 @@
 """From wherever logs are kept to a stream of episodes."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import field_validator
 
+from perstep.console import stderr
 from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown
 from perstep.formats import containers, mapped, native, ratings
@@ -23,6 +25,7 @@ from perstep.settings import Settings
 
 Source: TypeAlias = str | Path | Sequence[str | Path]
 
+_QUIET_SECONDS = 10
 _TRIED = 20  # a file is no log if none of its first records is known
 
 
@@ -49,9 +52,13 @@ def take_reading(given: dict[str, Any]) -> dict[str, Any]:
 
 def stream(source: Source, settings: ReadSettings) -> Iterator[Episode]:
     """Yield each episode, with any feedback that people gave it in the viewer."""
-    reader = _Reader(settings)
+    reader, due = _Reader(settings), time.monotonic() + _QUIET_SECONDS
     for one in [source] if isinstance(source, str | Path) else source:
-        yield from reader.episodes(one)
+        for episode in reader.episodes(one):
+            if time.monotonic() > due and stderr.is_terminal:
+                stderr.print(f"Read {reader.counts.total():,} episodes so far.", style="dim")
+                due = time.monotonic() + _QUIET_SECONDS
+            yield episode
     reader.finish()
 
 
@@ -171,6 +178,4 @@ def _foreign(draft: Object) -> Episode:
 def _report_ignored(source: str | Path, notes: Sequence[Path], others: Sequence[Path]) -> None:
     if files := [*others, *notes]:
         names = ", ".join(file.name for file in files[:5]) + ", ..." * (len(files) > 5)
-        log.warning(
-            f"{source}: ignored {len(files):,} file{'s' * (len(files) > 1)} in no known format: {names}"
-        )
+        log.warning(f"{source}: ignored, as not a log in a known format ({len(files):,}): {names}")

@@ -19,7 +19,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 class NotALog(ValueError):
-    """A file of some other kind. In a folder, it is passed over."""
+    """A fault that a file of any other kind would have. A folder may hold such files."""
 
 
 def parquet_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
@@ -52,7 +52,7 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
                 if index == titles:
                     header = [cell.strip() for cell in cells]
                     if twice := [n for n, count in Counter(header).items() if n and count > 1]:
-                        yield where, ValueError(f"two columns are named {twice[0]!r}")
+                        yield where, NotALog(f"two columns are named {twice[0]!r}")
                         return
                 elif (
                     header and any(map(str.strip, cells)) and list(map(str.strip, cells)) != header
@@ -85,9 +85,9 @@ def _layout(sample: str) -> tuple[str, int] | None:
 
 def _row(header: list[str], cells: list[str]) -> Object | ValueError:
     if any(header[len(cells) :]) or any(map(str.strip, cells[len(header) :])):
-        return ValueError(f"{len(cells)} cells under {len(header)} columns")
+        return NotALog(f"read as a table, it has {len(cells)} cells under {len(header)} columns")
     if any(map(_NOT_UTF8.search, [*header, *cells])):
-        return ValueError("the text is not UTF-8; save the file as 'CSV UTF-8'")
+        return NotALog("the text is not UTF-8; save the file as 'CSV UTF-8'")
     texts = [cell.replace("\r\n", "\n") or None for cell in cells]
     return _unpacked({name: text for name, text in zip(header, texts, strict=False) if name})
 

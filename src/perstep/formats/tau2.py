@@ -35,7 +35,7 @@ def _episode(info: Object, tasks: Object, run: Object) -> Object:
     meta = rest(run, "id", "task_id", "messages", "seed", "policy")
     meta |= rest({name: task.get(name) for name in ("user_scenario", "ticket")})
     meta |= rest({"model": (info.get("agent_info") or {}).get("llm")})
-    said = system(run.get("policy") or world.get("policy")) + _agents_view(run["messages"], meta)
+    said = system(run.get("policy") or world.get("policy")) + _said(run["messages"])
     episode = transcript(said, meta) | {
         "id": run.get("id"),
         "task": key(run["task_id"]),
@@ -52,30 +52,24 @@ def _episode(info: Object, tasks: Object, run: Object) -> Object:
     return episode | {"outcome": number(reward, "reward_info.reward")}
 
 
-def _agents_view(messages: object, meta: Object) -> list[Said]:
-    """The agent sees neither the user's own tool calls nor their results: they go to `meta`."""
+def _said(messages: object) -> list[Said]:
+    """The user's own tool calls and their results are observations, with `requestor` "user"."""
     flat = [m for one in listed(messages, "messages") for m in one.get("tool_messages") or [one]]
-    shown = []
-    for said in chat([_renamed(message) for message in flat]):
-        if said.acts:
-            meta = said.meta
-            meta.pop("raw_data", None)  # the same message again
-            if not shown and said.message["content"] == _GREETING:
-                said.step["train"] = False
-        is_users = not said.acts and "tool_calls" in said.message
-        if is_users or said.meta.pop("requestor", None) == "user":
-            meta.setdefault("user_tools", []).append(said.message)
-        else:
-            shown.append(said)
-    return shown
+    said = chat([_renamed(message) for message in flat])
+    if said and said[0].acts and said[0].message["content"] == _GREETING:
+        said[0].step["train"] = False
+    return said
 
 
 def _renamed(message: Object) -> Object:
+    is_users = message.get("requestor") == "user" or (
+        message.get("role") == "user" and message.get("tool_calls")
+    )
+    kept = rest(message, "raw_data", "requestor") | ({"requestor": "user"} if is_users else {})
     if message.get("role") != "tool":
-        return message
+        return kept
     failed = truth(message.get("error"), "error")
-    names = {"tool_call_id": message.get("id"), "is_error": failed}
-    return rest(message, "id", "error") | names
+    return rest(kept, "id", "error") | {"tool_call_id": message.get("id"), "is_error": failed}
 
 
 def _tools(world: Object) -> list[Object]:

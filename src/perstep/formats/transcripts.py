@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from perstep.episode import Message
 from perstep.formats.messages import Said
@@ -41,7 +40,7 @@ def transcript(said: Sequence[Said], meta: Object | None = None) -> Object:
     }
 
 
-def label(score: float | None, **keys: Any) -> Object:
+def label(score: float | None, **keys: object) -> Object:
     return {"source": "label", "kind": "label", "score": score} | keys
 
 
@@ -64,7 +63,7 @@ class _Turn:
 
 
 class _Thread:
-    """Joins each result to its call: the latest that has its id, or with no id, the next in line."""
+    """Joins a result to the latest call that has its id; or with no ids, to the next in line."""
 
     def __init__(self) -> None:
         self.opening: list[Said] = []
@@ -95,6 +94,8 @@ class _Thread:
         self.turns.append(turn)
 
     def _asked(self, result: Message) -> tuple[_Turn, int] | None:
+        if result.get("requestor") == "user":
+            return None
         waiting = self._by_id.get(call_id := result.get("tool_call_id", ""), [])
         while waiting:
             turn, position = waiting.pop()

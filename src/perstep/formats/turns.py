@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perstep.formats.fields import FieldMap
-from perstep.formats.messages import ROLES, Said, message, say
+from perstep.formats.messages import ROLES, Said, message, observed, say
 from perstep.formats.records import Object
 from perstep.formats.transcripts import label
 from perstep.formats.values import key, listed, nested, number, rest, whole
@@ -69,7 +69,7 @@ def _step(row: Object, others: Object) -> Iterator[Said]:
     action.meta |= rest(others)
     yield action
     if row["observation"] is not None:
-        yield say("tool", row["observation"])
+        yield observed(row["observation"], action)
 
 
 def _column(fields: FieldMap, found: Object, name: str, count: int) -> list[Any]:
@@ -86,7 +86,7 @@ def _column(fields: FieldMap, found: Object, name: str, count: int) -> list[Any]
 def _aligned(
     fields: FieldMap, found: Object, name: str, said: Sequence[Said]
 ) -> list[tuple[Said, Any]]:
-    """Pair messages with a list (one for each message, or each step) or an object keyed by index."""
+    """Pair messages with a list (a value a message, or a step) or an object keyed by index."""
     if (given := nested(found.get(name))) is None:
         return []
     path, acts = fields.paths[name], [one for one in said if one.acts]

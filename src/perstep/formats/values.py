@@ -91,12 +91,11 @@ def usage(counts: Any) -> Object:
     def total(*names: str) -> int:
         return sum(whole(counts.get(name), name) or 0 for name in names)
 
-    read = total("input_tokens") or total("prompt_tokens")
-    read += total("cache_read_input_tokens", "cache_creation_input_tokens") * (
-        "prompt_tokens" not in counts
-    )
+    cached = total("cache_read_input_tokens", "cache_creation_input_tokens")
+    read = total("prompt_tokens") or total("input_tokens") + cached
     written = total("output_tokens") or total("completion_tokens")
-    return {"usage": {"input_tokens": read, "output_tokens": written}} if read or written else {}
+    is_known = read or written or "output_tokens" in rest(counts)
+    return {"usage": {"input_tokens": read, "output_tokens": written}} if is_known else {}
 
 
 def _as_json(value: Any) -> Any:

@@ -1,0 +1,45 @@
+"""Messages with no record around them: a bare list, one a line, or one a row of a table."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from perstep.errors import log
+from perstep.formats import chat, responses
+from perstep.formats.records import Drafts, Object, Record
+from perstep.formats.transcripts import transcript
+from perstep.formats.values import key, mapping, rest
+
+_IDS = ("episode_id", "conversation_id", "session_id")
+_FACTS = (*_IDS, "task_id", "outcome", "success")
+
+
+def matches(record: Object) -> bool:
+    has_content = "content" in record or "tool_calls" in record or "parts" in record
+    return ("role" in record and has_content) or record.keys() >= {"from", "value"}
+
+
+def episodes(records: Iterable[Record]) -> Drafts:
+    """A conversation is the messages that share an id; or else an array, or the whole file."""
+    for (file, array), run in groupby(records, lambda record: (record.file, record.array)):
+        groups: dict[object, list[Record]] = defaultdict(list)
+        for record in run:
+            with record.checked():
+                row = mapping(record.value, "a message")
+                chat.conversation([row], "the message")
+                groups[key(next((row[name] for name in _IDS if name in row), None))].append(record)
+        if None in groups and not array:
+            log.warning(
+                f"{file}: read {len(groups[None]):,} messages with no {' or '.join(_IDS)} as one "
+                "conversation; to split them, set fields.id, fields.role and fields.content"
+            )
+        for group in groups.values():
+            with group[0].checked():
+                yield group[0], _episode([record.value for record in group])
+
+
+def _episode(rows: list[Object]) -> Object:
+    given = {name: value for row in rows for name, value in rest(row).items() if name in _FACTS}
+    facts, meta = chat.obvious(given)
+    messages = [row if responses.is_item(row) else rest(row, *_FACTS) for row in rows]
+    return transcript(chat.conversation(messages, "messages"), meta) | facts

@@ -1,0 +1,36 @@
+"""NeMo Gym's rollouts: a Responses request, every item that followed, and a reward."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+from perstep.episode import canonical
+from perstep.formats import chat, traffic
+from perstep.formats.messages import tool_schemas
+from perstep.formats.records import Drafts, Object, Record, each
+from perstep.formats.transcripts import transcript
+from perstep.formats.values import mapping, rest
+
+_REQUEST = "responses_create_params"
+
+
+def matches(record: Object) -> bool:
+    return _REQUEST in record and "response" in record
+
+
+def episodes(records: Iterable[Record]) -> Drafts:
+    return each(_episode, records)
+
+
+def _episode(record: Object) -> Object:
+    """Rollouts of one prompt are one task."""
+    request, response = mapping(record[_REQUEST], _REQUEST), mapping(record["response"], "response")
+    asked = traffic.request_messages(request)
+    for said in asked:
+        said.copied = True
+    prompt = canonical([said.message for said in asked])
+    named = {"task": sha256(prompt.encode()).hexdigest()[:12]}
+    facts, meta = chat.obvious(rest(record, _REQUEST, "response"))
+    if error := response.get("error"):
+        facts |= {"status": "failed", "reason": canonical(error)}
+    episode = transcript(asked + traffic.reply(response), meta)
+    return episode | named | facts | {"tools": tool_schemas(request.get("tools"))}

@@ -1,0 +1,68 @@
+"""SWE-agent's `.traj` files, and mini-SWE-agent's. Neither says whether the patch was right."""
+
+import re
+from collections.abc import Iterable
+
+from perstep.formats.chat import conversation
+from perstep.formats.messages import Said, chat, observed, say
+from perstep.formats.records import Drafts, Object, Record
+from perstep.formats.transcripts import transcript
+from perstep.formats.values import listed, mapping, nested, rest, usage
+
+_LIMIT = re.compile("exit_(cost|context|format|command_timeout|total_execution_time)|Exceeded")
+_BROKEN = re.compile("exit_(api|environment_error|error)|early_exit|Error")
+
+
+def matches(record: Object) -> bool:
+    is_mini = str(record.get("trajectory_format")).startswith("mini-swe-agent")
+    return is_mini or ("trajectory" in record and record.keys() >= {"history", "info"})
+
+
+def episodes(records: Iterable[Record]) -> Drafts:
+    for record in records:
+        with record.checked():
+            name = record.file.name.rpartition(".traj")[0] or None  # the instance's id
+            yield record, _episode(record.value, record.value.get("instance_id") or name)
+
+
+def _episode(record: Object, name: str | None) -> Object:
+    info = mapping(record.get("info"), "info")
+    if "trajectory" in record:
+        said = _steps(record)
+    else:
+        messages = listed(record["messages"], "messages")
+        said = conversation([m for m in messages if m.get("role") != "exit"], "messages")
+    stats = info.get("model_stats") or {}
+    meta = rest(record, "trajectory", "history", "messages", "info", "replay_config") | rest(info)
+    meta |= rest({"replay_config": nested(record.get("replay_config"))})
+    sent, received = stats.get("tokens_sent"), stats.get("tokens_received")
+    meta |= usage({"input_tokens": sent, "output_tokens": received or None})
+    return transcript(said, meta) | {"id": name, "task": name} | _ending(info.get("exit_status"))
+
+
+def _steps(record: Object) -> list[Said]:
+    """`history` is what the model saw. Where it does not match `trajectory`, that is followed."""
+    taken = listed(record["trajectory"], "trajectory")
+    history = [
+        rest(m, "tool_call_ids") | {"tool_call_id": (m.get("tool_call_ids") or [None])[0]}
+        for m in listed(record.get("history"), "history")
+    ]
+    said = chat(history, "history")
+    for one in said:
+        one.copied = bool(one.meta.get("is_demo"))
+    if sum(one.acts for one in said) != len(taken):
+        del said[next((i for i, one in enumerate(said) if one.acts), len(said)) :]
+        for step in taken:
+            said.append(say("assistant", step.get("response") or step["action"]))
+            said.append(observed(step.get("observation"), said[-1]))
+    elif taken and said[-1].acts and taken[-1].get("observation"):
+        said.append(observed(taken[-1]["observation"], said[-1]))
+    for one, step in zip((one for one in said if one.acts), taken, strict=True):
+        one.meta |= rest(step, "response", "observation", "messages", "query", "tool_calls")
+    return said
+
+
+def _ending(status: str | None) -> Object:
+    if _LIMIT.search(status or ""):
+        return {"status": "truncated", "reason": status}
+    return {"status": "failed", "reason": status} if _BROKEN.search(status or "") else {}
