@@ -80,10 +80,15 @@ class Batch:
         return paths(self.episodes, self._log)
 
     @cached_property
+    def length(self) -> Floats:
+        """The number of steps in each step's whole episode."""
+        return self.spread(len(e.steps) for e in self.episodes)
+
+    @cached_property
     def turn(self) -> NDArray[np.intp]:
         """Each step's index in its whole episode."""
-        lengths = np.array([len(e.steps) for e in self.episodes], dtype=np.intp)
-        return np.arange(len(self)) - (np.flatnonzero(self.last) + 1 - lengths)[self.episode]
+        left = np.flatnonzero(self.last)[self.episode] - np.arange(len(self))
+        return self.length.astype(np.intp) - 1 - left
 
     @cached_property
     def own(self) -> Flags:

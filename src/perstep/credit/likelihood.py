@@ -54,7 +54,7 @@ def a2tgpo(
         batch, signal, missing, usual=("info_gain",), on_last=False
     )
     u = np.where(batch.last, 0.0, standardise(gain, batch.same_turn, ~batch.last))
-    terms = np.maximum(discount(~batch.last * 1.0, 1.0, batch), 1)
+    terms = np.maximum(batch.length - 1 - batch.turn, 1)
     final = batch.spread((outcome + gain)[batch.last])
     episode_term = standardise(final, batch.group, batch.once(batch.group))
     advantages = episode_term + alpha * discount(u, gamma, batch) / np.sqrt(terms)

@@ -14,7 +14,7 @@ def reinforce_pp(batch: Batch, *, gamma: Fraction = 1.0, whiten: bool = True) ->
 
     REINFORCE++. verl's code cuts the return off at an observation; this does not.
     """
-    tokens = TokenRows(batch, _lengths(batch).tolist())
+    tokens = TokenRows(batch, _token_counts(batch).tolist())
     returns = to_go(tokens.at_close(batch.reward), gamma, tokens.last)
     return Credit(batch, whitened(returns, tokens.agent) if whiten else returns, tokens=tokens)
 
@@ -31,10 +31,10 @@ def reinforce_pp_baseline(
     more and move a group of equal returns away from 0.
     """
     centred = among_episodes(batch.score, batch, scale=False, singleton=singleton)
-    counted = batch.once(batch.agent) if episode_stats == "episodes" else _lengths(batch)
+    counted = batch.once(batch.agent) if episode_stats == "episodes" else _token_counts(batch)
     return whitened(centred, batch.agent, counted)
 
 
-def _lengths(batch: Batch) -> Floats:
+def _token_counts(batch: Batch) -> Floats:
     """Return each step's tokens. A step of unknown length is one position."""
     return column(batch, lambda step: token_count(step) or 1)

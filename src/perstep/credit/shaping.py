@@ -58,7 +58,7 @@ def best_turn(
     """
     batch, x, _, _ = read_turn_scores(batch.whole(), signal, missing)
     peak, final = highest(x, batch.episode), batch.spread(x[batch.last])
-    worth = peak - retention * (peak - final) - turn_penalty * (_lengths(batch) - 1)
+    worth = peak - retention * (peak - final) - turn_penalty * (batch.length - 1)
     return _as_grpo(batch, worth, use_std)
 
 
@@ -94,9 +94,10 @@ def step_pruner(
     if max_step_tokens:
         short = column(batch, lambda step: token_count(step) or 0) <= max_step_tokens
         batch = batch.where(short, f"steps of at most {max_step_tokens} tokens")
-    length = _lengths(batch)
+    length = batch.length
     fewest = -highest(np.where(batch.success, -length, -length.max(initial=0)), batch.group)
-    return _as_grpo(batch, batch.success * np.maximum(0, 1 - beta * (length - fewest)), use_std)
+    worth = np.where(batch.success, np.maximum(0, 1 - beta * (length - fewest)), 0.0)
+    return _as_grpo(batch, worth, use_std)
 
 
 def ufo(
@@ -157,7 +158,7 @@ def t2spo(
     regression on past ones. A step from or to a state that no success visited gets z(R) alone.
     """
     batch = batch.keyed(state_key)
-    distance = mean(_lengths(batch) - batch.turn, batch.state, batch.success)
+    distance = mean(batch.length - batch.turn, batch.state, batch.success)
     ahead = np.where(batch.last, 0.0, np.roll(distance, -1))
     known = (distance > 0) & np.where(batch.last, batch.success, ahead > 0)
     episode_term = among_episodes(batch.score, batch, scale=use_std)
@@ -167,10 +168,6 @@ def t2spo(
 
 def _as_grpo(batch: Batch, worth: Floats, use_std: bool) -> Credit:
     return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
-
-
-def _lengths(batch: Batch) -> Floats:
-    return batch.spread(len(episode.steps) for episode in batch.episodes)
 
 
 def _coverage(episode: Episode) -> float:

@@ -47,7 +47,7 @@ def read_signal(
         x = np.where(np.isnan(x), missing, x)
     if not on_last:
         x = np.where(batch.last & np.isnan(x), 0.0, x)
-    batch, x = complete(batch, x, f"the signal {name!r} on some step")
+    batch, x = complete(batch, x, f"the signal {name!r} on some step ('missing' fills gaps)")
     if name == "reward":
         return Signal(batch, x, batch.outcome, batch.reward)
     return Signal(batch, x, batch.score, batch.reward + x)
@@ -123,7 +123,7 @@ def column(batch: Batch, read: Callable[[Step], float | None]) -> Floats:
 
 def complete(batch: Batch, x: Floats, what: str) -> tuple[Batch, Floats]:
     """Return the episodes with no NaN in their rows of x, and those rows."""
-    has = ~np.isnan(x).any(axis=tuple(range(1, x.ndim)))
+    has = ~np.isnan(x if x.ndim == 1 else x.sum(axis=1))
     return batch.where(has, what), x[~np.isin(batch.episode, batch.episode[~has])]
 
 

@@ -114,7 +114,7 @@ def fr3e(batch: Batch) -> Credit:
 def _among_siblings(tree: Tree, value: Floats) -> Credit:
     is_step = np.isin(np.arange(len(value)), tree.node)
     advantages = normalise(np.where(is_step, value, 0.0), tree.siblings, is_step, scale=True)
-    compared = total(is_step * 1.0, tree.siblings) > 1
+    compared = total(is_step.astype(np.float64), tree.siblings) > 1
     return Credit(tree.batch, advantages[tree.node], compared[tree.node])
 
 
