@@ -28,7 +28,7 @@ class Rating(BaseModel):
     """What a person says of a step. With nothing said, it withdraws what was said before."""
 
     step: int = Field(ge=0)
-    score: float | None = Field(None, ge=-1, le=1)
+    score: float | None = Field(None, allow_inf_nan=False)
     text: str | None = None
     edit: str | Message | None = None
 

@@ -1,12 +1,13 @@
 """Episodes in a temporary SQLite file, where a long log is searched in little memory."""
 
-import json
+import math
 import sqlite3
 import threading
 import zlib
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, Field
+from pydantic_core import from_json, to_json
 
 from perstep.episode import Episode
 from perstep.errors import InputError
@@ -18,6 +19,7 @@ PAGE = 50
 Row: TypeAlias = dict[str, Any]
 """What the list shows of an episode: its `Place`, and `present.summary`."""
 
+_ABSENT = "This episode is not in the log, or has not been read yet."
 _SCHEMA = """
 pragma journal_mode = off;
 pragma synchronous = off;
@@ -30,7 +32,9 @@ create index by_group on rows (log, "group");
 create index by_task on rows (log, task);
 create table texts (n integer primary key, text);
 create table bodies (n integer primary key, body);
+create table credits (n integer primary key, advantages);
 """
+_CREDITED = "score is not null and not held_out"  # held-out groups recur, with other weights
 _SHOWN = {
     "all": "1",
     **{name: f"result = '{name}'" for name in present.RESULTS},
@@ -61,7 +65,7 @@ class Place(NamedTuple):
 class Query(BaseModel):
     """One page of the list. static/source.js answers the same for a page with no server."""
 
-    q: str = Field("", max_length=1000)
+    q: str = Field("", max_length=500)
     log: int | None = Field(None, ge=0, lt=2**31)
     update: int | None = Field(None, ge=0, lt=2**63)
     show: Literal["all", "success", "failure", "unknown", "errors", "rated", "held_out"] = "all"
@@ -79,14 +83,15 @@ class Index:
         self._database.row_factory = sqlite3.Row
         self._database.executescript(_SCHEMA)
         self._lock = threading.RLock()
+        self._totals: dict[int, tuple[int, Row]] = {}
         self.version = 0
 
-    def put(self, place: Place, episode: Episode, *, computed: bool = False) -> None:
-        """Store an episode in place of any there. `computed` says that its credit is ours."""
-        row = {"key": place.key, **place._asdict(), **present.summary(episode, computed)}
-        row["strip"] = json.dumps(row["strip"])
+    def put(self, place: Place, episode: Episode) -> None:
+        """Store an episode in place of any there."""
+        row = {"key": place.key, **place._asdict(), **present.summary(episode)}
+        row["strip"] = to_json(row["strip"])
         row["fingerprints"] = " ".join(ratings.fingerprints(episode))
-        row["computed"] = computed
+        row["computed"] = False
         text = present.searched(episode)
         body = episode.model_dump_json(
             exclude_defaults=True, exclude={"steps": {"__all__": {"tokens"}}}, fallback=str
@@ -104,17 +109,39 @@ class Index:
             self._database.execute("replace into bodies values (?, ?)", (n, packed))
             self.version += 1
 
+    def credit(self, row: Row, episode: Episode) -> None:
+        """Store the advantages that we computed for a row's episode."""
+        basis, lowest, peak, strip = present.colours(episode).values()
+        basis = "computed" if basis == "logged" else basis
+        advantages = to_json([step.advantage for step in episode.steps])
+        with self._lock:
+            self._ask("replace into credits values (?, ?)", row["n"], advantages)
+            self._ask(
+                "update rows set computed = 1, basis = ?, lowest = ?, peak = ?, strip = ? "
+                "where n = ?",
+                *(basis, lowest, peak, to_json(strip), row["n"]),
+            )
+            self.version += 1
+
     def cut(self, log: int, file: str, kept: int) -> None:
         """Forget all but the first episodes of a file."""
         gone = "select n from rows where log = ? and file = ? and place >= ?"
         with self._lock:
-            for table in ("texts", "bodies", "rows"):
+            for table in ("texts", "bodies", "credits", "rows"):
                 self._ask(f"delete from {table} where n in ({gone})", log, file, kept)
             self.version += 1
 
     def episode(self, row: Row) -> Episode:
-        [found] = self._ask("select body from bodies where n = ?", row["n"])
-        return Episode.model_validate_json(zlib.decompress(found["body"]))
+        tables = "rows join bodies using (n) left join credits using (n)"
+        for found in self._ask(
+            f"select body, computed, advantages from {tables} where n = ?", row["n"]
+        ):
+            episode = Episode.model_validate_json(zlib.decompress(found["body"]))
+            if found["computed"]:
+                for step, value in zip(episode.steps, from_json(found["advantages"]), strict=True):
+                    step.advantage = value
+            return episode
+        raise InputError(_ABSENT)
 
     def text(self, row: Row) -> str:
         """Return the text that a search looks in."""
@@ -123,13 +150,13 @@ class Index:
     def row(self, key: str) -> Row:
         for row in self._rows("key = ?", key):
             return row
-        raise InputError("This episode is not in the log, or has not been read yet.")
+        raise InputError(_ABSENT)
 
     def find(self, query: Query) -> tuple[int, list[Row]]:
         """Return how many episodes match, and one page of them. Unknown values sort last."""
         tests = [("log = ?", query.log), ('"update" = ?', query.update)]
         tests = [(test, value) for test, value in tests if value is not None]
-        words = query.q.lower().split()[:20]
+        words = query.q.lower().split()
         where = " and ".join(
             [_SHOWN[query.show], *(test for test, _ in tests), *["instr(text, ?)"] * len(words)]
         )
@@ -139,22 +166,20 @@ class Index:
         if query.sort != "place":
             order = f"{query.sort} {way} nulls last, log, n"
         tables = "rows join texts using (n)" if words else "rows"
-        # One scan gives both the count and the page, and holds nothing but numbers.
-        listed = f"select n from {tables} where {where} order by {order}"
-        [found] = self._ask(f"select json_group_array(n) as ns from ({listed})", *values)
-        matches = json.loads(found["ns"])
-        page = matches[query.page * PAGE :][:PAGE]
-        rows = {row["n"]: row for row in self._rows(f"n in ({', '.join(map(str, page))})")}
-        return len(matches), [rows[n] for n in page if n in rows]
+        matches = self._numbers(f"{tables} where {where} order by {order}", *values)
+        return len(matches), self._numbered(matches[query.page * PAGE :][:PAGE])
 
-    def nearest(self, row: Row, by: Literal["group", "task"], most: int) -> tuple[int, list[Row]]:
-        """Count the episodes with this one's group or task, and return those read nearest to it."""
-        if row[by] is None:
+    def trials(self, row: Row, by: Literal["group", "task"], most: int) -> tuple[int, list[Row]]:
+        """Count the episodes with this one's group or task, and return them.
+
+        More than `most` are split into equal runs, and the run that holds this one is returned.
+        """
+        where = f'rows where log = ? and "{by}" = ? order by n'
+        if row["n"] not in (same := self._numbers(where, row["log"], row[by])):
             return 1, [row]
-        where, values = f'log = ? and "{by}" = ?', (row["log"], row[by])
-        [found] = self._ask(f"select count(*) as total from rows where {where}", *values)
-        near = f"select n from rows where {where} order by abs(n - ?) limit ?"
-        return found["total"], self._rows(f"n in ({near})", *values, row["n"], most)
+        size = math.ceil(len(same) / math.ceil(len(same) / most))
+        start = same.index(row["n"]) // size * size
+        return len(same), self._numbered(same[start : start + size])
 
     def twins_before(self, row: Row, fingerprint: str) -> int:
         """Count the earlier episodes of the same file that have this fingerprint."""
@@ -169,33 +194,48 @@ class Index:
         """Return the groups, with their sizes, that hold new episodes and could be compared."""
         return self._ask(
             'select "group", count(*) as size from rows where log = ? and "group" is not null '
-            'and score is not null group by "group" having size > 1 and not min(computed) '
+            f'and {_CREDITED} group by "group" having size > 1 and not min(computed) '
             "order by min(n)",
             log,
         )
 
     def scored(self, log: int, group: str) -> list[Row]:
-        return self._rows('log = ? and "group" = ? and score is not null', log, group)
+        return self._rows(f'log = ? and "group" = ? and {_CREDITED}', log, group)
 
     def everything(self) -> list[Row]:
         return self._rows("1")
 
     def totals(self, log: int) -> Row:
         """Count a log's episodes, and give the mean size of an episode's strongest credit."""
+        version = self.version
+        if (known := self._totals.get(log)) and known[0] == version:
+            return known[1]
         [totals] = self._ask(
             "select count(*) as episodes, count(nullif(result, 'unknown')) as judged, "
             "total(result = 'success') as successes, total(basis = 'logged') as logged, "
-            "total(basis = 'computed') as computed, "
             "avg(nullif(peak, 0)) filter (where basis != 'feedback') as scale, "
             "avg(nullif(peak, 0)) filter (where basis = 'feedback') as feedback_scale "
             "from rows not indexed where log = ?",
             log,
         )
+        self._totals[log] = version, totals
         return totals
 
+    def _numbers(self, clauses: str, *values: Any) -> list[int]:
+        """Select rows by number alone, in one step that other threads cannot slow down."""
+        listed = f"select json_group_array(n) as listed from (select n from {clauses})"
+        return list(from_json(self._ask(listed, *values)[0]["listed"]))
+
+    def _numbered(self, numbers: list[int]) -> list[Row]:
+        rows = {row["n"]: row for row in self._rows(f"n in ({', '.join(map(str, numbers))})")}
+        return [rows[n] for n in numbers if n in rows]
+
     def _rows(self, where: str, *values: Any) -> list[Row]:
-        rows = self._ask(f"select * from rows where {where} order by log, n", *values)
-        return [row | {"strip": json.loads(row["strip"]), "fingerprints": None} for row in rows]
+        rows = self._ask(f"select * from rows where {where} order by n", *values)
+        for row in rows:
+            row["strip"] = from_json(row["strip"])
+            del row["fingerprints"]
+        return rows
 
     def _ask(self, statement: str, *values: Any) -> list[Row]:
         with self._lock:

@@ -5,11 +5,12 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from time import monotonic
 from typing import Any
 
 from perstep import api
-from perstep.episode import Episode, valid_text
+from perstep.episode import valid_text
 from perstep.errors import InputError, log, warning_once
 from perstep.formats import ratings
 from perstep.judges.blame import blame
@@ -86,37 +87,34 @@ class Library:
         return {"total": total, "rows": rows}
 
     def episode(self, key: str) -> dict[str, Any]:
-        row = self.index.row(key)
-        return self.details([row], self.index.nearest(row, "task", MOST_TRIALS)[1])[0]
+        return next(self.details([self.index.row(key)]))
 
     def group(self, key: str) -> dict[str, Any]:
-        total, rows = self.index.nearest(self.index.row(key), "group", MOST_TRIALS)
-        return {"total": total, "trials": [self.episode(row["key"]) for row in rows]}
+        total, rows = self.index.trials(self.index.row(key), "group", MOST_TRIALS)
+        return {"total": total, "trials": sorted(self.details(rows), key=itemgetter("n"))}
 
-    def rate(self, key: str, rating: ratings.Rating, fingerprint: str) -> dict[str, Any]:
-        self.logs[self.index.row(key)["log"]].rate(key, rating, fingerprint)
+    def rate(self, key: str, change: ratings.Rating, fingerprint: str) -> dict[str, Any]:
+        self.logs[self.index.row(key)["log"]].rate(key, change, fingerprint)
         return self.episode(key)
 
-    def details(self, rows: list[Row], trials: list[Row]) -> list[dict[str, Any]]:
-        """Return all that is shown of episodes, which are among these `trials` of one task."""
-        failed = any(row["result"] == "failure" for row in rows)
-        episodes = {row["key"]: self.index.episode(row) for row in (trials if failed else rows)}
-        blames = self._blames(episodes) if failed else {}
-        return [
-            row
-            | present.transcript(episode := episodes[row["key"]])
-            | {
-                "blame": blames.get(row["key"]),
-                "fingerprint": ["", *ratings.fingerprints(episode)][-1],
-                "cannot_rate": self.logs[row["log"]].cannot_rate(row),
-            }
-            for row in rows
-        ]
-
-    def _blames(self, episodes: dict[str, Episode]) -> dict[str, dict[str, Any]]:
-        keys = list(episodes)
-        found = blame(list(episodes.values()), state_changing=self.settings.state_changing)
-        return {keys[one.index]: dataclasses.asdict(one) for one in found}
+    def details(self, rows: list[Row]) -> Iterator[dict[str, Any]]:
+        """Yield all that is shown of these episodes, in any order. A task is blamed only once."""
+        waiting = {row["n"]: row for row in rows}
+        for row in filter(lambda row: row["n"] in waiting, rows):
+            is_blamed = row["result"] != "success"
+            trials = self.index.trials(row, "task", MOST_TRIALS)[1] if is_blamed else [row]
+            episodes = [self.index.episode(trial) for trial in trials]
+            found = blame(episodes, state_changing=self.settings.state_changing)
+            blames = {one.index: dataclasses.asdict(one) for one in found}
+            for i, (trial, episode) in enumerate(zip(trials, episodes, strict=True)):
+                if waiting.pop(trial["n"], None):
+                    yield {
+                        **trial,
+                        **present.transcript(episode),
+                        "blame": blames.get(i),
+                        "fingerprint": ["", *ratings.fingerprints(episode)][-1],
+                        "cannot_rate": self.logs[trial["log"]].cannot_rate(trial),
+                    }
 
     def _require_readable(self) -> None:
         for shown in self.logs:

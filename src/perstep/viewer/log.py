@@ -35,7 +35,7 @@ class Log:
         self._settings, self._index = settings, index
         folder = RunFolder(Path(source).expanduser())
         # A run has no episodes at its very start, and other folders have a config.toml too.
-        marks = (folder.path / ".lock", folder.metrics, folder.episodes(0).parent)
+        marks = (folder.path / ".lock", folder.metrics, folder.held_out(0), folder.episodes(1))
         self.run = folder if folder.config.is_file() and any(map(Path.exists, marks)) else None
         self.phase: Literal["reading", "crediting", "ready"] = "reading"
         self.errors: dict[str, str] = {}
@@ -61,7 +61,8 @@ class Log:
         if not changed:
             self.phase = "ready"
             return
-        totals = self._index.totals(self.number)
+        with self._storing:
+            totals = self._index.totals(self.number)
         self._report_strangers(any_read=totals["episodes"] > 0)
         try:
             if not totals["logged"]:
@@ -87,20 +88,27 @@ class Log:
             return valid_text(f"{beside} cannot be written: copy the log to a folder that can.")
         return None
 
-    def rate(self, key: str, rating: ratings.Rating, fingerprint: str) -> None:
-        """Save a rating, if the episode is still the one with the `fingerprint` that was shown."""
+    def rate(self, key: str, change: ratings.Rating, fingerprint: str) -> None:
+        """Save a step's rating with the fields that `change` sets, and the others as they were.
+
+        The episode must still be the one with the `fingerprint` that was shown.
+        """
         with self._storing:
             row = self._index.row(key)
             if reason := self.cannot_rate(row):
                 raise InputError(reason)
             episode = self._index.episode(row)
-            if fingerprint not in ratings.fingerprints(episode)[rating.step :]:
+            if fingerprint not in ratings.fingerprints(episode)[change.step :]:
                 raise InputError("This step is no longer in the log as it was shown.")
             skip = self._index.twins_before(row, fingerprint)
-            entry = ratings.Entry(**dict(rating), fingerprint=fingerprint, skip=skip)
+            before = filter(ratings.is_rating, reversed(episode.steps[change.step].feedback))
+            said = dict(next(before, {})) | change.model_dump(exclude_unset=True)
+            entry = ratings.Entry(**said, fingerprint=fingerprint, skip=skip)
             ratings.append(entry, self._paths[row["file"]])
             self._rated.setdefault(key, []).append(entry)
-            self._store(Place.of(row), episode, computed=bool(row["computed"]))
+            self._store(Place.of(row), episode)
+            if row["computed"]:
+                self._index.credit(row, episode)
 
     def _files(self) -> Iterator[tuple[Path, Place]]:
         """Yield each file, and the place of its first episode."""
@@ -164,15 +172,19 @@ class Log:
         for row, episode, given in zip(rows, episodes, credited, strict=True):
             for step, other in zip(episode.steps, given.steps, strict=True):
                 step.advantage = other.advantage
-            self._store(Place.of(row), episode, computed=True)
+            with self._storing:
+                self._index.credit(row, self._with_ratings(row["key"], episode))
 
-    def _store(self, place: Place, episode: Episode, *, computed: bool = False) -> None:
-        """Index an episode, with any ratings that it was given since it was read."""
+    def _store(self, place: Place, episode: Episode) -> None:
         with self._storing:
-            for entry in self._rated.get(place.key, ()):
-                if entry.fingerprint in ratings.fingerprints(episode):
-                    entry.apply(episode)
-            self._index.put(place, episode, computed=computed)
+            self._index.put(place, self._with_ratings(place.key, episode))
+
+    def _with_ratings(self, key: str, episode: Episode) -> Episode:
+        """Add the ratings of this session, some of which may be newer than the episode in hand."""
+        for entry in self._rated.get(key, ()):
+            if entry.fingerprint in ratings.fingerprints(episode):
+                entry.apply(episode)
+        return episode
 
 
 def _is_file(path: Path) -> bool:

@@ -5,7 +5,6 @@ import hashlib
 import re
 from collections.abc import Iterator
 from importlib.resources import files
-from itertools import groupby
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -15,7 +14,7 @@ from pydantic_core import to_json
 from perstep.console import progress
 from perstep.errors import InputError
 from perstep.files import write_lines
-from perstep.viewer.library import MOST_TRIALS, Library
+from perstep.viewer.library import Library
 
 _STATIC = files("perstep.viewer") / "static"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
@@ -45,8 +44,9 @@ def write(library: Library, path: Path) -> int:
     head = as_json({"state": library.state(), "curves": library.curves()})
     size, episodes = len(html(head).encode()), list[str]()
     with progress("Writing", len(rows)) as advance:
-        for detail in _details(library, rows):
-            episodes.append(as_json(detail | {"cannot_rate": _NO_SERVER}))
+        for detail in library.details(rows):
+            offline = {"cannot_rate": _NO_SERVER, "text": library.index.text(detail)}
+            episodes.append(as_json(detail | offline))
             size += len(episodes[-1].encode()) + 1
             if size > limit * 1e6:
                 raise InputError(
@@ -56,22 +56,6 @@ def write(library: Library, path: Path) -> int:
             advance()
     write_lines(path, [html(f'{head[:-1]},"episodes":[{",".join(episodes)}]}}')])
     return len(rows)
-
-
-def _details(library: Library, rows: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Yield each episode as the server would, blaming all the trials of a task in one go."""
-
-    def task(row: dict[str, Any]) -> tuple[int, str, int]:
-        return row["log"], row["task"] or "", row["n"] if row["task"] is None else -1
-
-    for _, same in groupby(sorted(rows, key=task), task):
-        trials = list(same)
-        if len(trials) <= MOST_TRIALS:
-            details = iter(library.details(trials, trials))
-        else:
-            details = (library.episode(row["key"]) for row in trials)
-        for detail in details:
-            yield detail | {"text": library.index.text(detail)}
 
 
 def _modules(name: str, done: set[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """An episode as the page shows it: plain data, in which everything from the log is text."""
 
 import json
+import math
 import re
 from difflib import SequenceMatcher
 from statistics import fmean
@@ -25,10 +26,20 @@ def shades(episode: Episode) -> tuple[str, list[float | None]]:
     return "none" if all(value is None for value in credit) else "logged", credit
 
 
-def summary(episode: Episode, computed: bool) -> dict[str, Any]:
-    """Return the episode's line in the list."""
+def colours(episode: Episode) -> dict[str, Any]:
+    """Return what the list shows of the steps' colours, and sorts by."""
     basis, values = shades(episode)
     known = [value for value in values if value is not None]
+    return {
+        "basis": basis,
+        "lowest": min(known, default=None),
+        "peak": max(map(abs, known), default=None),
+        "strip": _strip(values),
+    }
+
+
+def summary(episode: Episode) -> dict[str, Any]:
+    """Return the episode's line in the list."""
     asked = (message for message in episode.messages if message.get("role") != "system")
     judged = episode.success is not None and episode.status != "failed"
     return {
@@ -40,21 +51,19 @@ def summary(episode: Episode, computed: bool) -> dict[str, Any]:
         "steps": len(episode.steps),
         "errors": sum(len(steps.errors(step)) for step in episode.steps),
         "rated": sum(any(map(is_rating, step.feedback)) for step in episode.steps),
-        "basis": "computed" if computed and basis == "logged" else basis,
-        "lowest": min(known, default=None),
-        "peak": max(map(abs, known), default=None),
-        "strip": _strip(values),
         "preview": _words(next(asked, {}))[:160],
+        **colours(episode),
     }
 
 
 def searched(episode: Episode) -> str:
     """Return the text that a search looks in: all but system prompts and images, in lower case."""
-    said = [message for message in episode.messages if message.get("role") != "system"]
+    said: list[Message | str | None] = [m for m in episode.messages if m.get("role") != "system"]
     texts = [episode.id, episode.task, episode.group, episode.reason]
     texts += [entry.text for entry in episode.feedback]
     for step in episode.steps:
-        said += [steps.action_message(step), *steps.observation_messages(step)]
+        for part in (step.action, step.observation):
+            said += part if isinstance(part, list) else [part]
         texts += [entry.text for entry in step.feedback]
     return "\n".join(filter(None, [*texts, *map(_words, said)])).lower()
 
@@ -87,7 +96,8 @@ def _feedback_score(step: Step) -> float | None:
 
 def _strip(values: list[float | None]) -> list[float | None]:
     """Shrink a long episode to `STRIP` cells, each showing the strongest of its steps."""
-    width = -(-len(values) // STRIP) or 1
+    if (width := math.ceil(len(values) / STRIP)) <= 1:
+        return values
     cells = (values[start : start + width] for start in range(0, len(values), width))
     return [max((v for v in cell if v is not None), key=abs, default=None) for cell in cells]
 
@@ -172,8 +182,8 @@ def _image_url(part: Any) -> str | None:
     return canonical(image.get("url") if isinstance(image, dict) else image)
 
 
-def _words(message: Message) -> str:
-    if isinstance(message.get("content"), list):
+def _words(message: Message | str | None) -> str:
+    if isinstance(message, dict) and isinstance(message.get("content"), list):
         message = message | {"content": [p for p in _parts(message) if _image_url(p) is None]}
     return text_of(message)
 

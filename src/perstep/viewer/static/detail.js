@@ -1,7 +1,7 @@
 // The pane that shows the chosen episode, alone or with its group.
 
-import { byId, counted, figure, fill, h, joined } from "./dom.js";
-import { legend, resultMark, returnOf, scaleOf, stageOf, titleOf } from "./marks.js";
+import { byId, counted, figure, fill, h, joined, unfolded } from "./dom.js";
+import { legend, palette, resultMark, returnOf, stageOf, titleOf } from "./marks.js";
 import { leadsTo, route } from "./route.js";
 import { known, latest, source } from "./source.js";
 import { transcriptView } from "./transcript.js";
@@ -10,7 +10,9 @@ import { sideBySide, treeView } from "./trials.js";
 const TABS = [[undefined, "Transcript"], ["trials", "Side by side"], ["tree", "Tree"]];
 
 /** What the pane holds: the episode, and `place`, which names it and the tab. */
-export const opened = { episode: null, place: null, step: null };
+export const opened = { episode: null, place: null, step: null, isStale: false };
+
+const backLink = () => h("a.back", leadsTo({ view: "episodes", episode: null, step: null }), "‹ List");
 
 function heading(episode, tab) {
   const { task, status, reason, outcome, score, steps, errors } = episode;
@@ -31,7 +33,7 @@ function heading(episode, tab) {
   return h(
     "header.heading",
     {},
-    h("a.back", leadsTo({ episode: null, step: null }), "‹ List"),
+    backLink(),
     h("div.about", {}, h("h2", {}, resultMark(episode), titleOf(episode)), h("div.muted", {}, facts)),
     h("nav.tabs", { "aria-label": "Views of the episode" }, tabs),
   );
@@ -40,7 +42,7 @@ function heading(episode, tab) {
 function groupView({ total, trials }, episode, tab) {
   const note =
     (total === 1 && "This episode is alone in its group.") ||
-    (total > trials.length && `Showing the ${trials.length} nearest of ${counted(total, "trial")}.`);
+    (total > trials.length && `Showing ${trials.length} of ${counted(total, "trial")}: those near this one in the log.`);
   const body = (tab === "tree" ? treeView : sideBySide)(trials, episode.key);
   return [legend(episode), note && h("p.legend", {}, note), body];
 }
@@ -48,19 +50,22 @@ function groupView({ total, trials }, episode, tab) {
 const drawDetail = latest((answer, key, tab) => {
   const [pane, place] = [byId("detail"), JSON.stringify([key, tab])];
   const isSame = place === opened.place;
-  if (isSame && pane.querySelector("form")) return false; // never throw away what is being typed
+  opened.isStale = isSame && Boolean(pane.querySelector("form"));
+  if (opened.isStale) return false; // never throw away what is being typed
   const episode = answer.trials?.find((trial) => trial.key === key) ?? answer;
   if (answer.error) {
     Object.assign(opened, { episode: null, place: null });
-    const back = h("a.back", leadsTo({ episode: null, step: null }), "‹ List");
-    return void fill(pane, h("p.empty", {}, answer.error, back));
+    return void fill(pane, h("p.empty", {}, answer.error, backLink()));
   }
   const before = pane.querySelector(".body");
   const scrolled = isSame ? { top: before.scrollTop, left: before.scrollLeft } : { top: 0 };
+  const hadFocus = pane.contains(document.activeElement);
+  if (!isSame) unfolded.clear();
   const inside = tab ? groupView(answer, episode, tab) : transcriptView(episode);
   const body = h("div.body", { tabindex: 0 }, inside);
   fill(pane, heading(episode, tab), body);
   body.scrollTo(scrolled);
+  if (hadFocus) body.focus({ preventScroll: true });
   Object.assign(opened, { episode, place }, !isSame && { step: null });
 });
 
@@ -69,8 +74,7 @@ export async function showDetail(key, changed) {
   const tab = TABS.find(([name]) => name === route().tab)?.[0];
   if (!key) return drawDetail(Promise.reject(new Error("No episode to show.")));
   if (changed || opened.place !== JSON.stringify([key, tab])) {
-    const scale = opened.episode && scaleOf(opened.episode);
-    await drawDetail(tab ? source.group(key) : source.episode(key), key, tab, scale);
+    await drawDetail(tab ? source.group(key) : source.episode(key), key, tab, palette());
   }
   markStep();
 }

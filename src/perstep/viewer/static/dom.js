@@ -32,10 +32,19 @@ function dress(node, classes, attributes, children) {
   return fill(node, children);
 }
 
-/** A fold whose inside is built when it is first opened. */
-export function fold(label, build) {
+/** The texts that the person has unfolded, which stay so when they are drawn again. */
+export const unfolded = new Set();
+
+/** A fold around `text`, whose inside is built when it is first opened. */
+export function fold(label, text, build) {
   const node = h("details", {}, h("summary", {}, label));
-  node.addEventListener("toggle", () => node.append(build()), { once: true });
+  const ontoggle = () => {
+    unfolded[node.open ? "add" : "delete"](text);
+    if (node.open && node.children.length === 1) node.append(build());
+  };
+  node.addEventListener("toggle", ontoggle);
+  node.open = unfolded.has(text);
+  if (node.open) ontoggle();
   return node;
 }
 

@@ -70,8 +70,9 @@ export function setUpKeys() {
   addEventListener("keydown", (event) => {
     if (event.target.matches("input:not([type=checkbox]), textarea, select")) {
       const leaves = event.key === "Escape" || event.key === "Enter";
-      if (leaves && event.target.matches("#filters input")) event.preventDefault(), event.target.blur();
-      return;
+      if (!leaves || !event.target.matches("#filters input")) return;
+      event.preventDefault();
+      return event.target.blur();
     }
     const key = event.key === "=" ? "+" : event.key;
     const isOurs = !event.ctrlKey && !event.metaKey && !event.altKey && actions.has(key);

@@ -1,7 +1,7 @@
 // The list of episodes, with its filters and pages.
 
 import { byId, counted, fill, h, joined } from "./dom.js";
-import { resultMark, returnOf, scaleOf, stageOf, tint, titleOf } from "./marks.js";
+import { palette, resultMark, returnOf, stageOf, tint, titleOf } from "./marks.js";
 import { go, leadsTo, route } from "./route.js";
 import { known, latest, source } from "./source.js";
 
@@ -43,7 +43,7 @@ function rowView(row) {
 
 function pager(page) {
   const turn = (by, label, sign) => {
-    const disabled = (page + by < 1 || page + by > pageCount()) && by * (page - 1) >= 0 && "";
+    const disabled = (by < 0 ? page <= 1 : page >= pageCount()) && "";
     return h("button.quiet", { onclick: () => turnPage(by), disabled, "aria-label": label }, sign);
   };
   const where = pageCount() > 1 && `page ${page.toLocaleString("en")} of ${pageCount().toLocaleString("en")}`;
@@ -71,8 +71,7 @@ export async function showList(changed) {
   for (const name of FILTERS.filter((id) => isNew && byId(id) !== document.activeElement)) {
     byId(name).value = route()[name] ?? "";
   }
-  const looks = known.state.logs.map(({ phase }, log) => [phase, scaleOf({ log })]);
-  await drawList(source.episodes(query), pageNumber(), looks);
+  await drawList(source.episodes(query), pageNumber(), palette());
   if (isNew) byId("rows").scrollTop = 0;
 }
 

@@ -1,7 +1,7 @@
 // Draws what the route asks for, and again whenever the logs change.
 
 import { showCurves } from "./curves.js";
-import { markStep, showDetail } from "./detail.js";
+import { markStep, opened, showDetail } from "./detail.js";
 import { byId, counted, fill, h, joined, percent } from "./dom.js";
 import { setUpKeys } from "./keys.js";
 import { listed, markRow, setUpFilters, showList } from "./list.js";
@@ -11,7 +11,11 @@ import { known, latest, source } from "./source.js";
 const POLL_MS = 1000;
 
 const hasRuns = () => known.state.logs.some((log) => log.is_run);
-const viewName = () => (hasRuns() && (route().view ?? (route().episode ? "" : "curves")) === "curves" ? "curves" : "episodes");
+
+function viewName() {
+  const { episode, view = episode ? "episodes" : "curves" } = route();
+  return hasRuns() && view === "curves" ? "curves" : "episodes";
+}
 
 /** The state that the episodes on show were drawn from. */
 let drawnState = null;
@@ -22,33 +26,42 @@ async function render() {
   for (const tab of byId("views").children) tab.ariaCurrent = tab.dataset.view === view ? "page" : null;
   if (view === "curves") return showCurves();
   byId("episodes").classList.toggle("chosen", Boolean(route().episode));
-  const changed = drawnState !== (drawnState = JSON.stringify(known.state));
+  const changed = drawnState !== JSON.stringify(known.state);
+  drawnState = JSON.stringify(known.state);
   const listing = showList(changed);
   if (!route().episode) await listing;
   const key = () => route().episode ?? listed.rows[0]?.key;
   await Promise.all([listing.then(() => markRow(key())), showDetail(key(), changed)]);
+  if (opened.isStale) drawnState = null; // so the next poll tries again
+}
+
+const dismissed = new Set();
+
+function warningView(text) {
+  const onclick = () => {
+    dismissed.add(text);
+    node.remove();
+  };
+  const node = h("div.notice", {}, h("span", {}, text), h("button.quiet", { onclick }, "Dismiss"));
+  return !dismissed.has(text) && node;
+}
+
+function statusOf(logs) {
+  const [log, ...others] = logs;
+  const phase = ["reading", "crediting"].find((name) => logs.some((one) => one.phase === name));
+  return joined(
+    others.length ? counted(logs.length, "log") : log.name,
+    counted(logs.reduce((sum, one) => sum + one.episodes, 0), "episode"),
+    !others.length && !log.is_run && log.judged && `${percent(log.successes / log.judged)} success`,
+    { reading: "reading…", crediting: "computing credit…" }[phase],
+  );
 }
 
 const drawState = latest(({ logs = [], warnings = [], error }) => {
-  const total = (name) => logs.reduce((sum, log) => sum + log[name], 0);
-  const phase = ["reading", "crediting"].find((name) => logs.some((log) => log.phase === name));
-  const rate = logs.length === 1 && !logs[0].is_run && total("judged") && total("successes") / total("judged");
-  const status = joined(
-    logs.length === 1 ? logs[0].name : counted(logs.length, "log"),
-    counted(total("episodes"), "episode"),
-    rate !== false && total("judged") && `${percent(rate)} success`,
-    { reading: "reading…", crediting: "computing credit…" }[phase],
-  );
-  if (!error) fill(byId("status"), status);
-  const errors = [error, ...logs.flatMap((log) => log.errors)].filter(Boolean);
-  const notice = (kind) => (text) => {
-    const dismiss = (event) => (dismissed.add(text), event.target.parentNode.remove());
-    const button = kind === "warning" && h("button.quiet", { onclick: dismiss }, "Dismiss");
-    return !dismissed.has(text) && h(`div.notice.${kind}`, {}, h("span", {}, text), button);
-  };
-  fill(byId("notices"), errors.map(notice("error")), warnings.map(notice("warning")));
+  if (!error) fill(byId("status"), statusOf(logs));
+  const errors = error ? [error] : logs.flatMap((log) => log.errors);
+  fill(byId("notices"), errors.map((text) => h("div.notice.error", {}, text)), warnings.map(warningView));
 });
-const dismissed = new Set();
 
 function start(state) {
   document.title = `${state.logs.map((log) => log.name).join(", ")} · perstep`;

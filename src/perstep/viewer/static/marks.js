@@ -9,6 +9,10 @@ export function scaleOf(episode) {
   return Number(((episode.basis === "feedback" ? log.feedback_scale : log.scale) || 1).toPrecision(2));
 }
 
+/** What, beside an episode itself, decides how it is coloured. */
+export const palette = () =>
+  known.state.logs.map(({ phase }, log) => [phase, scaleOf({ log }), scaleOf({ log, basis: "feedback" })]);
+
 /** The attributes that colour an element by a step's credit. */
 export function tint(value, episode) {
   if (!value) return { "--hue": "var(--neutral)", "--strength": 0 };
@@ -18,9 +22,9 @@ export function tint(value, episode) {
 
 export const unitOf = (episode) => (episode.basis === "feedback" ? "score" : "credit");
 
-export function shadeChip(value, episode) {
+export function shadeChip(value, episode, label) {
   const attributes = { ...tint(value, episode), title: `This step's ${unitOf(episode)}` };
-  return value != null && h("span.shade", attributes, signed(value));
+  return value != null && h("span.shade", attributes, label, signed(value));
 }
 
 export function resultMark({ result }) {
@@ -41,7 +45,9 @@ export const returnOf = ({ score }) => score != null && `return ${figure(score)}
 
 export function legend(episode) {
   if (episode.basis === "none") {
-    return h("p.legend", {}, "No colours: no step here has credit or a feedback score.");
+    const isReady = known.state.logs[episode.log].phase === "ready";
+    const why = isReady ? ": no step here has credit or a feedback score" : " yet: the log is still being worked through";
+    return h("p.legend", {}, `No colours${why}.`);
   }
   const meaning = {
     logged: "Colour is each step's advantage, as logged",
@@ -49,5 +55,6 @@ export function legend(episode) {
     feedback: "No credit tells these steps apart: colour is the mean feedback score, or else the reward",
   }[episode.basis];
   const most = scaleOf(episode);
-  return h("p.legend", {}, h("span.key", {}, signed(-most), h("span.ramp"), signed(most)), meaning);
+  const key = h("span.key", {}, signed(-most), h("span.ramp"), signed(most));
+  return h("p.legend", {}, key, `${meaning}.`, episode.peak === 0 && " It is 0 at every step here.");
 }

@@ -1,6 +1,6 @@
 // Messages, tool calls and feedback, laid out for reading.
 
-import { counted, fill, fold, h, signed } from "./dom.js";
+import { counted, fill, fold, h, signed, unfolded } from "./dom.js";
 
 const MOST_CHARACTERS = 900;
 const MOST_LINES = 9;
@@ -8,10 +8,13 @@ const MOST_LINES = 9;
 /** Text, of which a long one shows its start until it is asked for whole. */
 function longText(selector, text) {
   const start = text.slice(0, MOST_CHARACTERS).split("\n").slice(0, MOST_LINES).join("\n");
-  if (text.length - start.length < 120) return h(selector, {}, text);
+  if (text.length - start.length < 120 || unfolded.has(text)) return h(selector, {}, text);
   const label = `Show all ${counted(text.length, "character")}`;
-  const more = h("button.more", { onclick: () => fill(node, text) }, label);
-  const node = h(selector, {}, start, " … ", more);
+  const onclick = () => {
+    unfolded.add(text);
+    fill(node, text);
+  };
+  const node = h(selector, {}, start, " … ", h("button.more", { onclick }, label));
   return node;
 }
 
@@ -40,7 +43,7 @@ function callView({ name, fields }) {
 function contentView({ reasoning, text, pretty, calls = [], images = [], remote = [], role }) {
   const isOutput = role === "tool" || pretty;
   return [
-    reasoning && fold("Reasoning", () => h("div.text.muted", {}, reasoning)),
+    reasoning && fold("Reasoning", reasoning, () => h("div.text.muted", {}, reasoning)),
     text && longText(isOutput ? "div.text.output" : "div.text", pretty ?? text),
     images.map((src) => h("img", { src, alt: "An image in the log", loading: "lazy" })),
     remote.map((url) => h("div.text.muted", {}, `Image, not loaded: ${url}`)),
@@ -53,7 +56,7 @@ export function messageView(message) {
   const who = [message.role, message.name, message.error && "error"].filter(Boolean).join(" · ");
   if (message.role === "system" && message.text?.length > 300) {
     const label = `System prompt, ${counted(message.text.length, "character")}`;
-    return h("div.message", {}, fold(label, () => h("div.text", {}, message.text)));
+    return h("div.message", {}, fold(label, message.text, () => h("div.text", {}, message.text)));
   }
   const selector = message.error ? "div.message.error" : "div.message";
   return h(selector, {}, h("div.who", {}, who), contentView(message));
@@ -94,10 +97,11 @@ export function blameView({ cause, why, evidence, shows }) {
   );
 }
 
-export function factsView(label, facts) {
+export function factsView(facts) {
   const listed = Object.entries(facts);
   const rows = () => listed.map(([name, text]) => [h("dt", {}, name), longText("dd", text)]);
-  return listed.length > 0 && fold(label ?? Object.keys(facts).join(", "), () => h("dl", {}, rows()));
+  const label = Object.keys(facts).join(", ");
+  return listed.length > 0 && fold(label, JSON.stringify(facts), () => h("dl", {}, rows()));
 }
 
 /** A message on one line. */

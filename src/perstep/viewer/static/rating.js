@@ -2,11 +2,7 @@
 
 import { h } from "./dom.js";
 
-/** The step's present rating, in the shape in which one is sent. */
-export function ratingOf(step) {
-  const { score = null, text = null, edit } = step.feedback.findLast((f) => f.is_rating) ?? {};
-  return { score, text, edit: edit ? editOf(step, edit.text ?? "", edit.calls ?? []) : null };
-}
+const ratingOf = (step) => step.feedback.findLast((entry) => entry.is_rating);
 
 function editOf(step, content, calls) {
   if (step.is_text && !calls.length) return content;
@@ -25,9 +21,9 @@ function oneLine(json) {
   return json.replace(/"(?:[^"\\]|\\.)*"|\s+|[,:]/g, spaced);
 }
 
-/** `save(changes)` stores the rating with these changes; `edit(field)` opens the editor. */
+/** `save(changes, then)` stores changes to the step's rating; `edit(field)` opens the editor. */
 export function ratingButtons(step, save, edit) {
-  const { score } = ratingOf(step);
+  const { score } = ratingOf(step) ?? {};
   const button = (name, key, onclick, pressed) =>
     h("button.quiet", { onclick, name, title: `${name} (${key})`, "aria-pressed": pressed }, name);
   const rate = (name, key, value) =>
@@ -40,8 +36,7 @@ export function ratingButtons(step, save, edit) {
     rate("Bad", "-", -1),
     button("Comment", "c", () => edit("comment")),
     button("Edit", "e", () => edit("content")),
-    step.feedback.some((entry) => entry.is_rating) &&
-      button("Withdraw", "x", () => save({ score: null, text: null, edit: null })),
+    ratingOf(step) && button("Withdraw", "x", () => save({ score: null, text: null, edit: null })),
   );
 }
 
@@ -72,7 +67,7 @@ function jsonFault(text) {
 
 /** A form for the comment and, `withEdit`, for the action as it should have been. */
 export function ratingEditor(step, withEdit, save, close) {
-  const shown = step.feedback.findLast((entry) => entry.is_rating)?.edit ?? step.action;
+  const shown = ratingOf(step)?.edit ?? step.action;
   const comment = h("textarea", { name: "comment", rows: 2 });
   const content = h("textarea", { name: "content", rows: 4 });
   const calls = h("div", {}, (shown.calls ?? []).map(callFields));
@@ -85,7 +80,7 @@ export function ratingEditor(step, withEdit, save, close) {
     const text = (step.action.text ?? "").replace(/\r\n?/g, "\n"); // as a text area gives it back
     const original = editOf(step, text, step.action.calls ?? []);
     const differs = JSON.stringify(edit) !== JSON.stringify(original);
-    save({ text: comment.value.trim() || null, ...(withEdit && { edit: differs ? edit : null }) });
+    save({ text: comment.value.trim() || null, ...(withEdit && { edit: differs ? edit : null }) }, close);
   }
   function onkeydown(event) {
     if (event.key === "Escape") close();
@@ -95,7 +90,7 @@ export function ratingEditor(step, withEdit, save, close) {
     "form.editor",
     { onsubmit, onkeydown },
     withEdit && [field("What it should have said", content, shown.text), calls],
-    field("Comment", comment, ratingOf(step).text),
+    field("Comment", comment, ratingOf(step)?.text),
     h(
       "div.buttons",
       {},

@@ -58,9 +58,10 @@ function embedded({ state, curves, episodes }) {
     async group(key) {
       const one = await episode(key);
       const same = (e) => e === one || (e.log === one.log && e.group != null && e.group === one.group);
-      const all = episodes.filter(same).sort((a, b) => Math.abs(a.n - one.n) - Math.abs(b.n - one.n));
-      const trials = all.slice(0, state.most_trials).sort((a, b) => a.n - b.n);
-      return { total: all.length, trials };
+      const all = episodes.filter(same).sort((a, b) => a.n - b.n);
+      const size = Math.ceil(all.length / Math.ceil(all.length / state.most_trials));
+      const start = Math.floor(all.indexOf(one) / size) * size;
+      return { total: all.length, trials: all.slice(start, start + size) };
     },
   };
 }

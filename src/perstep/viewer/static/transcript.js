@@ -1,10 +1,10 @@
 // One episode from start to end, with each step's credit, feedback and blame.
 
 import { counted, fill, h, joined, signed } from "./dom.js";
-import { legend, shadeChip, tint } from "./marks.js";
+import { legend, shadeChip, tint, unitOf } from "./marks.js";
 import { blameView, factsView, feedbackView, messageView, sideView } from "./messages.js";
-import { ratingButtons, ratingEditor, ratingOf } from "./rating.js";
-import { go, leadsTo, route } from "./route.js";
+import { ratingButtons, ratingEditor } from "./rating.js";
+import { go, leadsTo } from "./route.js";
 import { source } from "./source.js";
 
 /** `controls` go in the step's heading. */
@@ -33,7 +33,7 @@ export function stepView(episode, index, controls) {
         "header",
         {},
         h("a.number", leadsTo({ episode: episode.key, step: index + 1, tab: null }), `Step ${index + 1}`),
-        shadeChip(step.shade, episode),
+        shadeChip(step.shade, episode, `${unitOf(episode)} `),
         isBlamed && h("span.flag", {}, "blamed"),
         h("span.muted", {}, notes),
         controls,
@@ -45,40 +45,46 @@ export function stepView(episode, index, controls) {
   );
 }
 
-/** Saves go one after another, so that each builds on the one before. */
+/** Saves go one after another, so that the last one made is the last one stored. */
 let saving = Promise.resolve();
 
+/** A step with the means to rate it. Its form outlives the redrawing that follows a save. */
 function ratedStep(episode, index) {
-  const [problem, slot] = [h("div.problem", { role: "alert" }), h("div.slot")];
-  const allowed = (act) => (value) =>
-    episode.cannot_rate ? fill(problem, episode.cannot_rate) : act(value);
-  const send = async (changes) => {
-    const rating = { ...ratingOf(episode.transcript[index]), ...changes, step: index };
-    Object.assign(episode, await source.rate(episode, rating));
-    document.querySelector(`.transcript [data-step="${index + 1}"]`)?.replaceWith(ratedStep(episode, index));
+  const [problem, slot] = [h("div.problem", { role: "alert" }), h("div")];
+  const close = () => fill(slot);
+
+  async function send(changes, then) {
+    Object.assign(episode, await source.rate(episode, { ...changes, step: index }));
+    then?.();
+    const [before, focused] = [node, document.activeElement];
+    const wasInside = before.contains(focused);
+    before.replaceWith((node = draw()));
+    const same = wasInside && (focused.isConnected ? focused : node.querySelector(`[name="${focused.name}"]`));
+    if (same) same.focus();
     dispatchEvent(new Event("rated"));
-  };
-  const save = allowed((changes) => {
-    if (slot.firstChild && !("text" in changes)) return fill(problem, "Save or cancel the open form first.");
+  }
+  function save(changes, then) {
+    if (fill(problem, episode.cannot_rate).firstChild) return;
     const failed = (error) => fill(problem, `Not saved. ${error.message}`);
-    saving = saving.then(() => send(changes)).catch(failed);
-  });
-  const edit = allowed((name) => {
-    const close = () => [problem, slot].forEach((part) => fill(part));
-    const draft = slot.querySelector("[name=comment]")?.value;
-    if (!slot.querySelector(`[name=${name}]`)) {
-      fill(slot, ratingEditor(episode.transcript[index], name === "content", save, close));
-    }
-    if (draft) slot.querySelector("[name=comment]").value = draft;
-    slot.querySelector(`[name=${name}]`).focus();
-  });
-  const step = episode.transcript[index];
-  const node = stepView(episode, index, ratingButtons(step, save, edit));
-  node.firstChild.append(problem, slot);
-  node.lastChild.append(factsView(null, step.facts) || "");
-  node.addEventListener("click", () => {
-    if (node.isConnected && route().step !== `${index + 1}`) go({ step: index + 1 }, { replace: true });
-  });
+    saving = saving.then(() => send(changes, then)).catch(failed);
+  }
+  function edit(name) {
+    if (fill(problem, episode.cannot_rate).firstChild) return;
+    const control = (named) => slot.querySelector(`[name=${named}]`);
+    const draft = control("comment")?.value;
+    if (!control(name)) fill(slot, ratingEditor(episode.transcript[index], name === "content", save, close));
+    if (draft) control("comment").value = draft;
+    control(name).focus();
+  }
+  function draw() {
+    const step = episode.transcript[index];
+    const drawn = stepView(episode, index, ratingButtons(step, save, edit));
+    drawn.firstChild.append(problem, slot);
+    drawn.lastChild.append(factsView(step.facts) || "");
+    drawn.addEventListener("click", () => go({ episode: episode.key, step: index + 1 }, { replace: true }));
+    return drawn;
+  }
+  let node = draw();
   return node;
 }
 
@@ -107,7 +113,7 @@ export function transcriptView(episode) {
     legend(episode),
     verdict(episode),
     parent && h("p.muted", {}, `A branch of ${parent.episode}, after ${counted(parent.shared, "step")}.`),
-    h("div.seen", {}, factsView(null, episode.facts), episode.opening.map(messageView)),
+    h("div.seen", {}, factsView(episode.facts), episode.opening.map(messageView)),
     episode.transcript.map((_, index) => ratedStep(episode, index)),
     episode.feedback.length > 0 && [h("h3", {}, "On the whole episode"), episode.feedback.map(feedbackView)],
   );

@@ -7,7 +7,7 @@ import { leadsTo } from "./route.js";
 import { stepView } from "./transcript.js";
 
 function trialLink(trial, key) {
-  const attributes = { ...leadsTo({ episode: trial.key, step: null, tab: null }) };
+  const attributes = leadsTo({ episode: trial.key, step: null, tab: null });
   const status = trial.status !== "done" && trial.status;
   return h(
     "a.trial",
@@ -79,14 +79,10 @@ function nodeView({ visits }) {
     "a.node",
     { ...tint(shade, trial), ...target },
     h("span.number", {}, index + 1),
-    h(
-      "span.said",
-      {},
-      h("span.line", {}, gist(action) || "(empty)"),
-      h("span.line.muted", {}, observation.map(gist).join(" ")),
-    ),
+    h("span.line.said", { title: gist(action) }, gist(action) || "(empty)"),
     blamed && h("span.flag", {}, "blamed"),
     shadeChip(shade, trial),
+    h("span.line.muted", {}, observation.map(gist).join(" ")),
   );
 }
 
