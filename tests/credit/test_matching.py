@@ -83,6 +83,8 @@ def test_the_distance_is_levenshteins(a, b):
     ("step", "expected"),
     [
         ({"action": "cd a && ls 'My Dir'|wc"}, "K:list,V:cd,W:a,K:pipeline,V:ls,W:my dir,V:wc"),
+        ({"action": r"find -exec rm \; | wc"}, r"K:pipeline,V:find,W:-exec,W:rm,W:\;,V:wc"),
+        ({"action": "diff <(ls) <(pwd)"}, "K:list,V:diff,V:ls,V:pwd"),
         ({"action": "echo 'open"}, "V:echo,W:'open"),
         ({"action": "if true; then ls; fi"}, "K:list,K:if,V:true,V:ls"),
         (calling(("bash", '{"command": "ls > out"}')), "V:ls,K:redirect,W:out"),

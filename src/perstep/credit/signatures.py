@@ -9,6 +9,7 @@ from perstep.steps import calls
 
 LONGEST_WORD = 96
 _FENCED = re.compile(r"```[^\n`]*\n(.*?)```", re.DOTALL)
+_QUOTED_SEMICOLON = re.compile(r"""(?<=\s)(\\;|';'|";")(?=\s|$)""")  # as ends `find -exec`
 _BLOCKS = {"if", "for", "while", "until", "case", "function"}
 _RESERVED = {"then", "elif", "else", "fi", "do", "done", "esac", "{", "}", "!"}
 
@@ -47,7 +48,7 @@ def parse(command: str) -> tuple[str, ...]:
         simple = pipelines[-1][-1]
         if word in ("|", "|&"):
             pipelines[-1].append([])
-        elif word and not word.strip(";&|()\n"):
+        elif word in ("<(", ">(") or (word and not word.strip(";&|()\n")):
             pipelines.append([[]])
         elif word and not word.strip("<>&"):
             simple.append("K:redirect")
@@ -66,7 +67,8 @@ def parse(command: str) -> tuple[str, ...]:
 
 
 def _words(command: str) -> list[str]:
-    lexer = shlex.shlex(command.replace("\\\n", " "), posix=True, punctuation_chars="();<>|&\n")
+    text = _QUOTED_SEMICOLON.sub(r"'\\;'", command.replace("\\\n", " "))
+    lexer = shlex.shlex(text, posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.commenters, lexer.whitespace_split = " \t\r", "", True
     try:
         return list(lexer)
