@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 import perstep
+from perstep.evaluate.compare import Comparison
+from perstep.evaluate.report import EvalSettings, Report
 
-from helpers import episode, shared
+from helpers import ROOT, episode, shared
 
 
 def save(name, tasks):
@@ -123,3 +125,10 @@ def test_nothing_heavy_is_imported(cli, line):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {row.rpartition("|")[2].strip() for row in imports.splitlines()}
     assert loaded & {"numpy", "torch", "scipy", "matplotlib", "pyarrow"} == {"numpy"}
+
+
+def test_the_page_shows_real_output_and_names_every_key(cli):
+    page = (ROOT / "docs" / "evaluation.md").read_text()
+    keys = {*Report.model_fields, *Comparison.model_fields, *EvalSettings.model_fields} - {"fields"}
+    assert [key for key in keys if f"`{key.removesuffix('_interval')}`" not in page] == []
+    assert cli(f"eval {shared('logs/tau-bench-airline/gpt-4o-airline.json')}")[1] in page

@@ -115,13 +115,19 @@ def _judged(
     if name == "auto":
         name = _USUAL_JUDGE
         sources = {entry.source for e in episodes for step in e.steps for entry in step.feedback}
-        references = (e.reference for e in episodes if isinstance(e.reference, dict))
-        if name in sources or not any(reference.get("actions") for reference in references):
+        if name in sources or not any(_lists_calls(e.reference) for e in episodes):
             return episodes
         result.notes.append(
             "Calls were judged by the log's reference; --set judge=none skips that."
         )
     return add_feedback(episodes, judge, name.rpartition(":")[2])[0]
+
+
+def _lists_calls(reference: Any) -> bool:
+    match reference:
+        case {"actions": [{"name": _}, *_]}:
+            return True
+    return False
 
 
 def _files(out: Path | None, source: Source, settings: ExportSettings) -> dict[str, Path]:

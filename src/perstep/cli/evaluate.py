@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from perstep.cli.options import AsJson, Log, Set, app, given
+from perstep.console import stderr
 from perstep.errors import InputError
 from perstep.formats.reading import stream
 
@@ -40,11 +41,11 @@ def evaluate(
     if figure:
         plot.check(figure)
     sources = {"before": log} | ({} if other_log is None else {"after": other_log})
-    logs = {side: facts_of(stream(source, settings), settings) for side, source in sources.items()}
-    for side, facts in logs.items():
-        if not facts.tasks:
-            raise InputError(f"{sources[side]}: the log holds no episodes")
-    reports = {side: report(facts, settings) for side, facts in logs.items()}
+    with stderr.status("Measuring"):
+        logs = {side: facts_of(stream(name, settings), settings) for side, name in sources.items()}
+        if empty := [sources[side] for side, facts in logs.items() if not facts.tasks]:
+            raise InputError(f"{empty[0]}: the log holds no episodes")
+        reports = {side: report(facts, settings) for side, facts in logs.items()}
     change = None if other_log is None else compare(**logs, tolerance=settings.tolerance)
     if figure:
         plot.plot(reports, figure)

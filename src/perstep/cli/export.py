@@ -7,6 +7,7 @@ import typer
 
 from perstep.cli.options import Log, Set, app, given
 from perstep.cli.text import excerpt, say, stdout
+from perstep.console import stderr
 
 if TYPE_CHECKING:
     from perstep.api.export import Exported
@@ -24,7 +25,9 @@ def export(
     """Turn a log into training data that TRL loads as it is."""
     from perstep.api.export import exported
 
-    _show(exported(log, kind, out, given(pairs)), kind)
+    with stderr.status("Exporting"):
+        result = exported(log, kind, out, given(pairs))
+    _show(result, kind)
 
 
 def _show(result: "Exported", kind: str) -> None:
@@ -42,6 +45,6 @@ def _show(result: "Exported", kind: str) -> None:
         for index, (what, number) in enumerate(counts):
             say(f"{'' if index else title:9}{number:7,}  {excerpt(what)}")
     for note in result.notes:
-        stdout.print(note, style="yellow")
+        stdout.print(note, style="yellow", soft_wrap=True)
     written = " and ".join(map(str, result.files.values()))
     say(f"Wrote {written}" if written else "Give --out FILE to write them.")

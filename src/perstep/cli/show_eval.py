@@ -64,7 +64,7 @@ def _trials(report: Report) -> Iterator[_Line]:
 
 def _by_turn(report: Report) -> Iterator[_Line]:
     curve = report.success_by_turn
-    if len(curve) < 2:
+    if len(curve) < 2 or not report.recall:
         return
     table = _grid()
     for turn in _spaced([turn for turn, share in curve.items() if share > curve.get(turn - 1, 0)]):

@@ -46,7 +46,7 @@ def turn_test(metric: Floats, label: Floats, episode: Ints, task: Ints, seed: in
     moments = np.stack([np.bincount(task, v) for v in (x**0, x, y, x * x, y * y, x * y)], axis=1)
 
     def correlation(drawn: Ints) -> float:
-        return _pearson(np.bincount(drawn, minlength=len(tasks)) @ moments)
+        return _pearson(np.bincount(drawn, minlength=len(tasks)).astype(float) @ moments)
 
     r, rhos = correlation(np.arange(len(tasks))), lag_one(x, episode)
     size = effective_size(len(x), float(rhos.mean()), len(rhos))
@@ -98,7 +98,7 @@ def p_value(r: float, size: float) -> float:
 
 def _standard(values: Floats) -> Floats:
     values = values / abs(values).max()  # so that no square overflows
-    return (values - values.mean()) / values.std()
+    return (values - float(values.mean())) / float(values.std())
 
 
 def _pearson(moments: Floats) -> float:

@@ -70,8 +70,7 @@ def gather(
     def rows() -> Iterator[tuple[float, ...]]:
         for place, episode in enumerate(episodes):
             if missing:
-                present = _signals_in(episode)
-                offered.update(present)
+                offered.update(_signals_in(episode))
                 missing.difference_update(offered)
             row = _row(episode, place, facts, solved)
             yield tuple(math.nan if row[name] is None else row[name] for name in _NUMBERS + _COUNTS)
@@ -130,7 +129,7 @@ def _tool_use(steps: list[Step], facts: Facts) -> dict[str, Any]:
         counts["calls"] += len(made)
         counts["errors"] += len(failed)
         if step.observation and (broken or failed):
-            retried = broken & ({call.name for call in made} or {None})
+            retried = broken.intersection([call.name for call in made] if made else {None})
             counts["retries"] += len(retried)
             counts["recoveries"] += len(retried.difference(failed))
             broken = (broken - retried).union(failed)

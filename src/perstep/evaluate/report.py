@@ -159,7 +159,8 @@ def _by_turn(facts: Facts) -> dict[str, Any]:
     known = ~np.isnan(facts["solved"])
     turn = facts["solved"][known]
     ever, again = np.isfinite(turn), turn > 1
-    share = np.cumsum(np.bincount(turn[ever].astype(int))[1:]) / max(len(turn), 1)
+    longest = facts["turns"][known].max(initial=0)
+    share = np.bincount(turn[ever].astype(int), minlength=longest + 1)[1:].cumsum() / len(turn)
     mrr = rate(1 / turn, facts["task"][known])
     return {
         "success_by_turn": dict(enumerate(share.tolist(), 1)),

@@ -108,11 +108,11 @@ def _message(message: Message) -> Message:
     }
     if isinstance(thought := message.get("reasoning_content") or message.get("reasoning"), str):
         shaped["reasoning_content"] = thought
-    if made := calls(Step.model_construct(action=message)):
+    if message.get("tool_calls"):
         shaped["tool_calls"] = [
             ({} if call.id is None else {"id": call.id})
             | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in made
+            for call in calls(Step(action=message))
         ]
     return shaped | {key: message[key] for key in ("tool_call_id", "name") if message.get(key)}
 

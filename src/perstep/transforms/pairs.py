@@ -82,7 +82,7 @@ def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
 
 def gist(message: Message) -> str:
     """Return what a message says, less its call ids and the layout of its arguments."""
-    made = [call[:2] for call in calls(Step.model_construct(action=message))]
+    made = [call[:2] for call in calls(Step(action=message))]
     content = message.get("content")
     return canonical([message.get("role", "assistant"), text_of({"content": content}), made])
 

@@ -44,7 +44,9 @@ class Redactor:
     def __call__(self, episode: Episode) -> Episode:
         """Return a copy. If anything matched, it has no token ids, since they spell the text."""
         before = self.matches.total()
-        record = episode.model_dump(exclude={"steps": {"__all__": {"tokens"}}}, exclude_unset=True)
+        record = episode.model_dump(
+            exclude={"steps": {"__all__": {"tokens"}}}, exclude_defaults=True
+        )
         record = self._walk(record, free=False)
         if self.matches.total() == before:
             return episode

@@ -59,7 +59,7 @@ def dpo(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
             shaper.chat, decision.prompt, decision.tools, chosen=chosen, rejected=rejected
         )
         yield Draft(make, decision.episode, [f"pairs from {by}"])
-    dropped["unsuccessful episodes with no correction and no better trial at a fork"] += sum(
+    dropped["unsuccessful episodes with no correction and no new fork from a better trial"] += sum(
         rate.success(episode) is False and id(episode) not in paired for episode in episodes
     )
 

@@ -11,7 +11,8 @@ def held_out(episode: Episode, share: float, seed: int = 0) -> bool:
     That depends on the task's name and the seed alone, so a task stays on its side in every log
     and as a log grows. With no task the name is the group, or else the opening messages.
     """
-    opening = episode.messages or [step.context or step.action for step in episode.steps[:1]]
+    first = [step.context or step.action for step in episode.steps[:1]]
+    opening = episode.messages or first
     name = next(key for key in (episode.task, episode.group, opening) if key is not None)
     digest = hashlib.sha256(f"{seed}:{canonical(name)}".encode(errors="surrogatepass")).digest()
     return int.from_bytes(digest[:8]) < share * 2**64
