@@ -97,8 +97,8 @@ def p_value(r: float, size: float) -> float:
 
 
 def _standard(values: Floats) -> Floats:
-    values = values / abs(values).max()  # so that no square overflows
-    return (values - float(values.mean())) / float(values.std())
+    scaled: Floats = values / abs(values).max()  # so that no square overflows
+    return (scaled - float(scaled.mean())) / float(scaled.std())
 
 
 def _pearson(moments: Floats) -> float:
