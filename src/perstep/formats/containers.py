@@ -5,6 +5,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,12 +56,14 @@ def _contents(file: IO[bytes], path: Path) -> Iterator[tuple[str, int, Any]]:
 
 def _first_lines(file: IO[bytes]) -> tuple[bytes, bytes]:
     """Return the first two lines that are not blank. Of a long array, only its start is read."""
-    is_array = head(file, 64).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-    limit = 2**20 if is_array else files.MAX_LINE_BYTES
+    start = head(file, 64).removeprefix(codecs.BOM_UTF8).lstrip()
+    limit = 2**20 if start.startswith(b"[") else files.MAX_LINE_BYTES
     lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: file.readline(limit), b""))
     filled = filter(bytes.strip, lines)
-    first = next(filled, b"")
-    second = next(filled, b"") if first.endswith(b"\n") else b""
+    first, second = start, b""
+    with suppress(EOFError):  # a gzip file that was cut short
+        first = next(filled, b"")
+        second = next(filled, b"") if first.endswith(b"\n") else b""
     file.seek(0)
     return first.strip(), second.rstrip()
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,6 +12,7 @@ from perstep import files
 from perstep.errors import log
 
 CHUNK = 2**20
+_PIECE = 2**12
 
 _FILLED = re.compile(r"[^ \t\r\n\0\x1a\ufeff]")
 
@@ -115,6 +117,9 @@ class _Text:
     def _grow(self) -> bool:
         """Double what is unread, so that a long value is scanned in linear time."""
         unread = self._window[self._at :]
-        chunk = self._file.read(max(CHUNK, len(unread)))
+        chunk, wanted = bytearray(), max(CHUNK, len(unread))
+        with suppress(EOFError):  # a gzip file that was cut short
+            while len(chunk) < wanted and (piece := self._file.read(min(CHUNK, _PIECE))):
+                chunk += piece
         self._window, self._at = unread + self._decoder.decode(chunk), 0
         return bool(chunk)

@@ -61,7 +61,7 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
         except csv.Error as error:
             yield (
                 f"line {line}",
-                ValueError(f"not valid CSV: {error}; nothing after it can be read"),
+                NotALog(f"not valid CSV: {error}; nothing after it can be read"),
             )
 
 
