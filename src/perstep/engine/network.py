@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, linear
+from torch.nn.functional import linear
 
 from perstep.engine import attention, support
+from perstep.engine.head import ValueHead
 from perstep.engine.logits import Logits, select
 from perstep.engine.tree import Run, Tree
 from perstep.errors import log
@@ -27,9 +28,8 @@ class Network:
         self._autocast = partial(
             torch.autocast, self.device.type, torch.bfloat16, self.dtype != self._stock.dtype
         )
-        self.value_head = nn.Parameter(
-            torch.zeros(self._stock.get_output_embeddings().weight.shape[1] + 1, device=self.device)
-        )
+        width = self._stock.get_output_embeddings().weight.shape[1]
+        self.value_head = ValueHead(width).to(self.device)
         self.stable_length = support.stable_length(self.config)
         self.obstacle = support.obstacle(self._stock.config) or self._switch_to_tree()
         if self.obstacle:
@@ -67,14 +67,6 @@ class Network:
             return scores if cap is None else cap * torch.tanh(scores / cap)
 
         return logits
-
-    def values(self, hidden: Tensor) -> Tensor:
-        """Return the value head's output: a bias, plus a weighted mean of the standardised state.
-
-        As a mean, it moves by about the learning rate at each step of Adam, in a model of any size.
-        """
-        features = layer_norm(hidden.float(), hidden.shape[-1:])
-        return features @ self.value_head[1:] / hidden.shape[-1] + self.value_head[0]
 
     def flat(self, rows: Sequence[Sequence[int]], keep: Sequence[int], **kwargs: Any) -> Any:
         """Return the stock model's output on rows of one length, with logits at `keep` only."""

@@ -74,11 +74,9 @@ class Scorer:
             self.computed += len(tree)
             logits, values = self._forward(tree, reads, value_slots)
             columns = score(logits, reads, tokens) if reads else values.new_zeros(3, 0)
-            yield Scores(
-                torch.tensor(places + value_places, device=self.network.device),
-                *pad(columns, (0, len(values))),
-                pad(values, (len(reads), 0)),
-            )
+            logprobs, entropy, mean = pad(columns, (0, len(values)))
+            rows = torch.tensor(places + value_places, device=self.network.device)
+            yield Scores(rows, logprobs, entropy, mean, pad(values, (len(reads), 0)))
 
     def logprobs(self, requests: Sequence[Request]) -> Tensor:
         """Return the log-prob of every decision, in order and without a gradient."""
@@ -133,4 +131,4 @@ class Scorer:
             logits = network.head(hidden)
         if not valued:
             return logits, torch.empty(0, device=network.device)
-        return logits, network.values(select(hidden, valued))
+        return logits, network.value_head(select(hidden, valued))

@@ -32,7 +32,7 @@ def value(
 
     At the level of tokens, each step also gets the value before each of its own.
     """
-    asked = [
+    asked: list[tuple[Episode | Step, Step, ValueRequest]] = [
         (before, step, _request(step.tokens, value_level))
         for episode in episodes
         if episode.status != "failed"
@@ -73,7 +73,7 @@ def value_loss(
         loss = batch.share(errors)
         return loss, {"value_loss": loss, "value_clip_fraction": batch.share(clipped)}
 
-    return Loss(batch.requests, share, head_rate=critic_learning_rate)
+    return Loss(batch.requests, share, engine.network.value_head.adapt, critic_learning_rate)
 
 
 def _request(tokens: Tokens, level: _Level) -> ValueRequest:

@@ -27,8 +27,8 @@ class Learner:
         self.engine = engine
         self._settings = settings
         self._head = engine.network.value_head
-        self._weights = engine.weights | {"value_head": self._head}
-        groups = [{"params": list(engine.weights.values())}, {"params": [self._head]}]
+        self._weights = engine.weights | {"value_head": self._head.weight}
+        groups = [{"params": list(engine.weights.values())}, {"params": [self._head.weight]}]
         self._optimiser = torch.optim.Adam(
             groups, settings.learning_rate, betas=(0.9, 0.99), fused=True
         )
@@ -78,7 +78,7 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """Return the trainable weights and the optimiser's state, by name."""
-        tensors = {}
+        tensors = {"moments/value_head": self._head.moments}
         for name, weight in self._weights.items():
             tensors[f"weight/{name}"] = weight.detach()
             tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
@@ -91,7 +91,9 @@ class Learner:
         for key, tensor in tensors.items():
             kind, _, name = key.partition("/")
             saved[name][kind] = tensor
-        saved["value_head"].setdefault("weight", torch.zeros_like(self._head))
+        unused = {"weight": 0 * self._head.weight, "moments": 0 * self._head.moments}
+        saved["value_head"] = unused | saved["value_head"]  # a checkpoint need not have a head
+        self._head.moments.copy_(saved["value_head"].pop("moments"))
         for name, weight in self._weights.items():
             weight.copy_(saved[name].pop("weight"))
         state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}

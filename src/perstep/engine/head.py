@@ -1,0 +1,39 @@
+"""One number from a hidden state."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+_MEMORY = 0.5  # the weight that earlier batches keep when the head adapts
+
+
+class ValueHead(nn.Module):
+    """v = b + mean_j(w_j z_j), where z is the hidden state, standardised over recent inputs.
+
+    Hidden states of different contexts are nearly parallel, so a head on the raw ones is slow to
+    learn their differences. As a mean, v moves by about the learning rate at each step of Adam,
+    in a model of any width.
+    """
+
+    moments: Tensor  # each feature's decayed count, sum and sum of squares
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1 + width))
+        self.register_buffer("moments", torch.zeros(3, width))
+        self._seen: list[Tensor] = []
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        features = layer_norm(hidden.float(), hidden.shape[-1:])
+        if torch.is_grad_enabled():
+            self._seen.append(torch.stack([features.detach().pow(n).sum(0) for n in range(3)]))
+        if self.moments.any():
+            mean, square = self.moments[1:] / self.moments[0]
+            variance = (square - mean.square()).clamp(min=0)
+            features = (features - mean) / (variance + 1e-3).sqrt()
+        return self.weight[0] + features @ self.weight[1:] / hidden.shape[-1]
+
+    def adapt(self) -> None:
+        """Take in the inputs learned from since the last call. Until then, packs are read alike."""
+        self.moments = sum(self._seen, _MEMORY * self.moments)
+        self._seen.clear()

@@ -1,0 +1,76 @@
+"""Credit for trainers that keep an episode as one row of tokens, with a mask of the model's own."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from perstep.credit.batch import Floats
+from perstep.episode import Episode
+from perstep.errors import InputError, log
+from perstep.parts import Metrics
+from perstep.recipes.method import Method
+from perstep.recipes.schema import CreditStage, JudgeStage, LearnStage, Recipe, find
+
+
+def turns(mask: Sequence[int]) -> list[slice]:
+    """Return the runs of the model's own tokens."""
+    runs = (list(run) for own, run in groupby(range(len(mask)), lambda i: bool(mask[i])) if own)
+    return [slice(run[0], run[-1] + 1) for run in runs]
+
+
+class RowCredit:
+    """A method's stages up to learning, which give an advantage for each token of each row."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        recipe = find(name)
+        if not any(isinstance(stage, CreditStage) and not stage.live for stage in recipe.stages):
+            raise InputError(f"the method {name} gives no advantages outside `perstep train`")
+        for stage in recipe.stages:
+            if isinstance(stage, JudgeStage) and stage.live:
+                raise InputError(
+                    f"the method {name} runs only in `perstep train`: it needs {stage.judge}"
+                )
+        method = Method(recipe, learns=False)
+        self._name, self._stages = name, method.stages(method.choose(settings))
+        if left_out := _left_out(recipe, method):
+            log.warning(
+                f"Of the method {name}, only the advantages are used here. Playing and the loss "
+                f"are the trainer's, so this is left out: {', '.join(left_out)}."
+            )
+
+    def __call__(
+        self, episodes: Sequence[Episode], spans: Sequence[Sequence[slice]], width: int
+    ) -> tuple[Floats, Metrics]:
+        """Return rows of `width` advantages, with NaN wherever there is nothing to learn."""
+        credited = [e.model_copy(update={"id": str(row)}) for row, e in enumerate(episodes)]
+        metrics = Metrics()
+        for stage in self._stages:
+            credited, measured = stage(credited)
+            metrics |= measured
+        rows = {str(row): row for row in range(len(episodes))}
+        advantages = np.full((len(episodes), width), np.nan)
+        for episode in credited:  # a filter may have left some out
+            row = rows.pop(episode.id or "", None)
+            if row is None or len(episode.steps) != len(spans[row]):
+                raise InputError(
+                    f"the method {self._name} adds or splits steps or episodes, "
+                    "which a trainer with one row for each episode cannot learn from"
+                )
+            for step, span in zip(episode.steps, spans[row], strict=True):
+                if step.train and step.advantage is not None:
+                    by_token = step.tokens and step.tokens.advantages
+                    advantages[row, span] = by_token or step.advantage
+        return advantages, metrics
+
+
+def _left_out(recipe: Recipe, method: Method) -> list[str]:
+    """Name a recipe's settings, objectives and live stages that only `perstep train` applies."""
+    names = [f"{k} = {v!r}" for k, v in recipe.settings.items() if k not in method.offered]
+    for stage in recipe.stages:
+        if isinstance(stage, LearnStage):
+            names += sorted(stage.objectives.keys() - LearnStage(learn="policy").objectives.keys())
+        elif stage.live:
+            names += stage.model_dump(exclude={"live"}).values()
+    return names
