@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 
@@ -124,7 +125,7 @@ def test_a_folder_is_rated_file_by_file_and_may_hold_other_files(write, trials, 
     second = write(trials[2:], "logs/b.jsonl")
     write([{"lr": 3}], "logs/config.json")
     library = opened(tmp_path / "logs")
-    assert "could not read 1 of its files" in library.state()["warnings"][0]
+    assert "config.json" in library.state()["warnings"][0]
     rate(library, "0:b.jsonl:1", step=0, score=1)
     for source in (second, tmp_path / "logs", tmp_path / "logs" / "*"):
         assert [e.id for e in perstep.read(source) if e.steps[0].feedback] == ["z"]
@@ -164,6 +165,19 @@ def test_an_edit_is_shown_as_its_changes(write):
         ("added", "5"),
         ("kept", " euros"),
     ]
+
+
+@pytest.mark.parametrize("name", ["atif", "openai-chat", "inspect"])
+def test_episodes_that_span_files_are_shown_and_rated_as_other_commands_read_them(name, tmp_path):
+    folder = shutil.copytree(shared(f"formats/{name}"), tmp_path / name)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+    library = opened(folder)
+    rows = library.index.everything()
+    for n, row in enumerate(rows):
+        rate(library, row["key"], step=0, text=str(n))
+    comments = [episode.steps[0].feedback[-1].text for episode in perstep.read(folder)]
+    assert comments == [str(n) for n in range(len(rows))]
 
 
 def test_tau_bench_shows_its_counts_and_every_failure_gets_an_answer():

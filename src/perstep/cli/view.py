@@ -1,5 +1,9 @@
 """The command that shows a log in a browser."""
 
+import io
+import shutil
+import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -39,6 +43,8 @@ def view(
     if out:
         _write(library, out)
     else:
+        if "-" in logs:
+            _spool_standard_input()
         _serve(library, host, port, browser)
 
 
@@ -51,6 +57,14 @@ def _write(library: "Library", out: Path) -> None:
         raise InputError(f"{out} is part of a log that is being shown; choose another --out")
     count = page.write(library, out)
     say(f"Wrote {out}: {count:,} episodes, {out.stat().st_size / 1e6:.1f} MB.")
+
+
+def _spool_standard_input() -> None:
+    """Wait for its end here, since Python cannot exit while another thread is waiting on it."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+    shutil.copyfileobj(sys.stdin.buffer, copy)
+    copy.seek(0)
+    sys.stdin = io.TextIOWrapper(copy)
 
 
 def _serve(library: "Library", host: str, port: int | None, browser: bool) -> None:

@@ -148,5 +148,5 @@ def _follow(shown: Log, stop: threading.Event) -> None:
             shown.refresh()
         except Exception as error:  # nobody could catch it here, so the page says it
             cause = str(error) if isinstance(error, InputError) else describe(error)
-            shown.errors[Log.WHOLE], shown.phase = valid_text(cause), "ready"
+            shown.errors[None], shown.phase = valid_text(cause), "ready"
         stop.wait(POLL_SECONDS + 2 * (monotonic() - started))

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from perstep import api
 from perstep.episode import Episode, valid_text
@@ -12,7 +13,6 @@ from perstep.errors import InputError, log
 from perstep.formats import ratings
 from perstep.formats.reading import stream
 from perstep.formats.sources import STDIN, listing
-from perstep.learn.folder import RunFolder
 from perstep.viewer import runs
 from perstep.viewer.index import Index, Place, Row
 from perstep.viewer.settings import ViewSettings
@@ -21,68 +21,56 @@ MOST_CREDITED = 5000  # episodes in one group, all of which are in memory at onc
 BATCH = 500  # episodes that are credited in one call
 
 
+class _Part(NamedTuple):
+    """What is read in one go: a run's file, or a whole log, whose episodes may span files."""
+
+    source: str
+    update: int | None = None
+    held_out: bool = False
+
+
 class Log:
     """A file, folder, glob, run folder or pipe. One thread refreshes it while others rate it."""
 
-    WHOLE = "/"  # the key in `errors` of one that belongs to no single file
-
     def __init__(self, number: int, source: str, settings: ViewSettings, index: Index) -> None:
-        self.number, self.source, self.name = (
-            number,
-            source,
-            valid_text(str(STDIN) if source == "-" else source),
-        )
-        self._settings, self._index = settings, index
-        folder = RunFolder(Path(source).expanduser())
-        # A run has no episodes at its very start, and other folders have a config.toml too.
-        marks = (folder.path / ".lock", folder.metrics, folder.held_out(0), folder.episodes(1))
-        self.run = folder if folder.config.is_file() and any(map(Path.exists, marks)) else None
+        self.number, self.name = number, valid_text(str(STDIN) if source == "-" else source)
+        self._source, self._settings, self._index = source, settings, index
+        self.run = runs.at(Path(source).expanduser())
         self.phase: Literal["reading", "crediting", "ready"] = "reading"
-        self.errors: dict[str, str] = {}
-        self.strangers: dict[str, str] = {}  # the files that gave no episode, and why
+        self.errors: dict[_Part | None, str] = {}  # None for one that belongs to no part
+        self._stamps: dict[_Part, dict[Path, tuple[int, int]]] = {}
         self._paths: dict[str, Path] = {}
-        self._stamps: dict[str, tuple[int, int]] = {}
         self._rated: dict[str, list[ratings.Entry]] = {}
         self._storing = threading.RLock()
 
     def refresh(self) -> None:
-        """Read the files that are new or have changed, and forget those that are gone."""
-        listed = {first.file: (path, first) for path, first in self._files()}
-        for name in self._stamps.keys() - listed.keys():
-            self._index.cut(self.number, name, 0)
-            del self._stamps[name]
-            self._forget_faults(name)
-        changed = False
-        for name, (path, first) in listed.items():
-            if self._stamps.get(name) != (stamp := _stamp(path)):
-                self._paths[name], self._stamps[name], changed = path, stamp, True
-                self.errors.pop(self.WHOLE, None)
-                self._read(path, first)
-        if not changed:
-            self.phase = "ready"
-            return
+        """Read what is new or has changed, and forget what is gone."""
+        before, now = self._stamps, self._look()
+        self._stamps = now
+        changed = [part for part in before | now if before.get(part) != now.get(part)]
+        for part in changed:
+            for key in (part, None):
+                self.errors.pop(key, None)
+            counts = self._read(part) if part in now else Counter()
+            for path in before.get(part, {}):
+                self._index.cut(self.number, self._name(path), counts[path])
         with self._storing:
-            totals = self._index.totals(self.number)
-        self._report_strangers(any_read=totals["episodes"] > 0)
-        try:
-            if not totals["logged"]:
-                self.phase = "crediting"
-                self._credit()
-        finally:
-            self.phase = "ready"
+            needs_credit = changed and not self._index.totals(self.number)["logged"]
+        if needs_credit:
+            self.phase = "crediting"
+            self._credit()
+        self.phase = "ready"
 
     def holds(self, path: Path) -> bool:
-        """Say whether this is a file that was read, or one that keeps its ratings."""
-        ours = [*self._paths.values(), *map(ratings.sidecar, self._paths.values())]
-        ours += [self.run.config, self.run.metrics, self.run.summary] if self.run else []
-        return path.resolve() in map(Path.resolve, ours)
+        """Say whether this is a file of the log, or one that keeps its ratings."""
+        files = [file for stamps in self._stamps.values() for file in stamps]
+        files += [self.run.config, self.run.metrics, self.run.summary] if self.run else []
+        return path.resolve() in map(Path.resolve, [*files, *map(ratings.sidecar, files)])
 
     def cannot_rate(self, row: Row) -> str | None:
         """Return why this episode's ratings could not be saved, or None if they can."""
         if not _is_file(path := self._paths[row["file"]]):
-            return (
-                "Ratings are kept beside the log, and this one came through a pipe: save it first."
-            )
+            return "Ratings are kept beside a file, and this log came through a pipe or is gone."
         beside = ratings.sidecar(path)
         if not os.access(beside if beside.exists() else beside.parent, os.W_OK):
             return valid_text(f"{beside} cannot be written: copy the log to a folder that can.")
@@ -110,39 +98,34 @@ class Log:
             if row["computed"]:
                 self._index.credit(row, episode)
 
-    def _files(self) -> Iterator[tuple[Path, Place]]:
-        """Yield each file, and the place of its first episode."""
+    def _look(self) -> dict[_Part, dict[Path, tuple[int, int]]]:
+        """Return the files of each part, as they are now."""
         if self.run:
-            for path, update, held_out in runs.episode_files(self.run):
-                name = f"{path.parent.name}/{path.name}"
-                yield path, Place(self.number, name, 0, update, held_out)
-        else:
-            found = listing(self.source, ratings.SUFFIX)
-            for path in found.files:
-                name = str(path).removeprefix(f"{Path(self.source)}{os.sep}") * found.searched
-                yield path, Place(self.number, valid_text(name), 0)
+            listed = runs.episode_files(self.run)
+            return {_Part(str(path), n, held): {path: _stamp(path)} for path, n, held in listed}
+        files = listing(self._source, ratings.SUFFIX).files
+        return {_Part(self._source): {path: _stamp(path) for path in files}}
 
-    def _read(self, path: Path, first: Place) -> None:
-        """Index a file. What comes before a bad record stays on show, beside the error."""
-        count, source = 0, "-" if path is STDIN else path
-        self._forget_faults(first.file)
+    def _name(self, path: Path) -> str:
+        """Return a file's name within the log, which is empty if it is the log."""
+        root = Path(self._source).expanduser()
+        name = "" if path in (root, STDIN) else str(path).removeprefix(f"{root}{os.sep}")
+        return valid_text(name)
+
+    def _read(self, part: _Part) -> Counter[Path]:
+        """Index a part, and count each file's episodes. Those before a bad record stay on show."""
+        counts = Counter[Path]()
+        named = cache(self._name)
         try:
-            for count, episode in enumerate(stream(source, self._settings), 1):
-                self._store(first._replace(place=count - 1), episode)
+            for episode in stream(part.source, self._settings):
+                path = STDIN if part.source == "-" else ratings.current_file.get()
+                self._paths[name := named(path)] = path
+                place = Place(self.number, name, counts[path], part.update, part.held_out)
+                self._store(place, episode)
+                counts[path] += 1
         except InputError as error:
-            is_stranger = first.file and not count  # a folder may hold more than logs
-            (self.strangers if is_stranger else self.errors)[first.file] = valid_text(str(error))
-        self._index.cut(self.number, first.file, count)
-
-    def _forget_faults(self, file: str) -> None:
-        self.errors.pop(file, None)
-        self.strangers.pop(file, None)
-
-    def _report_strangers(self, *, any_read: bool) -> None:
-        if cause := next(iter(self.strangers.values()), None):
-            if not any_read:
-                raise InputError(cause)
-            log.warning(f"{self.name}: could not read {len(self.strangers)} of its files. {cause}")
+            self.errors[part] = valid_text(str(error))
+        return counts
 
     def _credit(self) -> None:
         """Give the method's advantages to a log that has none, a few whole groups at a time."""

@@ -70,7 +70,9 @@ def searched(episode: Episode) -> str:
 
 def transcript(episode: Episode) -> dict[str, Any]:
     """Return all that is shown of an episode beyond its line in the list."""
-    facts = episode.model_dump(include={"reference", "env", "seed", "tools", "meta"})
+    facts = episode.model_dump(
+        include={"task", "group", "reason", "reference", "env", "seed", "tools", "meta"}
+    )
     names = {call.id: call.name for step in episode.steps for call in steps.calls(step) if call.id}
     return {
         "status": episode.status,

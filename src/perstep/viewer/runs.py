@@ -13,6 +13,13 @@ from perstep.formats import native
 from perstep.learn.folder import RunFolder
 
 
+def at(path: Path) -> RunFolder | None:
+    """Return the run in this folder, even one that has only begun. A config.toml alone is none."""
+    run = RunFolder(path)
+    marks = (path / ".lock", run.metrics, run.held_out(0), run.episodes(1))
+    return run if run.config.is_file() and any(map(Path.exists, marks)) else None
+
+
 def episode_files(run: RunFolder) -> list[tuple[Path, int, bool]]:
     """Return each file of episodes, with its update and whether its tasks are held out."""
     folders = {run.episodes(0).parent: False, run.held_out(0).parent: True}

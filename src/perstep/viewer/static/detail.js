@@ -1,6 +1,6 @@
 // The pane that shows the chosen episode, alone or with its group.
 
-import { byId, counted, figure, fill, h, joined, unfolded } from "./dom.js";
+import { byId, clipped, counted, figure, fill, h, joined, unfolded } from "./dom.js";
 import { legend, palette, resultMark, returnOf, stageOf, titleOf } from "./marks.js";
 import { leadsTo, route } from "./route.js";
 import { known, latest, source } from "./source.js";
@@ -18,14 +18,14 @@ function heading(episode, tab) {
   const { task, status, reason, outcome, score, steps, errors } = episode;
   const facts = joined(
     known.state.logs.length > 1 && known.state.logs[episode.log].name,
-    task != null && episode.id != null && `task ${task}`,
+    task != null && episode.id != null && `task ${clipped(task, 48)}`,
     stageOf(episode),
     counted(steps, "step"),
     returnOf(episode),
     outcome !== score && outcome != null && `outcome ${figure(outcome)}`,
     errors && counted(errors, "tool error"),
     status !== "done" && status,
-    reason,
+    reason && clipped(reason, 200),
   );
   const tabs = TABS.map(([name, label]) =>
     h("a", { ...leadsTo({ tab: name }), "aria-current": name === tab && "page" }, label),

@@ -60,4 +60,5 @@ export function figure(value) {
 export const signed = (value) => (value > 0 ? "+" : "") + figure(value);
 export const percent = (share) => `${Math.round(share * 100)}%`;
 export const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+export const clipped = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");

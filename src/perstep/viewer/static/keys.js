@@ -51,7 +51,8 @@ const KEYS = [
   ["Next or previous page", { "]": () => turnPage(1), "[": () => turnPage(-1) }],
   ["Next or previous step", { n: () => moveStep(1), p: () => moveStep(-1) }],
   ["The blamed step", { b: toBlamed }],
-  ["Rate the step good, neutral or bad", { "+": press("Good"), 0: press("Neutral"), "-": press("Bad") }],
+  ["Rate the step good or bad", { "+": press("Good"), "-": press("Bad") }],
+  ["Rate it neutral", { 0: press("Neutral") }],
   ["Comment on it, or edit it", { c: press("Comment"), e: press("Edit") }],
   ["Withdraw its rating", { x: press("Withdraw") }],
   [

@@ -1,6 +1,6 @@
 // The marks that every view shares: the colour of a step, and the result of an episode.
 
-import { figure, h, joined, signed } from "./dom.js";
+import { clipped, figure, h, joined, signed } from "./dom.js";
 import { known } from "./source.js";
 
 /** The size that gets full colour. It is the same throughout a log. */
@@ -34,7 +34,8 @@ export function resultMark({ result }) {
 }
 
 export function titleOf({ id, task, file, place }) {
-  return id ?? joined(task != null && `Task ${task}`, `${file} #${place + 1}`.trim());
+  if (id != null) return clipped(id, 120);
+  return joined(task != null && `Task ${clipped(task, 48)}`, `${file} #${place + 1}`.trim());
 }
 
 export function stageOf({ update, held_out }) {

@@ -1,6 +1,6 @@
 // Messages, tool calls and feedback, laid out for reading.
 
-import { counted, fill, fold, h, signed, unfolded } from "./dom.js";
+import { clipped, counted, fill, fold, h, signed, unfolded } from "./dom.js";
 
 const MOST_CHARACTERS = 900;
 const MOST_LINES = 9;
@@ -80,7 +80,7 @@ export function feedbackView(entry) {
     {},
     h("span.source", {}, [entry.source, ...about].filter(Boolean).join(" · ")),
     entry.score != null && h(`span.score.${moodOf(entry.score)}`, {}, signed(entry.score)),
-    entry.quote && h("q", {}, entry.quote.length > 80 ? `${entry.quote.slice(0, 80)}…` : entry.quote),
+    entry.quote && h("q", {}, clipped(entry.quote, 80)),
     entry.text && longText("span.text", entry.text),
     changes && h("div.text.changes", {}, changes),
   );
@@ -97,10 +97,9 @@ export function blameView({ cause, why, evidence, shows }) {
   );
 }
 
-export function factsView(facts) {
+export function factsView(facts, label = Object.keys(facts).join(", ")) {
   const listed = Object.entries(facts);
   const rows = () => listed.map(([name, text]) => [h("dt", {}, name), longText("dd", text)]);
-  const label = Object.keys(facts).join(", ");
   return listed.length > 0 && fold(label, JSON.stringify(facts), () => h("dl", {}, rows()));
 }
 

@@ -113,7 +113,7 @@ export function transcriptView(episode) {
     legend(episode),
     verdict(episode),
     parent && h("p.muted", {}, `A branch of ${parent.episode}, after ${counted(parent.shared, "step")}.`),
-    h("div.seen", {}, factsView(episode.facts), episode.opening.map(messageView)),
+    h("div.seen", {}, factsView(episode.facts, "Task, reference and other details"), episode.opening.map(messageView)),
     episode.transcript.map((_, index) => ratedStep(episode, index)),
     episode.feedback.length > 0 && [h("h3", {}, "On the whole episode"), episode.feedback.map(feedbackView)],
   );
