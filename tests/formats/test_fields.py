@@ -104,6 +104,11 @@ def test_a_wrong_map_is_explained(read, fields, message):
         read({"a": [7, 8], "three": [1, 1, 1], "score": 2}, **fields)
 
 
+def test_a_row_of_totals_is_not_an_episode(read):
+    with pytest.raises(perstep.InputError, match="line 2: no row of 'Total' has a value for 'a'"):
+        read({"n": 1, "a": "go", "r": 1}, {"n": "Total", "a": None, "r": 1}, id="n", action="a")
+
+
 def test_a_map_from_the_shell(cli, tmp_path):
     (tmp_path / "a.csv").write_text("Run;Task;Did;Won\n1;t;x;yes\n1;t;y;\n2;t;z;no\n")
     (tmp_path / "map.toml").write_text('id = "run"\ntask = "task"\naction = "did"\nsuccess = "won"')

@@ -83,6 +83,7 @@ SAVED = {
     "csv": table(),
     "tsv": table("\t"),
     "excel": "\ufeffResults;;;\r\n;;;\r\n" + table(";") + ";;;\r\n",
+    "titled": table().replace("id,task_id,reward,messages", "ID,Task ID, Reward,MESSAGES"),
     "pandas": table(spell=repr),
 }
 BAD = {
@@ -94,6 +95,7 @@ BAD = {
     "line 3: the text is not UTF-8": table().replace("e1", "é").encode("cp1252"),
     r"line 1: .*byte \d+ is not UTF-8": lines([record(0, "é")] * 2).encode("cp1252"),
     "row 2: reward: .* finite": parquet([record(0), record(1, reward=float("inf"))]),
+    "no message has 'content'.*'say'": json.dumps({"messages": [{"role": "ai", "say": "a"}] * 2}),
     "not valid Parquet": parquet(RECORDS)[:-9],
     r"unknown layout.*'run.log.\*.who'.*fields.messages=PATH": '{"run": {"log": [{"who": 1}]}}',
     "line 1: not valid JSON: the file ends": json.dumps(record(0))[:-5],

@@ -60,6 +60,20 @@ def test_size_on_disk_is_linear_in_steps():
     assert size(200) < 11 * size(20)
 
 
+def test_long_contexts_of_two_agents_take_linear_space():
+    def line(turns):
+        steps, histories = [], {"a": [], "b": []}
+        for turn in range(turns):
+            action, agent = {"role": "assistant", "content": f"{turn:4}"}, "aab"[turn % 3]
+            steps.append({"agent": agent, "action": action, "context": list(histories[agent])})
+            histories[agent].append(action)
+        text = native.encode(episode := Episode(steps=steps))
+        assert native.decode(json.loads(text), "here") == episode
+        return text
+
+    assert len(line(600)) < 10 * len(line(60))
+
+
 def test_defaults_and_unknown_keys(tmp_path):
     [episode] = read(
         tmp_path,

@@ -223,7 +223,7 @@ def test_every_span_is_found():
 
 def test_the_span_conventions_agree():
     first, *others = (
-        [(step.text, step.observation, step.meta.get("usage")) for step in episode.steps]
+        [(s.action["content"], calls(s), s.observation, s.meta.get("usage")) for s in episode.steps]
         for episode in read("formats/openinference")
     )
     assert others == [first] * 2

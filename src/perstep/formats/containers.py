@@ -103,7 +103,8 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
         return
     for name in names:
         if name.startswith("samples/") and name.endswith(".json"):
+            place = repr(name)
             try:
-                yield name, header | {"samples": [member(name)]}
+                yield place, header | {"samples": [member(name)]}
             except damaged as error:
-                yield name, ValueError(error)
+                yield place, ValueError(error)

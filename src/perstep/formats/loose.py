@@ -6,6 +6,7 @@ from itertools import groupby
 
 from perstep.errors import log
 from perstep.formats import chat, responses
+from perstep.formats.messages import message
 from perstep.formats.records import Drafts, Object, Record
 from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, mapping, rest
@@ -26,7 +27,8 @@ def episodes(records: Iterable[Record]) -> Drafts:
         for record in run:
             with record.checked():
                 row = mapping(record.value, "a message")
-                chat.conversation([row], "the message")
+                if not responses.is_item(row):
+                    list(message(row))  # so that a fault is reported at its own line
                 groups[key(next((row[name] for name in _IDS if name in row), None))].append(record)
         if None in groups and not array:
             log.warning(

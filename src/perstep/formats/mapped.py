@@ -114,7 +114,8 @@ def _others(fields: FieldMap, record: Object) -> Object:
 
 
 def _whole(fields: FieldMap, record: Record) -> Object:
-    found, meta, given = values(fields, record), _others(fields, record.value), {}
+    found, meta = values(fields, record), _others(fields, record.value)
+    given: Object = {}
     if fields.content or fields.action:
         said = turns.from_columns(fields, found)
     else:
@@ -131,11 +132,13 @@ def _from_rows(fields: FieldMap, rows: list[Record]) -> Object:
     table = [(values(fields, row), _others(fields, row.value)) for row in rows]
     if fields.order:
         table.sort(key=lambda row: _rank(row[0].get("order")))
-    found = {name: None for row, _ in table for name in row}
+    found: Object = {name: None for row, _ in table for name in row}
     found |= {name: item for row, _ in table for name, item in row.items() if item is not None}
     for name in found.keys() & {*OF_TURN, *["reason"] * bool(fields.label)}:
         found[name] = [row.get(name) for row, _ in table]
     said = turns.from_columns(fields, found, [others for _, others in table])
+    if fields.id and not any(one.message["content"] or "tool_calls" in one.message for one in said):
+        raise ValueError(f"no row of {found['id']!r:.40} has a value for {body(fields)!r}")
     return _episode(fields, found, said, {}, {})
 
 

@@ -85,6 +85,9 @@ def chat(messages: Any, name: str = "messages") -> list[Said]:
                 result.append(said)
         except ValueError as error:
             raise ValueError(f"{name}[{index}]: {error}") from None
+    is_blank = not any(said.message["content"] or "tool_calls" in said.message for said in result)
+    if len(result) > 1 and is_blank and (keys := ", ".join(map(repr, result[0].meta))):
+        raise ValueError(f"{name}: no message has 'content'; set fields.content to one of {keys}")
     return result
 
 

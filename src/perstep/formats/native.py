@@ -1,4 +1,4 @@
-"""perstep's own format: one episode a line, with each token context stored as a difference."""
+"""perstep's own format: one episode a line, with each long context stored as a difference."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,12 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from perstep.episode import Episode
+from perstep.episode import Episode, Message, Step
 from perstep.errors import InputError, explain
 from perstep.files import json_lines, write_lines
 from perstep.sequences import shared_length
+from perstep.steps import action_message, observation_messages
 
 FORMAT = 1
+
+_LONG_CONTEXT = 16  # messages in common; a shorter context is written whole, for people to read
 
 
 def matches(record: dict[str, Any]) -> bool:
@@ -45,10 +48,17 @@ def write(episodes: Iterable[Episode], path: Path) -> None:
 
 def encode(episode: Episode) -> str:
     """Return an episode's line. `tokens.keep` counts ids taken over from the step before."""
-    record = episode.model_dump(exclude_defaults=True)
+    record = episode.model_dump(exclude_defaults=True, exclude={"steps": {"__all__": {"context"}}})
     record["status"] = episode.status
     before: list[int] = []
+    histories: dict[str | None, list[Any]] = {}
     for step, stored in zip(episode.steps, record["steps"], strict=True):
+        if step.context is not None:
+            seen: list[Any] = step.context
+            keep = shared_length(histories.get(step.agent, []), seen)
+            difference = {"keep": keep, "then": seen[keep:]}
+            stored["context"] = difference if keep >= _LONG_CONTEXT else seen
+            histories[step.agent] = _history_after(step)
         if "advantage" in step.model_fields_set:
             stored["advantage"] = step.advantage
         if step.tokens:
@@ -75,7 +85,10 @@ def from_record(record: Any) -> Episode:
     if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise ValueError(f"format {version!r:.20} is not {FORMAT}; a newer perstep may read it")
     keeps = [_pop_keep(step) for step in record["steps"]]
+    kept_messages = [_pop_kept_messages(step) for step in record["steps"]]
     episode = Episode.model_validate(record)
+    if any(kept_messages):
+        _restore_contexts(episode.steps, kept_messages)
     before: list[int] = []
     for index, (step, keep) in enumerate(zip(episode.steps, keeps, strict=True)):
         if step.tokens:
@@ -84,6 +97,28 @@ def from_record(record: Any) -> Episode:
             step.tokens.context = before[:keep] + step.tokens.context
             before = step.tokens.context + step.tokens.action
     return episode
+
+
+def _history_after(step: Step) -> list[Message]:
+    return [*(step.context or ()), action_message(step), *observation_messages(step)]
+
+
+def _restore_contexts(steps: list[Step], keeps: list[int]) -> None:
+    histories: dict[str | None, list[Message]] = {}
+    for index, (step, keep) in enumerate(zip(steps, keeps, strict=True)):
+        if step.context is not None:
+            if not 0 <= keep <= len(before := histories.get(step.agent, [])):
+                raise ValueError(f"steps[{index}].context.keep is {keep}, of only {len(before)}")
+            step.context = before[:keep] + step.context
+            histories[step.agent] = _history_after(step)
+
+
+def _pop_kept_messages(step: Any) -> int:
+    stored = step.get("context") if isinstance(step, dict) else None
+    if not isinstance(stored, dict) or stored.keys() != {"keep", "then"}:
+        return 0
+    step["context"] = stored["then"] or []
+    return _Difference(keep=stored["keep"]).keep
 
 
 class _Difference(BaseModel):

@@ -23,7 +23,7 @@ def episodes(records: Iterable[Record]) -> Drafts:
     traces: dict[object, list[tuple[Record, Span]]] = defaultdict(list)
     for record in records:
         with record.checked():
-            place = record._replace(value=None)
+            place = record._replace(value={})
             for span in spans(record.value):
                 traces[span.trace or len(traces)].append((place, span))
     groups: dict[object, list[tuple[Record, Span]]] = defaultdict(list)
@@ -55,7 +55,8 @@ def _episode(trace: list[Span]) -> Object:
     calls = {id(span) for span in trace if any(talk.get(id(span), ()))}
     # A framework's span and its provider's both hold the call. The inner one is kept.
     calls -= {id(outer) for s in trace if id(s) in calls for outer in _above(s, by_id, False)}
-    steps, episode = _Steps(), {}
+    steps = _Steps()
+    episode: Object = {}
     for order, span in enumerate(trace):
         if content.is_tool(span):
             steps.add_result(content.result(span))

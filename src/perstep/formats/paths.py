@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perstep.episode import canonical
-from perstep.formats.values import key, nested
+from perstep.formats.values import key, nested, plain_name
 
 ABSENT: Any = object()
 
@@ -61,11 +61,16 @@ def _walk(value: Any, keys: Sequence[str]) -> Any:
         return [item for inner in found for item in inner or ()] if "*" in later else found
     if isinstance(value, list) and re.fullmatch(r"-?[0-9]+", first):
         return _walk(value[int(first)], later) if -len(value) <= int(first) < len(value) else ABSENT
-    if isinstance(value, dict):
-        if first not in value:  # a spreadsheet's header may differ in case
-            first = next((name for name in value if name.lower() == first.lower()), first)
-        return _walk(value[first], later) if first in value else ABSENT
+    if isinstance(value, dict) and (name := _spelling(value, first)) in value:
+        return _walk(value[name], later)
     return ABSENT
+
+
+def _spelling(value: dict[str, Any], wanted: str) -> str:
+    """A table's header may differ from the path in case and spacing."""
+    if wanted in value:
+        return wanted
+    return next((name for name in value if plain_name(name) == plain_name(wanted)), wanted)
 
 
 def _pruned(value: Any, keys: Sequence[str]) -> Any:
@@ -74,8 +79,8 @@ def _pruned(value: Any, keys: Sequence[str]) -> Any:
     if keys[0] == "*" and isinstance(value, list):
         kept = [_pruned(item, keys[1:]) for item in value]
         return kept if any(kept) else None
-    if isinstance(value, dict) and keys[0] in value:
-        left = _pruned(value[keys[0]], keys[1:])
-        others = {name: item for name, item in value.items() if name != keys[0]}
-        return (others if left is None else value | {keys[0]: left}) or None
+    if isinstance(value, dict) and (first := _spelling(value, keys[0])) in value:
+        left = _pruned(nested(value[first]) if keys[1:] else None, keys[1:])
+        others = {name: item for name, item in value.items() if name != first}
+        return (others if left is None else value | {first: left}) or None
     return value

@@ -125,14 +125,13 @@ class _Reader:
             if isinstance(record.value, ValueError) or not form:
                 record.reject(self._why_unknown(record.value))
                 continue
-            if self.unused and isinstance(record.value, dict):
-                self.unused -= mapped.values(self.fields, record).keys()
-                self.example = self.example or record
+            self._note_paths(record)
             form = detect(record.value, self.formats) or form
             yield form, record
 
     def _validated(self, form: Format, records: Iterable[Record]) -> Iterator[tuple[Path, Episode]]:
         for record, draft in form.episodes(records):
+            self._note_paths(record)
             episode = None
             with record.checked():
                 if self.fields.paths and self.fields.only_names:
@@ -144,6 +143,11 @@ class _Reader:
                     stem = "stdin" if record.file is STDIN else record.file.name.partition(".")[0]
                     episode.id = self._unique(episode.id or f"{stem}/{self.counts[record.file]}")
                 yield record.file, episode
+
+    def _note_paths(self, record: Record) -> None:
+        if self.unused and isinstance(record.value, dict):
+            self.unused -= mapped.values(self.fields, record).keys()
+            self.example = self.example or record
 
     def _unique(self, name: str) -> str:
         self.ids[name] += 1
@@ -172,7 +176,12 @@ def _foreign(draft: Object) -> Episode:
     for holder in (draft, *draft["steps"]):
         if holder.get("meta"):
             holder["meta"] = scrubbed(holder["meta"])
-    return Episode.model_validate(draft)
+    contexts = [step.pop("context", None) for step in draft["steps"]]
+    episode = Episode.model_validate(draft)
+    for step, context in zip(episode.steps, contexts, strict=True):
+        if context is not None:  # set here, since validation would copy each of its messages
+            step.context = context
+    return episode
 
 
 def _report_ignored(source: str | Path, notes: Sequence[Path], others: Sequence[Path]) -> None:

@@ -77,7 +77,7 @@ def _span(raw: Object) -> Span:
     attributes = _attributes(raw.get("attributes") or raw.get("tags"))
     for event in raw.get("events") or raw.get("logs") or ():
         attributes = _attributes(event.get("attributes") or event.get("fields")) | attributes
-    above = raw.get("parent") or next(iter(raw.get("references") or ()), {})
+    above: Object = raw.get("parent") or next(iter(raw.get("references") or ()), {})
     parent = _first(raw, "parentSpanId", "parent_span_id", "parent_id")
     status = raw["status"] if isinstance(raw.get("status"), dict) else raw
     code = _first(status, "code", "status_code") or _first(attributes, "otel.status_code") or ""
@@ -108,7 +108,7 @@ def _attributes(given: Any) -> Object:
     """Return flat attributes from OTLP's and Jaeger's lists, or from an object of any depth."""
     if not isinstance(given := nested(given), dict):
         return {one["key"]: _value(one.get("value")) for one in listed(given, "attributes")}
-    flat = {}
+    flat: Object = {}
     for name, value in given.items():
         inner = _attributes(value) if isinstance(value, dict) and "." not in name else {}
         flat |= {f"{name}.{k}": v for k, v in inner.items()} or {name: value}
@@ -118,7 +118,8 @@ def _attributes(given: Any) -> Object:
 def _value(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    kind, inner = next(iter(value.items()), ("", None))
+    kind = next(iter(value), "")
+    inner: Any = value.get(kind)
     if kind.startswith("array"):
         return [_value(item) for item in inner.get("values", ())]
     if kind.startswith("kvlist"):

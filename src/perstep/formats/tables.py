@@ -6,15 +6,19 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any
 
 from perstep import files
+from perstep.formats.chat import OBVIOUS
 from perstep.formats.records import Object
 from perstep.formats.sources import head
-from perstep.formats.values import nested
+from perstep.formats.values import nested, plain_name
 
-_NESTED = "completions conversations feedback info labels messages meta parent steps tools traj"
+_NESTED = frozenset(
+    "completions conversations feedback info labels messages meta parent steps tools traj".split()
+)
+_KNOWN = _NESTED | {*chain(*OBVIOUS.values()), "role", "content", "tool_calls", "tool_call_id"}
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -43,6 +47,7 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
         return
     delimiter, titles = layout
     header: list[str] = []
+    titled: list[str] = []
     line = 1
     with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as text:
         reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True)
@@ -50,12 +55,13 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
             for index, cells in enumerate(reader):
                 where, line = f"line {line}", reader.line_num + 1
                 if index == titles:
-                    header = [cell.strip() for cell in cells]
+                    titled = [cell.strip() for cell in cells]
+                    header = [plain_name(t) if plain_name(t) in _KNOWN else t for t in titled]
                     if twice := [n for n, count in Counter(header).items() if n and count > 1]:
                         yield where, NotALog(f"two columns are named {twice[0]!r}")
                         return
                 elif (
-                    header and any(map(str.strip, cells)) and list(map(str.strip, cells)) != header
+                    header and any(map(str.strip, cells)) and list(map(str.strip, cells)) != titled
                 ):
                     yield where, _row(header, cells)
         except csv.Error as error:
@@ -68,7 +74,7 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
 def _layout(sample: str) -> tuple[str, int] | None:
     """Return the delimiter, and how many title rows stand above the header."""
     choices = []
-    for delimiter in ",\t;|" * ("\0" not in sample):
+    for delimiter in ",\t;|" * ("\0" not in sample.partition("\n")[0]):
         reader = csv.reader(io.StringIO(sample, ""), delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(reader, 20))
         filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
@@ -94,7 +100,7 @@ def _row(header: list[str], cells: list[str]) -> Object | ValueError:
 
 def _unpacked(row: Object) -> Object:
     """Parse the cells by which a format is told. Any other is parsed when a list is asked of it."""
-    return row | {name: nested(row[name]) for name in row.keys() & _NESTED.split()}
+    return row | {name: nested(row[name]) for name in row.keys() & _NESTED}
 
 
 def _plain(cell: Any) -> Any:

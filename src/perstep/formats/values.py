@@ -41,12 +41,18 @@ def truth(value: Any, name: str) -> bool | None:
 
 
 def key(value: Any) -> Any:
-    """Return a name such that 7, 7.0 and " 7" are the same."""
+    """Return a name such that 7, 7.0, "7.0" and " 7" are the same."""
     if isinstance(value, float) and not math.isinf(value):
         return None if math.isnan(value) else f"{value}".removesuffix(".0")
     if isinstance(value, str | int):
-        return str(value).strip() or None
+        text = str(value).strip()
+        return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text or None
     return value
+
+
+def plain_name(name: str) -> str:
+    """Return a column's title as a key: `Task ID` is `task_id`."""
+    return "_".join(name.lower().replace("-", " ").split())
 
 
 def nested(value: Any) -> Any:
