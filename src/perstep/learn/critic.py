@@ -32,11 +32,11 @@ def value(
 
     At the level of tokens, each step also gets the value before each of its own.
     """
-    asked: list[tuple[Episode | Step, Step, ValueRequest]] = [
-        (before, step, _request(step.tokens, value_level))
+    asked = [
+        (episode.steps[t - 1] if t else episode, step, _request(step.tokens, value_level))
         for episode in episodes
         if episode.status != "failed"
-        for before, step in zip([episode, *episode.steps], episode.steps, strict=False)
+        for t, step in enumerate(episode.steps)
         if step.tokens
     ]
     values = iter(engine.scorer.values([request for *_, request in asked]).tolist())
