@@ -398,6 +398,7 @@ def test_a_broken_run_is_not_a_zero(read, record):
 def test_a_harbor_trial_gives_its_task_and_reward(tmp_path):
     for name, text in {
         "agent/trajectory.json": json.dumps(atif([("a", [])])[0]),
+        "agent/session.jsonl": json.dumps(line(said("assistant", "a"))),
         "verifier/reward.txt": "1\n",
         "result.json": '{"task_name": "hello"}',
     }.items():

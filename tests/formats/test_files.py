@@ -96,12 +96,13 @@ BAD = {
     r"line 1: .*byte \d+ is not UTF-8": lines([record(0, "é")] * 2).encode("cp1252"),
     "row 2: reward: .* finite": parquet([record(0), record(1, reward=float("inf"))]),
     "no message has 'content'.*'say'": json.dumps({"messages": [{"role": "ai", "say": "a"}] * 2}),
+    r"fields.records='\*'. Each has 'q'": json.dumps({task: {"q": 1} for task in "abcd"}),
     "not valid Parquet": parquet(RECORDS)[:-9],
     r"unknown layout.*'run.log.\*.who'.*fields.messages=PATH": '{"run": {"log": [{"who": 1}]}}',
     "line 1: not valid JSON: the file ends": json.dumps(record(0))[:-5],
     "recursion limit": '{"messages": [], "a":' + "[" * 300 + "]" * 300 + "}",
     "recursion limit exceeded": "[" * 10**5,
-    "not JSON, JSON Lines": "Dear diary.",
+    "line 1: not valid JSON, nor Parquet": "Dear diary.",
 }
 
 

@@ -156,9 +156,15 @@ class _Reader:
     def _why_unknown(self, value: Any) -> str:
         if isinstance(value, ValueError):
             return str(value)
-        paths = sorted(islice(outline(value), 500), key=lambda path: path.count("."))
+        items = list(value.values()) if isinstance(value, dict) else []
+        is_keyed = len(items) > 2 and all(
+            isinstance(item, dict) and item.keys() == items[0].keys() for item in items
+        )
+        paths = sorted(outline(items[0] if is_keyed else value), key=lambda path: path.count("."))
         shown = ", ".join(repr(path[:60]) for path in paths[:24]) + ", ..." * (len(paths) > 24)
         has = f"It has {shown}" if paths else f"It is {value!r:.60}"
+        if is_keyed:
+            has = f"For an object of records, --set fields.records='*'. Each has {shown}"
         if not self.fields.only_names:
             return f"nothing is at {mapped.body(self.fields)!r}, where the turns should be. {has}"
         return (

@@ -49,10 +49,10 @@ def listing(source: str | Path, beside: str) -> Listing:
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         found = [file for match in matches for file in _below(match)]
     found = sorted({file for file in found if not file.name.endswith(beside)}, key=_natural)
-    if not (files := [file for file in found if not _NOTES.fullmatch(file.name)]):
+    if not (files := [file for file in found if not _is_aside(file)]):
         cause = "the folder holds no log" if path.is_dir() else "no file matches"
         raise InputError(f"{source}: {cause}")
-    notes = tuple(file for file in found if _NOTES.fullmatch(file.name))
+    notes = tuple(file for file in found if _is_aside(file))
     return Listing(files, notes, searched=True)
 
 
@@ -96,6 +96,14 @@ def _below(path: Path) -> list[Path]:
         if entry.is_symlink() and path.resolve().is_relative_to(entry.resolve())
     ]
     return [file for entry in inside if entry not in loops for file in _below(entry)]
+
+
+def _is_aside(file: Path) -> bool:
+    """A licence or a note; or, in a Harbor trial, another account of what its trajectory holds."""
+    trials = [folder for folder in file.parents if folder.name == "agent"]
+    if any((folder / "trajectory.json").is_file() for folder in trials):
+        return not re.fullmatch(r"trajectory(\.cont-[0-9]+)?\.json", file.name)
+    return bool(_NOTES.fullmatch(file.name))
 
 
 def _natural(path: Path) -> list[list[str | int]]:

@@ -43,7 +43,7 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
     """Yield each row under the header, with an empty cell as null."""
     csv.field_size_limit(files.MAX_LINE_BYTES)
     if not (layout := _layout(head(file, 2**20).decode("utf-8-sig", "replace"))):
-        yield "", NotALog("not JSON, JSON Lines, Parquet, an Inspect log or a table with a header")
+        yield "line 1", NotALog("not valid JSON, nor Parquet, nor the header of a table")
         return
     delimiter, titles = layout
     header: list[str] = []
