@@ -5,6 +5,7 @@ Each is an environment, and lists its `transitions`, from which exact values fol
 
 import random
 from collections import deque
+from copy import copy
 
 MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 
@@ -22,6 +23,11 @@ class Enumerable:
         [result] = self.chance.choices(results, chances)
         self.state = result[-1]["state"]
         return result
+
+    def fork(self, seed):
+        twin = copy(self)
+        twin.chance = random.Random(seed)
+        return twin
 
     def transitions(self, state, action):
         return [

@@ -87,6 +87,7 @@ def time_perstep(work, seconds, checkpointing):
     from perstep.recipes.method import Method
     from perstep.recipes.schema import find
     from perstep.rollout.groups import Rollouts
+    from perstep.rollout.plan import Plan
     from perstep.rollout.tasks import Tasks
     from perstep.settings import TrainSettings
 
@@ -123,7 +124,7 @@ def time_perstep(work, seconds, checkpointing):
     while sum(map(sum, timings)) <= seconds:
         number = len(timings) + 1
         tasks = Tasks(0).training(number, work.tasks)
-        episodes, row = update(number, tasks, rollouts, stages, engine)
+        episodes, row = update(Plan(number, tasks, rollouts, Tasks(0)), stages, engine)
         counts = [
             [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in episodes
         ]

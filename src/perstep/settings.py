@@ -81,6 +81,18 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     task_file: str | None = None
 
 
+class AuditSettings(RunSettings):
+    """The settings of `perstep audit --env`."""
+
+    dtype: Literal["float32"] = "float32"  # small changes in a log-prob must show
+    temperature: float = Field(1.0, gt=0)
+    tasks: int = Field(32, ge=4)
+    samples: int = Field(8, ge=2)
+    exact: bool = True
+    truth_rollouts: int = Field(8, ge=2)
+    directions: int = Field(24, ge=2)
+
+
 class TrainSettings(RunSettings):
     """The settings of `perstep train`."""
 

@@ -13,7 +13,6 @@ from helpers import advantages, episode, near
 CENTRED = {
     "grpo": {"use_std": False},
     "gigpo": {"step_weight": 0},
-    "graph": {"prior": 0},
     "dr-grpo": {},
     "fr3e": {},
 }

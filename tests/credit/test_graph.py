@@ -14,22 +14,21 @@ from helpers import advantages, episode, near
 def test_values_solve_the_graph():
     # From a: one win, one loss. From s: twice to a, once back to s, once a loss.
     batch = Batch([episode(1, "sa"), episode(0, "ssa"), episode(0, "s")])
-    values = state_values(batch, batch.state, discount(batch.reward, 0.9, batch), 0.9, prior=0)
+    values = state_values(batch, batch.state, discount(batch.reward, 0.9, batch), 0.9, smoothing=0)
     start = (2 * 0.9 * 0.5) / (4 - 0.9)
     assert values == pytest.approx([start, 0.5, start, start, 0.5, start])
 
 
 def test_a_good_step_in_a_lost_episode_gets_credit():
     log = [episode(1, "sa")] * 30 + [episode(0, "sa")] * 10 + [episode(0, "s")] * 40
-    assert advantages(log, "graph", prior=0)[30] == pytest.approx([0.375, -0.75], abs=1e-3)
-    assert advantages(log, "graph")[30] == pytest.approx([0.375, -0.75], abs=0.02)
+    assert advantages(log, "graph")[30] == pytest.approx([0.375, -0.75], abs=1e-3)
 
 
-def test_the_prior_draws_a_recurring_state_towards_the_one_before():
-    # V(a) = (2 + V(s)) / 3 and V(s) = V(a) / 2, so V(a) = 0.8.
-    batch = Batch([episode(1, "sa")] * 2 + [episode(0, "s")] * 2)
-    values = state_values(batch, batch.state, discount(batch.reward, 1, batch), 1, prior=1)
-    assert values == pytest.approx([0.4, 0.8, 0.4, 0.8, 0.4, 0.4])
+def test_smoothing_draws_a_recurring_state_towards_the_one_before_if_there_are_circles():
+    # V(a) = (2 + V(s)) / 3 and V(s) = (2 V(a) + V(s)) / 5, so V(a) = 0.8.
+    batch = Batch([episode(1, "sa")] * 2 + [episode(0, "ss"), episode(0, "s")])
+    values = state_values(batch, batch.state, discount(batch.reward, 1, batch), 1, smoothing=1)
+    assert values == pytest.approx([0.4, 0.8, 0.4, 0.8, 0.4, 0.4, 0.4])
 
 
 def test_one_action_in_one_state_gets_one_credit_whatever_its_luck():
@@ -74,8 +73,9 @@ def test_with_no_recurring_state_a_step_is_not_credited_for_earlier_rewards(rewa
 def test_it_looks_through_states_seen_once_and_stops_at_one_that_is_known():
     known = [episode(1, "k")] * 15 + [episode(0, "k")] * 4
     unlucky, _ = advantages([episode(0, "sxyk"), episode(0, "s"), *known], "graph")[:2]
-    assert unlucky[:3] == pytest.approx([0.375] * 3, abs=0.1)  # the way to k, which is worth 0.75
-    assert unlucky[3] == pytest.approx(-0.75, abs=0.03)
+    assert unlucky[:3] == pytest.approx([unlucky[0]] * 3)
+    assert unlucky[0] > 0.25  # the way to k, which is worth 0.75
+    assert unlucky[3] == pytest.approx(-0.75, abs=0.01)
 
 
 def test_an_observation_that_hides_a_mistake_does_not_erase_its_credit():

@@ -34,7 +34,7 @@ def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
 @warning_once()
 @explaining_memory()
 def play(config: Config[RunSettings], tasks: Sequence[Task], into: list[Episode]) -> list[Episode]:
-    rollouts = _rollouts(config, Engine.load(config.settings))
+    rollouts = rollouts_of(config, Engine.load(config.settings))
     return rollouts.collect(tasks, config.settings.samples, "run", into)
 
 
@@ -48,11 +48,11 @@ def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resume
     )
     learner = Learner(engine, settings)
     assert config.method
-    rollouts = _rollouts(config, engine)
+    rollouts = rollouts_of(config, engine)
     method, given = config.method, (config.method_settings, learner, rollouts)
     stages, playing = method.stages(*given), method.rollout_stages(*given)
     training = Training(
-        settings, folder, tasks, rollouts, stages, learner, playing, method.branches
+        settings, folder, tasks, rollouts, stages, learner, playing, "rollouts" in method.resources
     )
     with folder.locked():
         if not resumed:
@@ -70,7 +70,7 @@ def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resume
             raise
 
 
-def _rollouts(config: Config[Any], engine: Engine) -> Rollouts:
+def rollouts_of(config: Config[Any], engine: Engine) -> Rollouts:
     """Return what plays the configured environment with this engine."""
     policy = LocalPolicy(engine, config.settings)
     env = config.env if len(config.env) > 1 else config.env["name"]

@@ -1,1 +1,45 @@
 """The command that scores judges and estimators against the truth."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perstep.cli.options import AsJson, Env, Model, Seed, Set, app, given
+from perstep.errors import InputError
+
+_Names = list[str] | None
+
+
+@app.command()
+def audit(
+    log: Annotated[str | None, typer.Argument(help="A log whose steps have labels.")] = None,
+    env: Env = None,
+    model: Model = None,
+    method: Annotated[_Names, typer.Option(help="A method to score. Repeatable.")] = None,
+    judge: Annotated[_Names, typer.Option(help="A judge to score on LOG. Repeatable.")] = None,
+    tasks: Annotated[int | None, typer.Option(help="How many tasks.", show_default="32")] = None,
+    samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="8")] = None,
+    seed: Seed = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="An image of the ranking.", show_default="audit-N.png")
+    ] = None,
+    as_json: AsJson = False,
+    pairs: Set = None,
+) -> None:
+    """Score judges and methods against a log's labels, or against an environment's truth."""
+    live = {"env": env, "model": model, "tasks": tasks, "samples": samples, "seed": seed}
+    if log is not None:
+        from perstep.cli.audit_log import audit_log
+
+        if extra := [name for name, value in (live | {"plot": plot}).items() if value is not None]:
+            raise InputError(f"--{extra[0]} is for an audit in an environment, which takes no LOG")
+        audit_log(log, judge or [], method or [], given(pairs), as_json)
+        return
+    from perstep.cli.audit_env import audit_env
+
+    if "env" not in (settings := given(pairs, **live)):
+        raise InputError("give a LOG with step labels, or an environment with --env")
+    if judge:
+        raise InputError("--judge needs a LOG; to audit one in an environment, put it in a recipe")
+    audit_env(method or [], settings, plot, as_json)

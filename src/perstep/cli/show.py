@@ -54,7 +54,9 @@ def credited(episodes: Sequence[Episode], metrics: Metrics, method: str, out: Pa
     if "compared" in metrics:
         say(f"{metrics['compared']:.0%} of those steps had a comparison with another episode.")
     if metrics.get("unscored"):
-        say(f"{metrics['unscored']} episodes failed or have no outcome: their advantages are null.")
+        say(
+            f"{metrics['unscored']} episodes failed, or lack an outcome or a signal: no advantages."
+        )
     if metrics.get("alone"):
         say(f"{metrics['alone']} episodes are alone in their group.")
     say(f"Wrote {out}" if out else "Give --out FILE to keep the advantages.")

@@ -24,7 +24,7 @@ def graph(
     *,
     gamma: Fraction = 1.0,
     trust: Fraction | None = None,
-    prior: NonNegative = 1.0,
+    smoothing: NonNegative = 1.0,
     share: bool = False,
     state_key: StateKey = None,
 ) -> Credit:
@@ -44,7 +44,7 @@ def graph(
     weight = np.where(declared, 1.0, OBSERVATION_TRUST) if trust is None else trust
 
     returns = discount(batch.reward, gamma, batch)
-    value = state_values(batch, state, returns, gamma, prior)
+    value = state_values(batch, state, returns, gamma, smoothing)
     sampled = batch.reward + gamma * np.where(batch.last, 0.0, np.roll(value, -1))
     move = number((s, step.text or object()) for s, step in zip(state, batch.steps, strict=True))
     error = weight * sampled + (1 - weight) * returns - value
@@ -55,13 +55,17 @@ def graph(
     return Credit(batch, denoise(advantage, size), batch.visitors(state) > 1)
 
 
-def state_values(batch: Batch, state: Pool, returns: Floats, gamma: float, prior: float) -> Floats:
+def state_values(
+    batch: Batch, state: Pool, returns: Floats, gamma: float, smoothing: float
+) -> Floats:
     """Return V of each step's state: the mean of r + gamma V(next) over the steps from it.
 
-    A few episodes give noisy values, so a state that recurs also gets `prior` imagined steps, which
-    say that it is worth what the last recurring state before it was, less what was paid out on the
-    way. A state seen once gets none: its value is its episode's future, and so the step before it
-    looks straight through to the next state that is better known.
+    A state seen once has its episode's future for a value, so the step before it looks straight
+    through to the next state that is better known.
+
+    Where episodes go round in circles, a few of them leave V flat in places and steep in others.
+    In such a group, each recurring state also gets `smoothing` imagined steps, which say that it is
+    worth what the last recurring state before it was, less what was paid out on the way.
 
     Every state leads to some episode's end, so the system has one solution even at gamma = 1.
     """
@@ -71,8 +75,9 @@ def state_values(batch: Batch, state: Pool, returns: Floats, gamma: float, prior
     rows, ones = np.arange(len(batch)), np.ones(len(batch))
     known = (total(ones, state) > 1) | batch.first
     before = np.roll(np.maximum.accumulate(np.where(known, rows, 0)), 1)
-    arrives = known & ~batch.first & (state[before] != state)
-    pull = prior * arrives / np.maximum(total(ones * arrives, state), 1)
+    circles = total(ones * ~batch.once(state), batch.group) > 0
+    arrives = circles & known & ~batch.first & (state[before] != state)
+    pull = smoothing * arrives / np.maximum(total(ones * arrives, state), 1)
 
     weights = np.concatenate([1 + pull, -gamma * ~batch.last, -pull])
     towards = np.concatenate([state, np.roll(state, -1), state[before]])

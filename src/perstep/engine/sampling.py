@@ -15,6 +15,12 @@ from perstep.engine.logits import Read, chunks, select
 from perstep.engine.tree import Ids
 
 
+def continuations(choices: Sequence[Ids], start: Ids) -> Ids:
+    """Return the ids with which some choice goes on after `start`."""
+    n = len(start)
+    return tuple(sorted({ids[n] for ids in choices if len(ids) > n and ids[:n] == start}))
+
+
 @dataclass(eq=False)
 class Sample:
     """An action being written after `context`: free until `ends`, or one of `choices`.
@@ -43,10 +49,7 @@ class Sample:
 
     def next_ids(self) -> Ids | None:
         """Return the ids that may come next, or None for any."""
-        if self.choices is None:
-            return None
-        n = len(self.action)
-        return tuple(sorted({c[n] for c in self.choices if len(c) > n and c[:n] == self.action}))
+        return None if self.choices is None else continuations(self.choices, self.action)
 
     def append(self, token: int, logprob: float) -> None:
         if allowed := self.next_ids():

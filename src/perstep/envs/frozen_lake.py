@@ -1,7 +1,7 @@
 """Gymnasium's FrozenLake on random maps, told in short text."""
 
 from copy import copy
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, SupportsFloat, TypeAlias
 
 import numpy as np
 from gymnasium.envs.toy_text import FrozenLakeEnv
@@ -11,6 +11,8 @@ from scipy.ndimage import label
 
 MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}  # Gymnasium's order
 SYSTEM = "Walk to the goal. Never step into a hole."
+
+_Result: TypeAlias = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 class FrozenLake:
@@ -35,10 +37,14 @@ class FrozenLake:
         info = {"system": SYSTEM, "choices": list(MOVES), "state": tile, "reference": rows}
         return self._view(tile), info
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> _Result:
         tile, reward, ended, _, _ = self.lake.step(list(MOVES).index(action))
-        ending = "You reach the goal." if reward else "You fall into a hole."
-        return ending if ended else self._view(tile), float(reward), ended, False, {"state": tile}
+        return self._result(tile, reward, ended)
+
+    def transitions(self, state: int, action: str) -> list[tuple[float, _Result]]:
+        """Return all that `step` could return in a state, each with its chance."""
+        listed = self.lake.P[state][list(MOVES).index(action)]
+        return [(chance, self._result(*outcome)) for chance, *outcome in listed]
 
     def fork(self, seed: int) -> Self:
         """Return the lake as it stands, with its later slips drawn from `seed`."""
@@ -46,6 +52,10 @@ class FrozenLake:
         twin.lake = copy(self.lake)
         twin.lake.np_random = np.random.default_rng(seed)
         return twin
+
+    def _result(self, tile: int, reward: SupportsFloat, ended: bool) -> _Result:
+        ending = "You reach the goal." if reward else "You fall into a hole."
+        return ending if ended else self._view(tile), float(reward), ended, False, {"state": tile}
 
     def _view(self, tile: int) -> str:
         here = np.array(divmod(tile, self.size))

@@ -19,7 +19,7 @@ from perstep.formats import native
 from perstep.learn import checkpoints, report
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.learner import Learner
-from perstep.learn.update import carry_out
+from perstep.learn.update import update
 from perstep.parts import Part, Stage
 from perstep.rollout.groups import Rollouts, require_some
 from perstep.rollout.plan import Plan
@@ -101,7 +101,7 @@ class Training:
         tasks = self.tasks.training(number, self.settings.tasks)
         plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
         with self.rollouts.snapshots() if self.branches else nullcontext():
-            return carry_out(plan, self.stages, self.learner.engine)
+            return update(plan, self.stages, self.learner.engine)
 
     def _measured(self, summary: Summary) -> Summary:
         """Evaluate the present weights, and keep them if they are the best so far."""

@@ -9,19 +9,10 @@ from perstep.episode import Episode
 from perstep.evaluate.success import evaluate
 from perstep.parts import Stage
 from perstep.rollout.counting import require_some, unshared_tokens
-from perstep.rollout.groups import Rollouts
 from perstep.rollout.plan import Plan
-from perstep.rollout.tasks import Task, Tasks
 
 
 def update(
-    number: int, tasks: Sequence[Task], rollouts: Rollouts, stages: Sequence[Stage], engine: Engine
-) -> tuple[list[Episode], dict[str, Any]]:
-    """Carry out the plain plan: `samples` episodes of each task."""
-    return carry_out(Plan(number, tasks, rollouts, Tasks(rollouts.settings.seed)), stages, engine)
-
-
-def carry_out(
     plan: Plan, stages: Sequence[Stage], engine: Engine
 ) -> tuple[list[Episode], dict[str, Any]]:
     """Return the episodes as the last stage left them, and the update's row of metrics.

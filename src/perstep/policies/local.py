@@ -1,14 +1,18 @@
 """The policy that samples from the local engine."""
 
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from itertools import count, pairwise
 
+import numpy as np
+from numpy.typing import NDArray
+
 from perstep.engine.batching import Batcher
 from perstep.engine.core import Engine
-from perstep.engine.sampling import Sample
+from perstep.engine.sampling import Sample, continuations
+from perstep.engine.scoring import Request
 from perstep.engine.tree import Ids
 from perstep.episode import Message, Step, Tokens, Tool
 from perstep.errors import InputError
@@ -47,6 +51,19 @@ class LocalPolicy:
         transcript, turns = self._transcript(past), count(len(past))
         with self._batcher.seat() as write:
             yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
+
+    def odds(self, prompts: Iterable[tuple[list[Message], Sequence[str]]]) -> NDArray[np.float64]:
+        """Return the probability of each distinct choice after each list of messages, in order."""
+        requests = []
+        for messages, choices in prompts:
+            context = Transcript(self._template).context(messages, [])
+            spelled = list(self._spell(tuple(choices)))
+            for ids in spelled:
+                allowed = tuple(continuations(spelled, ids[:n]) for n in range(len(ids)))
+                requests.append(Request(context, ids, allowed, self._settings.temperature))
+        owner = np.repeat(np.arange(len(requests)), [len(r.decisions()) for r in requests])
+        logprobs = self._engine.scorer.logprobs(requests).cpu().numpy()
+        return np.exp(np.bincount(owner, logprobs, len(requests)), dtype=np.float64)
 
     def _transcript(self, past: Sequence[Turn]) -> Transcript:
         """Return the transcript that these turns left, from the ids that they recorded."""
@@ -90,8 +107,9 @@ class LocalPolicy:
         if tools:
             message = tool_text.parse(text, f"call_{seed[1]}_")
         transcript.add_reply(message, body)
-        # Not validated, which would copy the message: the transcript knows it by identity.
-        return Step.model_construct(action=message, tokens=self._tokens(sample))
+        step = Step(tokens=self._tokens(sample))
+        step.action = message  # validating would copy it, and the transcript knows it by identity
+        return step
 
     def _tokens(self, sample: Sample) -> Tokens:
         return Tokens(

@@ -72,9 +72,9 @@ class Method:
                 raise unknown(f"setting of the recipe {recipe.name}:", name, known)
 
     @property
-    def branches(self) -> bool:
-        """Whether any stage asks for the run's `rollouts`, and so may branch."""
-        return any("rollouts" in names for _, names in self._parts.values())
+    def resources(self) -> set[str]:
+        """What its stages ask of a run. One that asks for `rollouts` may branch."""
+        return {name for _, names in self._parts.values() for name in names if name in RESOURCES}
 
     def choose(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every setting's value: the given ones, checked, and the defaults."""

@@ -85,14 +85,14 @@ class Guarded:
         self._env = await self._call("the constructor", self._make)
         options = {"task": deepcopy(task.data), "sample": sample}
         result = await self._call("reset", lambda: self._env.reset(seed=task.seed, options=options))
-        answer = _answer("reset", _RESET, result, Action(""))
+        answer = checked("reset", result, Action(""))
         if not answer.observation:
             raise EnvError("reset returned no observation")
         return answer
 
     async def step(self, action: Action) -> Answer:
         result = await self._call("step", lambda: self._env.step(action))
-        return _answer("step", _STEP, result, action)
+        return checked("step", result, action)
 
     @property
     def forks(self) -> bool:
@@ -155,7 +155,9 @@ def _takes_seed(env: Any) -> bool:
     return "seed" in inspect.signature(env.fork).parameters
 
 
-def _answer(method: str, names: tuple[str, ...], result: Any, action: Action) -> Answer:
+def checked(method: str, result: Any, action: Action) -> Answer:
+    """Return what `reset` returned, or `step` for this action, or say what is wrong with it."""
+    names = _RESET if method == "reset" else _STEP
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise EnvError(f"{method} must return ({', '.join(names)}), but returned {result!r:.80}")
     try:

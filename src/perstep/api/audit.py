@@ -1,0 +1,150 @@
+"""Which credit method suits an environment and a model. This imports torch."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perstep.api import wiring
+from perstep.api.candidates import Candidates
+from perstep.audit import exact, sampled
+from perstep.audit.ranking import Estimate, ceiling, merged, rank
+from perstep.audit.report import Audit
+from perstep.audit.sketch import Sketch
+from perstep.config import Config
+from perstep.credit.batch import Floats, number
+from perstep.engine.core import Engine
+from perstep.engine.hardware import explaining_memory
+from perstep.episode import Episode
+from perstep.errors import InputError, log, warning_once
+from perstep.evaluate.success import evaluate
+from perstep.policies.local import LocalPolicy
+from perstep.recipes.method import Method
+from perstep.rollout.counting import require_some
+from perstep.rollout.groups import Rollouts
+from perstep.rollout.tasks import Task
+from perstep.settings import AuditSettings, TrainSettings
+
+
+class _Credited(NamedTuple):
+    episodes: list[Episode]
+    cost: float
+
+
+@warning_once()
+@explaining_memory()
+def audit(config: Config[AuditSettings], tasks: Sequence[Task], candidates: Candidates) -> Audit:
+    """Play the tasks, find each step's true advantage, and rank the candidates against it."""
+    settings = config.settings
+    engine = Engine.load(settings, TrainSettings().lora_rank, settings.seed)
+    rollouts = wiring.rollouts_of(config, engine)
+    with rollouts.snapshots():
+        played = rollouts.collect(tasks, settings.samples, "audit")
+        require_some(played)
+        episodes = [episode for episode in played if episode.score is not None and episode.steps]
+        _require_signal(episodes)
+        credited = {name: _credit(episodes, *given, rollouts) for name, given in candidates.items()}
+        truth, how = _truth(config, tasks, episodes, rollouts)
+    engine.sampler.reset()
+    everything = (e for found in credited.values() for e in found.episodes)
+    sketch = Sketch([*episodes, *everything], engine, settings.directions, settings.seed)
+
+    groups = list(dict.fromkeys(episode.group for episode in episodes))
+    task = number(episode.group for episode in episodes for _ in episode.steps)
+    true = Estimate(truth, sketch.gradients(_given(episodes, truth.mean(0)), groups))
+    estimates = {
+        name: Estimate(_advantages(episodes, found), sketch.gradients(found, groups), cost)
+        for name, (found, cost) in credited.items()
+    }
+    distinct, same = merged(estimates)
+    if not distinct:
+        raise InputError(f"no step got any credit from {', '.join(estimates)}")
+    return Audit(
+        truth=how,
+        ceiling=ceiling(true),
+        tasks=len(groups),
+        episodes=len(episodes),
+        unscored=len(played) - len(episodes),
+        steps=len(task),
+        success=evaluate(played).success,
+        methods=rank(distinct, true, task),
+        same_as=same,
+        without_credit=[name for name in estimates if name not in {*distinct, *same}],
+    )
+
+
+def _require_signal(episodes: Sequence[Episode]) -> None:
+    returns: dict[str | None, set[float | None]] = {}
+    for episode in episodes:
+        returns.setdefault(episode.group, set()).add(episode.score)
+    if (mixed := sum(len(seen) > 1 for seen in returns.values())) < 2:
+        raise InputError(
+            f"the episodes of only {mixed} of {len(returns)} tasks differ in their return, "
+            "too little to rank methods on: raise tasks or samples, or choose another model"
+        )
+
+
+def _truth(
+    config: Config[AuditSettings], tasks: Sequence[Task], episodes: list[Episode], play: Rollouts
+) -> tuple[Floats, str]:
+    settings, env = config.settings, config.make_env()
+    if settings.exact and hasattr(env, "transitions"):
+        if settings.history != 0:
+            log.warning("Exact values need history=0, so rollouts stand in for them.")
+        else:
+            assert isinstance(play.policy, LocalPolicy)
+            found = []
+            for index, task in enumerate(tasks):
+                rules = exact.rules_of(config.make_env(), task)
+                group = [e for e in episodes if e.group == f"{play.prefix}audit/{index}"]
+                policy = play.policy.odds(rules.prompts)
+                found.append(rules.advantages(group, policy, settings.max_steps))
+            return np.tile(np.concatenate(found), (2, 1)), "exact"
+    return sampled.advantages(episodes, play, settings.truth_rollouts), "rollouts"
+
+
+def _credit(
+    episodes: list[Episode], method: Method, settings: Mapping[str, Any], rollouts: Rollouts
+) -> _Credited:
+    """Run a method's stages up to learning, and count the steps that they play besides."""
+    audited, before = sum(len(episode.steps) for episode in episodes), rollouts.spent["steps"]
+    episodes = _given(episodes, [None] * audited)
+    with _quiet():
+        for stage in method.stages(settings, None, rollouts):
+            episodes, _ = stage(episodes)
+    return _Credited(episodes, 1 + (rollouts.spent["steps"] - before) / audited)
+
+
+def _given(episodes: Sequence[Episode], advantages: Iterable[float | None]) -> list[Episode]:
+    """Return copies of the episodes whose steps have these advantages."""
+    values = iter(advantages)
+    return [
+        episode.model_copy(
+            update={
+                "steps": [s.model_copy(update={"advantage": next(values)}) for s in episode.steps]
+            }
+        )
+        for episode in episodes
+    ]
+
+
+def _advantages(audited: Sequence[Episode], credited: Sequence[Episode]) -> Floats:
+    """Return the credit of each audited step: 0 where the method would not learn from it."""
+    found = {
+        (episode.id, t): step.advantage
+        for episode in credited
+        for t, step in enumerate(episode.steps)
+        if step.train
+    }
+    return np.array([found.get((e.id, t)) or 0.0 for e in audited for t in range(len(e.steps))])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back each method's warnings of signals that it lacks: the report lists those methods."""
+    was, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was

@@ -1,0 +1,51 @@
+"""The methods that an audit compares, each cut down to the stages that give credit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from perstep.errors import InputError
+from perstep.recipes.method import Method
+from perstep.recipes.schema import LearnStage, Recipe, RolloutStage, builtin, find
+
+Candidates: TypeAlias = Mapping[str, tuple[Method, Mapping[str, Any]]]
+
+_BEST_KNOWN = ("graph", "grpo", "gigpo", "dr-grpo", "rloo", "reinforce++")
+
+
+def candidates(names: Sequence[str], given: dict[str, Any]) -> Candidates:
+    """Return these methods with their settings, which are taken out of `given`.
+
+    With no names, they are all the methods that need nothing but the episodes.
+    """
+    recipes = [find(name) for name in names] or _on_episodes_alone()
+    methods = {recipe.name: _crediting(recipe) for recipe in recipes}
+    offered = {key for method in methods.values() for key in method.offered}
+    taken = {key: given.pop(key) for key in offered & given.keys()}
+    return {
+        name: (method, method.choose({k: v for k, v in taken.items() if k in method.offered}))
+        for name, method in methods.items()
+    }
+
+
+def _on_episodes_alone() -> list[Recipe]:
+    plain = {
+        recipe.name: recipe
+        for recipe in builtin()
+        if not any(stage.live and not isinstance(stage, LearnStage) for stage in recipe.stages)
+    }
+    return [plain[name] for name in dict.fromkeys([*_BEST_KNOWN, *plain])]
+
+
+def _crediting(recipe: Recipe) -> Method:
+    if any(isinstance(stage, RolloutStage) for stage in recipe.stages):
+        raise InputError(
+            f"{recipe.name} changes which episodes are played, but an audit compares methods on "
+            "the same ones"
+        )
+    stages = [
+        s.model_copy(update={"live": False}) for s in recipe.stages if not isinstance(s, LearnStage)
+    ]
+    method = Method(recipe.model_copy(update={"stages": stages}), learns=False)
+    if "engine" in method.resources:
+        raise InputError(f"{recipe.name} learns its credit in training, so it cannot be audited")
+    return method

@@ -1,0 +1,124 @@
+"""Exact values, for an environment that lists its `transitions`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from perstep.credit.batch import Floats, Pool
+from perstep.episode import Episode, Message, canonical
+from perstep.errors import InputError
+from perstep.parts import Action, describe
+from perstep.rollout.environment import Answer, EnvError, checked
+from perstep.rollout.play import opening
+from perstep.rollout.tasks import Task
+
+MAX_STATES = 20_000
+
+
+class Prompt(NamedTuple):
+    """What a policy with no history is shown in a state."""
+
+    messages: list[Message]
+    choices: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Every state of one task, the start first, and every move: a state with one of its choices."""
+
+    states: dict[str, int]
+    prompts: list[Prompt]
+    moves: dict[tuple[int, str], int]
+    origin: Pool  # of each move
+    reward: Floats  # expected, of each move
+    chances: Any  # a sparse matrix, from moves to the states where play goes on
+
+    def solve(self, policy: Floats | None, horizon: int) -> tuple[Floats, Floats]:
+        """Return Q[t, move] = r + Σ p V[t + 1, next] and V[t, state] = Σ policy Q, or max Q.
+
+        `policy` has each move's probability in its state. With None, it is the best there is.
+        """
+        q, v = np.zeros((horizon, len(self.moves))), np.zeros((horizon + 1, len(self.states)))
+        firsts = np.flatnonzero(np.diff(self.origin, prepend=-1))
+        for t in reversed(range(horizon)):
+            q[t] = self.reward + self.chances @ v[t + 1]
+            best = policy is None
+            v[t] = (np.maximum if best else np.add).reduceat(q[t] * (1 if best else policy), firsts)
+        return q, v
+
+    def advantages(self, episodes: Iterable[Episode], policy: Floats, horizon: int) -> Floats:
+        """Return Q - V for each step."""
+        q, v = self.solve(policy, horizon)
+        found = []
+        for episode in episodes:
+            for t, step in enumerate(episode.steps):
+                state = self.states.get(step.state or "", -1)
+                if (move := self.moves.get((state, step.text))) is None:
+                    raise InputError(f"transitions never leads to the state {step.state!r:.60}")
+                found.append(q[t, move] - v[t, state])
+        return np.array(found)
+
+
+def rules_of(env: Any, task: Task) -> Rules:
+    """Follow `env.transitions(state, action)`, a list of chances and `step` results, from reset."""
+    try:
+        return _explore(env, task)
+    except EnvError as error:
+        raise InputError(str(error)) from error
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"listing the transitions raised {describe(error)}") from error
+
+
+def _explore(env: Any, task: Task) -> Rules:
+    from scipy.sparse import coo_array
+
+    result = env.reset(seed=task.seed, options={"task": task.data, "sample": 0})
+    start = checked("reset", result, Action(""))
+    if start.info.state is None or not start.info.choices:
+        raise InputError("transitions needs a 'state' and 'choices' in the info of reset")
+    system = [message for message in opening(start) if message["role"] == "system"]
+    states, queue = {canonical(start.info.state): 0}, [result[-1]["state"]]
+    prompts = [Prompt(opening(start), start.info.choices)]
+    moves: dict[tuple[int, str], int] = {}
+    rewards, edges = [], []
+    for number, state in enumerate(queue):
+        for choice in dict.fromkeys(prompts[number].choices):
+            move = moves[number, choice] = len(moves)
+            outcomes = _outcomes(env, state, choice)
+            rewards.append(sum(chance * _paid(answer) for chance, answer, _ in outcomes))
+            for chance, answer, after in outcomes:
+                if answer.terminated or answer.truncated:
+                    continue
+                if (key := canonical(answer.info.state)) not in states:
+                    states[key] = len(queue)
+                    queue.append(after)
+                    choices = answer.info.choices or prompts[number].choices
+                    prompts.append(Prompt([*system, *answer.observation], choices))
+                edges.append((chance, move, states[key]))
+        if len(queue) > MAX_STATES:
+            raise InputError(f"transitions leads to over {MAX_STATES:,} states")
+    weights, *places = np.array(edges).reshape(-1, 3).T
+    chances = coo_array((weights, np.intp(places)), shape=(len(moves), len(states))).tocsr()
+    origin = np.array([state for state, _ in moves], dtype=np.intp)
+    return Rules(states, prompts, moves, origin, np.array(rewards), chances)
+
+
+def _outcomes(env: Any, state: Any, choice: str) -> list[tuple[float, Answer, Any]]:
+    """Return each result that a move can have: its chance, the answer, and its own `state`."""
+    listed = list(env.transitions(state, Action(choice)))
+    if abs((whole := sum(chance for chance, _ in listed)) - 1) > 1e-6:
+        raise InputError(f"the chances of transitions({state!r:.40}, {choice!r}) sum to {whole:g}")
+    return [
+        (chance, checked("transitions", result, Action(choice)), result[-1].get("state"))
+        for chance, result in listed
+        if chance > 0
+    ]
+
+
+def _paid(answer: Answer) -> float:
+    ended = answer.terminated or answer.truncated
+    return (answer.reward or 0.0) + ended * (answer.info.outcome or 0.0)

@@ -1,0 +1,81 @@
+"""Auditing credit methods against the true advantages in an environment."""
+
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rich.table import Column
+
+from perstep.api.candidates import candidates
+from perstep.audit import report
+from perstep.audit.ranking import UPDATE, Measured
+from perstep.cli.text import columns, excerpt, say, stdout
+from perstep.config import gather, resolve
+from perstep.errors import needs_train_extra, unknown
+from perstep.evaluate.plot import check
+from perstep.rollout.tasks import Tasks, read_rows
+from perstep.settings import AuditSettings
+
+
+def audit_env(
+    methods: Sequence[str], settings: dict[str, Any], plot: Path | None, as_json: bool
+) -> None:
+    """Print the ranking. Without `as_json` a figure is always drawn."""
+    compared = candidates(methods, settings)
+    known = {*AuditSettings.model_fields, *(k for m, _ in compared.values() for k in m.offered)}
+    if misspelt := {key for key in settings if key.partition(".")[0] not in {*known, "env"}}:
+        raise unknown("setting", min(misspelt), known)
+    config = resolve(AuditSettings, gather(None, settings))
+    chosen = config.settings
+    rows = read_rows(Path(chosen.task_file)) if chosen.task_file else []
+    if not plot and not as_json:
+        plot = next(path for n in count(1) if not (path := Path(f"audit-{n}.png")).exists())
+    with needs_train_extra():
+        from perstep.api.audit import audit
+    if plot:
+        check(plot)
+    found = audit(config, Tasks(chosen.seed, held_out=rows).held_out(chosen.tasks), compared)
+    if plot:
+        report.plot(found, plot)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        _show(found, plot)
+
+
+def _show(found: report.Audit, plot: Path | None) -> None:
+    size = f"{found.steps} steps in {found.episodes} episodes of {found.tasks} tasks"
+    success = "" if found.success is None else f", {found.success:.0%} successful"
+    left_out = f"; {found.unscored} more had no score" if found.unscored else ""
+    say(f"{size}{success}{left_out}.")
+    say(
+        "True advantages are exact."
+        if found.truth == "exact"
+        else "True advantages are from rollouts, whose noise keeps correlations below "
+        f"{found.ceiling:.2f}."
+    )
+    table = columns(Column("", overflow="fold"), "correlation", "bias", "variance", "error", "cost")
+    for method in found.methods:
+        parts = (_cell(part, interval=False) for part in (method.bias, method.variance))
+        cells = _cell(method.correlation), *parts, _cell(method.error)
+        style = "dim" if method.worse_than_best else None
+        table.add_row(excerpt(method.name), *cells, f"{method.cost:.3g}x", style=style)
+    stdout.print("", table, "")
+    stdout.print(
+        f"Bias, variance and error are those of the gradient from {UPDATE} tasks' worth of steps, "
+        "relative to the true gradient. The 95% intervals resample tasks."
+    )
+    for twin in dict.fromkeys(found.same_as.values()):
+        names = ", ".join(name for name, other in found.same_as.items() if other == twin)
+        stdout.print(f"The same credit here as {twin}: {names}.")
+    if found.without_credit:
+        stdout.print(f"No credit to any step: {', '.join(found.without_credit)}.")
+    say(f"Wrote {plot}, which has every interval.\n")
+    stdout.print(found.advice(), style="bold")
+
+
+def _cell(measured: Measured, interval: bool = True) -> str:
+    if measured.value is None or None in measured.interval:
+        return "-"
+    return f"{measured.value:.2f}" + interval * " ({:.2f}, {:.2f})".format(*measured.interval)
