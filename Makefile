@@ -13,7 +13,11 @@ install: .venv/.installed
 demo: install
 	$(BIN)/perstep train --env frozen-lake
 
-test: install
+.venv/verl/.installed: tests/integrations/verl.txt | install
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/verl --requirement $<
+	touch $@
+
+test: install .venv/verl/.installed
 	$(BIN)/pytest
 
 lint: install

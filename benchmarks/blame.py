@@ -22,19 +22,6 @@ def objections(episodes, judge):
     return {"failures": marked.count(False), "successes": marked.count(True)}
 
 
-def as_checked(episode):
-    """Take the reference from the checks that tau2-bench ran on this very simulation.
-
-    One published file numbers its simulations otherwise than its list of tasks.
-    """
-    info = episode.meta.get("reward_info") or {}
-    if "action_checks" not in info:
-        return episode
-    actions = [check["action"] for check in info["action_checks"] or ()]
-    outputs = [check["info"] for check in info.get("communicate_checks") or ()]
-    return episode.model_copy(update={"reference": {"actions": actions, "outputs": outputs}})
-
-
 def root_causes(folder):
     """Count the runs whose blamed step is that of AgentRx's root cause, or of any of its failures.
 
@@ -73,7 +60,7 @@ def main():
     logs = [*sorted(args.data.glob("logs/tau*/*.json")), retail / "tau_dataset_failed.json"]
     results = {}
     for log in logs:
-        episodes = [as_checked(episode) for episode in perstep.read(log)]
+        episodes = perstep.read(log)
         wins = sum(bool(episode.success) for episode in episodes)
         results[log.stem] = {"all": {"failures": len(episodes) - wins, "successes": wins}} | {
             judge: objections(episodes, judge) for judge in judging.RULES

@@ -293,7 +293,7 @@ def measure_here(trainer, workload, seconds, checkpointing):
 
 def measure(trainer, workload):
     command = [sys.executable, __file__, *sys.argv[1:], "--child", trainer, workload]
-    quiet = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1"}
+    quiet = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=quiet)
     if done.returncode:
         sys.exit(f"{trainer} failed on {workload}:\n{done.stderr[-3000:]}")

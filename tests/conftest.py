@@ -1,3 +1,4 @@
+import os
 import shlex
 import sys
 
@@ -8,6 +9,8 @@ import perstep
 from perstep.cli import main
 
 from helpers import episode
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer otherwise
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

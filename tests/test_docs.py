@@ -34,11 +34,14 @@ def test_every_setting_is_listed_with_its_default():
     expected = {
         key: "" if value in (None, ()) else canonical(value) for key, value in values.items()
     }
-    assert listed == {key: expected[key] for key in expected.keys() - {"gamma", "trust"}}
-    for recipe in builtin():
-        assert all(
-            f"`{name}`" in page("docs/credit.md") for name in Method(recipe, learns=False).offered
-        )
+    assert listed == {key: expected[key] for key in {*listed, *TrainSettings.model_fields}}
+
+
+def test_every_setting_of_every_method_is_described():
+    topics = ("settings", "credit", "losses", "rollouts")
+    text = "".join(page(f"docs/{topic}.md") for topic in topics)
+    names = {name for recipe in builtin() for name in Method(recipe, learns=True).offered}
+    assert {name for name in names if f"`{name}`" not in text} == set()
 
 
 def test_lists_in_the_docs_are_whole():

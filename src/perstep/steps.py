@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from perstep.episode import Episode, Message, Step, text_of
@@ -19,9 +19,9 @@ class Call(NamedTuple):
     id: str | None = None
 
 
-def calls(step: Step) -> list[Call]:
-    """Return the tool calls of a step's action, in order."""
-    listed = step.action.get("tool_calls") or () if isinstance(step.action, dict) else ()
+def calls(of: Step | Message) -> list[Call]:
+    """Return the tool calls of a message, or of a step's action, in order."""
+    listed = (action_message(of) if isinstance(of, Step) else of).get("tool_calls") or ()
     functions = [(call.get("function", call), call.get("id")) for call in listed]
     return [Call(str(f.get("name")), _parsed(f.get("arguments")), id_) for f, id_ in functions]
 
@@ -37,7 +37,7 @@ def errors(step: Step) -> list[Message]:
     """Return the messages of a step's observation that report a failure."""
     if isinstance(step.observation, str):  # it has no role, and may well be a tool's
         return list(filter(is_error, [{"role": "tool", "content": step.observation}]))
-    return list(filter(is_error, step.observation or ()))
+    return list(filter(is_error, _shown(step.observation or ())))
 
 
 def signal(of: Step | Episode, name: str) -> float | None:
@@ -72,7 +72,12 @@ def contexts(episode: Episode) -> Iterator[list[Message]]:
     history = list(episode.messages)
     for step in episode.steps:
         yield list(history if step.context is None else step.context)
-        history += [action_message(step), *observation_messages(step)]
+        history += [action_message(step), *_shown(observation_messages(step))]
+
+
+def _shown(messages: Iterable[Message]) -> list[Message]:
+    """Leave out a user's own tool calls and their results, which the agent never sees."""
+    return [message for message in messages if message.get("requestor") != "user"]
 
 
 def _said(role: str, text: str) -> Message:

@@ -3,11 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
-from calling import call, gold, run, talk
 
 import perstep
 from perstep.cli.audit_log import audit_log
 
+from calling import call, gold, run, talk
 from helpers import ROOT
 
 

@@ -1,12 +1,12 @@
 import runpy
 
 import pytest
-from calling import call, gold, run, talk
 
 import perstep
 from perstep.api import judging
 from perstep.judges.blame import answer, blame
 
+from calling import call, gold, run, talk
 from helpers import ROOT, shared
 
 AIRLINE_WRITES = "book_reservation,cancel_reservation,send_certificate,update_reservation_*"
@@ -104,7 +104,7 @@ def test_trials_alone_mostly_blame_the_step_that_the_reference_does(airline):
 
 def test_the_same_rules_hold_on_tau2():
     logs = sorted(shared("logs/tau2-bench").glob("*.json"))
-    telecom, airline = ([BENCHMARK["as_checked"](e) for e in perstep.read(log)] for log in logs)
+    telecom, airline = map(perstep.read, logs)
     assert BENCHMARK["objections"](telecom, "reference") == {"failures": 4, "successes": 0}
     assert BENCHMARK["objections"](airline, "reference") == {"failures": 21, "successes": 1}
 

@@ -2,7 +2,6 @@ import json
 from itertools import permutations
 
 import pytest
-from calling import call, causes, gold, run, talk, together, verdicts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +11,8 @@ from perstep.judges.attempts import Attempt
 from perstep.judges.matching import Expected, assignment
 from perstep.judges.writes import changes_state
 from perstep.steps import calls
+
+from calling import call, causes, gold, run, talk, together, verdicts
 
 ORDER = gold("place_order", shop="s1", items=[{"sku": "a", "n": 1}, {"sku": "b", "n": 2}])
 

@@ -42,7 +42,7 @@ def _episode(info: Object, tasks: Object, run: Object) -> Object:
         "env": world.get("domain_name"),
         "seed": run.get("seed"),
         "tools": tool_schemas(_tools(world)),
-        "reference": _reference(task.get("evaluation_criteria")),
+        "reference": _reference(_checked(run) or task.get("evaluation_criteria")),
     }
     if (ending := run.get("termination_reason")) in _BROKEN:
         return episode | {"status": "failed", "reason": ending}
@@ -78,6 +78,18 @@ def _tools(world: Object) -> list[Object]:
         {"name": one["name"], "description": one.get("doc"), "parameters": one.get("params")}
         for one in signatures
     ]
+
+
+def _checked(run: Object) -> Object | None:
+    """Return what this run was really checked against: some files number their tasks otherwise."""
+    info = mapping(run.get("reward_info"), "reward_info")
+    if info.get("action_checks") is None:
+        return None
+    actions, outputs = (listed(info.get(k), k) for k in ("action_checks", "communicate_checks"))
+    return {
+        "actions": [check["action"] for check in actions],
+        "communicate_info": [check["info"] for check in outputs],
+    }
 
 
 def _reference(criteria: Object | None) -> Object | None:

@@ -134,7 +134,7 @@ def _message(message: Message, names: dict[str, str]) -> dict[str, Any]:
         "text": text,
         "pretty": _indented(text) if message.get("role") in ("tool", "observation") else None,
         "reasoning": thought and canonical(thought),
-        "calls": [_call(call) for call in steps.calls(Step.model_construct(action=message))],
+        "calls": [_call(call) for call in steps.calls(message)],
         "images": [url for url in urls if _EMBEDDED_IMAGE.match(url)],
         "remote": [url[:200] for url in urls if not _EMBEDDED_IMAGE.match(url)],
         "error": steps.is_error(message),
