@@ -63,6 +63,7 @@ class Lake(Grid):
     """Cross a 6x6 lake with four holes. One move in five slips sideways. One score at the end."""
 
     size, horizon, goal = 6, 30, (5, 5)
+    chances = (0.8, 0.1, 0.1)
 
     def __init__(self, layout: int = 0):
         self.holes = self.scatter(random.Random(layout), 4, [self.goal])
@@ -72,7 +73,7 @@ class Lake(Grid):
 
     def rules(self, state, action):
         meant = self.actions.index(action)
-        for turn, chance in ((0, 0.8), (1, 0.1), (-1, 0.1)):
+        for turn, chance in zip((0, 1, -1), self.chances, strict=True):
             after = self.moved(state, self.actions[(meant + turn) % 4])
             yield chance, after, float(after == self.goal), after in (self.goal, *self.holes)
 

@@ -75,3 +75,15 @@ def test_the_estimator_and_the_recipe_shown_run(tmp_path):
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", path.read_text())
     assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"), [("eval", "57.8%"), ("blame", "27 of 64"), ("export", "11 dpo rows")]
+)
+def test_the_commands_on_the_example_log_run(cli, command, shown):
+    [line] = re.findall(
+        rf"^perstep ({command} examples/lake.*?) +#", page("README.md"), re.MULTILINE
+    )
+    status, out, _ = cli(line.replace("examples/", f"{ROOT}/examples/"))
+    assert status == 0
+    assert shown in out
