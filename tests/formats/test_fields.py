@@ -3,9 +3,9 @@ import json
 import pytest
 
 import perstep
-from perstep.formats.chat import OBVIOUS
-from perstep.formats.fields import FieldMap
-from perstep.formats.paths import ABSENT, find
+from perstep.formats.maps.fields import FieldMap
+from perstep.formats.maps.paths import ABSENT, find
+from perstep.formats.readers.chat import OBVIOUS
 
 from helpers import ROOT
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep import InputError, files
-from perstep.formats import json_stream
 from perstep.formats.reading import ReadSettings, stream
+from perstep.formats.storage import json_stream
 
 if sys.version_info >= (3, 14):
     import zipfile

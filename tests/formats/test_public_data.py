@@ -12,8 +12,8 @@ import pytest
 import perstep
 from perstep.episode import text_of
 from perstep.formats import native
-from perstep.formats.fields import LABELLED, FieldMap
-from perstep.formats.spans import spans
+from perstep.formats.maps.fields import LABELLED, FieldMap
+from perstep.formats.readers.spans import spans
 from perstep.steps import calls
 
 from helpers import ROOT, shared

@@ -15,9 +15,9 @@ from perstep.episode import Episode, Tool
 from perstep.errors import InputError, unknown
 from perstep.files import parse_json
 from perstep.formats import datasets, native, ratings
-from perstep.formats.messages import tool_schemas
+from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.reading import ReadSettings, Source, stream
-from perstep.formats.sources import listing
+from perstep.formats.storage.sources import listing
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
 from perstep.transforms.dataset import Account, RowSettings, dataset

@@ -13,7 +13,7 @@ from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.formats.ratings import SUFFIX
 from perstep.formats.reading import take_reading
-from perstep.formats.sources import listing
+from perstep.formats.storage.sources import listing
 from perstep.judges import RULES
 
 

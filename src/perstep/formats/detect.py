@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from perstep.formats import (
+from perstep.formats import native
+from perstep.formats.maps import mapped
+from perstep.formats.maps.fields import LABELLED, FieldMap
+from perstep.formats.readers import (
     atif,
     chat,
     claude_code,
     inspect_logs,
     loose,
-    mapped,
-    native,
     nemo_gym,
     otel,
     prm800k,
@@ -20,7 +21,6 @@ from perstep.formats import (
     tau2,
     traffic,
 )
-from perstep.formats.fields import LABELLED, FieldMap
 from perstep.formats.records import Drafts, Object, Record
 
 

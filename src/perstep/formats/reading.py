@@ -13,14 +13,16 @@ from pydantic import field_validator
 from perstep.console import stderr
 from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown
-from perstep.formats import containers, mapped, native, ratings
+from perstep.formats import native, ratings
 from perstep.formats.credentials import scrubbed
 from perstep.formats.detect import FORMATS, OWN, Format, by_map, detect
-from perstep.formats.fields import FieldMap
-from perstep.formats.paths import outline
+from perstep.formats.maps import mapped
+from perstep.formats.maps.fields import FieldMap
+from perstep.formats.maps.paths import outline
 from perstep.formats.records import Faults, Object, Record
-from perstep.formats.sources import STDIN, Listing, listing
-from perstep.formats.tables import NotALog
+from perstep.formats.storage import containers
+from perstep.formats.storage.sources import STDIN, Listing, listing
+from perstep.formats.storage.tables import NotALog
 from perstep.settings import Settings
 
 Source: TypeAlias = str | Path | Sequence[str | Path]

@@ -12,7 +12,7 @@ from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
 from perstep.formats import ratings
 from perstep.formats.reading import stream
-from perstep.formats.sources import STDIN, listing
+from perstep.formats.storage.sources import STDIN, listing
 from perstep.viewer import runs
 from perstep.viewer.index import Index, Place, Row
 from perstep.viewer.settings import ViewSettings

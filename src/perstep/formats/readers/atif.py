@@ -6,9 +6,9 @@ from pathlib import Path
 
 from perstep.errors import log
 from perstep.files import parse_json
-from perstep.formats.messages import Said, call, message, observed, tool_schemas
+from perstep.formats.conversation.messages import Said, call, message, observed, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import listed, mapping, number, rest, truth, usage, whole
 
 _NEXT = "continued_trajectory_ref"

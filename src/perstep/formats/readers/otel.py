@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from perstep.errors import log
-from perstep.formats import span_messages as content
-from perstep.formats.histories import Conversation, Histories
-from perstep.formats.messages import Said
+from perstep.formats.conversation.histories import Conversation, Histories
+from perstep.formats.conversation.messages import Said
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers import span_messages as content
+from perstep.formats.readers.spans import Span, holds_spans, spans
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.spans import Span, holds_spans, spans
-from perstep.formats.transcripts import transcript
 
 _NO_CONTENT = "no span holds a model's messages; turn on content capture in the instrumentation"
 

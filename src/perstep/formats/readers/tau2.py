@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from functools import partial
 
-from perstep.formats.chat import system
-from perstep.formats.messages import Said, chat, tool_schemas
+from perstep.formats.conversation.messages import Said, chat, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers.chat import system
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, listed, mapping, number, rest, truth
 
 _GREETING = "Hi! How can I help you today?"  # the harness writes it, not the agent

@@ -6,10 +6,10 @@ from itertools import groupby
 from operator import itemgetter
 
 from perstep.episode import text_of
-from perstep.formats.messages import Said, message
+from perstep.formats.conversation.messages import Said, message
+from perstep.formats.conversation.responses import extend
+from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.responses import extend
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import rest, truth
 
 _BOOKKEEPING = ("summary", "file-history-snapshot")

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from perstep.errors import log
-from perstep.formats import chat, responses
-from perstep.formats.messages import message
+from perstep.formats.conversation import responses
+from perstep.formats.conversation.messages import message
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, mapping, rest
 
 _IDS = ("episode_id", "conversation_id", "session_id")

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from perstep.episode import canonical
-from perstep.formats.messages import Said, chat, tool_schemas
+from perstep.formats.conversation.messages import Said, chat, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import listed, mapping, number, rest, usage
 
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from perstep.formats import responses
-from perstep.formats.messages import Said, chat, message, tool_schemas
+from perstep.formats.conversation import responses
+from perstep.formats.conversation.messages import Said, chat, message, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, nested, number, rest, truth, usage
 
 LISTS = ("messages", "conversations", "conversation")

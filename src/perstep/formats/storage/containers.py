@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from perstep import files
 from perstep.errors import log
-from perstep.formats import tables
-from perstep.formats.json_stream import json_values
 from perstep.formats.records import Faults, Record
-from perstep.formats.sources import head, opened
+from perstep.formats.storage import tables
+from perstep.formats.storage.json_stream import json_values
+from perstep.formats.storage.sources import head, opened
 
 _JSON = re.compile(rb"\s*(\x1e?\{|\[\s*([\[{\]]|$)|[^\n]*\n\s*\{\"|$)")
 

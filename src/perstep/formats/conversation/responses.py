@@ -3,7 +3,7 @@
 from typing import Any
 
 from perstep.episode import text_of
-from perstep.formats.messages import Said, call, message, say
+from perstep.formats.conversation.messages import Said, call, message, say
 from perstep.formats.records import Object
 from perstep.formats.values import listed, mapping, nested, rest
 

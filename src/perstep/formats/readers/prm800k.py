@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from perstep.formats.messages import Said, say
+from perstep.formats.conversation.messages import Said, say
+from perstep.formats.conversation.transcripts import label, transcript
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import label, transcript
 from perstep.formats.values import listed, number, rest, whole
 
 

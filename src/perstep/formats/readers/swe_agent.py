@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from perstep.formats.chat import conversation
-from perstep.formats.messages import Said, chat, observed, say
+from perstep.formats.conversation.messages import Said, chat, observed, say
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers.chat import conversation
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import listed, mapping, nested, rest, usage
 
 _LIMIT = re.compile("exit_(cost|context|format|command_timeout|total_execution_time)|Exceeded")

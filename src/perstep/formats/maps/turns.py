@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from perstep.formats.fields import FieldMap
-from perstep.formats.messages import ROLES, Said, message, observed, say
+from perstep.formats.conversation.messages import ROLES, Said, message, observed, say
+from perstep.formats.conversation.transcripts import label
+from perstep.formats.maps.fields import FieldMap
 from perstep.formats.records import Object
-from perstep.formats.transcripts import label
 from perstep.formats.values import key, listed, nested, number, rest, whole
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from perstep.episode import Message
-from perstep.formats.messages import Said
+from perstep.formats.conversation.messages import Said
 from perstep.formats.records import Object
 
 

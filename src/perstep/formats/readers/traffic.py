@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from perstep.episode import canonical
-from perstep.formats import chat, responses
-from perstep.formats.histories import Conversation, Histories
-from perstep.formats.messages import Said, message, tool_schemas
+from perstep.formats.conversation import responses
+from perstep.formats.conversation.histories import Conversation, Histories
+from perstep.formats.conversation.messages import Said, message, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import listed, mapping, nested, rest, usage
 
 _SIDE = re.compile("request|response|req|resp?", re.IGNORECASE)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from perstep.formats.messages import chat
+from perstep.formats.conversation.messages import chat
+from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, listed, mapping, number, rest
 
 

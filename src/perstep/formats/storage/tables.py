@@ -10,9 +10,9 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from perstep import files
-from perstep.formats.chat import OBVIOUS
+from perstep.formats.readers.chat import OBVIOUS
 from perstep.formats.records import Object
-from perstep.formats.sources import head
+from perstep.formats.storage.sources import head
 from perstep.formats.values import nested, plain_name
 
 _NESTED = frozenset(

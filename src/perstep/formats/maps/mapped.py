@@ -6,12 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from perstep.episode import canonical
-from perstep.formats import chat, turns
-from perstep.formats.fields import OF_EPISODE, OF_TURN, FieldMap
-from perstep.formats.messages import Said, say, tool_schemas
-from perstep.formats.paths import ABSENT, find, without
+from perstep.formats.conversation.messages import Said, say, tool_schemas
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.maps import turns
+from perstep.formats.maps.fields import OF_EPISODE, OF_TURN, FieldMap
+from perstep.formats.maps.paths import ABSENT, find, without
+from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import key, nested, number, rest
 
 

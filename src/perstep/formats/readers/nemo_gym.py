@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from hashlib import sha256
 
 from perstep.episode import canonical
-from perstep.formats import chat, traffic
-from perstep.formats.messages import tool_schemas
+from perstep.formats.conversation.messages import tool_schemas
+from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.readers import chat, traffic
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.transcripts import transcript
 from perstep.formats.values import mapping, rest
 
 _REQUEST = "responses_create_params"

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from itertools import takewhile
 
 from perstep.episode import Message, canonical, text_of
-from perstep.formats.messages import Said
+from perstep.formats.conversation.messages import Said
 from perstep.formats.values import nested
 
 _INSTRUCTIONS = ("system", "developer")

@@ -3,10 +3,10 @@
 from typing import Any
 
 from perstep.episode import Tool
-from perstep.formats.chat import system
-from perstep.formats.messages import Said, call, chat, message, say, tool_schemas
+from perstep.formats.conversation.messages import Said, call, chat, message, say, tool_schemas
+from perstep.formats.readers.chat import system
+from perstep.formats.readers.spans import Span, under
 from perstep.formats.records import Object
-from perstep.formats.spans import Span, under
 from perstep.formats.values import listed, nested, number, rest, usage
 
 _INPUTS = ("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt")

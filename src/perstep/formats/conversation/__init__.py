@@ -1,0 +1,1 @@
+"""From any provider's messages to steps."""

@@ -1,0 +1,1 @@
+"""Field maps, which read a layout that has no reader."""

@@ -1,0 +1,1 @@
+"""From a source to its records, whatever kind of file holds them."""
