@@ -5,7 +5,7 @@ import pytest
 import perstep
 from perstep.formats.maps.fields import FieldMap
 from perstep.formats.maps.paths import ABSENT, find
-from perstep.formats.readers.chat import OBVIOUS
+from perstep.formats.plain_keys import PLAIN_KEYS
 
 from helpers import ROOT
 
@@ -122,5 +122,5 @@ def test_a_map_from_the_shell(cli, tmp_path):
 def test_the_docs_list_every_field_and_plain_key():
     page = (ROOT / "docs/logs.md").read_text()
     assert all(f"`{name}`" in page for name in FieldMap.model_fields)
-    for fact, names in OBVIOUS.items():
+    for fact, names in PLAIN_KEYS.items():
         assert f"| `{fact}` | `{'`, `'.join(names)}` |" in page

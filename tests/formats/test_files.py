@@ -186,7 +186,7 @@ def test_folders_globs_and_lists(tmp_path, caplog):
         (tmp_path / name).write_text(text)
     (tmp_path / "deep/loop").symlink_to(tmp_path)
     assert [e.id for e in perstep.read(tmp_path)] == ["2/1", "10/1", "1/1"]
-    assert "config.json, job.log, LICENSE" in caplog.text
+    assert caplog.text.endswith("(2): config.json, job.log\n")
     several = [tmp_path / "deep/1.txt", f"{tmp_path}/*.jsonl"]
     assert [e.id for e in perstep.read(several)] == ["1/1", "2/1", "10/1"]
     for name, cause in [("*.gz", "no file matches"), ("gone", "No such file")]:

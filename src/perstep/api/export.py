@@ -14,10 +14,9 @@ from perstep import parts
 from perstep.episode import Episode, Tool
 from perstep.errors import InputError, unknown
 from perstep.files import parse_json
-from perstep.formats import datasets, native, ratings
+from perstep.formats import datasets, native
 from perstep.formats.conversation.messages import tool_schemas
-from perstep.formats.reading import ReadSettings, Source, stream
-from perstep.formats.storage.sources import listing
+from perstep.formats.reading import ReadSettings, Source, all_episodes, check_out
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
 from perstep.transforms.dataset import Account, RowSettings, dataset
@@ -73,8 +72,7 @@ def exported(source: Source, kind: str, out: Path | None, given: Mapping[str, An
     settings, judge = _settings(({"judge": "auto"} if kind == "dpo" else {}) | dict(given))
     files, redact = _files(out, source, settings), Redactor(settings.redact)
     tools = _read_tools(settings.tools) if settings.tools else []
-    if not (episodes := [_with_tools(episode, tools) for episode in stream(source, settings)]):
-        raise InputError(f"{source}: the log holds no episodes")
+    episodes = [_with_tools(episode, tools) for episode in all_episodes(source, settings)]
     result = Exported(episodes=len(episodes), files=files, redacted=redact.matches)
     episodes = _judged(episodes, judge, settings.judge, result) if judge else episodes
     held = [held_out(episode, settings.test_share, settings.seed) for episode in episodes]
@@ -134,17 +132,12 @@ def _files(out: Path | None, source: Source, settings: ExportSettings) -> dict[s
     """Name the files to write, none of which may be an input."""
     if out is None:
         return {}
-    if out.is_dir() or out.suffix.lower() in (".csv", ".gz", ".parquet", ".zst"):
-        raise InputError(f"{out}: the data set is one file of JSON Lines; name a .jsonl file")
+    others = [settings.tools] if settings.tools else []
+    check_out(out, source, *others)
     files = {"train": out}
     if settings.test_share:
         files["test"] = out.with_suffix(f".test{out.suffix}")
-    sources = [source] if isinstance(source, str | Path) else source
-    inputs = [file for one in sources for file in listing(one, ratings.SUFFIX).files]
-    inputs += [*map(ratings.sidecar, inputs), *filter(None, [settings.tools])]
-    for file in filter(Path.exists, files.values()):
-        if any(read.exists() and file.samefile(read) for read in inputs):
-            raise InputError(f"{file} is an input of this export; give --out another file")
+        check_out(files["test"], source, *others)
     return files
 
 

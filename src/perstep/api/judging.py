@@ -11,6 +11,7 @@ from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, 
 from perstep.console import progress
 from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown, warning_once
+from perstep.formats.reading import ReadSettings
 from perstep.judges import JUDGES, RULES
 from perstep.judges.attempts import attempts
 from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
@@ -128,6 +129,12 @@ def source_of(name: str) -> str:
     return name.rpartition(":")[2]
 
 
+def check_keys(given: Mapping[str, Any], offered: Mapping[str, Setting]) -> None:
+    """Reject an unknown setting. What was meant may be one of those that reading took."""
+    if strange := given.keys() - offered.keys():
+        raise unknown("setting", min(strange), {*offered, *ReadSettings.model_fields})
+
+
 def _judges(names: Sequence[str]) -> dict[str, Method]:
     sources = Counter(map(source_of, set(names)))
     if clash := [source for source, count in sources.items() if count > 1]:
@@ -143,7 +150,9 @@ def _settings(
 ) -> dict[str, Any]:
     """Check the given settings against all that are offered. Each method keeps its defaults."""
     offered = {key: value for method in methods for key, value in method.offered.items()}
-    checked = choose(offered | dict(own or {}), given)
+    offered |= own or {}
+    check_keys(given, offered)
+    checked = choose(offered, given)
     return {key: value for key, value in checked.items() if key in (*given, "state_changing")}
 
 

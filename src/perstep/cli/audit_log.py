@@ -9,7 +9,7 @@ from rich.table import Column
 from perstep.api import judging
 from perstep.audit.labels import Agreement
 from perstep.cli import show_blame
-from perstep.cli.judge import read_log
+from perstep.cli.options import read_log
 from perstep.cli.text import columns, excerpt, say, stdout
 
 

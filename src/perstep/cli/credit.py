@@ -1,33 +1,31 @@
 """The commands about credit methods."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from perstep import api
-from perstep.api import logs
+from perstep.api import judging, logs
 from perstep.cli import show
-from perstep.cli.options import AsJson, Log, MethodName, Set, app, given
+from perstep.cli.options import AsJson, Log, MethodName, Out, Set, app, given, read_log
 from perstep.errors import InputError
-from perstep.formats.reading import take_reading
 from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin
+from perstep.recipes.schema import builtin, find
 
 
 @app.command()
 def credit(
     log: Log,
     method: MethodName = None,
-    out: Annotated[Path | None, typer.Option(help="Where to write the result.")] = None,
+    out: Out = None,
     pairs: Set = None,
 ) -> None:
     """Give each step of a log an advantage."""
     settings = given(pairs, method=method)
     name = str(settings.pop("method", "graph"))
-    if not (episodes := api.read(log, **take_reading(settings))):
-        raise InputError(f"{log}: the file holds no episodes")
+    episodes = read_log(log, settings, out)
+    judging.check_keys(settings, Method(find(name), learns=False).offered)
     episodes, metrics = logs.credit(episodes, name, settings)
     if out:
         api.write(episodes, out)

@@ -1,12 +1,11 @@
 """The command that turns a log into training data."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.cli.options import Log, Set, app, given
-from perstep.cli.text import excerpt, say, stdout
+from perstep.cli.options import Log, Out, Set, app, given
+from perstep.cli.text import counted, excerpt, say, stdout
 from perstep.console import stderr
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ def export(
     kind: Annotated[
         str, typer.Option("--as", metavar="FORMAT", help="episodes, sft, dpo, kto or stepwise.")
     ] = "episodes",
-    out: Annotated[Path | None, typer.Option(help="The JSON Lines file to write.")] = None,
+    out: Out = None,
     pairs: Set = None,
 ) -> None:
     """Turn a log into training data that TRL loads as it is."""
@@ -31,9 +30,9 @@ def export(
 
 
 def _show(result: "Exported", kind: str) -> None:
-    unit = "episodes" if kind == "episodes" else f"{kind} rows"
-    origin = f" from {result.episodes:,} episodes" * (kind != "episodes")
-    stdout.print(f"{sum(result.rows.values()):,} {unit}{origin}", style="bold")
+    unit = "episode" if kind == "episodes" else f"{kind} row"
+    origin = f" from {counted(result.episodes, 'episode')}" * (kind != "episodes")
+    stdout.print(counted(sum(result.rows.values()), unit) + origin, style="bold")
     redacted = {f"matches of {pattern}": n for pattern, n in result.redacted.items()}
     split = result.rows if len(result.rows) > 1 else {}
     for title, counts in (

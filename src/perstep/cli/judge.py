@@ -1,19 +1,13 @@
 """The commands that judge a log's steps, and that blame its failures."""
 
 import json
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from perstep import api
-from perstep.cli.options import AsJson, Log, Set, app, given
+from perstep.cli.options import AsJson, Log, Out, Set, app, given, read_log
 from perstep.cli.text import say
-from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.formats.ratings import SUFFIX
-from perstep.formats.reading import take_reading
-from perstep.formats.storage.sources import listing
 from perstep.judges import RULES
 
 
@@ -29,19 +23,15 @@ def judge(
             show_default=", ".join(RULES),
         ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="Where to write the result.")] = None,
+    out: Out = None,
     pairs: Set = None,
 ) -> None:
     """Add judges' feedback to the steps of a log."""
     from perstep.api import judging
     from perstep.cli import show_blame
 
-    if out and _is_read(out, log):
-        raise InputError(
-            f"{out} is the log being read, which is never changed: choose another --out"
-        )
     settings, names = given(pairs), list(dict.fromkeys(names or RULES))
-    episodes, assumed = judging.judge(read_log(log, settings), names, settings)
+    episodes, assumed = judging.judge(read_log(log, settings, out), names, settings)
     if out:
         api.write(episodes, out)
     show_blame.judged(episodes, names)
@@ -61,6 +51,9 @@ def blame(
             "such as label or human. Repeatable.",
         ),
     ] = None,
+    list_all: Annotated[
+        bool, typer.Option("--all", help="Explain every failure, not just ten examples.")
+    ] = False,
     as_json: AsJson = False,
     pairs: Set = None,
 ) -> None:
@@ -74,16 +67,5 @@ def blame(
     if as_json:
         print(json.dumps(show_blame.report(episodes, result), indent=2))
     else:
-        show_blame.blamed(episodes, result)
+        show_blame.blamed(episodes, result, list_all)
         show_blame.assumed(result.assumed)
-
-
-def read_log(log: str, settings: dict[str, Any]) -> list[Episode]:
-    """Return a log's episodes, and take the settings of reading out of `settings`."""
-    if not (episodes := api.read(log, **take_reading(settings))):
-        raise InputError(f"{log}: the file holds no episodes")
-    return episodes
-
-
-def _is_read(out: Path, log: str) -> bool:
-    return out.exists() and any(f.exists() and f.samefile(out) for f in listing(log, SUFFIX).files)

@@ -2,11 +2,14 @@
 
 import tomllib
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from perstep.episode import Episode
 from perstep.errors import InputError
+from perstep.formats.reading import ReadSettings, all_episodes, check_out, take_reading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -27,6 +30,7 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="A setting from the docs. Repeatable."),
 ]
 Log = Annotated[str, typer.Argument(help="A file, a folder, a glob, or - for standard input.")]
+Out = Annotated[Path | None, typer.Option(help="The JSON Lines file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -54,3 +58,10 @@ def given(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             settings[key] = text
     return settings | {key: value for key, value in flags.items() if value is not None}
+
+
+def read_log(log: str, settings: dict[str, Any], out: Path | None = None) -> list[Episode]:
+    """Return a log's episodes, and take the settings of reading out of `settings`."""
+    if out:
+        check_out(out, log)
+    return all_episodes(log, ReadSettings.checked(take_reading(settings)))

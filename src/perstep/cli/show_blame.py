@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from rich.table import Column
 from rich.text import Text
 
 from perstep.api.judging import Blamed, scores, source_of
-from perstep.cli.text import columns, excerpt, say, stdout
+from perstep.cli.text import columns, counted, excerpt, say, stdout
 from perstep.episode import Episode
 from perstep.judges.blame import CANNOT_TELL, Blame
 from perstep.judges.reference import has_reference
 
-MOST_EPISODES = 200
+MOST_EPISODES = 10
 MOST_LINES = 3
 MOST_TOOLS = 2
 
@@ -31,14 +32,17 @@ def judged(episodes: Sequence[Episode], names: Sequence[str]) -> None:
         say(f"{bare} episodes have no reference actions, outputs or answer to compare with.")
 
 
-def blamed(episodes: Sequence[Episode], result: Blamed) -> None:
+def blamed(episodes: Sequence[Episode], result: Blamed, list_all: bool) -> None:
     failures, suspects, false_alarms, _ = result
     unscored = _unscored(episodes)
     if unscored < len(episodes):
-        _show(episodes, failures, f"{len(failures)} of {len(episodes)} episodes failed.")
+        heading = f"{len(failures):,} of {counted(len(episodes), 'episode')} failed."
+        _show(episodes, failures, heading, list_all)
     if unscored:
-        heading = f"{unscored} episodes have no outcome. Something looks wrong in {len(suspects)}."
-        _show(episodes, suspects, heading)
+        have = "has" if unscored == 1 else "have"
+        found = f"Something looks wrong in {len(suspects):,}" if suspects else "Nothing looks wrong"
+        heading = f"{counted(unscored, 'episode')} {have} no outcome. {found}."
+        _show(episodes, suspects, heading, list_all)
     if false_alarms:
         successes = sum(bool(episode.success) for episode in episodes)
         say(f"False alarms: {false_alarms} of {successes} successes differ from the reference too.")
@@ -91,13 +95,16 @@ def _numbers(*headers: str) -> list[Column]:
     return [Column(header, justify="right") for header in headers]
 
 
-def _show(episodes: Sequence[Episode], answers: Sequence[Blame], heading: str) -> None:
+def _show(
+    episodes: Sequence[Episode], answers: Sequence[Blame], heading: str, list_all: bool
+) -> None:
     """Print the answers, and last, where the eye rests, the count of their causes."""
     told = [answer for answer in answers if answer.cause != CANNOT_TELL]
-    for answer in told[:MOST_EPISODES]:
+    shown = told if list_all else _examples(told)
+    for answer in shown:
         _show_one(episodes, answer)
-    if len(told) > MOST_EPISODES:
-        say(f"And {len(told) - MOST_EPISODES} more, which --json lists.")
+    if len(told) > len(shown):
+        say(f"And {len(told) - len(shown):,} more, which --all and --json list.")
     if untold := [_name(episodes, answer) for answer in answers if answer.cause == CANNOT_TELL]:
         stdout.print(Text.assemble("Cannot tell: ", excerpt(", ".join(untold))), soft_wrap=True)
     say("\n" * bool(answers) + heading)
@@ -108,6 +115,13 @@ def _show(episodes: Sequence[Episode], answers: Sequence[Blame], heading: str) -
         table.add_row(excerpt(cause), str(count), f"{count / len(answers):.0%}", Text(often))
     if answers:
         stdout.print(table, "")
+
+
+def _examples(answers: Sequence[Blame]) -> list[Blame]:
+    """Choose the first of each cause, commonest first, then the second of each, and so on."""
+    by_cause = [[a for a in answers if a.cause == cause] for cause in _causes(answers)]
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_cause)))
+    return sorted(islice(in_turn, MOST_EPISODES), key=lambda answer: answer.index)
 
 
 def _name(episodes: Sequence[Episode], answer: Blame) -> str:

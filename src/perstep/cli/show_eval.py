@@ -7,7 +7,7 @@ from typing import TypeAlias
 from rich.table import Column, Table
 from rich.text import Text
 
-from perstep.cli.text import excerpt, figure, stdout
+from perstep.cli.text import counted, excerpt, figure, stdout
 from perstep.evaluate.compare import Change, Comparison
 from perstep.evaluate.intervals import Interval
 from perstep.evaluate.report import EvalSettings, Report, Spread
@@ -36,10 +36,10 @@ def comparison(change: Comparison, reports: Mapping[str, Report], names: Mapping
 def _success(report: Report) -> Iterator[_Line]:
     fewest, most = report.trials
     each = f", {f'{fewest} to ' * (fewest < most)}{most} trials each" * (most > 1)
-    sizes = _count(report.episodes, "episode"), _count(report.tasks, "task") + each
-    yield "Log", f"{' of '.join(sizes)}; {_count(report.steps, 'step')}"
+    sizes = counted(report.episodes, "episode"), counted(report.tasks, "task") + each
+    yield "Log", f"{' of '.join(sizes)}; {counted(report.steps, 'step')}"
     if report.success is None:
-        yield "Success", "unknown: no episode has an outcome (see the setting fields.outcome)"
+        yield "Success", "unknown: no episode has an outcome (--set fields.outcome=PATH names one)"
         return
     sure = f"  95% interval {_range(report.success_interval)}"
     yield "Success", Text.assemble((f"{report.success:.1%} ", "bold"), _bar(report.success), sure)
@@ -92,14 +92,14 @@ def _cost(report: Report) -> Iterator[_Line]:
 
 def _errors(report: Report) -> Iterator[_Line]:
     if report.tool_calls or report.tool_errors:
-        calls = f" in {_count(report.tool_calls, 'tool call')}" * bool(report.tool_calls)
+        calls = f" in {counted(report.tool_calls, 'tool call')}" * bool(report.tool_calls)
         yield "Errors", f"{report.tool_errors:,}{calls}"
     for tool, errors in islice(report.errors_by_tool.items(), 3):
         of = f" of {report.calls_by_tool[tool]:,}" if tool in report.calls_by_tool else ""
         yield "", Text.assemble(f"{errors:,}{of} from ", excerpt(tool))
     if not (recovery := report.recovery):
         return
-    text = f"{_count(recovery.episodes, 'episode')} had an error"
+    text = f"{counted(recovery.episodes, 'episode')} had an error"
     if recovery.retries:
         text += f"; {recovery.retries_without_error:,} of {recovery.retries:,} retries worked"
     yield "Recovery", text
@@ -129,31 +129,36 @@ def _signals(report: Report, settings: EvalSettings) -> Iterator[_Line]:
 
 def _caveats(report: Report) -> Iterator[str]:
     yield from _left_out(report)
+    if report.outcome and report.outcome.max > 1:
+        yield (
+            f"Outcomes reach {figure(report.outcome.max)}. Unless the log says which succeeded "
+            "(--set fields.success=PATH), 1 or more is a success."
+        )
     if report.truncated:
-        yield f"Ended by a limit, and kept: {_count(report.truncated, 'episode')}."
+        yield f"Ended by a limit, and kept: {counted(report.truncated, 'episode')}."
     if report.trials[0] < report.trials[1]:
         yield "Trials are uneven: success weighs episodes alike; pass@k, tasks that have k trials."
     if report.branches:
-        branches = _count(report.branches, "episode")
+        branches = counted(report.branches, "episode")
         yield f"Branched from another: {branches}. Copied steps count once; pass@k counts each."
     for name, result in (("calibration", report.calibration), ("the turn test", report.turn_test)):
         if result and result.skipped:
-            yield f"Left out of {name} for want of a value: {_count(result.skipped, 'step')}."
+            yield f"Left out of {name} for want of a value: {counted(result.skipped, 'step')}."
     if (report.calibration or report.turn_test) and report.tasks < FEW_TASKS:
         yield f"With under {FEW_TASKS} tasks, the intervals of signals are too narrow."
 
 
 def _left_out(report: Report, where: str = "") -> Iterator[str]:
     if report.failed:
-        yield f"Left out of success{where}: {_count(report.failed, 'episode')} that broke."
+        yield f"Left out of success{where}: {counted(report.failed, 'episode')} that broke."
     if report.unscored and report.scored:
-        yield f"Left out of success{where}: {_count(report.unscored, 'episode')} with no outcome."
+        yield f"Left out of success{where}: {counted(report.unscored, 'episode')} with no outcome."
 
 
 def _verdict(change: Comparison) -> Iterator[_Line]:
     low, high = change.difference_interval
     rates = f"{change.success_before:.1%} to {change.success_after:.1%}"
-    yield "Success", f"{rates}, on the {_count(change.tasks, 'task')} in both"
+    yield "Success", f"{rates}, on the {counted(change.tasks, 'task')} in both"
     sure = f"95% interval {100 * low:+.1f} to {100 * high:+.1f}, p = {change.p:.2g}"
     yield "Change", Text.assemble((f"{100 * change.difference:+.1f} points", "bold"), f", {sure}")
     if change.regression:
@@ -201,7 +206,7 @@ def _tasks(title: str, changes: Sequence[Change]) -> Iterator[_Line]:
     if changes:
         yield (
             title,
-            _count(len(changes), "task") + "; --json lists all" * (len(changes) > MOST_ROWS),
+            counted(len(changes), "task") + "; --json lists all" * (len(changes) > MOST_ROWS),
         )
     for entry in changes[:MOST_ROWS]:
         name, trials = excerpt(entry.task), "{}/{} to {}/{}  ".format(*entry.before, *entry.after)
@@ -212,11 +217,11 @@ def _tasks(title: str, changes: Sequence[Change]) -> Iterator[_Line]:
 def _unpaired(change: Comparison, reports: Mapping[str, Report]) -> Iterator[str]:
     for side, tasks in (("before", change.only_before), ("after", change.only_after)):
         if tasks:
-            some = f"{_count(len(tasks), 'task')}, such as {excerpt(tasks[0]).plain}"
+            some = f"{counted(len(tasks), 'task')}, such as {excerpt(tasks[0]).plain}"
             yield f"Scored only {side}, so not paired: {some}"
         yield from _left_out(reports[side], f" {side}")
     if change.without_task:
-        yield f"With no task, so not paired: {_count(change.without_task, 'episode')}."
+        yield f"With no task, so not paired: {counted(change.without_task, 'episode')}."
 
 
 def _notes(notes: Iterable[str]) -> Iterator[_Line]:
@@ -255,10 +260,6 @@ def _range(interval: Interval, digits: int = 1) -> str:
 
 def _mean(spread: Spread | None) -> str | None:
     return f"{spread.mean:,.1f}" if spread else None
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _spaced(keys: Sequence[int]) -> list[int]:

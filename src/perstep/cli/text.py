@@ -20,6 +20,10 @@ def figure(value: float | None) -> str:
     return "unknown" if value is None else f"{value:.3g}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def columns(*headers: Column | str) -> Table:
     return Table(*headers, box=None, header_style="dim")
 

@@ -211,6 +211,8 @@ def _turn_test(facts: Facts, settings: EvalSettings) -> TurnTest:
 def _spread(values: Floats) -> Spread | None:
     if not (known := values[~np.isnan(values)]).size:
         return None
+    if (largest := np.abs(known).max()) > np.finfo(float).max / len(known):
+        raise InputError(f"an outcome of size {largest:.3g} is too large to add up")
     return Spread(
         mean=known.mean(),
         median=np.median(known),

@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -20,9 +19,6 @@ from perstep.errors import InputError, explain, log
 SUFFIX = ".feedback.jsonl"
 FORMAT = 1
 SOURCE = "human"
-
-current_file: ContextVar[Path] = ContextVar("current_file")
-"""The file whose ratings go with the episode that this thread read last."""
 
 _MADE_UP = re.compile(r"^[^/]*/[0-9]+(~[0-9]+)*$|(~[0-9]+)+$")
 """What a reader adds to an id, which depends on the file's name and on the files read with it."""
@@ -99,7 +95,6 @@ def append(entry: Entry, file: Path) -> None:
 
 def merged(episodes: Iterable[Episode], file: Path) -> Iterator[Episode]:
     """Yield all the episodes of one file of a log, with the ratings that are kept beside it."""
-    current_file.set(file)
     if not os.path.isfile(path := sidecar(file)):  # noqa: PTH113 (never raises)
         yield from episodes
         return

@@ -13,7 +13,7 @@ from pydantic import field_validator
 from perstep.console import stderr
 from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown
-from perstep.formats import native, ratings
+from perstep.formats import hints, native, ratings
 from perstep.formats.credentials import scrubbed
 from perstep.formats.detect import FORMATS, OWN, Format, by_map, detect
 from perstep.formats.maps import mapped
@@ -28,6 +28,7 @@ from perstep.settings import Settings
 Source: TypeAlias = str | Path | Sequence[str | Path]
 
 _QUIET_SECONDS = 10
+_WRAPPERS = ("episodes", "trajectories", "rollouts", "results", "records", "runs", "data")
 _TRIED = 20  # a file is no log if none of its first records is known
 
 
@@ -54,14 +55,43 @@ def take_reading(given: dict[str, Any]) -> dict[str, Any]:
 
 def stream(source: Source, settings: ReadSettings) -> Iterator[Episode]:
     """Yield each episode, with any feedback that people gave it in the viewer."""
+    return (episode for _, episode in stream_with_files(source, settings))
+
+
+def stream_with_files(source: Source, settings: ReadSettings) -> Iterator[tuple[Path, Episode]]:
+    """As `stream`, with the file in which each episode begins, and by which its ratings lie."""
     reader, due = _Reader(settings), time.monotonic() + _QUIET_SECONDS
-    for one in [source] if isinstance(source, str | Path) else source:
-        for episode in reader.episodes(one):
+    for one in _each(source):
+        for pair in reader.episodes(one):
             if time.monotonic() > due and stderr.is_terminal:
                 stderr.print(f"Read {reader.counts.total():,} episodes so far.", style="dim")
                 due = time.monotonic() + _QUIET_SECONDS
-            yield episode
+            yield pair
     reader.finish()
+
+
+def all_episodes(source: Source, settings: ReadSettings) -> list[Episode]:
+    """Return the episodes of a log that must have some."""
+    if not (episodes := list(stream(source, settings))):
+        raise InputError(f"{source}: the log holds no episodes")
+    return episodes
+
+
+def check_out(out: Path, source: Source, *other_inputs: Path) -> None:
+    """Refuse to write JSON Lines over an input, or under a name that promises something else."""
+    files = [file for one in _each(source) for file in listing(one, ratings.SUFFIX).files]
+    inputs = [Path("/dev/stdin") if file is STDIN else file for file in files]
+    inputs += [*map(ratings.sidecar, files), *other_inputs]
+    if out.is_file() and any(file.exists() and file.samefile(out) for file in inputs):
+        raise InputError(f"{out} is an input, which is never changed: give --out another file")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; name a file")
+    if str(out) == "-" or out.suffix.lower() in (".csv", ".gz", ".parquet", ".zst"):
+        raise InputError(f"--out {out}: the result is a file of JSON Lines; name a .jsonl file")
+
+
+def _each(source: Source) -> Sequence[str | Path]:
+    return [source] if isinstance(source, str | Path) else source
 
 
 class _Reader:
@@ -80,7 +110,7 @@ class _Reader:
         self.ids: Counter[str] = Counter()
         self.counts: Counter[Path] = Counter()
 
-    def episodes(self, source: str | Path) -> Iterator[Episode]:
+    def episodes(self, source: str | Path) -> Iterator[tuple[Path, Episode]]:
         found = listing(source, ratings.SUFFIX)
         strangers: list[Record] = []
         tagged = chain.from_iterable(self._tagged(file, found, strangers) for file in found.files)
@@ -92,11 +122,16 @@ class _Reader:
         any_read = False
         for file, pairs in groupby(read, itemgetter(0)):
             any_read, episodes = True, map(itemgetter(1), pairs)
-            yield from episodes if file is STDIN else ratings.merged(episodes, file)
+            for episode in episodes if file is STDIN else ratings.merged(episodes, file):
+                yield file, episode
         if strangers and not any_read:
             first = min(strangers, key=lambda record: isinstance(record.value, NotALog))
-            first._replace(faults=Faults(skip=False)).reject(self._why_unknown(first.value))
-        _report_ignored(source, found.ignored, [record.file for record in strangers])
+            first._replace(faults=Faults(skip=False)).reject(
+                hints.why_unknown(first.value, self.fields)
+            )
+        if count := len(strangers):
+            names = ", ".join(record.file.name for record in strangers[:5]) + ", ..." * (count > 5)
+            log.warning(f"{source}: ignored, as not a log in a known format ({count:,}): {names}")
 
     def finish(self) -> None:
         if self.unused and self.example:
@@ -120,26 +155,42 @@ class _Reader:
             tried.append(record)
             if form := detect(record.value, self.formats):
                 break
+        if not form and len(tried) == 1 and (found_in := self._wrapper(tried[0].value)):
+            name, form = found_in
+            tried = list(mapped.inside(tried, name))
         if not form and tried and type(tried[0].value) is not ValueError:
             strangers.append(tried[0])
             return
         for record in chain(tried, records):
             if isinstance(record.value, ValueError) or not form:
-                record.reject(self._why_unknown(record.value))
+                record.reject(hints.why_unknown(record.value, self.fields))
                 continue
             self._note_paths(record)
             form = detect(record.value, self.formats) or form
             yield form, record
 
+    def _wrapper(self, value: Any) -> tuple[str, Format] | None:
+        """Return the key under which a file's only object keeps its records, and their format."""
+        for name in _WRAPPERS if isinstance(value, dict) else ():
+            items = value.get(name)
+            if isinstance(items, list) and items and (form := detect(items[0], self.formats)):
+                return name, form
+        return None
+
     def _validated(self, form: Format, records: Iterable[Record]) -> Iterator[tuple[Path, Episode]]:
         for record, draft in form.episodes(records):
             self._note_paths(record)
             episode = None
+            is_first = not self.counts and isinstance(record.value, dict)
+            keys = dict(record.value) if is_first else None  # reading uses a record up
             with record.checked():
                 if self.fields.paths and self.fields.only_names:
                     draft = mapped.renamed(self.fields, record, draft)
                 episode = native.from_record(draft) if form is OWN else _foreign(draft)
             if episode is not None:
+                for hint in hints.passed_over(keys, episode, self.fields) if keys else ():
+                    log.warning(f"{record.file}: {hint}")
+                self.faults.advice = " (--set skip_bad=true skips and counts such records)"
                 self.counts[record.file] += 1
                 if form is not OWN:
                     stem = "stdin" if record.file is STDIN else record.file.name.partition(".")[0]
@@ -154,26 +205,6 @@ class _Reader:
     def _unique(self, name: str) -> str:
         self.ids[name] += 1
         return name if self.ids[name] == 1 else self._unique(f"{name}~{self.ids[name]}")
-
-    def _why_unknown(self, value: Any) -> str:
-        if isinstance(value, ValueError):
-            return str(value)
-        items = list(value.values()) if isinstance(value, dict) else []
-        is_keyed = len(items) > 2 and all(
-            isinstance(item, dict) and item.keys() == items[0].keys() for item in items
-        )
-        paths = sorted(outline(items[0] if is_keyed else value), key=lambda path: path.count("."))
-        shown = ", ".join(repr(path[:60]) for path in paths[:24]) + ", ..." * (len(paths) > 24)
-        has = f"It has {shown}" if paths else f"It is {value!r:.60}"
-        if is_keyed:
-            has = f"For an object of records, --set fields.records='*'. Each has {shown}"
-        if not self.fields.only_names:
-            return f"nothing is at {mapped.body(self.fields)!r}, where the turns should be. {has}"
-        return (
-            f"unknown layout: expected an episode with a list of 'steps', or of 'messages'. {has}. "
-            "Say where things are with a field map, such as --set fields.messages=PATH "
-            "--set fields.task=PATH --set fields.outcome=PATH (see docs/logs.md)"
-        )
 
 
 def _foreign(draft: Object) -> Episode:
@@ -190,9 +221,3 @@ def _foreign(draft: Object) -> Episode:
         if context is not None:  # set here, since validation would copy each of its messages
             step.context = context
     return episode
-
-
-def _report_ignored(source: str | Path, notes: Sequence[Path], others: Sequence[Path]) -> None:
-    if files := [*others, *notes]:
-        names = ", ".join(file.name for file in files[:5]) + ", ..." * (len(files) > 5)
-        log.warning(f"{source}: ignored, as not a log in a known format ({len(files):,}): {names}")

@@ -20,10 +20,11 @@ class Faults:
     skip: bool
     count: int = 0
     first: str = ""
+    advice: str = ""
 
     def add(self, message: str) -> None:
         if not self.skip:
-            raise InputError(message)
+            raise InputError(message + self.advice)
         self.count += 1
         self.first = self.first or message
 
@@ -36,7 +37,7 @@ class Record(NamedTuple):
     where: str
     """Such as `line 3`."""
     array: int
-    """Which of the file's top-level arrays holds it, from 1; or 0."""
+    """A number that tells the array which holds it from the file's other arrays; or 0."""
     faults: Faults
 
     def reject(self, cause: object) -> None:

@@ -2,15 +2,21 @@
 
 import ast
 import math
+import re
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from perstep.files import parse_json
 from perstep.formats.records import Object
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "none", "null"}
-_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_WORDS = {
+    **dict.fromkeys("true yes success succeeded pass passed correct".split(), 1.0),
+    **dict.fromkeys("false no failure failed fail incorrect".split(), 0.0),
+}
+_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 
 
 def number(value: Any, name: str) -> float | None:
@@ -50,9 +56,10 @@ def key(value: Any) -> Any:
     return value
 
 
+@lru_cache(1024)
 def plain_name(name: str) -> str:
-    """Return a column's title as a key: `Task ID` is `task_id`."""
-    return "_".join(name.lower().replace("-", " ").split())
+    """Return a name as a key: `Task ID` and `taskId` are `task_id`."""
+    return "_".join(_HUMP.sub(" ", name).lower().replace("-", " ").split())
 
 
 def nested(value: Any) -> Any:

@@ -11,7 +11,7 @@ from perstep import api
 from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
 from perstep.formats import ratings
-from perstep.formats.reading import stream
+from perstep.formats.reading import stream_with_files
 from perstep.formats.storage.sources import STDIN, listing
 from perstep.viewer import runs
 from perstep.viewer.index import Index, Place, Row
@@ -117,8 +117,7 @@ class Log:
         counts = Counter[Path]()
         named = cache(self._name)
         try:
-            for episode in stream(part.source, self._settings):
-                path = STDIN if part.source == "-" else ratings.current_file.get()
+            for path, episode in stream_with_files(part.source, self._settings):
                 self._paths[name := named(path)] = path
                 place = Place(self.number, name, counts[path], part.update, part.held_out)
                 self._store(place, episode)

@@ -93,11 +93,11 @@ def chat(messages: Any, name: str = "messages") -> list[Said]:
 
 def message(raw: Any) -> Iterator[Said]:
     """Yield a message, after any tool results that were packed inside it."""
-    if not isinstance(raw, dict) or (speaker := raw.get("role") or raw.get("from")) is None:
+    if not isinstance(raw, dict) or (speaker := _speaker(raw)) is None:
         raise ValueError(f"expected a message with a 'role', got {raw!r:.60}")
     if not (role := ROLES.get(speaker := str(speaker).strip().lower())):
         raise ValueError(f"unknown role {speaker!r:.40}; name the speaker with fields.agent")
-    content = raw.get("content", raw.get("value", raw.get("parts")))
+    content = raw.get("content", raw.get("value", _blocks(raw.get("parts"))))
     if content is None and "content" not in raw and isinstance(raw.get("text"), str):
         content, raw = raw["text"], rest(raw, "text")
     said = Said({"role": role, "content": ""}, rest(raw, *_READ, *_KEPT))
@@ -114,6 +114,8 @@ def message(raw: Any) -> Iterator[Said]:
         said.message["tool_call_id"] = _id(raw["tool_call_id"])
     if (failed := raw.get("is_error")) is not None:
         said.message["is_error"] = truth(failed, "is_error")
+    elif role == "tool" and raw.get("status") == "error":
+        said.message["is_error"] = True
     if said.meta and said.acts:
         _read_step(said)
     if said.acts:
@@ -123,6 +125,30 @@ def message(raw: Any) -> Iterator[Said]:
     else:
         results[0].meta |= said.meta
         yield from results
+
+
+def _speaker(raw: Object) -> Any:
+    """LangChain names the speaker in `type`."""
+    is_langchain = "content" in raw and raw.get("type") in ("human", "ai", "system", "tool")
+    return raw.get("role") or raw.get("from") or (raw["type"] if is_langchain else None)
+
+
+def _blocks(parts: Any) -> Any:
+    """Give each of Gemini's parts the `type` that it lacks."""
+    return [_typed(part) for part in parts] if isinstance(parts, list) else parts
+
+
+def _typed(part: Any) -> Any:
+    match part:
+        case {"type": _}:
+            return part
+        case {"text": str(text)}:
+            return {"type": "reasoning" if part.get("thought") else "text", "text": text}
+        case {"functionCall": dict(made)} | {"function_call": dict(made)}:
+            return made | {"type": "tool_call"}
+        case {"functionResponse": dict(result)} | {"function_response": dict(result)}:
+            return result | {"type": "tool_call_response"}
+    return part
 
 
 def _read_step(said: Said) -> None:

@@ -11,6 +11,7 @@ from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.maps import turns
 from perstep.formats.maps.fields import OF_EPISODE, OF_TURN, FieldMap
 from perstep.formats.maps.paths import ABSENT, find, without
+from perstep.formats.plain_keys import as_fact, plain_facts
 from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
 from perstep.formats.values import key, nested, number, rest
@@ -71,7 +72,7 @@ def renamed(fields: FieldMap, record: Record, draft: Object) -> Object:
 def _facts(fields: FieldMap, found: Object) -> Object:
     """Return what the map says of the episode as a whole."""
     named = [name for name in OF_EPISODE if name in found]
-    result = {name: chat.as_fact(name, found[name], fields.paths[name]) for name in named}
+    result = {name: as_fact(name, found[name], fields.paths[name]) for name in named}
     if fields.answer and found.get("reference") is not None:
         answer, gold = (canonical(key(found.get(name))) for name in ("answer", "reference"))
         result.setdefault("success", answer == gold)
@@ -121,7 +122,7 @@ def _whole(fields: FieldMap, record: Record) -> Object:
         said = turns.from_columns(fields, found)
     else:
         said = chat.conversation(find(record.value, body(fields)), body(fields))
-        given, meta = chat.obvious(meta)
+        given, meta = plain_facts(meta)
         given["tools"] = tool_schemas(meta.pop("tools", None))
         if fields.outcome or fields.success:
             meta |= {name: given.pop(name) for name in ("outcome", "success") if name in given}

@@ -4,25 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from perstep.formats.conversation import responses
-from perstep.formats.conversation.messages import Said, chat, message, tool_schemas
+from perstep.formats.conversation.messages import Said, chat, message, say, tool_schemas
 from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.plain_keys import plain_facts
 from perstep.formats.records import Drafts, Object, Record, each
-from perstep.formats.values import key, nested, number, rest, truth, usage
+from perstep.formats.values import nested, rest
 
 LISTS = ("messages", "conversations", "conversation")
-OBVIOUS = {
-    "id": ("id", "episode_id", "conversation_id", "session_id"),
-    "task": ("task_id", "instance_id", "problem_id", "question_id", "task"),
-    "group": ("group",),
-    "outcome": ("outcome", "reward"),
-    "success": ("success", "resolved", "is_correct", "passed", "kto_tag"),
-    "reference": ("reference", "ground_truth"),
-}
+_OTHER_LISTS = ("trajectory", "traj", "transcript", "history", "chat", "turns", "dialogue")
+"""Names that also stand for other things, so they count only where they hold messages."""
 
 
 def matches(record: Object) -> bool:
-    return any(isinstance(nested(record.get(name)), list) for name in LISTS) or (
-        is_message_list(record.get("prompt")) and is_message_list(record.get("completion"))
+    return any(isinstance(nested(record.get(name)), list) for name in LISTS) or bool(
+        _other_lists(record)
     )
 
 
@@ -45,37 +40,32 @@ def system(content: Any) -> list[Said]:
     return [*message({"role": "system", "content": content})] if content else []
 
 
-def obvious(record: Object) -> tuple[Object, Object]:
-    """Return what a record's top-level keys plainly say of the episode, and the other keys."""
-    facts, others = {}, rest(record)
-    for fact, names in OBVIOUS.items():
-        for name in names:
-            if name in others and (
-                fact == "reference" or not isinstance(others[name], dict | list)
-            ):
-                facts[fact] = as_fact(fact, others.pop(name), name)
-                break
-    if "error" in others and facts.get("outcome") is None and facts.get("success") is None:
-        facts |= {"status": "failed", "reason": str(others.pop("error"))}
-    return facts, others | usage(others.get("usage"))
-
-
-def as_fact(fact: str, value: Any, name: str) -> Any:
-    if fact in ("outcome", "success"):
-        return number(value, name) if fact == "outcome" else truth(value, name)
-    return value if fact == "reference" else key(value)
+def _other_lists(record: Object) -> list[str]:
+    """Return the keys that hold the conversation, in order, where none of `LISTS` does."""
+    for asked, answered in (("prompt", "completion"), ("input", "output")):
+        reply = nested(record.get(answered))
+        if asked in record and (is_message_list(reply) or responses.has_items(reply)):
+            return [asked, answered]
+    return [name for name in _OTHER_LISTS if is_message_list(record.get(name))][:1]
 
 
 def _episode(record: Object) -> Object:
     if not isinstance(record, dict):
         raise ValueError(f"expected an object with 'messages', got {record!r:.60}")
-    names = [name for name in LISTS if record.get(name) is not None][:1]
-    names = names or [
-        name for name in ("prompt", "completion") if is_message_list(record.get(name))
-    ]
+    names = [name for name in LISTS if record.get(name) is not None][:1] or _other_lists(record)
     if not names:
         raise ValueError("expected a list of 'messages'")
-    said = [one for name in names for one in conversation(record[name], name)]
-    facts, meta = obvious(rest(record, *names, "system", "tools", "functions"))
+    used = [*names, "system", "tools", "functions"]
+    said = system(record.get("system"))
+    if "input" in names:
+        said += system(record.get("instructions"))
+        used.append("instructions")
+    for name in names:
+        is_text = name in ("prompt", "input") and isinstance(nested(record[name]), str)
+        said += [say("user", record[name])] if is_text else conversation(record[name], name)
+    if isinstance(record.get("chosen"), dict):  # ShareGPT's preferences
+        said += message(record["chosen"])
+        used.append("chosen")
+    facts, meta = plain_facts(rest(record, *used))
     tools = tool_schemas(record.get("tools") or record.get("functions"))
-    return transcript(system(record.get("system")) + said, meta) | facts | {"tools": tools}
+    return transcript(said, meta) | facts | {"tools": tools}

@@ -8,12 +8,13 @@ from perstep.errors import log
 from perstep.formats.conversation import responses
 from perstep.formats.conversation.messages import message
 from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.plain_keys import PLAIN_KEYS, plain_facts
 from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
 from perstep.formats.values import key, mapping, rest
 
 _IDS = ("episode_id", "conversation_id", "session_id")
-_FACTS = (*_IDS, "task_id", "outcome", "success")
+_FACTS = (*_IDS, *PLAIN_KEYS["task"], "outcome", "success")
 
 
 def matches(record: Object) -> bool:
@@ -38,11 +39,12 @@ def episodes(records: Iterable[Record]) -> Drafts:
             )
         for group in groups.values():
             with group[0].checked():
-                yield group[0], _episode([record.value for record in group])
+                rows = [record.value for record in group]
+                last_values = {name: value for row in rows for name, value in rest(row).items()}
+                yield group[0]._replace(value=last_values), _episode(rows, last_values)
 
 
-def _episode(rows: list[Object]) -> Object:
-    given = {name: value for row in rows for name, value in rest(row).items() if name in _FACTS}
-    facts, meta = chat.obvious(given)
+def _episode(rows: list[Object], last_values: Object) -> Object:
+    facts, meta = plain_facts({name: last_values.get(name) for name in _FACTS})
     messages = [row if responses.is_item(row) else rest(row, *_FACTS) for row in rows]
     return transcript(chat.conversation(messages, "messages"), meta) | facts

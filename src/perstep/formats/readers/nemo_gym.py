@@ -6,7 +6,8 @@ from hashlib import sha256
 from perstep.episode import canonical
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.conversation.transcripts import transcript
-from perstep.formats.readers import chat, traffic
+from perstep.formats.plain_keys import plain_facts
+from perstep.formats.readers import traffic
 from perstep.formats.records import Drafts, Object, Record, each
 from perstep.formats.values import mapping, rest
 
@@ -29,7 +30,7 @@ def _episode(record: Object) -> Object:
         said.copied = True
     prompt = canonical([said.message for said in asked])
     named = {"task": sha256(prompt.encode()).hexdigest()[:12]}
-    facts, meta = chat.obvious(rest(record, _REQUEST, "response"))
+    facts, meta = plain_facts(rest(record, _REQUEST, "response"))
     if error := response.get("error"):
         facts |= {"status": "failed", "reason": canonical(error)}
     episode = transcript(asked + traffic.reply(response), meta)

@@ -9,6 +9,7 @@ from perstep.formats.conversation import responses
 from perstep.formats.conversation.histories import Conversation, Histories
 from perstep.formats.conversation.messages import Said, message, tool_schemas
 from perstep.formats.conversation.transcripts import transcript
+from perstep.formats.plain_keys import PLAIN_KEYS, plain_facts
 from perstep.formats.readers import chat
 from perstep.formats.records import Drafts, Object, Record
 from perstep.formats.values import listed, mapping, nested, rest, usage
@@ -39,7 +40,7 @@ def episodes(records: Iterable[Record]) -> Drafts:
                 conversation = histories.add(asked, answered)
             if response.get("id"):
                 by_response[response["id"]] = conversation
-            facts, meta = chat.obvious(around)
+            facts, meta = plain_facts(around)
             _, draft = found.setdefault(conversation, (record, {"id": response.get("id")}))
             draft |= facts | _ending(response, bool(answered), facts)
             draft["meta"] = draft.get("meta", {}) | meta | rest(request, *_CONTENT)
@@ -120,7 +121,7 @@ def _is_request(record: Object) -> bool:
         return False
     history = record.get("messages", record.get("input"))
     last = history[-1] if isinstance(history, list) and history else {}
-    is_scored = any(name in record for names in chat.OBVIOUS.values() for name in names)
+    is_scored = any(name in record for names in PLAIN_KEYS.values() for name in names)
     return isinstance(last, dict) and last.get("role") != "assistant" and not is_scored
 
 

@@ -51,7 +51,16 @@ def _contents(file: IO[bytes], path: Path) -> Iterator[tuple[str, int, Any]]:
                 for item in value if is_array else [value]:
                     yield f"line {line}", line * is_array, item
         else:
-            yield from json_values(file, path)
+            yield from _flattened(json_values(file, path))
+
+
+def _flattened(values: Iterator[tuple[str, int, Any]]) -> Iterator[tuple[str, int, Any]]:
+    """Read an array of arrays as so many arrays, each with a number of its own."""
+    for number, (where, array, value) in enumerate(values, 1):
+        if isinstance(value, list):
+            yield from ((where, -number, item) for item in value)
+        else:
+            yield where, array, value
 
 
 def _first_lines(file: IO[bytes]) -> tuple[bytes, bytes]:

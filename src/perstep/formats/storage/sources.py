@@ -18,6 +18,7 @@ from perstep.errors import InputError
 STDIN = Path("standard input")
 
 _NOTES = re.compile(r"(licen[cs]e|readme|notice|copying)(\.(txt|md|rst))?|.*\.md", re.IGNORECASE)
+_BESIDE_A_TRIAL = {"config.json", "result.json", "trial.log", "verifier"}
 _WIDE = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -29,7 +30,6 @@ class Listing(NamedTuple):
     """The files of a source, in natural order."""
 
     files: list[Path]
-    ignored: tuple[Path, ...] = ()
     searched: bool = False
     """The files were found, not named, so some may not be logs."""
 
@@ -52,8 +52,7 @@ def listing(source: str | Path, beside: str) -> Listing:
     if not (files := [file for file in found if not _is_aside(file)]):
         cause = "the folder holds no log" if path.is_dir() else "no file matches"
         raise InputError(f"{source}: {cause}")
-    notes = tuple(file for file in found if _is_aside(file))
-    return Listing(files, notes, searched=True)
+    return Listing(files, searched=True)
 
 
 @contextmanager
@@ -99,10 +98,12 @@ def _below(path: Path) -> list[Path]:
 
 
 def _is_aside(file: Path) -> bool:
-    """A licence or a note; or, in a Harbor trial, another account of what its trajectory holds."""
-    trials = [folder for folder in file.parents if folder.name == "agent"]
-    if any((folder / "trajectory.json").is_file() for folder in trials):
-        return not re.fullmatch(r"trajectory(\.cont-[0-9]+)?\.json", file.name)
+    """A licence or a note; or, in a Harbor trial, anything but the trajectory."""
+    for part in (file, *file.parents):
+        if part.name == "agent" and (part / "trajectory.json").is_file():
+            return not re.fullmatch(r"trajectory(\.cont-[0-9]+)?\.json", file.name)
+        if part.name in _BESIDE_A_TRIAL and (part.parent / "agent/trajectory.json").is_file():
+            return True
     return bool(_NOTES.fullmatch(file.name))
 
 

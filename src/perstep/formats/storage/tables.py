@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from perstep import files
-from perstep.formats.readers.chat import OBVIOUS
+from perstep.formats.plain_keys import PLAIN_KEYS
 from perstep.formats.records import Object
 from perstep.formats.storage.sources import head
 from perstep.formats.values import nested, plain_name
@@ -18,7 +18,7 @@ from perstep.formats.values import nested, plain_name
 _NESTED = frozenset(
     "completions conversations feedback info labels messages meta parent steps tools traj".split()
 )
-_KNOWN = _NESTED | {*chain(*OBVIOUS.values()), "role", "content", "tool_calls", "tool_call_id"}
+_KNOWN = _NESTED | {*chain(*PLAIN_KEYS.values()), "role", "content", "tool_calls", "tool_call_id"}
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 

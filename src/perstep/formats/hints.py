@@ -1,0 +1,61 @@
+"""What to tell someone whose log was not understood, or only in part."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from perstep.episode import Episode
+from perstep.formats.maps import mapped
+from perstep.formats.maps.fields import FieldMap
+from perstep.formats.maps.paths import outline
+from perstep.formats.plain_keys import spellings
+from perstep.formats.records import Object
+from perstep.formats.values import rest
+
+MOST_PATHS = 24
+
+_DOUBTFUL = ("score", "correct", "result", "grade")
+"""Keys that may be an outcome, or a rating on any scale, or an answer."""
+
+
+def why_unknown(value: Any, fields: FieldMap) -> str:
+    """Say why a record fits no format, and which paths it offers to a field map."""
+    if isinstance(value, ValueError):
+        return str(value)
+    items = list(value.values()) if isinstance(value, dict) else []
+    is_keyed = len(items) > 2 and all(
+        isinstance(item, dict) and item.keys() == items[0].keys() for item in items
+    )
+    paths = sorted(outline(items[0] if is_keyed else value), key=lambda path: path.count("."))
+    has = f"It has {_listed(paths)}" if paths else f"It is {value!r:.60}"
+    if is_keyed:
+        has = f"For an object of records, --set fields.records='*'. Each has {_listed(paths)}"
+    if not fields.only_names:
+        return f"nothing is at {mapped.body(fields)!r}, where the turns should be. {has}"
+    return (
+        f"unknown layout: expected an episode with a list of 'steps', or of 'messages'. {has}. "
+        "Say where things are with a field map, such as --set fields.messages=PATH (or "
+        "fields.action) --set fields.task=PATH --set fields.outcome=PATH (see docs/logs.md)"
+    )
+
+
+def passed_over(record: Object, episode: Episode, fields: FieldMap) -> Iterator[str]:
+    """Yield a warning for each thing that the episode lacks, though its record seems to have it."""
+    doubtful = {"outcome": name for name in _DOUBTFUL if isinstance(record.get(name), int | float)}
+    found = doubtful | spellings(rest(record))
+    is_unscored = episode.success is None and episode.status == "done"
+    for fact, name in found.items():
+        lacks = episode.task is None if fact == "task" else is_unscored
+        if lacks and fact in ("task", "outcome", "success") and name not in fields.paths.values():
+            yield f"{name!r} was not read as the {fact}; if it is that, --set fields.{fact}={name}"
+    if "format" not in record and all(step.action is None for step in episode.steps):
+        texts = [k for s in episode.steps[:1] for k, v in s.meta.items() if isinstance(v, str)]
+        if texts:
+            yield (
+                f"the steps have no 'action', but {_listed(texts)}; "
+                "say which it is with --set 'fields.action=steps.*.KEY'"
+            )
+
+
+def _listed(paths: list[str]) -> str:
+    shown = ", ".join(repr(path[:60]) for path in paths[:MOST_PATHS])
+    return shown + ", ..." * (len(paths) > MOST_PATHS)
