@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from perstep.episode import Episode, Message, Step, text_of
@@ -37,7 +37,7 @@ def errors(step: Step) -> list[Message]:
     """Return the messages of a step's observation that report a failure."""
     if isinstance(step.observation, str):  # it has no role, and may well be a tool's
         return list(filter(is_error, [{"role": "tool", "content": step.observation}]))
-    return list(filter(is_error, _shown(step.observation or ())))
+    return list(filter(is_error, seen_messages(step)))
 
 
 def signal(of: Step | Episode, name: str) -> float | None:
@@ -67,17 +67,17 @@ def observation_messages(step: Step) -> list[Message]:
     return [_said("user", seen)] if isinstance(seen, str) else seen or []
 
 
+def seen_messages(step: Step) -> list[Message]:
+    """Return what the agent saw of an observation: not a user's own tool calls or their results."""
+    return [message for message in observation_messages(step) if message.get("requestor") != "user"]
+
+
 def contexts(episode: Episode) -> Iterator[list[Message]]:
     """Yield the messages that each step was chosen after: its `context`, or the history so far."""
     history = list(episode.messages)
     for step in episode.steps:
         yield list(history if step.context is None else step.context)
-        history += [action_message(step), *_shown(observation_messages(step))]
-
-
-def _shown(messages: Iterable[Message]) -> list[Message]:
-    """Leave out a user's own tool calls and their results, which the agent never sees."""
-    return [message for message in messages if message.get("requestor") != "user"]
+        history += [action_message(step), *seen_messages(step)]
 
 
 def _said(role: str, text: str) -> Message:

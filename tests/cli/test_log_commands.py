@@ -43,6 +43,17 @@ def test_blame_gives_ten_examples_that_cover_the_causes(cli):
     assert cli("blame many.jsonl --all")[1].count(": wrong argument") == 30
 
 
+@pytest.mark.parametrize("kind", ["sft", "kto", "stepwise"])
+def test_no_row_holds_what_only_the_user_saw(cli, kind):
+    hidden = {"role": "tool", "content": "private", "requestor": "user"}
+    first = {"action": "Restart it.", "observation": [hidden, {"role": "user", "content": "Done."}]}
+    opening = [{"role": "user", "content": "Help"}]
+    perstep.write([run(first, talk("Good."), outcome=1, messages=opening)], "dual.jsonl")
+    assert cli(f"export dual.jsonl --as {kind} --out rows.jsonl")[0] == 0
+    rows = Path("rows.jsonl").read_text()
+    assert ("Done." in rows, "private" in rows) == (True, False)
+
+
 def test_eval_says_what_it_makes_of_large_outcomes(cli):
     perstep.write([episode(2), episode(10)], "scale.jsonl")
     assert "Outcomes reach 10" in cli("eval scale.jsonl")[1]

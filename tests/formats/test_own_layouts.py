@@ -42,10 +42,11 @@ def test_near_names_read_the_same(read, record, caplog):
     assert not caplog.text
 
 
-def test_a_wrapper_on_each_line_is_not_opened_since_its_task_would_be_lost(read):
-    line = json.dumps({"task_id": 1, "runs": [{"messages": CHAT}]}) + "\n"
-    with pytest.raises(perstep.InputError, match="unknown layout"):
-        read(line * 2)
+def test_a_wrapper_is_not_opened_where_its_task_would_be_lost(read):
+    runs = {"runs": [{"messages": CHAT}]}
+    for log in (runs | {"task_id": 1}, f"{json.dumps(runs | {'puzzle': 1})}\n" * 2):
+        with pytest.raises(perstep.InputError, match="unknown layout"):
+            read(log)
 
 
 def test_a_list_of_conversations(read):
@@ -102,6 +103,11 @@ def test_steps_with_no_action_are_pointed_out(read, caplog):
 def test_a_bad_record_among_good_ones_offers_to_skip(read):
     with pytest.raises(perstep.InputError, match=r"line 2: .*skip_bad=true"):
         read("{0}\n{{oops}}\n{0}\n".format(json.dumps({"messages": CHAT})))
+
+
+def test_a_bad_cell_is_reported_at_its_own_row(read):
+    with pytest.raises(perstep.InputError, match="line 3: outcome"):
+        read("conversation_id,role,content,outcome\n1,user,hi,\n1,assistant,hello,#DIV/0!\n")
 
 
 def test_each_episode_comes_with_its_file(tmp_path):

@@ -73,3 +73,10 @@ def test_the_same_action_with_new_results_is_no_loop():
     assert causes("loops", run(*({"action": "go", "state": i} for i in range(5)))) == []
     assert causes("loops", run(*({"action": text} for text in "xaxbxc"))) == []
     assert len(causes("loops", run(*({"action": text} for text in "xxx")))) == 2
+
+
+def test_a_success_that_shares_few_writes_is_not_paired_call_by_call(monkeypatch):
+    monkeypatch.delattr("perstep.judges.matching.Expected.distance")
+    lost = run(*(call("put", x=-n) for n in range(1, 200)), task="t")
+    won = run(*(call("put", x=n) for n in range(200)), task="t", outcome=1)
+    assert verdicts("trials", lost, won) == []

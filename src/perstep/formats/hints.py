@@ -40,8 +40,8 @@ def why_unknown(value: Any, fields: FieldMap) -> str:
 
 def passed_over(record: Object, episode: Episode, fields: FieldMap) -> Iterator[str]:
     """Yield a warning for each thing that the episode lacks, though its record seems to have it."""
-    doubtful = {"outcome": name for name in _DOUBTFUL if isinstance(record.get(name), int | float)}
-    found = doubtful | spellings(rest(record))
+    doubtful = [name for name in _DOUBTFUL if isinstance(record.get(name), int | float)]
+    found = ({"outcome": doubtful[0]} if doubtful else {}) | spellings(rest(record))
     is_unscored = episode.success is None and episode.status == "done"
     for fact, name in found.items():
         lacks = episode.task is None if fact == "task" else is_unscored

@@ -19,6 +19,7 @@ from perstep.formats.detect import FORMATS, OWN, Format, by_map, detect
 from perstep.formats.maps import mapped
 from perstep.formats.maps.fields import FieldMap
 from perstep.formats.maps.paths import outline
+from perstep.formats.plain_keys import spellings
 from perstep.formats.records import Faults, Object, Record
 from perstep.formats.storage import containers
 from perstep.formats.storage.sources import STDIN, Listing, listing
@@ -171,7 +172,9 @@ class _Reader:
 
     def _wrapper(self, value: Any) -> tuple[str, Format] | None:
         """Return the key under which a file's only object keeps its records, and their format."""
-        for name in _WRAPPERS if isinstance(value, dict) else ():
+        if not isinstance(value, dict) or {"task", "outcome", "success"} & spellings(value).keys():
+            return None  # the records would lose what the object says of them
+        for name in _WRAPPERS:
             items = value.get(name)
             if isinstance(items, list) and items and (form := detect(items[0], self.formats)):
                 return name, form

@@ -18,6 +18,9 @@ MOST_TRIALS = 32
 MOST_FINDINGS = 10
 """With more differences from the nearest success, the episode took another way altogether."""
 
+_FAR = 10 * MOST_FINDINGS
+"""A success that lacks more of an episode's writes is not paired with it, which is quadratic."""
+
 _SHELL = re.compile("bash|shell|terminal|python|run_command|exec_command", re.IGNORECASE)
 
 
@@ -66,19 +69,20 @@ class _Successes:
         self._won, self._is_write = won, is_write
 
     def compare(self, episode: Episode) -> list[Found]:
-        if not any(self._plans) and not self._writes(episode):
+        made = _spelt(self._writes(episode))
+        if not any(self._plans) and not made:
             return list(self._fork(episode))
+        near = (plan for plan in self._plans if (made - _spelt(plan)).total() <= _FAR)
         compared = (
-            list(departures(episode, plan, self._is_write, "a successful trial"))
-            for plan in self._plans
+            list(departures(episode, plan, self._is_write, "a successful trial")) for plan in near
         )
-        nearest = min(compared, key=lambda found: -sum(entry.score or 0 for _, entry in found))
+        nearest = min(compared, key=_gravity, default=[])
         return nearest if len(nearest) <= MOST_FINDINGS else []
 
     @cached_property
     def _plans(self) -> list[list[Expected]]:
         plans = map(self._writes, self._won)
-        distinct = {tuple(sorted(spelt(c.name, c.arguments) for c in p)): p for p in plans}
+        distinct = {frozenset(_spelt(plan).items()): plan for plan in plans}
         return list(distinct.values())[:MOST_TRIALS]
 
     def _writes(self, episode: Episode) -> list[Expected]:
@@ -110,6 +114,14 @@ class _Successes:
             why = "This was the last state shared with a successful trial, which acted otherwise."
             evidence = f"expected {quote(better)}, found {quote(gist(step))}"
             yield step, finding(DOUBT, "different choice", why, evidence, edit=taken.action)
+
+
+def _spelt(writes: Sequence[Expected]) -> Counter[str]:
+    return Counter(spelt(call.name, call.arguments) for call in writes)
+
+
+def _gravity(found: Sequence[Found]) -> float:
+    return -sum(entry.score or 0 for _, entry in found)
 
 
 def _states(episode: Episode) -> Iterator[Hashable]:

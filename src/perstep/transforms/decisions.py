@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from perstep.episode import Episode, Message, Step, Tool, text_of
-from perstep.steps import action_message, observation_messages
+from perstep.steps import action_message, seen_messages
 
 
 class Decision(NamedTuple):
@@ -48,7 +48,7 @@ def decisions(episode: Episode) -> Iterator[Decision]:
         yield (decision := Decision(episode, place, prompt, opening))
         opening = decision.reply()
         if decision.ends_turn:
-            history += [opening] * (step.action is not None) + observation_messages(step)
+            history += [opening] * (step.action is not None) + seen_messages(step)
             opening = None
 
 

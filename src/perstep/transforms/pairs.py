@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from perstep.episode import Episode, Message, Step, canonical, text_of
+from perstep.episode import Episode, Message, Step, Tool, canonical, text_of
 from perstep.steps import calls
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.verdicts import Rater
@@ -118,17 +118,19 @@ def _beats(best: _Option, other: _Option) -> str | None:
 
 def _keyed(episode: Episode) -> Iterator[tuple[bytes, Decision]]:
     """Yield each decision under a digest of its task, agent, tools, prompt and opening."""
-    known: dict[int, tuple[Any, bytes]] = {}  # holding the object keeps its id from being reused
-
-    def once(part: Any) -> bytes:
-        if id(part) not in known:
-            known[id(part)] = part, _digest(gist(part) if isinstance(part, dict) else part)
-        return known[id(part)][1]
-
     task = episode.group if episode.task is None else episode.task
+    before: list[Message] = []
+    tools: list[Tool] | None = None
+    prompt_digest = tools_digest = b""
     for decision in decisions(episode):
-        parts = [decision.tools, *decision.prompt, decision.opening]
-        yield _digest([task, decision.step.agent], *map(once, parts)), decision
+        if decision.prompt[: len(before)] != before:  # else only its new messages are digested
+            before, prompt_digest = [], b""
+        for message in decision.prompt[len(before) :]:
+            prompt_digest = _digest(gist(message), prompt_digest)
+        if decision.tools is not tools:
+            tools_digest = _digest(tools := decision.tools)
+        before, opening = decision.prompt, decision.opening and gist(decision.opening)
+        yield _digest([task, decision.step.agent, opening], tools_digest, prompt_digest), decision
 
 
 def _digest(value: Any, *digests: bytes) -> bytes:

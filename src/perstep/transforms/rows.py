@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from perstep.episode import Episode, Message
 from perstep.formats import datasets
 from perstep.formats.datasets import Row, Shaper
-from perstep.steps import action_message, observation_messages
+from perstep.steps import action_message, seen_messages
 from perstep.transforms.examples import Example, examples, rated_steps
 from perstep.transforms.pairs import pairs
 from perstep.transforms.verdicts import Rater
@@ -75,7 +75,7 @@ def stepwise(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) ->
                 steps.append((pending, verdict.good))
                 grounds.append(_ground(verdict.good, verdict.by))
                 pending = []
-            pending += observation_messages(decision.step)
+            pending += seen_messages(decision.step)
         if steps:
             prompt = episode.messages or episode.steps[0].context or []
             yield Draft(partial(datasets.stepwise, prompt, steps), episode, grounds)

@@ -29,8 +29,9 @@ def episodes(records: Iterable[Record]) -> Drafts:
         for record in run:
             with record.checked():
                 row = mapping(record.value, "a message")
+                _facts(row)  # these two, so that a fault is reported at its own line
                 if not responses.is_item(row):
-                    list(message(row))  # so that a fault is reported at its own line
+                    list(message(row))
                 groups[key(next((row[name] for name in _IDS if name in row), None))].append(record)
         if None in groups and not array:
             log.warning(
@@ -44,7 +45,11 @@ def episodes(records: Iterable[Record]) -> Drafts:
                 yield group[0]._replace(value=last_values), _episode(rows, last_values)
 
 
+def _facts(row: Object) -> tuple[Object, Object]:
+    return plain_facts({name: row[name] for name in _FACTS if name in row})
+
+
 def _episode(rows: list[Object], last_values: Object) -> Object:
-    facts, meta = plain_facts({name: last_values.get(name) for name in _FACTS})
+    facts, meta = _facts(last_values)
     messages = [row if responses.is_item(row) else rest(row, *_FACTS) for row in rows]
     return transcript(chat.conversation(messages, "messages"), meta) | facts

@@ -83,7 +83,8 @@ def _tools(world: Object) -> list[Object]:
 def _checked(run: Object) -> Object | None:
     """Return what this run was really checked against: some files number their tasks otherwise."""
     info = mapping(run.get("reward_info"), "reward_info")
-    if info.get("action_checks") is None:
+    has_none = "No actions to evaluate" in str(info.get("info"))  # the checks are then null
+    if info.get("action_checks") is None and not has_none:
         return None
     actions, outputs = (listed(info.get(k), k) for k in ("action_checks", "communicate_checks"))
     return {
