@@ -40,8 +40,8 @@ class Coins:
     The coins come from the seed. It has no `fork`, so branches replay it.
     """
 
-    def __init__(self, free: bool = False):
-        self.choices = None if free else ["left", "right"]
+    def __init__(self, free: bool = False, pay: float = 0.1, prize: float = 1.0):
+        self.choices, self.pay, self.prize = None if free else ["left", "right"], pay, prize
 
     def reset(self, *, seed, options):
         self.coins = random.Random(seed).choices(["left", "right"], k=3)
@@ -52,10 +52,10 @@ class Coins:
         coin = self.coins[len(self.right)]
         self.right += (action == coin if self.choices else len(action) % 2 == 1,)
         ended = len(self.right) == 3
-        info = {"state": self.right, "outcome": float(ended and all(self.right[1:]))}
+        info = {"state": self.right, "outcome": self.prize * (ended and all(self.right[1:]))}
         return (
             "end" if ended else self.coins[len(self.right)],
-            0.1 * self.right[-1],
+            self.pay * self.right[-1],
             ended,
             False,
             info,
@@ -68,12 +68,12 @@ class ForkedCoins(Coins):
 
 
 class AnnotatedCoins(ForkedCoins):
-    """Adds what some recipes read and no stage of theirs makes: values, and waypoints."""
+    """Adds what some recipes read and no stage of theirs makes."""
 
     def reset(self, *, seed, options):
         seen, info = super().reset(seed=seed, options=options)
-        return seen, info | {"reference": {"waypoints": self.coins}}
+        return seen, info | {"reference": {"waypoints": self.coins, "passages": self.coins}}
 
     def step(self, action):
         *answer, info = super().step(action)
-        return *answer, info | {"value": 0.5, "values": [0.5]}
+        return *answer, info | {"attribution": answer[1], "human": 1, "passages": [str(action)]}

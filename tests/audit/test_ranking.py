@@ -1,4 +1,6 @@
 import json
+import random
+from itertools import count
 
 import numpy as np
 import pytest
@@ -60,13 +62,65 @@ class Doors:
         return "Door 0.", {"state": 0, "choices": ["left", "right"]}
 
     def step(self, action):
-        [(_, result)] = self.transitions(self.state, action)
+        [(_, result)] = Doors.transitions(self, self.state, action)
         self.state += 1
         return result
 
     def transitions(self, state, action):
         info = {"state": state + 1}
         return [(1, (f"Door {state + 1}.", float(action == "left"), state == 2, False, info))]
+
+
+class Async(Doors):
+    async def reset(self, *, seed, options):
+        return super().reset(seed=seed, options=options)
+
+    async def transitions(self, state, action):
+        return super().transitions(state, action)
+
+
+class Mislisted(Doors):
+    def transitions(self, state, action):
+        return super().transitions(state, "left")
+
+
+class Unfair(Doors):
+    """It lists a chance of 1 in 10 for what always happens."""
+
+    def transitions(self, state, action):
+        [(_, (seen, paid, *rest))] = super().transitions(state, action)
+        return [(0.1, (seen, paid, *rest)), (0.9, (seen, paid - 1, *rest))]
+
+
+class Lottery(Doors):
+    """It lists a prize so rare that no audit sees it."""
+
+    def transitions(self, state, action):
+        [(_, (seen, paid, *rest))] = super().transitions(state, action)
+        return [(0.9999, (seen, paid, *rest)), (0.0001, (seen, paid + 100, *rest))]
+
+
+class Chatty(Doors):
+    def step(self, action):
+        seen, *rest = super().step(action)
+        return f"{seen} You went {action}.", *rest
+
+
+class FreeText(Doors):
+    def reset(self, *, seed, options):
+        return super().reset(seed=seed, options=options)[0], {"state": 0}
+
+    def step(self, action):
+        return super().step("left" if len(action) % 2 else "right")
+
+
+class Flaky(Doors):
+    calls = count()
+
+    def step(self, action):
+        if random.Random(next(self.calls)).random() < 0.1:
+            raise ConnectionError
+        return super().step(action)
 
 
 @pytest.fixture
@@ -87,6 +141,38 @@ def test_step_credit_beats_episode_credit_and_extra_rollouts_are_charged(audit, 
     assert found["recommended"] != "vineppo"
 
 
+def test_a_trees_branches_do_not_pass_for_bias(audit):
+    """Each step's own reward is its whole effect, so comparing candidates is unbiased."""
+    [method] = json.loads(audit("--method tl-grpo --json")[1])["methods"]
+    assert (method["cost"], method["bias"]["value"] < 0.3) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("env", "more", "truth"),
+    [
+        ("Async", "", "exact"),
+        ("Lottery", "", "exact"),
+        ("Chatty", "", "rollouts"),
+        ("FreeText", "--set max_tokens=2", "rollouts"),
+        ("Flaky", "--set exact=false", "rollouts"),
+    ],
+)
+def test_the_truth_is_exact_only_where_it_can_be(audit, env, more, truth):
+    line = f"--env {__file__}:{env} --method graph --samples 4 --set truth_rollouts=2 --json {more}"
+    status, out, _ = audit(line)
+    assert (status, json.loads(out)["truth"]) == (0, truth)
+
+
+def test_equally_good_methods_are_seldom_called_worse():
+    rng, task, wronged = np.random.default_rng(0), np.arange(32), 0
+    for _ in range(12):
+        true, *noises = rng.normal(size=(17, 32, 8))
+        methods = {str(i): Estimate(true[:, 0], 1 + noise) for i, noise in enumerate(noises)}
+        truth = Estimate(np.tile(true[:, 0], (2, 1)), np.ones((32, 8)))
+        wronged += any(method.worse_than_best for method in rank(methods, truth, task))
+    assert wronged <= 1
+
+
 def test_it_ends_with_a_plot_and_a_recommendation(audit, tmp_path):
     status, out, _ = audit("")
     assert status == 0
@@ -99,6 +185,8 @@ def test_it_ends_with_a_plot_and_a_recommendation(audit, tmp_path):
     [
         ("--method ppo", "learns its credit in training"),
         ("--method dapo", "changes which episodes are played"),
+        (f"--env {__file__}:Mislisted --method grpo", "which transitions does not list"),
+        (f"--env {__file__}:Unfair --method grpo", "draws by other chances"),
         ("--set gama=0.9", "Did you mean 'gamma'"),
         ("--set temperature=0.000001", "too little to rank"),
         ("--plot a.txt", "name a file that ends in"),

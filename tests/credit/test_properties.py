@@ -17,13 +17,15 @@ ALL = [name for name, stages in OFFLINE.items() if any(isinstance(s, CreditStage
 UNFILTERED = [name for name in ALL if len(OFFLINE[name]) == 1]
 ESTIMATOR = {name: OFFLINE[name][0].credit.rpartition(":")[2] for name in UNFILTERED}
 VALUED = {"gae_turn", "gae_token", "bilevel_gae", "vineppo"}
+VALUED |= {"steptool", "spa", "stepsearch", "gigppo"}
+COMPARING = [m for m in ALL if ESTIMATOR.get(m) not in {*VALUED, "coach"} and m != "tips-ppo"]
 SEEDS = range(4)
 
 
 def random_step(rng, dense):
     tokens = rng.randint(1, 3)
     call = {"function": {"name": rng.choice("fg"), "arguments": {"x": rng.randint(0, 2)}}}
-    signals = "value info_gain step_score answer_logprob entropy human".split()
+    signals = "value info_gain step_score answer_logprob entropy human attribution".split()
     return {
         "action": {"role": "assistant", "content": rng.choice("pq"), "tool_calls": [call]},
         "observation": [{"role": "tool", "content": rng.choice(["ok", "Error: no"])}],
@@ -43,7 +45,8 @@ def random_episode(rng, name, dense=True, longest=4):
         "outcome": outcome,
         "success": outcome == 1,
         "initial_logprob": -2.0,
-        "reference": {"actions": [{"name": "f", "arguments": {"x": 1}}], "waypoints": ["p"]},
+        "reference": {"actions": [{"name": "f", "arguments": {"x": 1}}], "waypoints": ["p"]}
+        | {"passages": ["ok then"]},
     }
 
 
@@ -79,7 +82,11 @@ def test_own_steps_get_finite_credit_and_copies_none(method):
             assert all(step.advantage is None for step in episode.steps[: episode.shared])
             found += [step.advantage for step in episode.own_steps]
         assert log == before
-    known = found if method in UNFILTERED else [a for a in found if a is not None]
+    known = (
+        found
+        if method in UNFILTERED and method != "mosaic"
+        else [a for a in found if a is not None]
+    )
     assert all(map(math.isfinite, known))
     assert any(known)
 
@@ -117,13 +124,14 @@ def test_a_constant_added_to_every_outcome_changes_nothing(method, settings):
         assert same(by_id(shifted, method, **settings), by_id(log, method, **settings))
 
 
-@pytest.mark.parametrize("method", [m for m in ALL if ESTIMATOR.get(m) not in {*VALUED, "coach"}])
+@pytest.mark.parametrize("method", COMPARING)
 @pytest.mark.parametrize("size", [1, 7])
 def test_a_pool_of_one_or_of_equal_values_gives_exactly_zero(method, size):
     one = random_episode(random.Random(0), "", longest=1) | {"group": "g", "outcome": 0.35}
     got = by_id([one | {"id": str(i)} for i in range(size)], method)
     kept = [a for row in got.values() for a in row if a is not None]
-    assert kept == [0] * (size if method in UNFILTERED else len(kept))
+    uncompared = method not in UNFILTERED or (method, size) == ("mosaic", 1)
+    assert kept == [0] * (len(kept) if uncompared else size)
 
 
 @pytest.mark.parametrize("method", ALL)
@@ -172,6 +180,12 @@ def test_a_method_that_compares_nothing_does_not_warn_of_it(method, caplog):
         ("gae-turn", {"lam": 0, "whiten": False}, "vineppo", {}),
         ("tips", {"baseline": "critic", "alpha": 0}, "gae-turn", {}),
         ("bilevel-gae", {"turn_gamma": 1}, "gae-token", {}),
+        ("steptool", {"bonus": 0, "gamma": 1}, "gae-turn", {}),
+        ("spa", {"bonus": 0}, "odysseus", {}),
+        ("stepsearch", {"step_weight": 0}, "gae-turn", {}),
+        ("gigppo", {"peer_weight": 0, "gamma": 1, "lam": 1}, "gae-turn", {}),
+        ("tp-grpo", {"step_weight": 0}, "grpo", {}),
+        ("vsrm", {}, "gtpo", {"gamma": 0.7, "pool": "batch"}),
     ],
 )
 def test_reductions_where_only_outcomes_are_rewarded(method, settings, simpler, its_settings):
@@ -186,3 +200,20 @@ def test_gae_with_no_values_is_reinforce():
         step["values"] = [0] * step["tokens"]
     got = advantages(log, "gae-token", gamma=0.9, whiten=True)
     assert got == near(advantages(log, "reinforce++", gamma=0.9))
+
+
+@pytest.mark.parametrize(
+    "method", ["igpo", "a2tgpo", "tips", "siop", "prime", "istar", "coach", "matchtir", "vsrm"]
+)
+def test_rewards_never_stand_in_for_a_signal_silently(method, caplog):
+    log = [{"task": "t", "outcome": outcome, "steps": [{}, {}]} for outcome in (0, 1)]
+    advantages(log, method, signal="reward")
+    assert not caplog.text
+    advantages(log, method)
+    assert "stand in" in caplog.text
+
+
+def test_rewards_that_would_overflow_are_refused():
+    log = [{"task": "t", "outcome": outcome, "steps": [{}]} for outcome in (0, 1e200)]
+    with pytest.raises(perstep.InputError, match="scale them down"):
+        advantages(log, "grpo")

@@ -1,5 +1,8 @@
 """The authors' numbers, through the public function and with their episodes as they are."""
 
+import json
+import shlex
+
 import pytest
 
 import perstep
@@ -59,6 +62,17 @@ def test_the_authors_numbers(name):
         for key in IN_META.keys() & case.keys() if name != "prime" else ():
             kept = read(got, lambda step, key=key: step.meta[IN_META[key]])
             assert kept == near(case[key], 1e-5), (case["name"], key)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_same_from_the_shell_under_the_files_name(name, cli, tmp_path):
+    case = vectors(f"credit/{name}")[-1]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, case["episodes"])))
+    pairs = (f"{k}={json.dumps(v)}" for k, v in (case["params"] | FILES[name][1]).items())
+    sets = " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)
+    status, _, err = cli(f"credit in.jsonl --method {name.removesuffix('_options')} {sets} --out o")
+    assert status == 0, err
+    assert read(perstep.read("o"), lambda step: step.advantage) == near(case["expected"], 1e-5)
 
 
 def test_primes_returns_before_whitening():

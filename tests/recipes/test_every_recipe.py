@@ -14,8 +14,9 @@ from perstep.recipes.schema import builtin, find
 
 from helpers import ROOT, advantages, episode
 
-NEED_ANNOTATIONS = ["bilevel-gae", "gae-token", "gae-turn", "waypoints"]
-STEERING = ["at2po", "vineppo", "dapo", "t2po", "curriculum", "stepcoder"]
+NEED_ANNOTATIONS = ["attrimem", "guide", "stepsearch", "waypoints"]
+STEERING = ["at2po", "vineppo", "dapo", "t2po", "curriculum", "stepcoder", "ppo", "gae-token"]
+STEERING += ["graph-shared"]
 
 
 @pytest.fixture(scope="module")
@@ -139,10 +140,50 @@ def test_on_a_log_live_stages_are_skipped_and_the_credit_is_the_runs(trained, na
 
 
 @pytest.mark.parametrize(
-    ("spelt", "name"), [("TL_GRPO", "tl-grpo"), ("reinforce_pp", "reinforce++"), ("PPO", "ppo")]
+    ("spelt", "name"),
+    {
+        "TL_GRPO": "tl-grpo",
+        "reinforce_pp": "reinforce++",
+        "Dr. GRPO": "dr-grpo",
+        "A²TGPO": "a2tgpo",
+        "bi-level-gae": "bilevel-gae",
+        "gae": "gae-turn",
+        "token GAE": "gae-token",
+        "oprl": "istar",
+        "gated": "g-ra",
+    }.items(),
 )
-def test_names_may_be_spelt_as_files_are(spelt, name):
+def test_names_may_be_spelt_as_papers_and_files_do(spelt, name):
     assert find(spelt).name == name
+
+
+def test_no_name_leads_to_another_recipe_and_a_misspelt_one_gets_advice():
+    for recipe in builtin():
+        assert {find(n).name for n in (recipe.name, *recipe.aliases, *recipe.covers)} == {
+            recipe.name
+        }
+    with pytest.raises(perstep.InputError, match="Did you mean 'oprl'"):
+        find("oprll")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("worst-turn", {"env.pay": 0}, "the method found nothing to credit"),
+        ("graph", {"env.pay": 1e-9, "env.prize": 0}, "scale the rewards up"),
+        ("grpo", {"temperature": 1e-6}, "no task's episodes differ"),
+        ("over-turn-masking", {"max_steps": 2}, "filters left no step"),
+        ("grpo", {}, None),
+    ],
+)
+def test_an_update_that_learns_nothing_says_why(small, tmp_path, caplog, name, changes, cause):
+    perstep.train(**small | changes | {"updates": 1, "tasks": 3}, method=name, out=tmp_path / "run")
+    assert cause in caplog.text if cause else "learned nothing" not in caplog.text
+
+
+def test_advantages_beyond_float32_are_refused(small, tmp_path):
+    with pytest.raises(perstep.InputError, match="scale the rewards down"):
+        perstep.train(**small | {"env.pay": 1e30}, out=tmp_path / "run")
 
 
 def test_rollout_stages_come_first(tmp_path):

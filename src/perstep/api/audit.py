@@ -8,7 +8,7 @@ import numpy as np
 
 from perstep.api import wiring
 from perstep.api.candidates import Candidates
-from perstep.audit import exact, sampled
+from perstep.audit import agreement, exact, sampled
 from perstep.audit.ranking import Estimate, ceiling, merged, rank
 from perstep.audit.report import Audit
 from perstep.audit.sketch import Sketch
@@ -30,6 +30,10 @@ from perstep.settings import AuditSettings, TrainSettings
 class _Credited(NamedTuple):
     episodes: list[Episode]
     cost: float
+
+
+class _InexactError(Exception):
+    """What exact values need, and this audit lacks."""
 
 
 @warning_once()
@@ -54,7 +58,7 @@ def audit(config: Config[AuditSettings], tasks: Sequence[Task], candidates: Cand
     task = number(episode.group for episode in episodes for _ in episode.steps)
     true = Estimate(truth, sketch.gradients(_given(episodes, truth.mean(0)), groups))
     estimates = {
-        name: Estimate(_advantages(episodes, found), sketch.gradients(found, groups), cost)
+        name: _estimate(episodes, found, sketch.gradients(found, groups), cost)
         for name, (found, cost) in credited.items()
     }
     distinct, same = merged(estimates)
@@ -88,20 +92,35 @@ def _require_signal(episodes: Sequence[Episode]) -> None:
 def _truth(
     config: Config[AuditSettings], tasks: Sequence[Task], episodes: list[Episode], play: Rollouts
 ) -> tuple[Floats, str]:
-    settings, env = config.settings, config.make_env()
-    if settings.exact and hasattr(env, "transitions"):
-        if settings.history != 0:
-            log.warning("Exact values need history=0, so rollouts stand in for them.")
-        else:
-            assert isinstance(play.policy, LocalPolicy)
-            found = []
-            for index, task in enumerate(tasks):
-                rules = exact.rules_of(config.make_env(), task)
-                group = [e for e in episodes if e.group == f"{play.prefix}audit/{index}"]
-                policy = play.policy.odds(rules.prompts)
-                found.append(rules.advantages(group, policy, settings.max_steps))
-            return np.tile(np.concatenate(found), (2, 1)), "exact"
+    settings = config.settings
+    if settings.exact and hasattr(config.make_env(), "transitions"):
+        try:
+            return np.tile(_exact(config, tasks, episodes, play), (2, 1)), "exact"
+        except _InexactError as needed:
+            log.warning("Exact values need %s, so rollouts stand in for them.", needed)
     return sampled.advantages(episodes, play, settings.truth_rollouts), "rollouts"
+
+
+def _exact(
+    config: Config[AuditSettings], tasks: Sequence[Task], episodes: list[Episode], play: Rollouts
+) -> Floats:
+    assert isinstance(play.policy, LocalPolicy)
+    if config.settings.history != 0:
+        raise _InexactError("history=0")
+    if not all(s.tokens and s.tokens.allowed and s.state for e in episodes for s in e.steps):
+        raise _InexactError("a 'state' and 'choices' at every step")
+    found, luck, horizon = [], [], config.settings.max_steps
+    for index, task in enumerate(tasks):
+        rules = exact.rules_of(config.make_env(), task)
+        group = [e for e in episodes if e.group == f"{play.prefix}audit/{index}"]
+        policy = play.policy.odds(rules.prompts)
+        found.append(rules.advantages(group, policy, horizon))
+        luck.append(agreement.luck(rules, group, policy, horizon))
+        if not agreement.explains(rules, group, policy):
+            raise _InexactError("the model to see the same thing whenever it is in one state")
+    if len(episodes) == len(tasks) * config.settings.samples:  # or the lucky may be the survivors
+        agreement.require_fair(*sum(luck, np.zeros(2)))
+    return np.concatenate(found)
 
 
 def _credit(
@@ -129,15 +148,23 @@ def _given(episodes: Sequence[Episode], advantages: Iterable[float | None]) -> l
     ]
 
 
-def _advantages(audited: Sequence[Episode], credited: Sequence[Episode]) -> Floats:
-    """Return the credit of each audited step: 0 where the method would not learn from it."""
+def _estimate(
+    audited: Sequence[Episode], credited: Sequence[Episode], gradients: Floats, cost: float
+) -> Estimate:
+    """An audited step has the credit 0 where the method would not learn from it.
+
+    Gradients are shrunk to the audited steps' share of all the credit. Otherwise a tree's branches
+    would lengthen its gradient, and that would pass for bias.
+    """
     found = {
         (episode.id, t): step.advantage
         for episode in credited
         for t, step in enumerate(episode.steps)
-        if step.train
+        if step.train and step.advantage
     }
-    return np.array([found.get((e.id, t)) or 0.0 for e in audited for t in range(len(e.steps))])
+    own = np.array([found.get((e.id, t), 0.0) for e in audited for t in range(len(e.steps))])
+    share = np.abs(own).sum() / (sum(map(abs, found.values())) or 1)
+    return Estimate(own, share * gradients, cost)
 
 
 @contextmanager

@@ -1,11 +1,16 @@
 """Exact values, for an environment that lists its `transitions`."""
 
-from collections.abc import Iterable, Sequence
+import asyncio
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from perstep import threads
 from perstep.credit.batch import Floats, Pool
 from perstep.episode import Episode, Message, canonical
 from perstep.errors import InputError
@@ -15,6 +20,10 @@ from perstep.rollout.play import opening
 from perstep.rollout.tasks import Task
 
 MAX_STATES = 20_000
+PATIENCE = 600.0  # seconds, for one async call
+ROUNDING = 1e-5  # by which `step` and `transitions` may differ in what they pay
+
+ADVICE = "Make them agree, or set exact=false."
 
 
 class Prompt(NamedTuple):
@@ -22,6 +31,13 @@ class Prompt(NamedTuple):
 
     messages: list[Message]
     choices: Sequence[str]
+
+
+class Result(NamedTuple):
+    """One way in which a move can go."""
+
+    paid: float
+    state: int | None  # None where the episode ends
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Rules:
     origin: Pool  # of each move
     reward: Floats  # expected, of each move
     chances: Any  # a sparse matrix, from moves to the states where play goes on
+    results: list[list[tuple[float, Result]]]  # of each move, with their chances
 
     def solve(self, policy: Floats | None, horizon: int) -> tuple[Floats, Floats]:
         """Return Q[t, move] = r + Σ p V[t + 1, next] and V[t, state] = Σ policy Q, or max Q.
@@ -51,14 +68,36 @@ class Rules:
     def advantages(self, episodes: Iterable[Episode], policy: Floats, horizon: int) -> Floats:
         """Return Q - V for each step."""
         q, v = self.solve(policy, horizon)
-        found = []
+        played = self.played(episodes, horizon)
+        return np.array([q[t, move] - v[t, self.origin[move]] for t, move, _ in played])
+
+    def played(
+        self, episodes: Iterable[Episode], horizon: int
+    ) -> Iterator[tuple[int, int, Result]]:
+        """Yield each step's index, move and result, which must be among those listed."""
         for episode in episodes:
+            states = [self.states.get(step.state or "", -1) for step in episode.steps]
             for t, step in enumerate(episode.steps):
-                state = self.states.get(step.state or "", -1)
-                if (move := self.moves.get((state, step.text))) is None:
-                    raise InputError(f"transitions never leads to the state {step.state!r:.60}")
-                found.append(q[t, move] - v[t, state])
-        return np.array(found)
+                if (move := self.moves.get((states[t], step.text))) is None:
+                    raise InputError(
+                        f"step took {step.text!r:.40} in the state {step.state!r:.60}, "
+                        f"which transitions never leads to. {ADVICE}"
+                    )
+                ends = t + 1 == len(states)
+                paid = step.reward + ends * (episode.outcome or 0.0)
+                result = Result(paid, None if ends else states[t + 1])
+                if not any(_same(result, r, t + 1 == horizon) for _, r in self.results[move]):
+                    led = "ended" if ends else f"led to {episode.steps[t + 1].state!r:.60}"
+                    raise InputError(
+                        f"in the state {step.state!r:.60}, step({step.text!r:.40}) paid {paid:g} "
+                        f"and {led}, which transitions does not list. {ADVICE}"
+                    )
+                yield t, move, result
+
+
+def _same(played: Result, listed: Result, at_limit: bool) -> bool:
+    same_pay = math.isclose(played.paid, listed.paid, rel_tol=ROUNDING)
+    return same_pay and (at_limit or played.state == listed.state)
 
 
 def rules_of(env: Any, task: Task) -> Rules:
@@ -76,7 +115,7 @@ def rules_of(env: Any, task: Task) -> Rules:
 def _explore(env: Any, task: Task) -> Rules:
     from scipy.sparse import coo_array
 
-    result = env.reset(seed=task.seed, options={"task": task.data, "sample": 0})
+    result = _awaited(env.reset(seed=task.seed, options={"task": deepcopy(task.data), "sample": 0}))
     start = checked("reset", result, Action(""))
     if start.info.state is None or not start.info.choices:
         raise InputError("transitions needs a 'state' and 'choices' in the info of reset")
@@ -84,14 +123,16 @@ def _explore(env: Any, task: Task) -> Rules:
     states, queue = {canonical(start.info.state): 0}, [result[-1]["state"]]
     prompts = [Prompt(opening(start), start.info.choices)]
     moves: dict[tuple[int, str], int] = {}
-    rewards, edges = [], []
+    rewards, edges, results = [], [], list[list[tuple[float, Result]]]()
     for number, state in enumerate(queue):
         for choice in dict.fromkeys(prompts[number].choices):
             move = moves[number, choice] = len(moves)
             outcomes = _outcomes(env, state, choice)
             rewards.append(sum(chance * _paid(answer) for chance, answer, _ in outcomes))
+            results.append([])
             for chance, answer, after in outcomes:
                 if answer.terminated or answer.truncated:
+                    results[move].append((chance, Result(_paid(answer), None)))
                     continue
                 if (key := canonical(answer.info.state)) not in states:
                     states[key] = len(queue)
@@ -99,17 +140,18 @@ def _explore(env: Any, task: Task) -> Rules:
                     choices = answer.info.choices or prompts[number].choices
                     prompts.append(Prompt([*system, *answer.observation], choices))
                 edges.append((chance, move, states[key]))
+                results[move].append((chance, Result(_paid(answer), states[key])))
         if len(queue) > MAX_STATES:
-            raise InputError(f"transitions leads to over {MAX_STATES:,} states")
+            raise InputError(f"transitions leads to over {MAX_STATES:,} states: set exact=false")
     weights, *places = np.array(edges).reshape(-1, 3).T
     chances = coo_array((weights, np.intp(places)), shape=(len(moves), len(states))).tocsr()
     origin = np.array([state for state, _ in moves], dtype=np.intp)
-    return Rules(states, prompts, moves, origin, np.array(rewards), chances)
+    return Rules(states, prompts, moves, origin, np.array(rewards), chances, results)
 
 
 def _outcomes(env: Any, state: Any, choice: str) -> list[tuple[float, Answer, Any]]:
     """Return each result that a move can have: its chance, the answer, and its own `state`."""
-    listed = list(env.transitions(state, Action(choice)))
+    listed = list(_awaited(env.transitions(state, Action(choice))))
     if abs((whole := sum(chance for chance, _ in listed)) - 1) > 1e-6:
         raise InputError(f"the chances of transitions({state!r:.40}, {choice!r}) sum to {whole:g}")
     return [
@@ -117,6 +159,13 @@ def _outcomes(env: Any, state: Any, choice: str) -> list[tuple[float, Answer, An
         for chance, result in listed
         if chance > 0
     ]
+
+
+def _awaited(result: Any) -> Any:
+    async def wait() -> Any:
+        return await asyncio.wait_for(result, PATIENCE)
+
+    return threads.run(wait(), PATIENCE) if inspect.isawaitable(result) else result
 
 
 def _paid(answer: Answer) -> float:

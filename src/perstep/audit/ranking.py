@@ -11,7 +11,7 @@ from perstep.credit.batch import Floats, Pool
 from perstep.evaluate.bootstrap import percentiles
 
 UPDATE = 16  # tasks in the update whose gradient is judged
-DRAWS = 1000
+DRAWS = 4000
 
 
 class Estimate(NamedTuple):
@@ -62,18 +62,22 @@ def merged(methods: Mapping[str, Estimate]) -> tuple[dict[str, Estimate], dict[s
 
 
 def rank(methods: Mapping[str, Estimate], truth: Estimate, task: Pool) -> list[Ranked]:
-    """Return the methods by their gradient's error, least first. Intervals resample tasks."""
+    """Return the methods by their gradient's error, least first. Intervals resample tasks.
+
+    The best of many is partly the luckiest, so the tests against it share one 2.5% (Bonferroni).
+    """
     tasks = len(truth.gradients)
     drawn = np.random.default_rng(0).multinomial(tasks, [1 / tasks] * tasks, DRAWS)
     weights = np.vstack([np.ones(tasks), drawn]) / tasks
     found = {name: _figures(estimate, truth, task, weights) for name, estimate in methods.items()}
     errors = {name: np.nan_to_num(figures["error"], nan=1e300) for name, figures in found.items()}
     order = sorted(methods, key=lambda name: errors[name][0])
+    level = 0.025 / max(len(order) - 1, 1)
     return [
         Ranked(
             name=name,
             cost=methods[name].cost,
-            worse_than_best=percentiles((errors[name] - errors[order[0]])[1:])[0] > 0,
+            worse_than_best=np.quantile((errors[name] - errors[order[0]])[1:], level) > 0,
             **{key: _measured(values) for key, values in found[name].items()},
         )
         for name in order

@@ -1,6 +1,6 @@
 """True advantages, estimated by playing on many times from every state of some episodes."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
 
@@ -11,6 +11,8 @@ from perstep.credit.batch import Floats
 from perstep.episode import Episode, Step, text_of
 from perstep.errors import InputError
 from perstep.rollout.groups import Branch, Rollouts
+
+ATTEMPTS = 8
 
 
 def advantages(episodes: Sequence[Episode], rollouts: Rollouts, count: int) -> Floats:
@@ -24,9 +26,7 @@ def advantages(episodes: Sequence[Episode], rollouts: Rollouts, count: int) -> F
     for episode, past in zip(episodes, pasts, strict=True):
         points |= {key: Branch(episode, t) for t, key in enumerate(past) if key not in points}
     stderr.print(f"Playing on {count} times from each of {len(points):,} states.")
-    repeated = [point for point in points.values() for _ in range(count)]
-    played = iter(rollouts.branch(repeated, "truth", keep=False))
-    futures = {key: _scored([next(played) for _ in range(count)]) for key in points}
+    futures = _futures(points, rollouts, count)
     return np.array(
         [
             [
@@ -52,12 +52,26 @@ def _along(episode: Episode, futures: Sequence[Sequence[Episode]]) -> Iterator[f
         yield fmean([ahead, *returns]) - values[t]
 
 
-def _scored(futures: list[Episode]) -> list[Episode]:
-    scored = [future for future in futures if future.score is not None]
-    if len(scored) < 2:
-        cause = next(future.reason for future in futures if future.score is None) or "no outcome"
-        raise InputError(f"only {len(scored)} rollouts from a state got a score: {cause}")
-    return scored
+def _futures(
+    points: Mapping[Hashable, Branch], rollouts: Rollouts, count: int
+) -> dict[Hashable, list[Episode]]:
+    """Play `count` scored rollouts from each point, trying again for those that fail."""
+    futures: dict[Hashable, list[Episode]] = {key: [] for key in points}
+    cause = None
+    for attempt in range(ATTEMPTS):
+        keys = [key for key, scored in futures.items() for _ in range(count - len(scored))]
+        if not keys:
+            break
+        label = f"truth-retry-{attempt}" if attempt else "truth"
+        played = rollouts.branch([points[key] for key in keys], label, keep=False)
+        for key, future in zip(keys, played, strict=True):
+            if future.score is None:
+                cause = future.reason or "no outcome"
+            else:
+                futures[key].append(future)
+    if (fewest := min(map(len, futures.values()))) < 2:
+        raise InputError(f"only {fewest} rollouts from a state got a score: {cause}")
+    return futures
 
 
 def _to_go(episode: Episode, t: int) -> float:

@@ -57,7 +57,7 @@ def _show(found: report.Audit, plot: Path | None) -> None:
     )
     table = columns(Column("", overflow="fold"), "correlation", "bias", "variance", "error", "cost")
     for method in found.methods:
-        parts = (_cell(part, interval=False) for part in (method.bias, method.variance))
+        parts = _cell(method.bias, interval=False), _cell(method.variance, False, digits=3)
         cells = _cell(method.correlation), *parts, _cell(method.error)
         style = "dim" if method.worse_than_best else None
         table.add_row(excerpt(method.name), *cells, f"{method.cost:.3g}x", style=style)
@@ -75,7 +75,8 @@ def _show(found: report.Audit, plot: Path | None) -> None:
     stdout.print(found.advice(), style="bold")
 
 
-def _cell(measured: Measured, interval: bool = True) -> str:
+def _cell(measured: Measured, interval: bool = True, digits: int = 2) -> str:
     if measured.value is None or None in measured.interval:
         return "-"
-    return f"{measured.value:.2f}" + interval * " ({:.2f}, {:.2f})".format(*measured.interval)
+    bounds = " ({:.2f}, {:.2f})".format(*measured.interval)
+    return f"{measured.value:.{digits}f}" + interval * bounds

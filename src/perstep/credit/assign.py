@@ -13,6 +13,7 @@ from perstep.errors import InputError, log
 from perstep.parts import Metrics
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
+LARGEST = 1e100  # beyond this, the sums of squares in a deviation could overflow
 WRITTEN = ("token_advantages", "clip_scale", "value_target", "shaped_reward")  # in a step's meta
 _ADVICE = {
     "group": "the others have no peer to be compared with, such as a sibling in a tree.",
@@ -57,6 +58,8 @@ def _cleared(step: Step) -> Step:
 
 
 def _run(estimator: Callable[[Batch], Any], batch: Batch, compares: str) -> Credit:
+    if np.abs(batch.reward).max(initial=0) > LARGEST:
+        raise InputError(f"a reward or outcome is larger than {LARGEST:g}: scale them down")
     result = estimator(batch) if len(batch) else []
     if not isinstance(result, Credit):
         pool = (batch.rekeyed or batch).state if compares == "state" else batch.group

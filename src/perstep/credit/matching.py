@@ -18,7 +18,7 @@ from perstep.credit.operations import (
 from perstep.credit.result import Credit
 from perstep.credit.signals import read_signal
 from perstep.episode import Episode, Step, canonical
-from perstep.errors import InputError
+from perstep.errors import InputError, log
 from perstep.steps import Call, calls
 
 Matching: TypeAlias = Literal["optimal", "greedy", "sinkhorn"]
@@ -53,6 +53,8 @@ def matchtir(
     if signal is None and has_reference.any():
         batch = batch.where(has_reference, "reference calls")
         reward = batch.reward + [r for e in batch.episodes for r in match_rewards(e, matching)]
+    elif signal is None:
+        log.warning("No episode has reference calls, so step rewards stand in for their matches.")
     episode_term = among_episodes(total(reward, batch.episode), batch, eps=eps, singleton=singleton)
     returns = discount(reward, gamma, batch)
     step_term = normalise(

@@ -11,7 +11,7 @@ from perstep.credit.batch import Batch, Floats
 from perstep.credit.operations import carry
 from perstep.credit.tokens import token_count
 from perstep.episode import Episode, Step
-from perstep.errors import InputError
+from perstep.errors import InputError, log
 
 
 class Signal(NamedTuple):
@@ -65,14 +65,19 @@ def read_turn_scores(batch: Batch, signal: str | None, missing: float | None) ->
 
 
 def read_potential(
-    batch: Batch, signal: str | None, *, floor: float = -math.inf, on_last: bool = True
+    batch: Batch,
+    signal: str | None,
+    *,
+    usual: str = "answer_logprob",
+    floor: float = -math.inf,
+    on_last: bool = True,
 ) -> tuple[Signal, Floats]:
     """Read a potential such as an answer's log-likelihood: its rise at each step, and its start.
 
     It is given after each step, and before the first on the episode, and is kept softly above
     `floor`. If the log has none, the step rewards are its rises.
     """
-    name = signal or _first_present(batch, ("answer_logprob",))
+    name = signal or _first_present(batch, (usual,))
     if name == "reward":
         read = read_signal(batch, name)
         return read, carry(read.x, np.where(batch.first, 0.0, 1.0)) - read.x
@@ -129,7 +134,13 @@ def complete(batch: Batch, x: Floats, what: str) -> tuple[Batch, Floats]:
 
 def _first_present(batch: Batch, names: tuple[str, ...]) -> str:
     present = (n for n in names if any(steps.signal(s, n) is not None for s in batch.steps))
-    return next(present, "reward")
+    if (name := next(present, None)) is None and names and len(batch):
+        log.warning(
+            "No step has the signal %r, which a judge or the environment must give. Step rewards "
+            "stand in for it; if that is meant, set signal=reward.",
+            names[0],
+        )
+    return name or "reward"
 
 
 def _before(batch: Batch, read: Callable[[Step | Episode], float | None]) -> Floats:

@@ -32,9 +32,20 @@ def turn_advantages(
     batch: Batch, reward: Floats, value: str, gamma: float, lam: float, whiten: bool
 ) -> Credit:
     """Run GAE on these rewards, over the episodes that have values."""
+    return turn_credit(*with_values(batch, reward, value), gamma, lam, whiten)
+
+
+def with_values(batch: Batch, reward: Floats, value: str) -> tuple[Batch, Floats, Floats]:
+    """Return the episodes that have values, their rows of `reward`, and the values."""
     columns = np.stack([reward, values_before(batch, value)], axis=1)
     batch, columns = complete(batch, columns, f"the value {value!r} before some step")
-    reward, values = columns.T
+    return batch, columns[:, 0], columns[:, 1]
+
+
+def turn_credit(
+    batch: Batch, reward: Floats, values: Floats, gamma: float, lam: float, whiten: bool
+) -> Credit:
+    """Run GAE over steps, and keep the critic's targets."""
     advantages = gae(reward, values, batch.last, gamma, lam)
     meta = {"value_target": advantages + values}
     return Credit(batch, whitened(advantages, batch.agent) if whiten else advantages, meta=meta)

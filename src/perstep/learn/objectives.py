@@ -190,7 +190,9 @@ def _advantages(batch: Decisions, normalize: bool) -> Tensor:
     values = batch.column(
         lambda step, tokens, i: tokens.advantages[i] if tokens.advantages else step.advantage or 0
     )
-    return values / values.square().mean().sqrt().clamp(min=1e-6) if normalize else values
+    if (size := values.square().mean().sqrt()).isinf():
+        raise InputError("the advantages are too large for float32: scale the rewards down")
+    return values / size.clamp(min=1e-6) if normalize else values
 
 
 def _clip_scale(step: Step, tokens: Tokens, i: int) -> float:

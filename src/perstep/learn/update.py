@@ -6,10 +6,14 @@ from typing import Any
 
 from perstep.engine.core import Engine
 from perstep.episode import Episode
+from perstep.errors import log
 from perstep.evaluate.success import evaluate
 from perstep.parts import Stage
 from perstep.rollout.counting import require_some, unshared_tokens
 from perstep.rollout.plan import Plan
+from perstep.transforms.filters import groups, spread
+
+FAINT = 1e-6  # the loss does not scale up advantages that are smaller
 
 
 def update(
@@ -28,6 +32,8 @@ def update(
     for stage in stages:
         episodes, metrics = stage(episodes)
         measured |= metrics
+    if "unscored" in measured:  # some stage gave credit
+        _warn_if_idle(plan.update, played, episodes)
     spent = {key: total - before.get(key, 0) for key, total in plan.rollouts.spent.items()}
     unshared = spent.pop("tokens", 0) + unshared_tokens(episodes)  # to sample, and to learn
     sampling, computed = spent.pop("seconds", 0), engine.computed - computed
@@ -38,3 +44,21 @@ def update(
         "sample_seconds": sampling,
         "learn_seconds": perf_counter() - started - sampling,
     }
+
+
+def _warn_if_idle(number: int, played: Sequence[Episode], credited: Sequence[Episode]) -> None:
+    """Say why an update taught nothing. Exploration terms keep its gradient from showing that."""
+    learned = [step for episode in credited for step in episode.own_steps if step.train]
+    by_token = (a for step in learned if step.tokens for a in step.tokens.advantages or ())
+    largest = max(map(abs, [0.0, *(step.advantage or 0.0 for step in learned), *by_token]))
+    if largest >= FAINT:
+        return
+    if largest:
+        cause = "advantages are below 1e-6, so scale the rewards up"
+    elif not any(map(spread, groups(played))):
+        cause = "no task's episodes differ in return. If that lasts, raise samples or ease the task"
+    elif not learned:
+        cause = "the method's filters left no step"
+    else:
+        cause = "returns differ, but the method found nothing to credit; see what it reads"
+    log.warning("Update %d learned nothing from rewards: " + cause + ".", number)  # once a cause

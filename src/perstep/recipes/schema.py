@@ -1,6 +1,8 @@
 """What a recipe file holds, and finding one by name."""
 
 import re
+import unicodedata
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -81,6 +83,7 @@ class Recipe(Settings):
     family: str = "credit"
     source: str = ""
     fidelity: Literal["checked", "described"] = "described"
+    aliases: tuple[str, ...] = ()
     covers: tuple[str, ...] = ()
     settings: dict[str, Any] = Field(default_factory=dict)
     stages: tuple[AnyStage, ...] = Field(min_length=1)
@@ -108,12 +111,17 @@ def find(name: str) -> Recipe:
     for stem, path in paths.items():
         if _spelling(stem) == _spelling(name):
             return _read(path)
-    raise unknown("method", name, paths, "`perstep methods` describes them.")
+    others = {other: r for r in builtin() for other in (*r.aliases, *r.covers)}
+    for other, recipe in others.items():
+        if _spelling(other) == _spelling(name):
+            return recipe
+    near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
+    raise unknown("method", name, [*paths, *near], "`perstep methods` describes them.")
 
 
 def _spelling(name: str) -> str:
-    """Ignore case, read `_` as `-`, and `-pp` as `++`."""
-    return re.sub(r"-pp\b", "++", name.lower().replace("_", "-"))
+    """Ignore case, spaces and punctuation, and read `²` as `2` and `++` as `pp`."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower().replace("++", "pp"))
 
 
 def _read(path: Path) -> Recipe:

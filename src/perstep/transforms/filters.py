@@ -46,9 +46,11 @@ def informative(episodes: list[Episode]) -> list[Episode]:
 def most_varied(episodes: list[Episode], *, keep_groups: _Share = 0.25) -> list[Episode]:
     """Keep the floor(keep_groups * n) groups whose returns vary most. Wang et al. 2025, RAGEN.
 
-    Their code keeps nothing of fewer than four groups. This keeps at least one.
+    Their code keeps nothing of fewer than four groups. This keeps at least one. A group with no
+    score at all is not among the n.
     """
-    ranked = sorted(groups(episodes), key=spread, reverse=True)
+    scored = (group for group in groups(episodes) if any(e.score is not None for e in group))
+    ranked = sorted(scored, key=spread, reverse=True)
     return _among(episodes, ranked[: max(1, math.floor(round(keep_groups * len(ranked), 9)))])
 
 
