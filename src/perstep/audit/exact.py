@@ -144,7 +144,9 @@ def _explore(env: Any, task: Task) -> Rules:
         if len(queue) > MAX_STATES:
             raise InputError(f"transitions leads to over {MAX_STATES:,} states: set exact=false")
     weights, *places = np.array(edges).reshape(-1, 3).T
-    chances = coo_array((weights, np.intp(places)), shape=(len(moves), len(states))).tocsr()
+    chances = coo_array(
+        (weights, np.array(places, np.intp)), shape=(len(moves), len(states))
+    ).tocsr()
     origin = np.array([state for state, _ in moves], dtype=np.intp)
     return Rules(states, prompts, moves, origin, np.array(rewards), chances, results)
 

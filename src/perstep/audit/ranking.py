@@ -45,7 +45,7 @@ def merged(methods: Mapping[str, Estimate]) -> tuple[dict[str, Estimate], dict[s
     """Return the methods that gave credit of their own, and for each copy the name of its twin."""
 
     def shape(estimate: Estimate) -> Floats:
-        return estimate.advantages / np.sqrt(np.mean(estimate.advantages**2)) * estimate.cost
+        return estimate.advantages / math.sqrt(np.mean(estimate.advantages**2)) * estimate.cost
 
     distinct: dict[str, Estimate] = {}
     same = {}

@@ -36,7 +36,7 @@ def tp_grpo(
         batch.first | (np.diff(verdict, prepend=0) != 0) | (np.diff(batch.agent, prepend=0) != 0)
     )
     size = total(np.ones(len(batch)), np.cumsum(opens))
-    accuracy = mean(batch.success * 1.0, batch.group, batch.once(batch.group))
+    accuracy = mean(batch.success.astype(np.float64), batch.group, batch.once(batch.group))
     step_term = (1 - accuracy) * normalise(verdict, batch.group, opens & batch.own) / size
     episode_term = among_episodes(batch.score, batch, scale=use_std)
     return Credit(batch, episode_term + step_weight * step_term, batch.has_peer)
