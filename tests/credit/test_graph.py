@@ -119,3 +119,11 @@ def test_it_tracks_exact_advantages_better_than_grpo_and_gigpo():
         for m in ("graph", "grpo", "gigpo")
     }
     assert fit["graph"] > 1.5 * max(fit["grpo"], fit["gigpo"]), fit
+
+
+def test_credit_does_not_pile_up_on_the_way_to_a_shared_observation():
+    def seen(name):
+        return [{"observation": "Same." if t == 8 else f"{name}{t}"} for t in range(10)]
+
+    log = [{"task": "t", "outcome": won, "steps": seen(won)} for won in (1, 0)]
+    assert advantages(log, "graph")[0] == pytest.approx([0.25] * 9 + [0.5])

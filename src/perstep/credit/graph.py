@@ -50,7 +50,7 @@ def graph(
     error = weight * sampled + (1 - weight) * returns - value
     luck = weight * (sampled - mean(sampled, move))
 
-    advantage = error - luck + inherited(batch, state, error, value, returns)
+    advantage = error - luck + inherited(batch, state, sampled - value, value, returns)
     size = total(np.abs(batch.reward) + np.abs(value), batch.group)
     return Credit(batch, denoise(advantage, size), batch.visitors(state) > 1)
 
