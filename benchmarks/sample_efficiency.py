@@ -70,7 +70,7 @@ def curve(train, task, method, settings, seed):
         if returns[-1] - returns[0] >= TARGET * (best - returns[0]):
             break
     progress = (np.array(returns) - returns[0]) / (best - returns[0])
-    print(f"{task} {method} {settings} seed {seed}: {cost(progress)} episodes", file=sys.stderr)
+    sys.stderr.write(f"{task} {method} {settings} seed {seed}: {cost(progress)} episodes\n")
     return progress
 
 
@@ -141,7 +141,8 @@ def plot(curves, tasks, methods, path):
                 title=f"{learner}: {task}", xscale="log", xlabel="episodes", ylim=(-0.05, 0.85)
             )
         row[0].set_ylabel("share of the way to the best")
-    grid[0, 0].legend(frameon=False)
+    lines = grid[0, 0].get_legend_handles_labels()
+    figure.legend(*lines, loc="outside upper center", ncols=len(methods), frameon=False)
     figure.savefig(path, dpi=90)
 
 

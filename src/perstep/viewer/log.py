@@ -162,7 +162,7 @@ class Log:
             self._index.put(place, self._with_ratings(place.key, episode))
 
     def _with_ratings(self, key: str, episode: Episode) -> Episode:
-        """Add the ratings given on this page, some of which may be newer than the episode in hand."""
+        """Add the ratings given on this page, which may be newer than the episode in hand."""
         for entry in self._rated.get(key, ()):
             if entry.fingerprint in ratings.fingerprints(episode):
                 entry.apply(episode)
