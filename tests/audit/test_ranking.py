@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from perstep.audit.ranking import UPDATE, Estimate, ceiling, merged, rank
+from perstep.audit.report import Audit
 
 TASKS, STEPS = 400, 10
 TASK = np.repeat(np.arange(TASKS), STEPS)
@@ -38,6 +39,17 @@ def test_the_figures_are_the_known_ones(ranked):
     assert noisy.bias.value < 0.05
     assert ranked["costly"].variance.value == pytest.approx(4 * noisy.variance.value)
     assert ranked["backwards"].error.value is None
+
+
+def test_a_tie_goes_to_the_cheapest_and_then_to_the_best_correlated(ranked):
+    def recommended(*tied):
+        methods = [
+            m.model_copy(update={"worse_than_best": n not in tied}) for n, m in ranked.items()
+        ]
+        return Audit.model_construct(methods=methods).recommended
+
+    assert recommended("noisy") == recommended("costly", "noisy") == "noisy"
+    assert recommended("noisy", "biased") == "biased"
 
 
 def test_the_ceiling_is_the_correlation_of_the_truth_with_its_estimate():

@@ -26,18 +26,25 @@ class Audit(BaseModel):
 
     @computed_field
     def recommended(self) -> str:
-        return self.methods[0].name
+        return self._contenders()[0].name
 
     def advice(self) -> str:
-        """Name the method with the least error, and those that the sample cannot tell from it."""
-        best, *others = self.methods
+        """Name the method to use, and say how sure that is."""
+        best, *close = self._contenders()
         if best.error.value is None:
             return "No method's credit rose with the truth. Audit more tasks before choosing one."
-        said = f"Use --method {best.name}: its gradient was closest to the true one."
-        close = [method.name for method in others if not method.worse_than_best]
-        if close:
-            return f"{said} This sample cannot tell it from {', '.join(close)}; more tasks could."
-        return f"{said} Every other method was clearly worse." if others else said
+        if not close:
+            return f"Use --method {best.name}: its gradient was clearly closest to the truth."
+        return (
+            f"Use --method {best.name}. This sample cannot tell the gradients of {len(close) + 1} "
+            "methods apart; of the cheapest of those, it follows the true advantages best. "
+            "More tasks could separate them."
+        )
+
+    def _contenders(self) -> list[Ranked]:
+        """Among ties the least error is mostly luck, so cost and then correlation order them."""
+        tied = [method for method in self.methods if not method.worse_than_best]
+        return sorted(tied, key=lambda method: (method.cost, -(method.correlation.value or 0)))
 
 
 def plot(audit: Audit, path: Path) -> None:
