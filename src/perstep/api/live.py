@@ -13,7 +13,7 @@ from perstep.formats import native
 from perstep.learn.folder import RunFolder, Summary
 from perstep.parts import Env
 from perstep.rollout.groups import require_some
-from perstep.rollout.tasks import Tasks, read_rows, split
+from perstep.rollout.tasks import Tasks, rows_of, split
 from perstep.settings import RunSettings, TrainSettings
 
 EnvGiven = str | Callable[..., Env] | Mapping[str, Any] | None
@@ -37,7 +37,7 @@ def run(
     config = resolve(RunSettings, gather(None, {"env": env, "model": model} | settings))
     chosen = config.settings
     log = _new_log(Path(out)) if out else None
-    rows = read_rows(Path(chosen.task_file)) if chosen.task_file else []
+    rows = rows_of(chosen.task_file)
     amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
     tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
     with needs_train_extra():
@@ -84,7 +84,7 @@ def train(
             raise InputError(f"there is no run to resume in {folder.path}")
     resolved = resolve(TrainSettings, saved | given)
     chosen = resolved.settings
-    rows = read_rows(Path(chosen.task_file)) if chosen.task_file else []
+    rows = rows_of(chosen.task_file)
     tasks = Tasks(chosen.seed, *(split(rows, chosen.eval_episodes) if rows else ()))
     with needs_train_extra():
         from perstep.api import wiring

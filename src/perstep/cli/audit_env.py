@@ -14,7 +14,7 @@ from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.config import gather, resolve
 from perstep.errors import needs_train_extra, unknown
 from perstep.evaluate.plot import check
-from perstep.rollout.tasks import Tasks, read_rows
+from perstep.rollout.tasks import Tasks, rows_of
 from perstep.settings import AuditSettings
 
 
@@ -28,7 +28,7 @@ def audit_env(
         raise unknown("setting", min(misspelt), known)
     config = resolve(AuditSettings, gather(None, settings))
     chosen = config.settings
-    rows = read_rows(Path(chosen.task_file)) if chosen.task_file else []
+    rows = rows_of(chosen.task_file)
     if not plot and not as_json:
         plot = next(path for n in count(1) if not (path := Path(f"audit-{n}.png")).exists())
     with needs_train_extra():

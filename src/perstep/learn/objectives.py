@@ -54,11 +54,10 @@ def policy_gradient(
     """The clipped policy gradient, with one ratio for each token, turn or episode."""
     batch = Decisions(episodes, engine, agg, scale)
     ratios = Ratios(batch, engine, ratio)
-    advantages, widths = _advantages(batch, normalize_advantages), batch.column(_clip_scale)
+    terms = _terms(batch, ratios, normalize_advantages, clip_low, clip_high)
 
     def loss(scores: Scores) -> tuple[Tensor, Tensor]:
-        low, high = clip_low * widths[scores.places], clip_high * widths[scores.places]
-        return losses.clipped_loss(ratios(scores), advantages[scores.places], low, high, dual_clip)
+        return losses.clipped_loss(*terms(scores), dual_clip)
 
     return _corrected(loss, batch, ratios, tis_level, tis_cap, tis_normalize)
 
@@ -80,12 +79,10 @@ def cispo(
     """Clip a token's weight and not its gradient, so every token learns. MiniMax 2025, CISPO."""
     batch = Decisions(episodes, engine, agg, scale)
     ratios = Ratios(batch, engine, ratio)
-    advantages, widths = _advantages(batch, normalize_advantages), batch.column(_clip_scale)
+    terms = _terms(batch, ratios, normalize_advantages, clip_low, clip_high)
 
     def loss(scores: Scores) -> tuple[Tensor, Tensor]:
-        low, high = clip_low * widths[scores.places], clip_high * widths[scores.places]
-        credit = advantages[scores.places]
-        return losses.cispo_loss(scores.logprobs, ratios(scores), credit, low, high)
+        return losses.cispo_loss(scores.logprobs, *terms(scores))
 
     return _corrected(loss, batch, ratios, tis_level, tis_cap, tis_normalize)
 
@@ -161,6 +158,19 @@ def kl(
 def fading(done: int, updates: int) -> float:
     """Fall linearly from 1 to a floor of 1/10: exploring pays early, and costs successes late."""
     return max(0.1, 1 - done / updates)
+
+
+def _terms(
+    batch: Decisions, ratios: Ratios, normalize: bool, low: float, high: float
+) -> Callable[[Scores], tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Return what gives a pack's ratios, advantages, and lower and upper clip widths."""
+    advantages, widths = _advantages(batch, normalize), batch.column(_clip_scale)
+
+    def terms(scores: Scores) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        width = widths[scores.places]
+        return ratios(scores), advantages[scores.places], low * width, high * width
+
+    return terms
 
 
 def _corrected(

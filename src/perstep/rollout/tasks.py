@@ -76,6 +76,11 @@ class Tasks:
         return (self._seed * 1_000_003 + position) % _SEEDS
 
 
+def rows_of(task_file: str | None) -> list[Row]:
+    """Return the rows of a run's task file, or none if it has no such file."""
+    return read_rows(Path(task_file)) if task_file else []
+
+
 def read_rows(path: Path) -> list[Row]:
     """Read a task file: JSON Lines, or a JSON list. Rows with one `id`, or equal, share a name."""
     names: dict[str, str] = {}
