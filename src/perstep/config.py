@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import tomli_w
 from pydantic import ValidationError
@@ -15,14 +15,34 @@ from pydantic_core import to_jsonable_python
 
 from perstep import envs
 from perstep.episode import canonical
-from perstep.errors import InputError, explain, unknown
+from perstep.errors import InputError, explain, needs_extras, unknown
 from perstep.files import read_toml
-from perstep.parts import Env, Part, Setting, choose, load, name_of, settings_of
+from perstep.parts import (
+    Env,
+    Location,
+    Part,
+    Setting,
+    choose,
+    describe,
+    load,
+    located,
+    name_of,
+    settings_of,
+)
 from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
+from perstep.rollout.data import read_rows
+from perstep.rollout.tasks import Row
 from perstep.settings import RunSettings, TrainSettings
 
 S = TypeVar("S", bound=RunSettings)
+EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
+
+_DATA = {
+    "data": Setting(Location, None),
+    "eval_data": Setting(Location, None),
+    "columns": Setting(dict[str, str], None),
+}
 
 FREE_ON_RESUME = frozenset(
     {
@@ -32,6 +52,7 @@ FREE_ON_RESUME = frozenset(
         "device",
         "eval_every",
         "gradient_checkpointing",
+        "max_cost",
         "merge",
         "pack_tokens",
         "step_timeout",
@@ -45,10 +66,21 @@ class Config(Generic[S]):
     """The checked settings of a run, of its environment and of its method."""
 
     settings: S
-    make_env: Callable[[], Env]
+    make_env: "partial[Any]"
     env: dict[str, Any]  # its name, and the settings that it was given
     method: Method | None
     method_settings: dict[str, Any]
+    data: dict[str, Any]  # those of the environment's settings that say where its tasks are
+
+    def rows(self) -> tuple[list[Row], list[Row]]:
+        """Return the rows of `env.data` and `env.eval_data`, once the environment accepts them."""
+        rows, held_out = (
+            read_rows(self.data[key], self.data.get("columns")) if key in self.data else []
+            for key in ("data", "eval_data")
+        )
+        if hasattr(self.make_env.func, "preflight"):
+            _preflight(self.make_env, [row.data for row in rows + held_out])
+        return rows, held_out
 
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""
@@ -74,6 +106,10 @@ def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn an `env` table into `env` and `env.key`, and drop what is None."""
     flat = dict(values)
+    if agent := flat.pop("agent", None):
+        if flat.get("env"):
+            raise InputError("give an agent or an environment, not both: an agent owns its loop")
+        flat["env"] = {"name": "agent", "run": agent}
     if isinstance(env := flat.get("env"), partial) and not env.args:
         with suppress(ValueError):  # one that holds live objects stays as it is
             flat["env"] = {"name": env.func} | to_jsonable_python(env.keywords)
@@ -100,11 +136,12 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     known = {*kind.model_fields, *offered}
     values = _applicable(defaults, known) | values
     if misspelt := values.keys() - known:
-        of_env = [f"env.{key}" for key in settings_of(make_env)]
+        of_env = [f"env.{key}" for key in _DATA | settings_of(make_env)]
         raise unknown("setting", min(misspelt), [*known, *of_env])
     chosen = choose(offered, {key: values.pop(key) for key in offered if key in values})
+    data = {key: env[key] for key in _DATA if key in env and key not in make_env.keywords}
     try:
-        return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen)
+        return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen, data)
     except ValidationError as error:
         raise InputError(f"setting {explain(error)}") from error
 
@@ -139,14 +176,33 @@ def _environment(
             raise InputError(f"the environment {make.__name__} has no {needed} method")
     if not isinstance(getattr(make, "defaults", {}), dict):
         raise InputError("the environment's `defaults` must be a dict of perstep's settings")
-    values = choose(settings_of(make), given, "env.")
+    own = settings_of(make)
+    values = choose(_DATA | own, given, "env.")
     chosen = {name: values[name] for name in given}
-    return {"name": name_of(env)} | _plain(chosen), partial(make, **chosen)
+    passed = {name: value for name, value in chosen.items() if name in own}
+    return {"name": name_of(env)} | _plain(chosen), partial(make, **passed)
+
+
+def _preflight(make_env: Callable[[], Any], tasks: list[Any]) -> None:
+    try:
+        with needs_extras():
+            make_env().preflight(tasks)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the environment cannot start: {describe(error)}") from error
 
 
 def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """Return settings as they are saved. A function is saved by its name."""
+
+    def named(value: Any) -> str:
+        if not callable(value):
+            raise ValueError(f"{value!r:.60} is not")
+        return name_of(value)
+
     try:
-        return dict(to_jsonable_python(values))
+        return dict(to_jsonable_python(values, fallback=named))
     except ValueError as error:
         raise InputError(f"settings must be plain data, so they can be saved: {error}") from error
 
@@ -159,8 +215,8 @@ def _take(values: dict[str, Any], prefix: str) -> dict[str, Any]:
 def _with_full_paths(values: dict[str, Any]) -> dict[str, Any]:
     """Make paths absolute, so that the saved config works from any folder."""
     full = {}
-    for key in ("model", "task_file", "method"):
+    for key in ("model", "method"):
         if isinstance(value := values.get(key), str | Path):
-            is_path = Path(value).exists() and (key != "method" or str(value).endswith(".toml"))
-            full[key] = str(Path(value).resolve()) if is_path else name_of(str(value))
+            is_part = key == "method" and not str(value).endswith(".toml")
+            full[key] = name_of(str(value)) if is_part else located(value)
     return values | full

@@ -9,7 +9,19 @@ from pydantic import ValidationError
 
 log = logging.getLogger("perstep")
 
-_TRAIN_EXTRA = {"filelock", "gymnasium", "jinja2", "peft", "safetensors", "torch", "transformers"}
+_EXTRAS = {
+    "train": "filelock gymnasium jinja2 peft safetensors torch transformers",
+    "envs": "bm25s math_verify mcp",
+    "z3": "z3",
+}
+_PACKAGES = {  # those that an adapter wraps, by the name that they are imported under
+    "datasets": "datasets",
+    "gem": "gem-llm",
+    "openenv": "openenv",
+    "reasoning_gym": "reasoning-gym",
+    "textarena": "textarena",
+    "textworld": "textworld",
+}
 
 
 class InputError(ValueError):
@@ -35,17 +47,20 @@ def explain(error: ValidationError) -> str:
 
 
 @contextmanager
-def needs_train_extra() -> Iterator[None]:
-    """Turn a failed import of a training library into the command that installs it."""
+def needs_extras() -> Iterator[None]:
+    """Turn a failed import of an optional library into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if (package := (error.name or "").partition(".")[0]) not in _TRAIN_EXTRA:
-            raise
-        raise InputError(
-            f"this needs {package}, from the 'train' extra: "
-            "run `pip install '.[train]'` in the perstep folder"
-        ) from error
+        package = (error.name or "").partition(".")[0]
+        if extra := next((name for name, own in _EXTRAS.items() if package in own.split()), None):
+            raise InputError(
+                f"this needs {package}, from the {extra!r} extra: "
+                f"run `pip install '.[{extra}]'` in the perstep folder"
+            ) from error
+        if package in _PACKAGES:
+            raise InputError(f"this needs `pip install {_PACKAGES[package]}`") from error
+        raise
 
 
 @contextmanager

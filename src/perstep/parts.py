@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Annotated, Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from perstep.episode import Episode, Feedback, Message, Step, Tool
-from perstep.errors import InputError, explain, needs_train_extra, unknown
+from perstep.errors import InputError, explain, needs_extras, unknown
 
 Part: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = dict[str, float]
@@ -39,7 +39,8 @@ class Env(Protocol):
     """Gymnasium's shape, over text. Any method may be `async`. One instance plays once.
 
     It may have `fork()`, which returns an independent copy of itself as it stands, or `fork(seed)`,
-    whose copy draws all later chance from `seed`.
+    whose copy draws all later chance from `seed`. It may have `preflight(tasks)`, which is called
+    once before a run with the rows of `env.data`, and raises if they or its settings will not do.
     """
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Any:
@@ -62,6 +63,36 @@ class Policy(Protocol):
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         """Open one episode's conversation, whose randomness comes from `seed` alone."""
+
+
+class Chat(Protocol):
+    """A model that helps and does not learn: a judge, a simulated user, a writer of feedback."""
+
+    max_context: int | None
+
+    def count(self, text: str) -> int:
+        """Return how many tokens a text has, or a cautious estimate."""
+
+    async def reply(
+        self,
+        messages: list[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        choices: Sequence[str] | None = None,
+        seed: int = 0,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> Message:
+        """Return the next message. Only a local model is sure to keep to `choices`."""
+
+    async def odds(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        """Return the choices' probabilities after each prompt, or None where it gave none."""
+
+
+class ModelError(Exception):
+    """A model could not be reached, or its answer was broken, however often it was asked."""
 
 
 class Turn(NamedTuple):
@@ -95,7 +126,7 @@ def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part
     if not source:
         raise unknown(kind, name, builtin, "Name your own as file.py:name or package.module:name.")
     try:
-        with needs_train_extra():
+        with needs_extras():
             is_file = source.endswith(".py")
             part: Any = _import_file(Path(source)) if is_file else importlib.import_module(source)
     except InputError:
@@ -123,6 +154,19 @@ def name_of(part: str | Part) -> str:
     return name_of(f"{source}:{named.__qualname__}")
 
 
+def located(name: str | Path) -> str:
+    """Return a name under which a model, or a data set, is found from any working folder."""
+    is_path = "://" not in str(name) and Path(name).exists()
+    return str(Path(name).resolve() if is_path else name)
+
+
+PartName: TypeAlias = Annotated[str, AfterValidator(name_of)]
+"""The type of a setting that names a user's function, as `file.py:name`."""
+
+Location: TypeAlias = Annotated[str | Path, AfterValidator(located)]
+"""The type of a setting that names a model or data: a path, a hub name or a URL."""
+
+
 class Setting(NamedTuple):
     """A keyword argument of a part, which a user may set."""
 
@@ -143,11 +187,11 @@ def settings_of(part: Part, inputs: int = 0) -> dict[str, Setting]:
     }
 
 
-RESOURCES = ("engine", "rollouts")
+RESOURCES = ("engine", "rollouts", "chat")
 
 
 def resources_of(part: Part) -> list[str]:
-    """Return what a stage's part asks of a live run, by naming it after its first parameter."""
+    """Return what a stage's part asks to be lent, by naming it after its first parameter."""
     return [name for name in settings_of(part, inputs=1) if name in RESOURCES]
 
 

@@ -78,7 +78,7 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     seed: int = Field(0, ge=0, lt=2**63)
     tasks: _Count = 16
     samples: _Count = 1
-    task_file: str | None = None
+    max_cost: Annotated[float, Field(ge=0)] | None = None
 
 
 class AuditSettings(RunSettings):

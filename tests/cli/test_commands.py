@@ -78,7 +78,7 @@ def test_text_from_a_log_is_shown_as_text(cli):
         (f"{LAKE} --set top_k=2", "unknown setting 'top_k'"),
         (f"{LAKE} --set history=-1", "setting history: give a number of turns, or 'full'"),
         (f"{LAKE} --set kl=-1", "setting kl"),
-        (f"{LAKE} --set task_file=none.jsonl", "none.jsonl: No such file"),
+        (f"{LAKE} --set env.data=none.jsonl", "none.jsonl: No such file"),
         (f"{LAKE} --model ./none", "no such folder"),
         (f"{LAKE} --model .", "no config.json"),
         (f"{LAKE} --model a/b/c", "cannot load the model 'a/b/c'"),

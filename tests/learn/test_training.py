@@ -124,7 +124,7 @@ def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
 def test_resuming_inside_or_at_the_end_of_a_pass_over_the_tasks(small, tmp_path, stop):
     """Pitfall: a run resumed at an epoch's boundary trains on nothing."""
     (file := tmp_path / "tasks.jsonl").write_text("\n".join("12345"))
-    settings = small | {"task_file": file, "eval_every": 1}
+    settings = small | {"env.data": file, "eval_every": 1}
     perstep.train(**settings, out=tmp_path / "whole")
     perstep.train(**settings | {"updates": stop}, out=tmp_path / "parts")
     command = ["train", "--resume", "--out", tmp_path / "parts", "--updates", "4"]

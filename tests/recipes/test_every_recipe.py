@@ -26,7 +26,7 @@ def small(model_folder, tmp_path_factory):
     return {
         "env": f"{ROOT}/tests/games.py:ForkedCoins",
         "model": model_folder,
-        "task_file": file,
+        "env.data": file,
         "updates": 2,
         "tasks": 2,
         "samples": 4,

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from perstep import InputError
-from perstep.rollout.tasks import Row, Tasks, read_rows, split
+from perstep.rollout.data import read_rows
+from perstep.rollout.tasks import Row, Tasks, split
 
 
 def test_training_never_draws_a_held_out_seed():
@@ -27,10 +28,12 @@ def test_a_task_that_is_listed_twice_is_on_one_side_of_the_split(tmp_path, name)
     (path := tmp_path / name).write_text(
         json.dumps(data) if name.endswith("n") else "\n".join(map(json.dumps, data))
     )
-    training, held_out = ({row.data["q"] for row in side} for side in split(read_rows(path), 200))
+    training, held_out = (
+        {row.data["q"] for row in side} for side in split(read_rows(path), [], 200)
+    )
     assert (len(training), len(held_out), training & held_out) == (16, 4, set())
 
 
 def test_one_task_cannot_be_split():
     with pytest.raises(InputError, match="two different tasks"):
-        split([Row("a", 1)], 200)
+        split([Row("a", 1)], [], 200)

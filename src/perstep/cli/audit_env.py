@@ -12,9 +12,9 @@ from perstep.audit import report
 from perstep.audit.ranking import UPDATE, Measured
 from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.config import gather, resolve
-from perstep.errors import needs_train_extra, unknown
+from perstep.errors import needs_extras, unknown
 from perstep.evaluate.plot import check
-from perstep.rollout.tasks import Tasks, rows_of
+from perstep.rollout.tasks import Tasks
 from perstep.settings import AuditSettings
 
 
@@ -28,10 +28,10 @@ def audit_env(
         raise unknown("setting", min(misspelt), known)
     config = resolve(AuditSettings, gather(None, settings))
     chosen = config.settings
-    rows = rows_of(chosen.task_file)
+    rows, _ = config.rows()
     if not plot and not as_json:
         plot = next(path for n in count(1) if not (path := Path(f"audit-{n}.png")).exists())
-    with needs_train_extra():
+    with needs_extras():
         from perstep.api.audit import audit
     if plot:
         check(plot)

@@ -13,11 +13,18 @@ from perstep.formats.reading import ReadSettings, all_episodes, check_out, take_
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Env = Annotated[str | None, typer.Option(help="frozen-lake, or your own as file.py:Name.")]
+Env = Annotated[
+    str | None, typer.Option(help="A built-in one, such as frozen-lake, or file.py:Name.")
+]
+Agent = Annotated[
+    str | None, typer.Option(help="In place of --env, a program with its own loop: file.py:run.")
+]
+MaxCost = Annotated[float | None, typer.Option(help="Stop before servers cost more than this.")]
 Model = Annotated[
     str | None,
     typer.Option(
-        help="A hub name, a folder or a run folder.", show_default="SmolLM2-135M-Instruct"
+        help="A hub name, a folder, a run folder or a server's URL.",
+        show_default="SmolLM2-135M-Instruct",
     ),
 ]
 MethodName = Annotated[

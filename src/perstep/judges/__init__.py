@@ -1,6 +1,13 @@
 """Feedback on steps."""
 
-RULES = ("reference", "trials", "errors", "loops")
-"""The judges that need no model, the most telling first."""
+from perstep.judges import learned, llm, measured
 
-JUDGES: dict[str, str] = {name: f"perstep.judges.{name}:{name}" for name in RULES}
+RULES = ("reference", "trials", "errors", "loops")
+"""The judges that `blame` always asks, the most telling first. They need no model."""
+
+JUDGES: dict[str, str] = (
+    {name: f"perstep.judges.{name}:{name}" for name in RULES}
+    | llm.JUDGES
+    | measured.JUDGES
+    | learned.JUDGES
+)

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from functools import lru_cache
 from itertools import count, pairwise
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +34,7 @@ class LocalPolicy:
         self._batcher = Batcher(engine.sampler)
         self._template = Template(engine.tokenizer)
         self._spell = lru_cache(maxsize=1024)(self._spell_choices)
-        self._max_context = min(
+        self.max_context = min(
             settings.max_context or sys.maxsize,
             getattr(engine.network.config, "max_position_embeddings", None) or sys.maxsize,
         )
@@ -42,6 +44,12 @@ class LocalPolicy:
             engine.tokenizer.eos_token_id,
             *(declared if isinstance(declared, list) else [declared]),
         }
+
+    def but(self, **changes: Any) -> Self:
+        """Return this policy with other sampling settings. The two sample in the same batches."""
+        twin = copy(self)
+        twin._settings = self._settings.model_copy(update=changes)
+        return twin
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         return self.resume(seed, ())
@@ -89,9 +97,9 @@ class LocalPolicy:
     ) -> Step:
         context = transcript.context(messages, tools)
         spelled = self._spell(tuple(choices)) if choices else {}
-        room = self._max_context - len(context)
+        room = self.max_context - len(context)
         if room < max(map(len, spelled), default=1):
-            raise ContextOverflowError(f"{len(context)} tokens, of at most {self._max_context}")
+            raise ContextOverflowError(f"{len(context)} tokens, of at most {self.max_context}")
         sample = Sample(
             context,
             seed,

@@ -1,8 +1,8 @@
 """A recipe with its parts loaded and its settings chosen, ready to become stages."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from perstep.judges.feedback import add_feedback
 from perstep.learn import OBJECTIVES
 from perstep.parts import (
     RESOURCES,
+    Location,
     Metrics,
     Part,
     Setting,
@@ -23,6 +24,7 @@ from perstep.parts import (
     resources_of,
     settings_of,
 )
+from perstep.policies.chat import open_chat
 from perstep.recipes.schema import (
     CreditStage,
     JudgeStage,
@@ -37,6 +39,10 @@ if TYPE_CHECKING:
     from perstep.learn.learner import Learner
     from perstep.rollout.groups import Rollouts
 
+Lenders: TypeAlias = Mapping[str, Callable[[], Any]]
+"""For each of `RESOURCES` that can be had, what makes it. It is called only if a part asks."""
+
+_LENT_BY = {"engine": "a local --model", "rollouts": "--env and --model", "chat": "a --model"}
 _OF_A_RUN = TrainSettings.model_fields.keys() - {"method"}
 
 
@@ -85,9 +91,10 @@ class Method:
         settings: Mapping[str, Any],
         learner: "Learner | None" = None,
         rollouts: "Rollouts | None" = None,
+        lenders: Lenders | None = None,
     ) -> list[Stage]:
         """Return the stages after play, in order. An objective of weight 0 is never computed."""
-        bound = partial(self._bound, settings, learner, rollouts)
+        bound = partial(self._bound, settings, _of_a_run(learner, rollouts) | dict(lenders or {}))
         stages: list[Stage] = []
         for stage in self._stages:
             if isinstance(stage, JudgeStage):
@@ -110,26 +117,35 @@ class Method:
     ) -> list[Part]:
         """Return the stages that have a say in play, outermost first."""
         names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
-        bound = partial(self._bound, settings, learner, rollouts)
+        bound = partial(self._bound, settings, _of_a_run(learner, rollouts))
         return [partial(_returning_episodes, bound(name), name) for name in names]
 
-    def _bound(
-        self,
-        settings: Mapping[str, Any],
-        learner: "Learner | None",
-        rollouts: "Rollouts | None",
-        name: str,
-    ) -> Part:
+    def _bound(self, settings: Mapping[str, Any], lenders: Lenders, name: str) -> Part:
         part, names = self._parts[name]
-        values = {**settings, "engine": learner and learner.engine, "rollouts": rollouts}
-        if lacking := [needed for needed in resources_of(part) if values[needed] is None]:
-            raise InputError(f"{name} needs a run's {lacking[0]}: mark its stage live = true")
-        return partial(part, **{key: values[key] for key in names})
+        if judge_model := settings.get("judge_model"):
+            lenders = {**lenders, "chat": partial(open_chat, judge_model)}
+        if lacking := [needed for needed in resources_of(part) if needed not in lenders]:
+            raise InputError(f"{name} needs {_LENT_BY[lacking[0]]}, or a run to be live in")
+        values = {key: lenders[key]() if key in RESOURCES else settings[key] for key in names}
+        return partial(part, **values)
 
     def _add(self, name: str, part: Part, inputs: int) -> None:
         offered = settings_of(part, inputs)
         self._parts[name] = part, offered
         self.offered |= {key: value for key, value in offered.items() if key not in RESOURCES}
+        if "chat" in offered:
+            self.offered["judge_model"] = Setting(Location | None, None)
+
+
+def _of_a_run(learner: "Learner | None", rollouts: "Rollouts | None") -> dict[str, Part]:
+    """A run lends its policy's engine, and as a judge the model that the policy started from."""
+    lenders: dict[str, Part] = {"engine": lambda: learner.engine} if learner else {}
+    if rollouts:
+        lenders |= {
+            "rollouts": lambda: rollouts,
+            "chat": lambda: open_chat(rollouts.settings.model),
+        }
+    return lenders
 
 
 def _short(name: str) -> str:

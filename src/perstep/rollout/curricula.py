@@ -83,7 +83,7 @@ def _solution(task: Task) -> list[str]:
     actions = task.data.get("solution") if isinstance(task.data, dict) else None
     if not isinstance(actions, list) or not actions:
         raise InputError(
-            f"task {task.name} has no solution. head_start needs a task_file whose rows each "
+            f"task {task.name} has no solution. head_start needs env.data whose rows each "
             'have "solution": a list of actions, as the model would write them'
         )
     return list(map(canonical, actions))

@@ -13,7 +13,7 @@ from perstep import threads
 from perstep.console import progress
 from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
-from perstep.parts import Env, Metrics, Policy
+from perstep.parts import Env, Metrics, ModelError, Policy
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
@@ -175,7 +175,7 @@ class Rollouts:
                     answers, redrawn = await self._enter(job, env, chance)
                 begin(episode, answers[0])
                 await play(episode, answers, env, act, self.settings, pause_at, keep)
-        except (EnvError, InputError) as error:
+        except (EnvError, InputError, ModelError) as error:
             episode.status, episode.reason = "failed", valid_text(str(error))
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
         if redrawn and episode.own_steps:

@@ -1,24 +1,20 @@
 """Which tasks are played when. Each answer depends on the seed and the update alone."""
 
 import hashlib
-from codecs import BOM_UTF8
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic_core import from_json
 
 from perstep.episode import canonical
 from perstep.errors import InputError
-from perstep.files import json_lines
 
 HELD_OUT_SHARE = 0.2
 _SEEDS = 2**30  # held-out tasks have seeds below this, and training tasks the next as many
 
 
 class Row(NamedTuple):
-    """An entry of a task file."""
+    """A task of the user's data."""
 
     name: str
     data: Any
@@ -76,45 +72,27 @@ class Tasks:
         return (self._seed * 1_000_003 + position) % _SEEDS
 
 
-def rows_of(task_file: str | None) -> list[Row]:
-    """Return the rows of a run's task file, or none if it has no such file."""
-    return read_rows(Path(task_file)) if task_file else []
-
-
-def read_rows(path: Path) -> list[Row]:
-    """Read a task file: JSON Lines, or a JSON list. Rows with one `id`, or equal, share a name."""
-    names: dict[str, str] = {}
-    rows = []
-    for number, data in enumerate(_values(path), 1):
-        has_id = isinstance(data, dict) and data.get("id") is not None
-        name = (
-            canonical(data["id"]) if has_id else names.setdefault(canonical(data), f"row-{number}")
-        )
-        rows.append(Row(name, data))
+def split(rows: list[Row], held_out: list[Row], at_most: int) -> tuple[list[Row], list[Row]]:
+    """Return training and held-out rows. If none are given, some are held out, whatever the seed."""
+    if held_out:
+        return rows, _apart(rows, held_out)
     if not rows:
-        raise InputError(f"{path}: the file holds no tasks")
-    return rows
-
-
-def split(rows: Sequence[Row], at_most: int) -> tuple[list[Row], list[Row]]:
-    """Return training and held-out rows. The split is the same whatever the run's seed."""
+        return [], []
     names = sorted({row.name for row in rows}, key=lambda n: hashlib.sha256(n.encode()).digest())
     if len(names) < 2:
-        raise InputError("the task file needs two different tasks or more, so one can be held out")
+        raise InputError("env.data needs two different tasks or more, so one can be held out")
     held = set(names[: min(at_most, max(1, round(HELD_OUT_SHARE * len(names))))])
     return [r for r in rows if r.name not in held], [r for r in rows if r.name in held]
 
 
+def _apart(rows: Sequence[Row], held_out: Sequence[Row]) -> list[Row]:
+    if not rows:
+        raise InputError("env.eval_data needs env.data, the tasks to train on")
+    trained = {canonical(row.data) for row in rows}
+    if both := sum(canonical(row.data) in trained for row in held_out):
+        raise InputError(f"{both} tasks of env.eval_data are in env.data too, so not held out")
+    return [Row(f"held-out/{row.name}", row.data) for row in held_out]
+
+
 def _task(seed: int, row: Row | None) -> Task:
     return Task(row.name, seed, row.data) if row else Task(f"seed-{seed}", seed)
-
-
-def _values(path: Path) -> list[Any]:
-    if path.suffix == ".json" and path.is_file():
-        content = path.read_bytes()
-        if content.removeprefix(BOM_UTF8).lstrip().startswith(b"["):
-            try:
-                return list(from_json(content.removeprefix(BOM_UTF8)))
-            except ValueError as error:
-                raise InputError(f"{path}: not valid JSON: {error}") from error
-    return [value for _, value in json_lines(path)]

@@ -1,0 +1,42 @@
+"""The models and the environment that judges borrow when they work on a log."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from perstep.config import gather, resolve
+from perstep.errors import needs_extras
+from perstep.parts import Part
+from perstep.policies.chat import open_chat
+from perstep.recipes.method import Lenders
+from perstep.rollout.groups import Rollouts
+from perstep.settings import ModelSettings, RunSettings
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+
+def take_lenders(given: dict[str, Any]) -> Lenders:
+    """Take the settings of the model, and of the environment if one is named, out of `given`."""
+    kind = RunSettings if "env" in given else ModelSettings
+    ours = [key for key in given if key in kind.model_fields or key.partition(".")[0] == "env"]
+    taken = {key: given.pop(key) for key in ours}
+    config = resolve(RunSettings, gather(None, taken)) if "env" in taken else None
+    settings = config.settings if config else ModelSettings.checked(taken)
+
+    @cache
+    def engine() -> "Engine":
+        with needs_extras():
+            from perstep.engine.core import Engine
+        return Engine.load(settings)
+
+    @cache
+    def rollouts() -> Rollouts:
+        from perstep.api import wiring
+
+        assert config
+        return wiring.rollouts_of(config, engine())
+
+    lenders: dict[str, Part] = {"rollouts": rollouts} if config else {}
+    if "model" in taken:
+        lenders |= {"engine": engine, "chat": lambda: open_chat(settings.model)}
+    return lenders

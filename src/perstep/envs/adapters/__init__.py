@@ -1,0 +1,1 @@
+"""Other packages' environments, behind our contract."""

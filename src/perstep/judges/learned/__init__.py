@@ -1,0 +1,3 @@
+"""Judges that read a trained reward model."""
+
+JUDGES: dict[str, str] = {}

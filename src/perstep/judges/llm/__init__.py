@@ -1,0 +1,3 @@
+"""Judges that ask a language model."""
+
+JUDGES: dict[str, str] = {}

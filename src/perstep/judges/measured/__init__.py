@@ -1,0 +1,3 @@
+"""Judges that measure a step: by rollouts, by likelihoods, or by a rule."""
+
+JUDGES: dict[str, str] = {}

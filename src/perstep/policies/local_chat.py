@@ -1,0 +1,43 @@
+"""A local model as a helper."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from perstep.engine.core import Engine
+from perstep.episode import Message, Tool
+from perstep.policies.local import LocalPolicy
+from perstep.settings import PolicySettings
+from perstep.steps import action_message
+from perstep.threads import on_caller
+
+
+class LocalChat:
+    """Replies that are awaited together are sampled together, and share what they begin with."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._tokenizer = engine.tokenizer
+        self._policy = LocalPolicy(engine, PolicySettings())
+        self.max_context: int | None = self._policy.max_context
+
+    def count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    async def reply(
+        self,
+        messages: list[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        choices: Sequence[str] | None = None,
+        seed: int = 0,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> Message:
+        policy = self._policy.but(temperature=temperature, max_tokens=max_tokens)
+        with policy.conversation(seed) as act:
+            return action_message(await act(messages, list(tools), choices))
+
+    async def odds(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        flat = await on_caller(partial(self._policy.odds, [(p, choices) for p in prompts]))
+        return list(flat.reshape(len(prompts), len(choices)).tolist())

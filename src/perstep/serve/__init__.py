@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint that records episodes, and agents that call it."""
