@@ -1,6 +1,6 @@
 """A recipe with its parts loaded and its settings chosen, ready to become stages."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -11,7 +11,7 @@ from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
-from perstep.learn import OBJECTIVES
+from perstep.learn import CRITIC, OBJECTIVES
 from perstep.parts import (
     RESOURCES,
     Location,
@@ -26,6 +26,7 @@ from perstep.parts import (
 )
 from perstep.policies.chat import open_chat
 from perstep.recipes.schema import (
+    AnyStage,
     CreditStage,
     JudgeStage,
     LearnStage,
@@ -49,9 +50,12 @@ _OF_A_RUN = TrainSettings.model_fields.keys() - {"method"}
 class Method:
     """A method's settings are its parts' keyword arguments, and each objective's weight by name."""
 
-    def __init__(self, recipe: Recipe, *, learns: bool) -> None:
-        """Without `learns`, the stages that need a live run are left out, and so is torch."""
-        self._stages = [s for s in recipe.stages if learns or not s.live]
+    def __init__(self, recipe: Recipe, *, learns: bool, lent: Collection[str] = ()) -> None:
+        """Without `learns`, the stages that need a live run are left out, and so is torch.
+
+        A live judge stays all the same if all that it borrows is among the resources `lent`.
+        """
+        self._stages = [s for s in recipe.stages if learns or not s.live or _can_judge(s, lent)]
         self._parts: dict[str, tuple[Part, Iterable[str]]] = {}
         self.offered: dict[str, Setting] = {}
         self.run_defaults: dict[str, Any] = {}
@@ -135,6 +139,13 @@ class Method:
         self.offered |= {key: value for key, value in offered.items() if key not in RESOURCES}
         if "chat" in offered:
             self.offered["judge_model"] = Setting(Location | None, None)
+
+
+def _can_judge(stage: AnyStage, lent: Collection[str]) -> bool:
+    """A judge that reads what a run is learning has nothing to read on a log."""
+    if not lent or not isinstance(stage, JudgeStage) or stage.judge == CRITIC:
+        return False
+    return set(resources_of(load(stage.judge, "judge", JUDGES))) <= set(lent)
 
 
 def _of_a_run(learner: "Learner | None", rollouts: "Rollouts | None") -> dict[str, Part]:
