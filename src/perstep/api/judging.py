@@ -1,12 +1,15 @@
 """Judging a log, blaming its failures, and auditing judges against its labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from fnmatch import filter as matching
 from itertools import chain
 from typing import Any, NamedTuple
 
+from perstep.api.lending import take_lenders
+from perstep.api.logs import _episode
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
 from perstep.console import progress
 from perstep.episode import Episode
@@ -17,9 +20,11 @@ from perstep.judges.attempts import attempts
 from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
 from perstep.judges.reference import reference_of
 from perstep.judges.writes import changes_state, patterns
-from perstep.parts import Setting, choose, describe
-from perstep.recipes.method import Method
+from perstep.parts import ModelError, Setting, choose, describe
+from perstep.policies.spending import metered
+from perstep.recipes.method import Lenders, Method
 from perstep.recipes.schema import JudgeStage, Recipe, find
+from perstep.settings import RunSettings
 
 METHODS = ("graph", "grpo", "gigpo")
 
@@ -56,14 +61,28 @@ class Audited(NamedTuple):
     assumed: list[str] | None
 
 
+def judge_log(
+    episodes: Iterable[Episode | dict[str, Any]], judges: str | Sequence[str], **settings: Any
+) -> list[Episode]:
+    """Return the episodes with the judges' feedback. The given ones are not changed.
+
+    Args:
+        episodes: Episodes, or dicts in the same shape.
+        judges: A name from docs/judges.md, your own as `file.py:name`, or a list of these.
+        **settings: The judges' settings, and the `model`, `env` and `max_cost` that they may use.
+    """
+    names = [judges] if isinstance(judges, str) else judges
+    return judge([_episode(*given) for given in enumerate(episodes)], names, settings).episodes
+
+
 def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Judged:
     """Run the judges in order. Each sees the feedback of those before it."""
-    methods = _judges(names)
-    settings = _settings(methods.values(), given)
-    assumed = _assumed(episodes, settings)
-    with progress("Judging", len(methods)) as advance:
+    methods, given = _judges(names), dict(given)
+    with _borrowing(given) as lenders, progress("Judging", len(methods)) as advance:
+        settings = _settings(methods.values(), given)
+        assumed = _assumed(episodes, settings)
         for name, method in methods.items():
-            episodes = _run(name, method, episodes, settings)
+            episodes = _run(name, method, episodes, settings, lenders)
             advance()
     return Judged(episodes, assumed)
 
@@ -106,13 +125,14 @@ def audit(
         for name, method in _judges([name for name in judges if name not in stored]).items()
     }
     runs |= {(name, "method"): Method(find(name), learns=False) for name in methods}
-    settings = _settings(runs.values(), given, _AUDIT_SETTINGS)
-    assumed, threshold = _assumed(episodes, settings), chosen["threshold"]
+    given, threshold = dict(given), chosen["threshold"]
     results = [labels.measure(name, "source", episodes, name, threshold) for name in stored]
-    with warning_once(), progress("Auditing", len(runs) + 1) as advance:
+    with _borrowing(given) as lenders, warning_once(), progress("Auditing", len(runs)) as advance:
+        settings = _settings(runs.values(), given, _AUDIT_SETTINGS)
+        assumed = _assumed(episodes, settings)
         for (name, kind), method in runs.items():
             source = source_of(name) if kind == "judge" else ADVANTAGE
-            scored = _run(name, method, blind, settings)
+            scored = _run(name, method, blind, settings, lenders)
             results.append(labels.measure(name, kind, scored, source, threshold))
             advance()
         return Audited(labels.counts, results + labels.baselines(), assumed)
@@ -133,6 +153,14 @@ def check_keys(given: Mapping[str, Any], offered: Mapping[str, Setting]) -> None
     """Reject an unknown setting. What was meant may be one of those that reading took."""
     if strange := given.keys() - offered.keys():
         raise unknown("setting", min(strange), {*offered, *ReadSettings.model_fields})
+
+
+@contextmanager
+def _borrowing(given: dict[str, Any]) -> Iterator[Lenders]:
+    """Take the model, the environment and the budget out of `given`, and keep to the budget."""
+    budget = RunSettings.checked({"max_cost": given.pop("max_cost", None)})
+    with metered(budget.max_cost):
+        yield take_lenders(given)
 
 
 def _judges(names: Sequence[str]) -> dict[str, Method]:
@@ -157,16 +185,22 @@ def _settings(
 
 
 def _run(
-    name: str, method: Method, episodes: list[Episode], settings: Mapping[str, Any]
+    name: str,
+    method: Method,
+    episodes: list[Episode],
+    settings: Mapping[str, Any],
+    lenders: Lenders,
 ) -> list[Episode]:
     own = {key: value for key, value in settings.items() if key in method.offered}
-    for stage in method.stages(method.choose(own)):
-        try:
+    try:
+        for stage in method.stages(method.choose(own), lenders=lenders):
             episodes = stage(episodes)[0]
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"{name} raised {describe(error)}") from error
+    except InputError:
+        raise
+    except ModelError as error:
+        raise InputError(f"{name}: {error}") from error
+    except Exception as error:
+        raise InputError(f"{name} raised {describe(error)}") from error
     return episodes
 
 

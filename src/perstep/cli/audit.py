@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from perstep.cli.options import AsJson, Env, Model, Seed, Set, app, given
+from perstep.cli.options import AsJson, Env, MaxCost, Model, Seed, Set, app, given
 from perstep.errors import InputError
 
 _Names = list[str] | None
@@ -21,6 +21,7 @@ def audit(
     tasks: Annotated[int | None, typer.Option(help="How many tasks.", show_default="32")] = None,
     samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="8")] = None,
     seed: Seed = None,
+    max_cost: MaxCost = None,
     plot: Annotated[
         Path | None, typer.Option(help="An image of the ranking.", show_default="audit-N.png")
     ] = None,
@@ -28,18 +29,19 @@ def audit(
     pairs: Set = None,
 ) -> None:
     """Score judges and methods against a log's labels, or against an environment's truth."""
-    live = {"env": env, "model": model, "tasks": tasks, "samples": samples, "seed": seed}
+    settings = given(pairs, env=env, model=model, max_cost=max_cost)
+    live = {"tasks": tasks, "samples": samples, "seed": seed}
     if log is not None:
         from perstep.cli.audit_log import audit_log
 
         if extra := [name for name, value in (live | {"plot": plot}).items() if value is not None]:
             raise InputError(f"--{extra[0]} is for an audit in an environment, which takes no LOG")
-        audit_log(log, judge or [], method or [], given(pairs), as_json)
+        audit_log(log, judge or [], method or [], settings, as_json)
         return
     from perstep.cli.audit_env import audit_env
 
-    if "env" not in (settings := given(pairs, **live)):
+    if "env" not in settings:
         raise InputError("give a LOG with step labels, or an environment with --env")
     if judge:
         raise InputError("--judge needs a LOG; to audit one in an environment, put it in a recipe")
-    audit_env(method or [], settings, plot, as_json)
+    audit_env(method or [], settings | given(None, **live), plot, as_json)

@@ -6,9 +6,14 @@ from typing import Annotated
 import typer
 
 from perstep import api
-from perstep.cli.options import AsJson, Log, Out, Set, app, given, read_log
+from perstep.cli.options import AsJson, Env, Log, MaxCost, Out, Set, app, given, read_log
 from perstep.cli.text import say
 from perstep.judges import RULES
+
+_Model = Annotated[
+    str | None,
+    typer.Option(help="The model that judges use: a hub name, a folder or a server's URL."),
+]
 
 
 @app.command()
@@ -23,6 +28,9 @@ def judge(
             show_default=", ".join(RULES),
         ),
     ] = None,
+    model: _Model = None,
+    env: Env = None,
+    max_cost: MaxCost = None,
     out: Out = None,
     pairs: Set = None,
 ) -> None:
@@ -30,7 +38,8 @@ def judge(
     from perstep.api import judging
     from perstep.cli import show_blame
 
-    settings, names = given(pairs), list(dict.fromkeys(names or RULES))
+    settings = given(pairs, model=model, env=env, max_cost=max_cost)
+    names = list(dict.fromkeys(names or RULES))
     episodes, assumed = judging.judge(read_log(log, settings, out), names, settings)
     if out:
         api.write(episodes, out)
@@ -51,6 +60,9 @@ def blame(
             "such as label or human. Repeatable.",
         ),
     ] = None,
+    model: _Model = None,
+    env: Env = None,
+    max_cost: MaxCost = None,
     list_all: Annotated[
         bool, typer.Option("--all", help="Explain every failure, not just ten examples.")
     ] = False,
@@ -61,7 +73,7 @@ def blame(
     from perstep.api import judging
     from perstep.cli import show_blame
 
-    settings = given(pairs)
+    settings = given(pairs, model=model, env=env, max_cost=max_cost)
     episodes = read_log(log, settings)
     result = judging.blame(episodes, names or [], settings)
     if as_json:

@@ -59,7 +59,7 @@ def blamed(episodes: Sequence[Episode], result: Blamed, list_all: bool) -> None:
 def report(episodes: Sequence[Episode], result: Blamed) -> dict[str, Any]:
     return {
         "episodes": len(episodes),
-        "failed": len(result.failures),
+        "unsuccessful": len(result.failures),
         "unscored": _unscored(episodes),
         "false_alarms": result.false_alarms,
         "causes": _causes(result.failures),
