@@ -128,3 +128,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path:
+    """Return a folder for what is slow to make again, and safe to delete."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(home, "perstep", name)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
