@@ -1,4 +1,4 @@
-"""Every built-in recipe trains, and those that steer play do what sets them apart."""
+"""Every credit recipe trains, and those that steer play do what sets them apart."""
 
 import json
 import re
@@ -10,6 +10,7 @@ import pytest
 import perstep
 from perstep.learn.folder import RunFolder
 from perstep.learn.learner import Learner
+from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
 
 from helpers import ROOT, advantages, episode
@@ -52,7 +53,12 @@ def trained(small, tmp_path_factory):
     return train
 
 
-@pytest.mark.parametrize("name", [recipe.name for recipe in builtin()])
+def is_plain(recipe):
+    """Recipes of other families, and those that ask a helper model, have tests of their own."""
+    return recipe.family == "credit" and "chat" not in Method(recipe, learns=True).resources
+
+
+@pytest.mark.parametrize("name", [recipe.name for recipe in builtin() if is_plain(recipe)])
 def test_it_trains(trained, name):
     game = "AnnotatedCoins" if name in NEED_ANNOTATIONS else "ForkedCoins"
     folder = trained(name, tasks=3, env=f"{ROOT}/tests/games.py:{game}")
