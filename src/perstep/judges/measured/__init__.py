@@ -1,3 +1,11 @@
 """Judges that measure a step: by rollouts, by likelihoods, or by a rule."""
 
-JUDGES: dict[str, str] = {}
+_MODULES = {
+    "formal.judge": "formal",
+}
+
+JUDGES: dict[str, str] = {
+    name: f"{__name__}.{module}:{name}"
+    for module, names in _MODULES.items()
+    for name in names.split()
+}
