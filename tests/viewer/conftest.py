@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import perstep
+from perstep.serve import hosts
 from perstep.viewer import library, server
 from perstep.viewer.settings import ViewSettings
 
@@ -76,10 +77,10 @@ def serve(monkeypatch):
         def call(*logs, **settings):
             shown = library.Library(list(map(str, logs)), ViewSettings(**settings))
             stack.enter_context(shown.following(patience=60))
-            listener = stack.enter_context(server.listen("127.0.0.1", 0))
+            listener = stack.enter_context(hosts.listen("127.0.0.1", 0))
             running = server.server(shown, "127.0.0.1")
             thread = threading.Thread(target=running.run, args=([listener],))
-            url = server.url(listener)
+            url = hosts.url(listener)
             thread.start()
             stack.callback(thread.join)
             stack.callback(setattr, running, "should_exit", True)

@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from perstep.formats.ratings import sidecar
+from perstep.serve import hosts
 from perstep.viewer import server
 
 
@@ -105,6 +106,6 @@ def test_bad_input_exits_with_2_and_writes_nothing(cli, tmp_path, arguments, cau
 
 
 def test_a_port_in_use_is_an_error(cli):
-    with server.listen("127.0.0.1", 0) as taken:
+    with hosts.listen("127.0.0.1", 0) as taken:
         status, _, errors = cli(f"view log.jsonl --no-open --port {taken.getsockname()[1]}")
     assert (status, "cannot listen" in errors) == (2, True)

@@ -70,12 +70,14 @@ def _spool_standard_input() -> None:
 def _serve(library: "Library", host: str, port: int | None, browser: bool) -> None:
     import webbrowser
 
+    from perstep.serve import hosts
     from perstep.viewer import server
 
-    with server.listen(host, port) as listener, library.following(), suppress(KeyboardInterrupt):
-        if not server.is_loopback(listener.getsockname()[0]):
+    listener = hosts.listen(host, port, server.PORT)
+    with listener, library.following(), suppress(KeyboardInterrupt):
+        if not hosts.is_loopback(listener.getsockname()[0]):
             log.warning("there is no password: all who can reach this port can read and rate")
-        running, url = server.server(library, host), server.url(listener)
+        running, url = server.server(library, host), hosts.url(listener)
         say(f"Showing at {url} (Ctrl-C stops)")
         if browser:  # in a thread, since starting some browsers does not return
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()

@@ -15,12 +15,13 @@ class Batcher:
     """Samples in rounds while every caller is quick, which makes batches the same in every run.
 
     Once one is late nobody is waited for, and callers join the batch between any two tokens.
+    Without `rounds` it is so from the start, and a caller may be cancelled at any time.
     """
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, rounds: bool = True) -> None:
         self._sampler = sampler
         self._seats = 0
-        self._in_rounds = True
+        self._rounds = self._in_rounds = rounds
         self._new: list[Sample] = []
         self._waiting: dict[Sample, asyncio.Future[None]] = {}
         self._pump: asyncio.Task[None] | None = None
@@ -29,14 +30,16 @@ class Batcher:
     @contextmanager
     def seat(self) -> Iterator[Callable[[Sample], Awaitable[None]]]:
         """Announce a caller, and yield the function with which it has its samples written."""
-        self._in_rounds |= not self._seats
+        self._in_rounds |= self._rounds and not self._seats
         self._seats += 1
         try:
             yield self._write
         finally:
             self._seats -= 1
             self._news.set()
-            if self._pump and self._waiting and not self._seats:  # all were cancelled
+            if (
+                self._rounds and self._pump and self._waiting and not self._seats
+            ):  # all were cancelled
                 self._pump.cancel()
 
     async def _write(self, sample: Sample) -> None:
@@ -45,7 +48,11 @@ class Batcher:
         self._news.set()
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
-        await written
+        try:
+            await written
+        except asyncio.CancelledError:
+            sample.max_tokens = 0  # it leaves the batch at its next token
+            raise
 
     async def _run(self) -> None:
         try:

@@ -24,14 +24,16 @@ from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
 from perstep.settings import PolicySettings
 
+GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its context
+
 
 class LocalPolicy:
     """Samples from the plain softmax. Of the model's generation defaults, only stops are used."""
 
-    def __init__(self, engine: Engine, settings: PolicySettings) -> None:
+    def __init__(self, engine: Engine, settings: PolicySettings, rounds: bool = True) -> None:
         self._engine = engine
         self._settings = settings
-        self._batcher = Batcher(engine.sampler)
+        self._batcher = Batcher(engine.sampler, rounds)
         self._template = Template(engine.tokenizer)
         self._spell = lru_cache(maxsize=1024)(self._spell_choices)
         self.max_context = min(
@@ -60,6 +62,23 @@ class LocalPolicy:
         with self._batcher.seat() as write:
             yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
 
+    async def reply(
+        self,
+        past: Sequence[Turn],
+        messages: list[Message],
+        tools: list[Tool],
+        seed: tuple[int, int],
+        start: str = "",
+        watch: Callable[[str], None] | None = None,
+    ) -> Step:
+        """Take one turn outside a conversation. It begins with `start`, which counts as context.
+
+        `watch` is called on the model's thread with the text so far, after each token.
+        """
+        transcript, given = self._transcript(past), self._template.encode(start)
+        with self._batcher.seat() as write:
+            return await self._act(transcript, write, seed, messages, tools, None, given, watch)
+
     def odds(self, prompts: Iterable[tuple[list[Message], Sequence[str]]]) -> NDArray[np.float64]:
         """Return the probability of each distinct choice after each list of messages, in order."""
         requests = []
@@ -76,11 +95,13 @@ class LocalPolicy:
     def _transcript(self, past: Sequence[Turn]) -> Transcript:
         """Return the transcript that these turns left, from the ids that they recorded."""
         transcript = Transcript(self._template)
-        in_view = sum(m.get("role") == "assistant" for m in past[-1].messages) if past else 0
-        for messages, tools, step in past[-in_view - 1 :]:
+        for messages, tools, step in past:
             if step.tokens and isinstance(step.action, dict):
-                transcript.recall(messages, tools, tuple(step.tokens.context))
-                transcript.add_reply(step.action, self._body(tuple(step.tokens.action)))
+                context = tuple(step.tokens.context)
+                cut = len(context) - step.meta.get(GIVEN, 0)
+                transcript.recall(messages, tools, context[:cut])
+                body = self._body(tuple(step.tokens.action))
+                transcript.add_reply(step.action, context[cut:] + body)
         return transcript
 
     def _body(self, action: Ids) -> Ids:
@@ -94,8 +115,10 @@ class LocalPolicy:
         messages: list[Message],
         tools: list[Tool],
         choices: Sequence[str] | None,
+        given: Ids = (),
+        watch: Callable[[str], None] | None = None,
     ) -> Step:
-        context = transcript.context(messages, tools)
+        context = transcript.context(messages, tools) + given
         spelled = self._spell(tuple(choices)) if choices else {}
         room = self.max_context - len(context)
         if room < max(map(len, spelled), default=1):
@@ -105,17 +128,17 @@ class LocalPolicy:
             seed,
             max_tokens=min(self._settings.max_tokens, room),
             temperature=self._settings.temperature,
-            ends=self._ends,
+            ends=lambda action: self._ends(given + action, watch),
             choices=list(spelled) or None,
         )
         await write(sample)
-        body = self._body(sample.action)
+        body = given + self._body(sample.action)
         text = spelled[sample.action] if spelled else self._before_stop(self._template.decode(body))
         message = {"role": "assistant", "content": text}
         if tools:
             message = tool_text.parse(text, f"call_{seed[1]}_")
         transcript.add_reply(message, body)
-        step = Step(tokens=self._tokens(sample))
+        step = Step(tokens=self._tokens(sample), meta={GIVEN: len(given)} if given else {})
         step.action = message  # validating would copy it, and the transcript knows it by identity
         return step
 
@@ -130,10 +153,12 @@ class LocalPolicy:
             cut=sample.cut,
         )
 
-    def _ends(self, action: Ids) -> bool:
+    def _ends(self, action: Ids, watch: Callable[[str], None] | None) -> bool:
         if action[-1] in self.stop_ids:
             return True
-        text = self._template.decode(action) if self._settings.stop else ""
+        text = self._template.decode(action) if self._settings.stop or watch else ""
+        if watch:
+            watch(self._before_stop(text))
         return any(stop in text for stop in self._settings.stop)
 
     def _before_stop(self, text: str) -> str:

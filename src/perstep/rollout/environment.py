@@ -11,23 +11,33 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
-from perstep.episode import Feedback, Message, Messages, Tool, canonical, valid_text
+from perstep.episode import Message, Messages, Tool, canonical, valid_text
 from perstep.errors import explain
 from perstep.parts import Action, Env, describe
+from perstep.rollout.remarks import Entries, Remark
 from perstep.rollout.tasks import Task
 from perstep.threads import Worker
 
 MAX_DEPTH = 100
 _UNCARRIED = (SystemExit, StopIteration, asyncio.CancelledError)  # no future can pass these on
-_RESET = ("observation", "info")
-_STEP = ("observation", "reward", "terminated", "truncated", "info")
+_RETURNS = {
+    "reset": ("observation", "info"),
+    "step": ("observation", "reward", "terminated", "truncated", "info"),
+    "wrap_up": ("info",),
+}
 
 
 class EnvError(Exception):
     """The environment raised, hung, or answered in the wrong shape."""
+
+
+class Sampled(Action):
+    """An action, with how many tokens the policy read and wrote for it, if that is known."""
+
+    usage: tuple[int, int] = (0, 0)
 
 
 class Info(BaseModel):
@@ -40,16 +50,12 @@ class Info(BaseModel):
     choices: list[str] | None = None
     state: Any = None
     reference: Any = None
-    feedback: list[Feedback] = []
+    feedback: Entries = []
     outcome: float | None = None
     success: bool | None = None
-
-    @field_validator("feedback", mode="before")
-    @classmethod
-    def _from_env(cls, value: Any) -> Any:
-        given = [] if value is None else value if isinstance(value, list) else [value]
-        items = [{"text": item} if isinstance(item, str) else item for item in given]
-        return [{"source": "env"} | item if isinstance(item, dict) else item for item in items]
+    context: Messages | None = None
+    agent: str | None = None
+    remarks: list[Remark] = []
 
     @property
     def state_key(self) -> str | None:
@@ -93,6 +99,12 @@ class Guarded:
     async def step(self, action: Action) -> Answer:
         result = await self._call("step", lambda: self._env.step(action))
         return checked("step", result, action)
+
+    async def wrap_up(self) -> list[Answer]:
+        """Tell an environment that cares that a limit has ended play, and return its last word."""
+        if not hasattr(self._env, "wrap_up"):
+            return []
+        return [checked("wrap_up", [await self._call("wrap_up", self._env.wrap_up)], Action(""))]
 
     @property
     def forks(self) -> bool:
@@ -157,12 +169,12 @@ def _takes_seed(env: Any) -> bool:
 
 def checked(method: str, result: Any, action: Action) -> Answer:
     """Return what `reset` returned, or `step` for this action, or say what is wrong with it."""
-    names = _RESET if method == "reset" else _STEP
+    names = _RETURNS[method]
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise EnvError(f"{method} must return ({', '.join(names)}), but returned {result!r:.80}")
     try:
         fields = dict(zip(names, _plain(list(result)), strict=True))
-        fields["observation"] = _messages(fields["observation"], action)
+        fields["observation"] = _messages(fields.get("observation"), action)
         fields["info"] = {} if fields["info"] is None else fields["info"]
         answer = Answer.model_validate(fields)
     except (TypeError, ValueError) as error:

@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-from perstep.episode import Episode, Message, Step, text_of
+from perstep.episode import Episode, Message, Step, Tool, text_of
 from perstep.parts import Act, Action, ContextOverflowError, Policy, Resumable, Turn
-from perstep.rollout.environment import Answer, EnvError, Guarded
+from perstep.rollout.echoes import as_sampled
+from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
 from perstep.settings import RolloutSettings
 from perstep.steps import action_message, observation_messages
 
@@ -47,13 +48,17 @@ async def play(
         if len(episode.steps) == pause_at:
             _pay(episode, [answer.reward for answer in answers[1:]])
             episode.status, episode.reference = "open", _latest(answers, "reference")
+            _amend(episode, answers)
             return
         try:
             await _take_step(episode, answers, env, act, settings.history)
         except ContextOverflowError as error:
             limit = f"{OVERFLOW}: {error}"
             break
-    _score(episode, answers)
+    rewards = [answer.reward for answer in answers[1:]]
+    last_word = await env.wrap_up() if limit and not answers[-1].truncated else []
+    _score(episode, rewards, answers + last_word)
+    _amend(episode, answers + last_word)
     if limit:
         episode.status, episode.reason = "truncated", limit
 
@@ -65,11 +70,11 @@ def converse(policy: Policy, seed: int, turns: Sequence[Turn]) -> AbstractContex
     return policy.conversation(seed)
 
 
-def past(episode: Episode, history: int | Literal["full"]) -> list[Turn]:
+def past(episode: Episode, history: int | Literal["full"] = "full") -> list[Turn]:
     """Return the steps so far, each with what the policy was shown for it."""
     return [
         Turn(
-            _visible(episode.messages, episode.steps[:index], history),
+            _shown(episode.messages, episode.steps[:index], history, step.context),
             episode.tools if step.tools is None else step.tools,
             step,
         )
@@ -80,7 +85,19 @@ def past(episode: Episode, history: int | Literal["full"]) -> list[Turn]:
 def action_of(step: Step) -> Action:
     """Return a step's action as the environment receives it."""
     message = action_message(step)
-    return Action(text_of({"content": message.get("content")}), message.get("tool_calls") or ())
+    action = Sampled(text_of({"content": message.get("content")}), message.get("tool_calls") or ())
+    if step.tokens:
+        action.usage = len(step.tokens.context), len(step.tokens.action)
+    elif isinstance(usage := step.meta.get("usage"), dict):
+        action.usage = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
+    return action
+
+
+def append(episode: Episode, step: Step, messages: list[Message], tools: list[Tool]) -> None:
+    """Add a step, with what it was shown where the record does not already say that."""
+    step.context = None if messages == [*episode.messages, *_messages(episode.steps)] else messages
+    step.tools = None if tools == episode.tools else tools
+    episode.steps.append(step)
 
 
 def _limit(answers: Sequence[Answer], settings: RolloutSettings) -> str | None:
@@ -95,21 +112,22 @@ async def _take_step(
     tools, choices = _latest(answers, "tools") or [], _latest(answers, "choices")
     if choices == []:
         raise EnvError("info['choices'] is empty; give None for free text")
-    messages = _visible(episode.messages, episode.steps, history)
+    if (context := answers[-1].info.context) == []:
+        raise EnvError("info['context'] is empty; give None for the history so far")
+    messages = _shown(episode.messages, episode.steps, history, context)
     step = await act(messages, tools, choices)
-    step.state = answers[-1].info.state_key
-    step.context = None if _sees_all(episode.steps, history) else messages
-    step.tools = None if tools == episode.tools else tools
-    episode.steps.append(step)
+    step.state, step.agent = answers[-1].info.state_key, _latest(answers, "agent")
+    append(episode, step, messages, tools)
+    if history != "full" and len(episode.steps) > history + 1:  # where `past` would assume a window
+        step.context = messages
 
     answers.append(answer := await env.step(action_of(step)))
     step.observation, step.feedback = answer.observation, answer.info.feedback
     step.meta = step.meta | (answer.info.model_extra or {})
 
 
-def _score(episode: Episode, answers: Sequence[Answer]) -> None:
+def _score(episode: Episode, rewards: list[float | None], answers: Sequence[Answer]) -> None:
     """Set rewards and outcome. Without an outcome in `info`, the last reward is the outcome."""
-    rewards = [answer.reward for answer in answers[1:]]
     outcome = _latest(answers, "outcome")
     if rewards and not any("outcome" in answer.info.model_fields_set for answer in answers):
         outcome, rewards[-1] = rewards[-1], 0.0
@@ -128,21 +146,29 @@ def _pay(episode: Episode, rewards: Sequence[float | None]) -> None:
         step.reward = reward or 0.0
 
 
+def _amend(episode: Episode, answers: Sequence[Answer]) -> None:
+    for remark in (remark for answer in answers for remark in answer.info.remarks):
+        if remark.step is not None and not 0 <= remark.step < len(episode.steps):
+            raise EnvError(f"a remark is about step {remark.step}, of only {len(episode.steps)}")
+        remark.apply(episode)
+
+
 def _latest(answers: Sequence[Answer], key: str) -> Any:
     """Return the value last given for a key of `info`: it holds until another replaces it."""
     infos = (answer.info for answer in reversed(answers))
     return next((getattr(info, key) for info in infos if key in info.model_fields_set), None)
 
 
-def _sees_all(steps: Sequence[Step], history: int | Literal["full"]) -> bool:
-    return history == "full" or len(steps) <= history
-
-
-def _visible(
-    first: list[Message], steps: Sequence[Step], history: int | Literal["full"]
+def _shown(
+    first: list[Message],
+    steps: Sequence[Step],
+    history: int | Literal["full"],
+    context: list[Message] | None,
 ) -> list[Message]:
-    """Return the system prompt, the last `history` turns, and the observation before them."""
-    if history == "full" or _sees_all(steps, history):
+    """Return the given context, or the system prompt, the last turns and what came before them."""
+    if context is not None:
+        return as_sampled(context, steps)
+    if history == "full" or len(steps) <= history:
         return [*first, *_messages(steps)]
     _, *window = _messages(steps[-history - 1 :])
     if not window:

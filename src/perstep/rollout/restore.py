@@ -10,10 +10,11 @@ from typing import Any
 
 from perstep.episode import Episode, Step, text_of
 from perstep.parts import Env
+from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
 from perstep.rollout.play import action_of, opening
 from perstep.rollout.tasks import Task
-from perstep.steps import observation_messages
+from perstep.steps import contexts, observation_messages
 
 REPLAY = "replay"
 
@@ -71,8 +72,13 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
     """Take an episode's first steps again from `reset`, checking each answer against the record."""
     answers = [await env.reset(task, sample_of(episode))]
     _require_same("the opening", episode.messages, opening(answers[0]))
-    for number, step in enumerate(episode.steps[: steps + 1], 1):
-        _require_same(f"the state before step {number}", step.state, answers[-1].info.state_key)
+    taken = zip(episode.steps[: steps + 1], contexts(episode), strict=False)
+    for number, (step, shown) in enumerate(taken, 1):
+        info = answers[-1].info
+        _require_same(f"the state before step {number}", step.state, info.state_key)
+        if info.context is not None:
+            again = as_sampled(info.context, episode.steps[: number - 1])
+            _require_same(f"the context of step {number}", shown, again)
         if number > steps:
             break
         if (seed := _noted(step, "seed")) is not None:
@@ -80,8 +86,8 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
         answers.append(answer := await env.step(action_of(step)))
         seen = observation_messages(step)
         _require_same(f"the observation of step {number}", seen, answer.observation)
-        if episode.status != "failed":  # which has no rewards on record
-            _require_same(f"the reward of step {number}", step.reward, answer.reward or 0.0)
+        if episode.status != "failed" and answer.reward is not None:  # a failed one has no rewards
+            _require_same(f"the reward of step {number}", step.reward, answer.reward)
         if answer.terminated or answer.truncated:
             raise DivergedError(f"it ended at step {number}, where the episode went on")
     return answers

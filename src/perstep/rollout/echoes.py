@@ -1,0 +1,35 @@
+"""Recognising a policy's own replies in a conversation that another program has put together."""
+
+from collections.abc import Sequence
+
+from perstep.episode import Message, Step, canonical, text_of
+from perstep.steps import action_message, calls
+
+
+def gist(message: Message) -> str:
+    """Return what survives a client's parsing and rewriting of a message."""
+    text = text_of({"content": message.get("content")}).strip()
+    return canonical([message.get("role"), text, calls(message)])
+
+
+def as_sampled(messages: Sequence[Message], steps: Sequence[Step]) -> list[Message]:
+    """Put each step's own action in the place of its echo, since a policy knows it by identity.
+
+    Both are read from the end, so two replies with one text keep their own tokens.
+    """
+    actions = [action_message(step) for step in steps]
+    gists, shown = [gist(action) for action in actions], list(messages)
+    end = len(actions)
+    for place, message in reversed(list(enumerate(messages))):
+        if message.get("role") == "assistant":
+            echo = gist(message)
+            if (found := next((i for i in range(end)[::-1] if gists[i] == echo), None)) is not None:
+                shown[place], end = actions[found], found
+    return shown
+
+
+def news(messages: Sequence[Message]) -> list[Message]:
+    """Return what a conversation says after its last reply, instructions aside."""
+    replies = [i for i, message in enumerate(messages) if message.get("role") == "assistant"]
+    later = messages[replies[-1] + 1 :] if replies else messages
+    return [message for message in later if message.get("role") != "system"]
