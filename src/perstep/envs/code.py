@@ -1,0 +1,219 @@
+"""Writing Python that passes tests, with what the public ones say as feedback."""
+
+import ast
+import json
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from copy import copy
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from perstep.envs.base import Result, Start, TaskRow
+from perstep.envs.commands import PYTHON, blocks, said
+from perstep.envs.sandbox import Kind, Megabytes, Sandbox, Seconds, clipped
+from perstep.envs.testing.suite import Case, Suite, Verdict
+
+SHOWN_FAILURES = 3
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # as Python counts them
+
+
+def _tests(value: Any) -> Any:
+    """Read a list of tests, one test, or columns of inputs and outputs. Any may be JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = json.loads(value)
+    if isinstance(value, dict):
+        if value.get("fn_name"):
+            raise ValueError("cases with fn_name are not supported: write them as asserts")
+        inputs, outputs = (value.get(f"{key}s", value.get(key)) for key in ("input", "output"))
+        if isinstance(inputs, list) and isinstance(outputs, list):
+            return [{"input": i, "output": o} for i, o in zip(inputs, outputs, strict=True)]
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _column(*names: str, **options: Any) -> Any:
+    return Field(validation_alias=AliasChoices(*names), **options)
+
+
+_Tests = Annotated[list[str | Case], BeforeValidator(_tests)]
+
+
+class CodeTask(TaskRow):
+    """A row in the shape of HumanEval, of MBPP, or of a contest problem."""
+
+    prompt: str = _column("prompt", "text", "question", "query", "description", "problem")
+    tests: _Tests = _column(
+        "tests", "test_list", "test", "private_tests", "input_output", min_length=1
+    )
+    public_tests: _Tests | None = None
+    entry_point: str | None = Field(None, pattern=r"^[^\W\d]\w*$")
+    setup: str | list[str] | None = _column(
+        "setup", "test_setup_code", "test_imports", default=None
+    )
+    solution: str | None = _column("solution", "canonical_solution", "code", "gold", default=None)
+
+    @model_validator(mode="after")
+    def _tests_can_fail(self) -> Self:
+        snippets = [
+            test for test in self.tests + (self.public_tests or []) if isinstance(test, str)
+        ]
+        for code in (self.setup_code, *snippets):
+            if _parsed(code) is None:
+                raise ValueError(f"this test is not valid Python: {code!r:.60}")
+        for test in snippets:
+            body = (_parsed(self._called(test)) or ast.Module([], [])).body
+            if all(isinstance(statement, _DEFINITIONS) for statement in body):
+                raise ValueError(f"this test runs nothing (is entry_point missing?): {test!r:.60}")
+        return self
+
+    @property
+    def setup_code(self) -> str:
+        return "\n".join(self.setup) if isinstance(self.setup, list) else self.setup or ""
+
+    @property
+    def starter(self) -> str:
+        """The prompt made whole, if it is code that ends in the function to be completed."""
+        if not re.search(rf"^def {self.entry_point}\(", self.prompt, re.MULTILINE):
+            return ""
+        candidates = (self.prompt, f"{self.prompt.rstrip()}\n    pass\n")
+        return next(filter(_parsed, candidates), "")
+
+    def split(self, public: int) -> tuple[list[str | Case], list[str | Case]]:
+        """Return the public and the hidden tests. At least one is hidden."""
+        tests = [self._called(test) if isinstance(test, str) else test for test in self.tests]
+        if self.public_tests is not None:
+            return [self._called(t) if isinstance(t, str) else t for t in self.public_tests], tests
+        shown = min(public, len(tests) - 1)
+        return tests[:shown], tests[shown:]
+
+    def suite(self, sandbox: Sandbox) -> Suite:
+        defined = re.findall(r"^(?:def|class) +(\w+)", self.solution or "", re.MULTILINE)
+        own = [self.entry_point] if self.entry_point else defined
+        return Suite(sandbox, self.starter, self.setup_code, own)
+
+    def _called(self, test: str) -> str:
+        is_uncalled = re.search(r"^def check\(", test, re.M) and "\ncheck(" not in test
+        return f"{test}\ncheck({self.entry_point})\n" if self.entry_point and is_uncalled else test
+
+
+def _parsed(code: str) -> ast.Module | None:
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+            return ast.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+class Solution(NamedTuple):
+    """A program, and for each line of it that the model wrote, that line's span in the reply."""
+
+    source: str
+    spans: dict[int, tuple[int, int]]
+
+
+def solution_in(reply: str, task: CodeTask) -> Solution:
+    """Take the last block that defines something, or the last, or else the whole reply.
+
+    An indented reply to a function's opening is its body.
+    """
+    found = blocks(reply, (*PYTHON, "")) or [said(reply)]
+    definition = re.compile(rf"^\s*(?:def|class) +{task.entry_point or ''}\b", re.MULTILINE)
+    code, start = ([block for block in found if definition.search(block.code)] or found)[-1]
+    is_body = (
+        task.starter and re.match(r"\s*?^[ \t]+\S", code, re.M) and not definition.search(code)
+    )
+    opening = f"{task.prompt.rstrip()}\n" if is_body else ""
+    lines = enumerate(_LINE.finditer(code), len(_LINE.findall(opening)) + 1)
+    spans = {number: (start + line.start(), start + line.end()) for number, line in lines}
+    return Solution(opening + code if is_body else textwrap.dedent(code), spans)
+
+
+class Code:
+    """The outcome is 1 if the last attempt passes every test, public and hidden."""
+
+    defaults: ClassVar[dict[str, Any]] = {"max_tokens": 512, "step_timeout": 3600}
+
+    def __init__(
+        self,
+        attempts: Annotated[int, Field(ge=1)] = 1,
+        public: Annotated[int, Field(ge=0)] = 1,
+        partial_credit: Annotated[float, Field(ge=0)] = 0.5,
+        coverage: bool = False,
+        sandbox: Kind = "auto",
+        time_limit: Seconds = 10.0,
+        memory_mb: Megabytes = 1024,
+    ) -> None:
+        self.attempts, self.shown, self.partial_credit = attempts, public, partial_credit
+        self.coverage, self.sandbox = coverage, Sandbox(sandbox, time_limit, memory_mb)
+
+    def preflight(self, tasks: Sequence[Any]) -> None:
+        CodeTask.all(tasks)
+        self.sandbox.check()
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
+        self.task = CodeTask.of(options["task"])
+        self.public, self.hidden = self.task.split(self.shown)
+        self.used, self.passed = 0, 0.0
+        return self._question(), {"reference": self.task.solution}
+
+    def step(self, action: str) -> Result:
+        solution, suite = solution_in(action, self.task), self.task.suite(self.sandbox)
+        # Apart, since what a run prints is shown, and it could print the hidden inputs.
+        public, hidden = (suite.verdicts(solution.source, t) for t in (self.public, self.hidden))
+        passes = [verdict.failure is None for verdict in public + hidden]
+        before, self.passed = self.passed, sum(passes) / len(passes)
+        self.used += 1
+        report = "\n\n".join(_report(self.public, public, hidden))
+        feedback: list[Any] = [report]
+        info = {"outcome": float(all(passes)), "passed": self.passed, "answer": solution.source}
+        if self.coverage and (ran := suite.coverage(solution.source, self.public + self.hidden)):
+            ran = {line: ran[line] for line in solution.spans if line in ran}
+            feedback += _coverage(ran, solution)
+            info["covered"] = sum(ran.values()) / len(ran) if ran else None
+        ended = all(passes) or self.used == self.attempts
+        observation = report if ended else f"{report}\n\nWrite the whole solution again."
+        reward = self.partial_credit * (self.passed - before)
+        return observation, reward, ended, False, info | {"feedback": feedback}
+
+    def fork(self) -> Self:
+        return copy(self)
+
+    def _question(self) -> str:
+        prompt = self.task.prompt.strip()
+        parts = [
+            f"Complete this code.\n\n```python\n{prompt}\n```" if self.task.starter else prompt
+        ]
+        if snippets := "\n".join(test for test in self.public if isinstance(test, str)):
+            parts.append(f"It must pass tests such as:\n\n```python\n{snippets}\n```")
+        elif self.task.entry_point and not self.task.starter:
+            parts.append(f"Name it `{self.task.entry_point}`.")
+        if any(isinstance(test, Case) for test in self.hidden):
+            parts.append("Read from standard input and print to standard output.")
+        parts += [str(test) for test in self.public if isinstance(test, Case)]
+        return "\n\n".join([*parts, "Reply with your code in one ```python block."])
+
+
+def _report(tests: list[str | Case], public: list[Verdict], hidden: list[Verdict]) -> Iterator[str]:
+    """Yield paragraphs for the policy. Of the hidden tests they say only whether all passed."""
+    failed = [(test, v) for test, v in zip(tests, public, strict=True) if v.failure is not None]
+    if not failed:
+        stopped = next((f" {v.run.stopped}" for v in hidden if v.run.stopped), "")
+        passed = all(verdict.failure is None for verdict in hidden)
+        yield "All tests passed." if passed else f"A hidden test failed.{stopped}"
+        return
+    yield f"Passed {len(tests) - len(failed)} of {len(tests)} public tests."
+    for test, verdict in failed[:SHOWN_FAILURES]:
+        yield f"Failed:\n{clipped(str(test))}\n{verdict.failure}"
+    if printed := next((v.run.stderr.strip() for test, v in failed if isinstance(test, str)), ""):
+        yield f"Your code printed:\n{clipped(printed)}"
+
+
+def _coverage(ran: dict[int, bool], solution: Solution) -> Iterator[dict[str, Any]]:
+    """Label each stretch of lines: 1 if the tests ran it, and 0 if they did not."""
+    for did_run, stretch in groupby(ran, ran.__getitem__):
+        lines = list(stretch)
+        span = (solution.spans[lines[0]][0], solution.spans[lines[-1]][1])
+        yield {"source": "coverage", "kind": "label", "score": float(did_run), "span": span}
