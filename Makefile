@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,z3,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,dev]'
 	touch $@
 
 demo: install

@@ -1,6 +1,6 @@
 """Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
 
-from perstep.api import assign_credit, read, run, train, write
+from perstep.api import assign_credit, judge, read, run, train, write
 from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
 
@@ -10,6 +10,7 @@ __all__ = [
     "InputError",
     "Step",
     "assign_credit",
+    "judge",
     "read",
     "run",
     "train",

@@ -12,7 +12,7 @@ log = logging.getLogger("perstep")
 _EXTRAS = {
     "train": "filelock gymnasium jinja2 peft safetensors torch transformers",
     "envs": "bm25s math_verify mcp",
-    "z3": "z3",
+    "judges": "sklearn z3",
 }
 _PACKAGES = {  # those that an adapter wraps, by the name that they are imported under
     "datasets": "datasets",

@@ -128,7 +128,7 @@ def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part
     try:
         with needs_extras():
             is_file = source.endswith(".py")
-            part: Any = _import_file(Path(source)) if is_file else importlib.import_module(source)
+            part: Any = import_file(Path(source)) if is_file else importlib.import_module(source)
     except InputError:
         raise
     except Exception as error:
@@ -234,7 +234,7 @@ def describe(error: BaseException) -> str:
 _PACKAGE = str(Path(__file__).parent)
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     """Run a file once per content, with its folder importable as for `python file.py`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")

@@ -204,3 +204,23 @@ def test_a_narrow_window_shows_one_pane_at_a_time(page, saved, write, trials):
     assert page.evaluate("document.documentElement.scrollWidth") == 380
     page.locator(".back").click()
     expect(page.locator("#rows")).to_be_visible()
+
+
+def test_one_key_goes_through_the_steps_to_label_until_none_is_left(page, serve, write):
+    def episode(name, *scores):
+        steps = [{"action": f"{name}{x}", "meta": {"rm": x}} for x in scores]
+        return {"id": name, "steps": steps}
+
+    log = [episode("a", 0.9, 0.1), episode("b", 1.0), episode("c", -0.2, 0.8)]
+    path = write(
+        [e.model_dump() for e in perstep.judge(log, "to_label", scored_by="rm", how_many=2)]
+    )
+    page.goto(serve(path))
+    titles(page).to_have_text(list("abc"))
+    for text, left in (("a0.1", "c"), ("c-0.2", "")):
+        page.keyboard.press("l")
+        expect(page.locator(".step[aria-current]")).to_contain_text(text)
+        page.keyboard.press("-")
+        titles(page).to_have_text(list(left))
+    rated = [s.text for e in perstep.read(path) for s in e.steps if s.feedback[1:]]
+    assert rated == ["a0.1", "c-0.2"]

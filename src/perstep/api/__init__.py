@@ -1,7 +1,8 @@
 """The functions that `import perstep` offers. Torch is imported only once a model is needed."""
 
+from perstep.api.judging import judge_log as judge
 from perstep.api.logs import assign_credit, read, write
 from perstep.api.running import run
 from perstep.api.training import train
 
-__all__ = ["assign_credit", "read", "run", "train", "write"]
+__all__ = ["assign_credit", "judge", "read", "run", "train", "write"]

@@ -1,6 +1,6 @@
 """Feedback on steps."""
 
-from perstep.judges import learned, llm, measured
+from perstep.judges import fitted, learned, llm, measured
 
 RULES = ("reference", "trials", "errors", "loops")
 """The judges that `blame` always asks, the most telling first. They need no model."""
@@ -10,4 +10,6 @@ JUDGES: dict[str, str] = (
     | llm.JUDGES
     | measured.JUDGES
     | learned.JUDGES
+    | fitted.JUDGES
+    | {"classifier": "perstep.judges.classifier:classifier"}
 )

@@ -25,7 +25,8 @@ pragma journal_mode = off;
 pragma synchronous = off;
 create table rows (
     n integer primary key, key unique, log, file, place, "update", held_out, id, task, "group",
-    result, score, steps, errors, rated, basis, lowest, peak, strip, preview, fingerprints, computed
+    result, score, steps, errors, rated, to_label, basis, lowest, peak, strip, preview,
+    fingerprints, computed
 );
 create index by_file on rows (log, file, place);
 create index by_group on rows (log, "group");
@@ -40,6 +41,7 @@ _SHOWN = {
     **{name: f"result = '{name}'" for name in present.RESULTS},
     "errors": "errors > 0",
     "rated": "rated > 0",
+    "to_label": "to_label > 0",
     "held_out": "held_out",
 }
 
@@ -68,7 +70,9 @@ class Query(BaseModel):
     q: str = Field("", max_length=500)
     log: int | None = Field(None, ge=0, lt=2**31)
     update: int | None = Field(None, ge=0, lt=2**63)
-    show: Literal["all", "success", "failure", "unknown", "errors", "rated", "held_out"] = "all"
+    show: Literal[
+        "all", "success", "failure", "unknown", "errors", "rated", "to_label", "held_out"
+    ] = "all"
     sort: Literal["place", "score", "steps", "lowest", "errors", "task"] = "place"
     descending: bool = False
     page: int = Field(0, ge=0, lt=2**31)

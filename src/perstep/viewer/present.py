@@ -51,9 +51,16 @@ def summary(episode: Episode) -> dict[str, Any]:
         "steps": len(episode.steps),
         "errors": sum(len(steps.errors(step)) for step in episode.steps),
         "rated": sum(any(map(is_rating, step.feedback)) for step in episode.steps),
+        "to_label": next((n for n, step in enumerate(episode.steps, 1) if _is_wanted(step)), 0),
         "preview": _words(next(asked, {}))[:160],
         **colours(episode),
     }
+
+
+def _is_wanted(step: Step) -> bool:
+    """Whether the judge `to_label` asks for a rating that the step does not yet have."""
+    is_marked = any(entry.source == "to_label" for entry in step.feedback)
+    return is_marked and not any(map(is_rating, step.feedback))
 
 
 def searched(episode: Episode) -> str:

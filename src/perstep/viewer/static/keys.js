@@ -2,7 +2,7 @@
 
 import { chosenStep, opened } from "./detail.js";
 import { byId, fill, h } from "./dom.js";
-import { listed, moveInList, turnPage } from "./list.js";
+import { listed, moveInList, toNextWanted, turnPage } from "./list.js";
 import { go, route } from "./route.js";
 
 const toEpisodes = (changes) => go({ view: "episodes", episode: route().episode ?? listed.marked, ...changes });
@@ -51,6 +51,7 @@ const KEYS = [
   ["Next or previous page", { "]": () => turnPage(1), "[": () => turnPage(-1) }],
   ["Next or previous step", { n: () => moveStep(1), p: () => moveStep(-1) }],
   ["The blamed step", { b: toBlamed }],
+  ["The next step to label", { l: toNextWanted }],
   ["Rate the step good or bad", { "+": press("Good"), "-": press("Bad") }],
   ["Rate it neutral", { 0: press("Neutral") }],
   ["Comment on it, or edit it", { c: press("Comment"), e: press("Edit") }],

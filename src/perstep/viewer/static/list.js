@@ -26,10 +26,11 @@ function rowView(row) {
     counted(row.steps, "step"),
     row.errors && counted(row.errors, "error"),
     row.rated && `${row.rated} rated`,
+    row.to_label && `step ${row.to_label} to label`,
   );
   return h(
     "a.row",
-    { ...leadsTo({ episode: row.key, step: null }), "data-key": row.key },
+    { ...leadsTo({ episode: row.key, step: row.to_label || null }), "data-key": row.key },
     h("div.top", {}, resultMark(row), h("span.title", {}, titleOf(row)), h("span.muted", {}, returnOf(row))),
     row.preview && h("div.line", {}, row.preview),
     h(
@@ -97,6 +98,14 @@ export async function moveInList(by) {
     row = (await source.episodes(queryOf(page))).rows.at(by > 0 ? 0 : -1);
   }
   if (row) go({ episode: row.key, step: null, page: page > 1 ? page : null }, { replace: true });
+}
+
+/** Opens another step that waits for a label, going round the episodes that have one. */
+export async function toNextWanted() {
+  const { rows } = await source.episodes({ ...queryOf(1), show: "to_label" });
+  const row = rows[(rows.findIndex(({ key }) => key === route().episode) + 1) % rows.length];
+  const place = row && { episode: row.key, step: row.to_label, tab: null };
+  go({ view: "episodes", show: "to_label", page: null, ...place });
 }
 
 export function setUpFilters({ logs }) {

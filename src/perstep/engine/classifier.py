@@ -1,0 +1,62 @@
+"""A stock `transformers` classifier, as most published reward models are."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import HfHubHTTPError
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
+
+from perstep.engine.hardware import choose_device, choose_dtype
+from perstep.errors import InputError
+
+
+class Classifier:
+    """Gives logits for a whole sequence, or with `per_token` at its last token."""
+
+    def __init__(self, name: str) -> None:
+        transformers.logging.disable_progress_bar()
+        self._device = choose_device("auto")
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            kind = "".join(config.architectures or ())
+            self.per_token = kind.endswith("ForTokenClassification")
+            if not self.per_token and not kind.endswith("ForSequenceClassification"):
+                raise ValueError(f"it is a {kind or 'bare model'}, with no classifier to read")
+            auto: Any = AutoModelForSequenceClassification
+            self._model, found = (
+                AutoModelForTokenClassification if self.per_token else auto
+            ).from_pretrained(
+                name,
+                dtype=choose_dtype("auto", self._device)
+                if self._device.type != "cpu"
+                else torch.float32,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+            if found["missing_keys"]:
+                raise ValueError(f"it lacks the weights {min(found['missing_keys'])}")
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"cannot load the reward model {name!r}: {cause}") from error
+        self._model.to(self._device)
+        self.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+        positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.room: int = min(self.tokenizer.model_max_length, positions)
+
+    @torch.inference_mode()
+    def logits(self, inputs: dict[str, Sequence[int]]) -> list[float]:
+        """One sequence at a time: padding moves the token that many of these models read."""
+        tensors = {key: torch.tensor([ids], device=self._device) for key, ids in inputs.items()}
+        logits = self._model(**tensors).logits[0]
+        return list((logits[-1] if self.per_token else logits).float().tolist())

@@ -1,0 +1,101 @@
+"""Other people's reward models, each read through its own tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from jinja2 import TemplateError
+from scipy.special import softmax
+
+from perstep.console import progress
+from perstep.engine.classifier import Classifier
+from perstep.episode import Episode, Feedback, Message, Step, text_of
+from perstep.errors import InputError, log, unknown
+from perstep.parts import Location
+from perstep.transforms.decisions import Decision, decisions
+
+_load = lru_cache(maxsize=2)(Classifier)
+
+
+def classifier(
+    episodes: list[Episode],
+    *,
+    classifier_model: Location,
+    good_label: str | None = None,
+    separator: str = "\n",
+) -> Iterator[tuple[Step, Feedback]]:
+    """Score the conversation up to the end of each step: the model's one logit, or 2 P(good) - 1.
+
+    `good_label` is by default the model's last. A model that labels tokens is read at the last
+    token of the `separator` that follows the step, which is found by position.
+    """
+    model = _load(str(classifier_model))
+    if good_label is not None and good_label not in model.labels:
+        raise unknown("label", good_label, model.labels)
+    good = model.labels.index(good_label) if good_label else -1
+    asked = [decision for episode in episodes for decision in decisions(episode)]
+    windowed = missing = 0
+    with progress("classifier: steps", len(asked)) as advance:
+        for decision in asked:
+            inputs, left_out = _fitting(decision, model, separator)
+            score = _score(model.logits(inputs), good) if inputs else None
+            windowed, missing = windowed + bool(inputs and left_out), missing + (not inputs)
+            meta = {"messages_left_out": left_out} if inputs and left_out else {}
+            yield decision.step, Feedback(source="", score=score, meta=meta)
+            advance()
+    if windowed or missing:
+        log.warning(
+            "classifier: the model reads %d tokens, so %d steps were scored without their oldest "
+            "messages, and %d that are too long even alone have no score.",
+            *(model.room, windowed, missing),
+        )
+
+
+def _score(logits: Sequence[float], good: int) -> float:
+    return logits[0] if len(logits) == 1 else 2 * float(softmax(logits)[good]) - 1
+
+
+def _fitting(
+    decision: Decision, model: Classifier, separator: str
+) -> tuple[dict[str, Any] | None, int]:
+    """Return inputs that fit, and how many messages that took: the oldest turns, then the task."""
+    prompt = _as_text(decision.prompt)
+    turns = [i for i, message in enumerate(prompt) if message["role"] == "assistant"]
+    task = prompt[: turns[0]] if turns else prompt
+    for kept in [*(task + prompt[i:] for i in turns), task, task[-1:], []]:
+        inputs = _encoded(kept, decision, model, separator)
+        if len(inputs["input_ids"]) <= model.room:
+            return inputs, len(prompt) - len(kept)
+    return None, len(prompt)
+
+
+def _encoded(
+    prompt: list[Message], decision: Decision, model: Classifier, separator: str
+) -> dict[str, Any]:
+    tokenizer, reply = model.tokenizer, text_of(decision.reply())
+    if model.per_token:  # each part is encoded alone, as TRL's step trainer does
+        steps = decision.episode.steps[: decision.place + 1]
+        first = max(i for i, step in enumerate(steps) if not i or not step.continues)
+        parts = [text_of(prompt), *(text for s in steps[first:] for text in (s.text, separator))]
+        ids = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
+        for part in parts:
+            ids += tokenizer.encode(part, add_special_tokens=False, verbose=False)
+        return {"input_ids": ids}
+    if not tokenizer.chat_template:
+        return dict(tokenizer(*filter(None, [text_of(prompt)]), reply, verbose=False))
+    try:
+        chat = [*prompt, {"role": "assistant", "content": reply}]
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except TemplateError as error:
+        raise InputError(f"the reward model's template refused an episode: {error}") from error
+    return {"input_ids": tokenizer.encode(text, add_special_tokens=False, verbose=False)}
+
+
+def _as_text(messages: Sequence[Message]) -> list[Message]:
+    """Return turns that any template takes: calls are written out, and results are a user's."""
+    plain: list[Message] = []
+    for message in messages:
+        role = message["role"] if message.get("role") in ("system", "assistant") else "user"
+        before = [plain.pop()["content"]] if plain and plain[-1]["role"] == role else []
+        plain.append({"role": role, "content": "\n".join([*before, text_of(message)])})
+    return plain

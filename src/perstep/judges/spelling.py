@@ -1,0 +1,77 @@
+"""Where an action's tokens lie in its text, and which of them surprise a model."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Request
+from perstep.engine.tree import Ids
+from perstep.episode import Episode, Step
+from perstep.errors import InputError
+from perstep.policies.template import Template
+from perstep.transforms.decisions import decisions
+from perstep.transforms.pieces import content_of, spaced
+
+
+def spelled(step: Step, engine: Engine) -> tuple[str, list[int]]:
+    """Return the text of a step's recorded ids, and where in it each of them ends."""
+    assert step.tokens
+    ids = tuple(step.tokens.action)
+    known = max(ids, default=0) < len(engine.tokenizer)
+    text, ends = _ends(ids, Template(engine.tokenizer)) if known else ("", [])
+    if not all(word in text for word in content_of(step).split()[:8]):
+        raise InputError("a step's token ids do not spell its text: give the --model that wrote it")
+    return text, ends
+
+
+def surprises(
+    episodes: Sequence[Episode], engine: Engine, by_entropy: bool, share: float
+) -> tuple[dict[int, list[int]], int]:
+    """Return, by each step's `id`, where its most surprising tokens begin; and how many steps were
+    too long for the model to read."""
+    template = Template(engine.tokenizer)
+    room = getattr(engine.network.config, "max_position_embeddings", None) or np.inf
+    asked: list[tuple[Step, Request]] = []
+    for decision in (d for episode in episodes for d in decisions(episode)):
+        before = content_of(Step(action=decision.opening))
+        prompt = template.render(decision.prompt or [_NOTHING], decision.tools) + before
+        action = template.encode(content_of(decision.step))
+        if action and not (decision.step.tokens and decision.step.tokens.allowed):
+            asked.append((decision.step, Request(template.encode(prompt, start=True), action)))
+    read = [(step, r) for step, r in asked if len(r.context) + len(r.action) <= room]
+    distinct = list(dict.fromkeys(request for _, request in read))  # so copies are cut alike
+    flat = _surprise(distinct, engine, by_entropy)
+    level, values = np.quantile(flat, 1 - share) if flat else 0.0, iter(flat)
+    rows = {request: list(islice(values, len(request.action))) for request in distinct}
+    places = {}
+    for step, request in read:
+        starts = [0, *_ends(request.action, template)[1]]
+        high = (start for start, x in zip(starts, rows[request], strict=False) if x >= level)
+        places[id(step)] = spaced(content_of(step), high)
+    return places, len(asked) - len(read)
+
+
+_NOTHING = {"role": "user", "content": ""}
+
+
+@torch.no_grad()
+def _surprise(requests: Sequence[Request], engine: Engine, by_entropy: bool) -> list[float]:
+    values = torch.empty(sum(len(request.action) for request in requests))
+    for scores in engine.scorer.packs(requests):
+        values[scores.places.cpu()] = (scores.entropy if by_entropy else -scores.logprobs).cpu()
+    return list(values.tolist())
+
+
+def _ends(ids: Ids, template: Template) -> tuple[str, list[int]]:
+    """Tokens that share a character, as bytes of one do, end together."""
+    text, ends = "", list[int]()
+    for stop in range(1, len(ids) + 1):
+        waiting = ids[len(ends) : stop]
+        piece = template.decode(waiting)
+        if not piece.endswith("\ufffd") or len(waiting) > 8 or stop == len(ids):
+            text += piece
+            ends += [len(text)] * len(waiting)
+    return text, ends

@@ -1,0 +1,75 @@
+"""Splitters: where to cut a long action into steps that can be judged and credited apart."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from perstep.episode import Episode, Step
+from perstep.errors import InputError
+from perstep.parts import Metrics
+from perstep.steps import calls
+from perstep.transforms.pieces import Cut, aligned, content_of, cut_episode, paragraphs, sentences
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+Place: TypeAlias = Literal["paragraph", "sentence", "tool_call", "low_confidence", "high_entropy"]
+
+_IN_TEXT = {"paragraph": paragraphs, "sentence": sentences}
+
+
+def split(
+    episodes: list[Episode],
+    engine: Any = None,
+    *,
+    split_at: Place = "paragraph",
+    split_share: Annotated[float, Field(gt=0, lt=1)] = 0.02,
+) -> tuple[list[Episode], Metrics]:
+    """Cut actions into pieces, the later ones marked `continues`.
+
+    `low_confidence` cuts before the least likely `split_share` of the batch's tokens (Liu et al.
+    2025, AdaptiveStep), and `high_entropy` before the most uncertain (Cao et al. 2025, EDU-PRM).
+    """
+    steps = [step for episode in episodes for step in episode.steps]
+    by_model = split_at in ("low_confidence", "high_entropy")
+    unread = 0
+    if by_model or any(step.tokens for step in steps):
+        if engine is None:
+            cause = f"split_at={split_at}" if by_model else "splitting steps that have token ids"
+            raise InputError(f"{cause} needs a local --model, or a run to be live in")
+        from perstep.judges import spelling
+    if by_model:
+        places, unread = spelling.surprises(
+            episodes, engine, split_at == "high_entropy", split_share
+        )
+        found = {key: [Cut(place) for place in own] for key, own in places.items()}
+    else:
+        found = {id(step): _plain_cuts(step, split_at) for step in steps}
+    for step in steps:
+        if step.tokens and found.get(id(step)):
+            found[id(step)] = _on_tokens(step, found[id(step)], engine)
+    cut = [cut_episode(e, lambda step: found.get(id(step), ())) for e in episodes]
+    return cut, {"cuts": sum(map(len, found.values())), "too_long_to_cut": unread}
+
+
+def _plain_cuts(step: Step, at: Place) -> list[Cut]:
+    content = content_of(step)
+    if at in _IN_TEXT:
+        return [Cut(place) for place in _IN_TEXT[at](content)]
+    return [Cut(len(content), n) for n in range(not content.strip(), len(calls(step)))]
+
+
+def _on_tokens(step: Step, cuts: Sequence[Cut], engine: "Engine") -> list[Cut]:
+    """Find each cut in the text that was sampled. One that cannot be found there is not made."""
+    from perstep.judges.spelling import spelled
+
+    written, ends = spelled(step, engine)
+    content = content_of(step)
+    start = written.find(content)
+    opened = [match.start() for match in re.finditer("<tool_call>", written)]
+    if start < 0 or (calls(step) and len(opened) != len(calls(step))):
+        return []
+    places = [start + c.chars if c.chars < len(content) else opened[c.calls] for c in cuts]
+    return aligned(zip(cuts, places, strict=True), ends)
