@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from fnmatch import filter as matching
+from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from perstep.api.lending import take_lenders
 from perstep.api.logs import _episode
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
 from perstep.console import progress
-from perstep.episode import Episode
+from perstep.episode import Episode, Feedback
 from perstep.errors import InputError, log, unknown, warning_once
 from perstep.formats.reading import ReadSettings
 from perstep.judges import JUDGES, RULES
@@ -20,13 +21,21 @@ from perstep.judges.attempts import attempts
 from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
 from perstep.judges.reference import reference_of
 from perstep.judges.writes import changes_state, patterns
-from perstep.parts import ModelError, Setting, choose, describe
+from perstep.learn import CRITIC
+from perstep.parts import RESOURCES, ModelError, Setting, choose, describe
 from perstep.policies.spending import metered
 from perstep.recipes.method import Lenders, Method
-from perstep.recipes.schema import JudgeStage, Recipe, find
+from perstep.recipes.schema import JudgeStage, Recipe, TransformStage, builtin, find
 from perstep.settings import RunSettings
 
 METHODS = ("graph", "grpo", "gigpo")
+READER = "hindsight"
+"""The judge that `judge` and `audit` ask when they are given a model and no judge."""
+
+TRACER = "root_cause"
+"""The judge that `blame` asks in that case."""
+
+_SPLIT = TransformStage(transform="perstep.judges.splitting:split")
 
 _AUDIT_SETTINGS = {
     "labels": Setting(str | list[str], ["human", "label"]),
@@ -78,7 +87,10 @@ def judge_log(
 def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Judged:
     """Run the judges in order. Each sees the feedback of those before it."""
     methods, given = _judges(names), dict(given)
+    if "split_at" in given:
+        methods = {"split": Method(Recipe(name="split", stages=(_SPLIT,)), learns=False)} | methods
     with _borrowing(given) as lenders, progress("Judging", len(methods)) as advance:
+        _check_use(lenders, methods.values())
         settings = _settings(methods.values(), given)
         assumed = _assumed(episodes, settings)
         for name, method in methods.items():
@@ -89,7 +101,10 @@ def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any
 
 def blame(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Blamed:
     """Blame by the rules, and before them by these judges or sources of feedback in the log."""
-    stored = _stored(episodes, names)
+    if "split_at" in given:
+        raise InputError("blame counts a log's own steps: split it first, with `perstep judge`")
+    names = names or [TRACER] * has_model(given)
+    stored = _stored(episodes, names, given)
     others = [name for name in names if name not in (*stored, *RULES)]
     judged, assumed = judge(episodes, [*RULES, *others], given)
     trusted = [name if name in stored else source_of(name) for name in names]
@@ -111,10 +126,11 @@ def audit(
     chosen = choose(_AUDIT_SETTINGS, {k: v for k, v in given.items() if k in _AUDIT_SETTINGS})
     truth = patterns(chosen["labels"])
     labels, blind = Labels(episodes, truth), without_labels(episodes, truth)
+    stored = _stored(episodes, judges, given)
     if not judges and not methods:
-        judges = [*RULES, *sorted(_sources(episodes) - {*truth, *JUDGES})]
-        methods = METHODS if _has_groups(episodes) else ()
-    stored = _stored(episodes, judges)
+        asked = [*RULES, *[READER] * has_model(given)]
+        stored = sorted(_sources(episodes) - {*truth, *asked})
+        judges, methods = asked, METHODS if _has_groups(episodes) else ()
     if circular := set(stored) & set(truth):
         raise InputError(
             f"{min(circular)} is among the labels, and cannot be scored against itself: "
@@ -124,10 +140,11 @@ def audit(
         (name, "judge"): method
         for name, method in _judges([name for name in judges if name not in stored]).items()
     }
-    runs |= {(name, "method"): Method(find(name), learns=False) for name in methods}
-    given, threshold = dict(given), chosen["threshold"]
+    given, threshold, steps = dict(given), chosen["threshold"], len(runs) + len(methods)
     results = [labels.measure(name, "source", episodes, name, threshold) for name in stored]
-    with _borrowing(given) as lenders, warning_once(), progress("Auditing", len(runs)) as advance:
+    with _borrowing(given) as lenders, warning_once(), progress("Auditing", steps) as advance:
+        runs |= {(m, "method"): Method(find(m), learns=False, lent=lenders) for m in methods}
+        _check_use(lenders, runs.values())
         settings = _settings(runs.values(), given, _AUDIT_SETTINGS)
         assumed = _assumed(episodes, settings)
         for (name, kind), method in runs.items():
@@ -139,14 +156,25 @@ def audit(
 
 
 def scores(episode: Episode, source: str) -> list[float]:
-    """Return the score of each of a source's verdicts on an episode and its steps, or else 0."""
+    """Return the score of each of a source's verdicts. One that is only text counts as 0."""
+    entries = feedback_from(episode, source)
+    return [entry.score or 0.0 for entry in entries if entry.score is not None or entry.text]
+
+
+def feedback_from(episode: Episode, source: str) -> list[Feedback]:
+    """Return what a source said of an episode and of its steps."""
     entries = chain(episode.feedback, *(step.feedback for step in episode.steps))
-    return [entry.score or 0.0 for entry in entries if entry.source == source]
+    return [entry for entry in entries if entry.source == source]
+
+
+def has_model(given: Mapping[str, Any]) -> bool:
+    return "model" in given or "judge_model" in given
 
 
 def source_of(name: str) -> str:
-    """Return the source under which a judge's feedback is kept."""
-    return name.rpartition(":")[2]
+    """Return the source under which a judge's feedback is kept. A recipe's is its last judge's."""
+    last = [stage for stage in _recipe(name).stages if isinstance(stage, JudgeStage)][-1]
+    return last.judge.rpartition(":")[2]
 
 
 def check_keys(given: Mapping[str, Any], offered: Mapping[str, Setting]) -> None:
@@ -159,8 +187,39 @@ def check_keys(given: Mapping[str, Any], offered: Mapping[str, Setting]) -> None
 def _borrowing(given: dict[str, Any]) -> Iterator[Lenders]:
     """Take the model, the environment and the budget out of `given`, and keep to the budget."""
     budget = RunSettings.checked({"max_cost": given.pop("max_cost", None)})
-    with metered(budget.max_cost):
+    dry_run = bool(given.pop("dry_run", False))
+    if dry_run and "://" not in str(given.get("judge_model", given.get("model"))):
+        raise InputError("--dry-run estimates what a server would be asked: give one as --model")
+    with metered(budget.max_cost, dry_run=dry_run):
         yield take_lenders(given)
+
+
+def _check_use(lenders: Lenders, methods: Iterable[Method]) -> None:
+    if lenders and not any(method.resources for method in methods):
+        log.warning("None of these judges uses --model or --env.")
+
+
+def _recipe(name: str) -> Recipe:
+    """Return the recipe that is one judge, or else a named recipe's judges and its settings."""
+    if name in JUDGES or (":" in name and not name.endswith(".toml")):
+        return Recipe(name=name, stages=(JudgeStage(judge=name),))
+    if not name.endswith(".toml") and name not in _recipes():
+        raise unknown("judge", name, [*JUDGES, *_recipes()], "Name your own as file.py:name.")
+    recipe = find(name)
+    judges = [stage for stage in recipe.stages if isinstance(stage, JudgeStage)]
+    if not (stages := tuple(stage for stage in judges if _works_on_logs(stage))):
+        raise InputError(f"{name} has no judge that works on a log")
+    return recipe.model_copy(update={"stages": stages})
+
+
+def _works_on_logs(stage: JudgeStage) -> bool:
+    """The critic, and a reward model that is learning, exist only in a run."""
+    return stage.judge != CRITIC and not getattr(stage, "model", None)
+
+
+@cache
+def _recipes() -> list[str]:
+    return [r.name for r in builtin() if any(getattr(s, "judge", "") in JUDGES for s in r.stages)]
 
 
 def _judges(names: Sequence[str]) -> dict[str, Method]:
@@ -169,8 +228,7 @@ def _judges(names: Sequence[str]) -> dict[str, Method]:
         raise InputError(
             f"two judges are named {clash[0]}, and would replace each other's feedback"
         )
-    recipes = (Recipe(name=name, stages=(JudgeStage(judge=name),)) for name in names)
-    return {recipe.name: Method(recipe, learns=False) for recipe in recipes}
+    return {name: Method(_recipe(name), learns=False, lent=RESOURCES) for name in names}
 
 
 def _settings(
@@ -210,14 +268,24 @@ def _sources(episodes: Sequence[Episode]) -> set[str]:
     return found | ({ADVANTAGE} if any(step.advantage is not None for step in steps) else set())
 
 
-def _stored(episodes: Sequence[Episode], names: Sequence[str]) -> list[str]:
-    """Return the names that stand for feedback already in the log, not for a judge to run."""
+def _stored(
+    episodes: Sequence[Episode], names: Sequence[str], given: Mapping[str, Any]
+) -> list[str]:
+    """Return the names that stand for feedback already in the log, not for a judge to run.
+
+    A judge that needs a model runs again only if one is given.
+    """
+
+    def runs(name: str) -> bool:
+        return name in JUDGES and (has_model(given) or not _judges([name])[name].resources)
+
     sources = _sources(episodes) | {entry.source for e in episodes for entry in e.feedback}
     for name in names:
-        if name not in (*JUDGES, *sources) and ":" not in name:
+        is_known = name in (*JUDGES, *sources) or ":" in name or name.endswith(".toml")
+        if not is_known and name not in _recipes():
             hint = "Name a judge, your own as file.py:name, or a source of feedback in the log."
-            raise unknown("judge", name, {*JUDGES, *sources}, hint)
-    return [name for name in dict.fromkeys(names) if name in sources and name not in JUDGES]
+            raise unknown("judge", name, {*JUDGES, *sources, *_recipes()}, hint)
+    return [name for name in dict.fromkeys(names) if name in sources and not runs(name)]
 
 
 def _has_groups(episodes: Sequence[Episode]) -> bool:

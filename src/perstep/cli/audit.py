@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from perstep.cli.judge import DryRun
 from perstep.cli.options import AsJson, Env, MaxCost, Model, Seed, Set, app, given
 from perstep.errors import InputError
 
@@ -22,6 +23,7 @@ def audit(
     samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="8")] = None,
     seed: Seed = None,
     max_cost: MaxCost = None,
+    dry_run: DryRun = False,
     plot: Annotated[
         Path | None, typer.Option(help="An image of the ranking.", show_default="audit-N.png")
     ] = None,
@@ -36,12 +38,16 @@ def audit(
 
         if extra := [name for name, value in (live | {"plot": plot}).items() if value is not None]:
             raise InputError(f"--{extra[0]} is for an audit in an environment, which takes no LOG")
-        audit_log(log, judge or [], method or [], settings, as_json)
+        audit_log(
+            log, judge or [], method or [], settings | given(None, dry_run=dry_run or None), as_json
+        )
         return
     from perstep.cli.audit_env import audit_env
 
     if "env" not in settings:
         raise InputError("give a LOG with step labels, or an environment with --env")
+    if dry_run:
+        raise InputError("--dry-run is for an audit of a LOG")
     if judge:
         raise InputError("--judge needs a LOG; to audit one in an environment, put it in a recipe")
     audit_env(method or [], settings | given(None, **live), plot, as_json)

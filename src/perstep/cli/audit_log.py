@@ -23,6 +23,8 @@ def audit_log(
     """Print how each judge and method agrees with the log's labels, beside the baselines."""
     settings = dict(settings)
     counts, results, assumed = judging.audit(read_log(log, settings), judges, methods, settings)
+    if settings.get("dry_run"):
+        return
     if as_json:
         listed = [result.model_dump() for result in results]
         print(json.dumps(counts | {"results": listed, "assumed_state_changing": assumed}, indent=2))

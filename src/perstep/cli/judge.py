@@ -14,6 +14,9 @@ _Model = Annotated[
     str | None,
     typer.Option(help="The model that judges use: a hub name, a folder or a server's URL."),
 ]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only estimate a server's calls, tokens and cost.")
+]
 
 
 @app.command()
@@ -25,12 +28,13 @@ def judge(
             "--judge",
             metavar="NAME",
             help="A judge, or your own as file.py:name. Repeatable.",
-            show_default=", ".join(RULES),
+            show_default=f"{', '.join(RULES)}; with --model, hindsight",
         ),
     ] = None,
     model: _Model = None,
     env: Env = None,
     max_cost: MaxCost = None,
+    dry_run: DryRun = False,
     out: Out = None,
     pairs: Set = None,
 ) -> None:
@@ -38,9 +42,12 @@ def judge(
     from perstep.api import judging
     from perstep.cli import show_blame
 
-    settings = given(pairs, model=model, env=env, max_cost=max_cost)
-    names = list(dict.fromkeys(names or RULES))
+    settings = given(pairs, model=model, env=env, max_cost=max_cost, dry_run=dry_run or None)
+    usual = [judging.READER] if judging.has_model(settings) else RULES
+    names = list(dict.fromkeys(names or usual))
     episodes, assumed = judging.judge(read_log(log, settings, out), names, settings)
+    if dry_run:
+        return
     if out:
         api.write(episodes, out)
     show_blame.judged(episodes, names)
@@ -58,11 +65,13 @@ def blame(
             metavar="NAME",
             help="A judge to ask before the built-in rules, or a source of feedback in the log, "
             "such as label or human. Repeatable.",
+            show_default="with --model, root_cause",
         ),
     ] = None,
     model: _Model = None,
     env: Env = None,
     max_cost: MaxCost = None,
+    dry_run: DryRun = False,
     list_all: Annotated[
         bool, typer.Option("--all", help="Explain every failure, not just ten examples.")
     ] = False,
@@ -73,9 +82,11 @@ def blame(
     from perstep.api import judging
     from perstep.cli import show_blame
 
-    settings = given(pairs, model=model, env=env, max_cost=max_cost)
+    settings = given(pairs, model=model, env=env, max_cost=max_cost, dry_run=dry_run or None)
     episodes = read_log(log, settings)
     result = judging.blame(episodes, names or [], settings)
+    if dry_run:
+        return
     if as_json:
         print(json.dumps(show_blame.report(episodes, result), indent=2))
     else:

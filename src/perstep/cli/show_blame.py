@@ -9,10 +9,11 @@ from typing import Any
 from rich.table import Column
 from rich.text import Text
 
-from perstep.api.judging import Blamed, scores, source_of
-from perstep.cli.text import columns, counted, excerpt, say, stdout
+from perstep.api.judging import TRACER, Blamed, feedback_from, scores, source_of
+from perstep.cli.text import MOST_CHARACTERS, columns, counted, excerpt, say, stdout
 from perstep.episode import Episode
 from perstep.judges.blame import CANNOT_TELL, Blame
+from perstep.judges.finding import quote
 from perstep.judges.reference import has_reference
 
 MOST_EPISODES = 10
@@ -21,12 +22,16 @@ MOST_TOOLS = 2
 
 
 def judged(episodes: Sequence[Episode], names: Sequence[str]) -> None:
-    table = columns("judge", *_numbers("verdicts", "negative", "episodes with a negative"))
+    table = columns(
+        "judge", *_numbers("verdicts", "missing", "negative", "episodes with a negative")
+    )
     for source in map(source_of, names):
         rows = [scores(episode, source) for episode in episodes]
         bad = [sum(score < 0 for score in row) for row in rows]
         marked = f"{sum(map(bool, bad))} of {len(episodes)}"
-        table.add_row(excerpt(source), str(sum(map(len, rows))), str(sum(bad)), marked)
+        lost = sum("missing" in f.meta for e in episodes for f in feedback_from(e, source))
+        given = sum(map(len, rows))
+        table.add_row(excerpt(source), str(given), str(lost), str(sum(bad)), marked)
     stdout.print(table)
     if "reference" in names and (bare := _without_reference(episodes)):
         say(f"{bare} episodes have no reference actions, outputs or answer to compare with.")
@@ -43,6 +48,8 @@ def blamed(episodes: Sequence[Episode], result: Blamed, list_all: bool) -> None:
         found = f"Something looks wrong in {len(suspects):,}" if suspects else "Nothing looks wrong"
         heading = f"{counted(unscored, 'episode')} {have} no outcome. {found}."
         _show(episodes, suspects, heading, list_all)
+    if traced := sum(answer.judge == TRACER for answer in failures):
+        say(f"The model named the cause of {traced:,} of the failures. It can be wrong.")
     if false_alarms:
         successes = sum(bool(episode.success) for episode in episodes)
         say(f"False alarms: {false_alarms} of {successes} successes differ from the reference too.")
@@ -128,6 +135,12 @@ def _name(episodes: Sequence[Episode], answer: Blame) -> str:
     return episodes[answer.index].id or f"episode {answer.index + 1}"
 
 
+def _in_full(text: str) -> list[Text]:
+    """Return a reason, which gets more room than an excerpt, in pieces that are safe to print."""
+    starts = range(0, len(text := quote(text)), MOST_CHARACTERS)
+    return [excerpt(text[start : start + MOST_CHARACTERS]) for start in starts]
+
+
 def _show_one(episodes: Sequence[Episode], answer: Blame) -> None:
     steps = len(episodes[answer.index].steps)
     place = "" if answer.step is None else f", step {answer.step + 1} of {steps}"
@@ -139,7 +152,9 @@ def _show_one(episodes: Sequence[Episode], answer: Blame) -> None:
         (f" ({basis})" if basis else "", "dim"),
     )
     stdout.print(title, soft_wrap=True)
-    stdout.print(Text.assemble("    ", excerpt(answer.why)), soft_wrap=True)
+    stdout.print(Text.assemble("    ", *_in_full(answer.why)), soft_wrap=True)
+    if answer.symptom:
+        stdout.print(Text.assemble("    It showed as: ", excerpt(answer.symptom)), soft_wrap=True)
     lines = [line for line in answer.evidence.splitlines() if line.strip()]
     more = [f"and {len(lines) - MOST_LINES} more"] * (len(lines) > MOST_LINES)
     for line in lines[:MOST_LINES] + more:

@@ -34,6 +34,7 @@ class Blame:
     tool: str | None = None
     target: Literal["action", "observation"] = "action"
     edit: str | Message | None = None
+    symptom: str | None = None
 
 
 def blame(episodes: Sequence[Episode], *, state_changing: ToolNames = ()) -> list[Blame]:
@@ -120,4 +121,5 @@ def _blame(index: int, episode: Episode, mark: _Mark) -> Blame:
         tool=canonical(meta["tool"]) if "tool" in meta else None,
         target=feedback.target,
         edit=feedback.edit,
+        symptom=canonical(meta["symptom"]) if "symptom" in meta else None,
     )

@@ -1,3 +1,17 @@
 """Judges that ask a language model."""
 
-JUDGES: dict[str, str] = {}
+_MODULES = {
+    "hindsight": "hindsight principles",
+    "first_error": "first_error root_cause",
+    "stepwise": "stepwise stand_in",
+    "rubric": "rubric aftermath",
+    "preference": "preference",
+    "investigator": "investigator",
+    "induced": "induced",
+}
+
+JUDGES: dict[str, str] = {
+    name: f"perstep.judges.llm.{module}:{name}"
+    for module, names in _MODULES.items()
+    for name in names.split()
+}

@@ -1,0 +1,142 @@
+"""Judges that name one step: the first that was wrong, or the one that caused a failure."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field
+
+from perstep.episode import Episode
+from perstep.errors import log
+from perstep.judges.blame import CANNOT_TELL, answer
+from perstep.judges.finding import FAULT, Found
+from perstep.judges.llm.answers import Number, Prose, elect, undecided, unjudged, verdict
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.grouping import group_names
+from perstep.judges.llm.options import Votes
+from perstep.judges.llm.reading import pages
+from perstep.judges.llm.render import Block
+from perstep.policies.spending import is_dry_run
+
+_FIRST = "Check the actions in order, and find the first one that is wrong, if any is."
+_ROOT = (
+    "Find the root cause of the agent's failure: the earliest mistake that led to it and was never "
+    "put right. A symptom, if one is given, says where the failure showed; the cause often lies "
+    "before it. Name no step if the cause is not among these, or if nothing went wrong."
+)
+_FORM = (
+    "Think it through, and then end with one line of JSON:\n"
+    '{"reason": "one or two sentences", "step": its NUMBER or null, "in": "action", or "result" if '
+    'the fault lies in what came back, "kind": "the kind of mistake, in two to four general words"}'
+)
+_EASY = Episode.model_validate(
+    {
+        "messages": [{"role": "user", "content": "Look up the price of a lamp, and tell me."}],
+        "steps": [
+            {"action": "I will look it up.", "observation": "Thank you."},
+            {"action": "price(item='lamp')", "observation": "The lamp costs $40."},
+            {"action": "The lamp costs $95.", "observation": "That is dear. Goodbye."},
+            {"action": "Goodbye."},
+        ],
+    }
+)
+
+
+class _Error(BaseModel):
+    step: Number | None
+    reason: Prose = ""
+    kind: Prose = ""
+    where: Prose = Field("action", alias="in")
+
+
+class _Search(NamedTuple):
+    """The error, if one was found, and for each step without a verdict whether it was a tie."""
+
+    error: _Error | None
+    at: int
+    unknown: dict[int, bool]
+
+
+@llm_judge
+def first_error(
+    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+) -> list[Found]:
+    """Score the first wrong step -1, and those before it 1. The later ones get no score."""
+
+    async def judge(episode: Episode) -> list[Found]:
+        search = await _search(asker, episode, asker.question(_FIRST, _FORM), votes, meta_critique)
+        before = range(episode.shared, search.at)
+        sound = [(episode.steps[i], verdict(1.0)) for i in before if i not in search.unknown]
+        later = [(step, verdict(None)) for step in episode.steps[search.at + 1 :]]
+        return [*sound, *_found(episode, search), *later]
+
+    return asker.over(episodes, judge)
+
+
+@llm_judge
+def root_cause(
+    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+) -> list[Found]:
+    """Trace each failure from the rules' symptom to its cause, and give like causes one name.
+
+    The judge is told the outcome. Successes and broken runs are passed over.
+    """
+    asker.judge_sees, question = [*asker.judge_sees, "outcome"], asker.question(_ROOT, _FORM)
+    failures = [e for e in episodes if not e.success and e.status != "failed"]
+    if failures and not is_dry_run() and not _passes_a_trial(asker):
+        log.warning(
+            "root_cause: the model did not find the plain mistake in a short trial episode, so it "
+            "was asked no more. Only the rules can say what went wrong."
+        )
+        return [found for episode in failures for found in unjudged(episode)]
+
+    async def judge(episode: Episode) -> list[Found]:
+        seen = answer(0, episode)
+        symptom = seen.cause + ("" if seen.step is None else f", at step {seen.step + 1}")
+        told = [Block("symptom", f"{symptom}. {seen.why}\n{seen.evidence}")]
+        told *= seen.cause != CANNOT_TELL
+        search = await _search(asker, episode, question, votes, meta_critique, told)
+        return _found(episode, search, **({"symptom": symptom} if told else {}))
+
+    found = asker.over(failures, judge)
+    faults = [feedback for _, feedback in found if feedback.score]
+    names = group_names(asker, [f"{f.meta['cause']}: {f.text or ''}" for f in faults])
+    for fault, name in zip(faults, names, strict=True):
+        fault.meta |= {"kind": fault.meta["cause"], "cause": name or fault.meta["cause"]}
+    return found
+
+
+def _passes_a_trial(asker: Asker) -> bool:
+    [search] = asker.each(lambda episode: _search(asker, episode, f"{_FIRST}\n{_FORM}"), [_EASY])
+    return bool(search.at == 2)
+
+
+async def _search(
+    asker: Asker,
+    episode: Episode,
+    question: str,
+    votes: int = 1,
+    meta_critique: bool = False,
+    more: Sequence[Block] = (),
+) -> _Search:
+    """Read page after page until one holds the error. A ballot for a step not on it is void."""
+    unknown: dict[int, bool] = {}
+    for page in pages(asker, episode, question, replies=1 + meta_critique, more=more):
+        box = await asker.poll(page.prompt, _Error, lambda _: None, votes, meta_critique)
+        ballots = [b for b in box[None] if b.step is None or b.step - 1 in page.steps]
+        if not (won := elect(ballots, lambda ballot: ballot.step)):
+            unknown |= dict.fromkeys(page.steps, bool(ballots))
+        elif won.step is not None:
+            at = won.step - 1
+            return _Search(won, at, {step: tie for step, tie in unknown.items() if step < at})
+    return _Search(None, len(episode.steps), unknown)
+
+
+def _found(episode: Episode, search: _Search, **meta: str) -> list[Found]:
+    found: list[Found] = [(episode.steps[i], undecided(tie=t)) for i, t in search.unknown.items()]
+    if error := search.error:
+        cause = error.kind.lower() or "mistake"
+        fault = verdict(FAULT, error.reason, cause=cause, shows="cause", **meta)
+        if error.where.lower() == "result" and episode.steps[search.at].observation:
+            fault.target = "observation"
+        found.append((episode.steps[search.at], fault))
+    return found

@@ -1,0 +1,57 @@
+"""Sorting any number of short texts into a few named groups."""
+
+from collections.abc import Iterator, Sequence
+
+from pydantic import BaseModel
+
+from perstep.errors import log
+from perstep.judges.llm.answers import Number, Prose
+from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.windows import abridged, joined
+
+TOKENS_AN_ITEM = 32
+
+_QUESTION = (
+    "Each item is the cause of one failure. Sort them into a few groups, such that one change to "
+    "the agent would cure a whole group. Name a group in two to five words, and reuse a listed "
+    "name wherever it fits. Answer with one line of JSON for each item:\n"
+    '{"item": NUMBER, "group": "its name"}'
+)
+
+
+class _Placed(BaseModel):
+    item: Number
+    group: Prose
+
+
+def group_names(asker: Asker, texts: Sequence[str]) -> list[str | None]:
+    """Return the name of each text's group, or None where the model gave it none."""
+    names: list[str | None] = [None] * len(texts)
+    if len(texts) < 2:
+        return names
+    room = asker.room(_QUESTION)
+    for numbers, items in batches(asker, texts, room - room // 4):
+        so_far = Block("groups", "\n".join(dict.fromkeys(filter(None, names))))
+        prompt = f"{joined(abridged([so_far], room // 4, asker.chat.count))}{items}\n{_QUESTION}"
+        [answers] = asker.each(lambda asked: asker.answers(asked, _Placed), [prompt])
+        for placed in answers:
+            if placed.item in numbers:
+                names[placed.item - 1] = placed.group.lower() or None
+    if left := names.count(None):
+        log.warning("%s: %d causes were not grouped, and keep their own names.", asker.name, left)
+    return names
+
+
+def batches(asker: Asker, texts: Sequence[str], room: int) -> Iterator[tuple[range, str]]:
+    """Yield the texts as items numbered from 1, as many at a time as fit and can be answered."""
+    count, most = asker.chat.count, max(1, asker.reply_tokens // TOKENS_AN_ITEM)
+    batch, first = "", 1
+    for number, text in enumerate(texts, 1):
+        item = f"{number}. {joined(abridged([Block('item', text)], room // 2, count))}"
+        if batch and (number - first >= most or count(batch + item) > room):
+            yield range(first, number), batch
+            batch, first = "", number
+        batch += item
+    if batch:
+        yield range(first, len(texts) + 1), batch

@@ -1,0 +1,144 @@
+"""Judges that score all the steps of an episode in one reply."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from perstep.episode import Episode, Feedback
+from perstep.judges.finding import Found
+from perstep.judges.llm.answers import Number, Prose, Word, elect, undecided, verdict
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.criteria import GRADES, Criteria, Criterion, Grade, criteria_for, numbered
+from perstep.judges.llm.options import Votes
+from perstep.judges.llm.reading import pages
+
+TOKENS_A_STEP = 64
+
+_SCORES = {"good": 1.0, "neutral": 0.0, "bad": -1.0}
+_QUESTION = (
+    "Judge each action in the light of what followed. It is good if it was correct and brought the "
+    "task closer to done. It is bad if it was wrong, broke a rule or relied on an earlier mistake. "
+    "It is neutral if it was reasonable but changed little."
+)
+_FORM = (
+    "Answer with one line of JSON for each of those steps:\n"
+    '{"step": NUMBER, "reason": "one short sentence", "verdict": "good", "neutral" or "bad"}'
+)
+_PRINCIPLES = (
+    Criterion(name="correct", text="The action is free of errors, and keeps the task's rules."),
+    Criterion(name="grounded", text="What it states or uses comes from the task or from results."),
+    Criterion(name="useful", text="It brings the task closer to done, and repeats nothing."),
+)
+_PRINCIPLES_FORM = (
+    "Answer with one line of JSON for each of those steps, with a grade for every criterion:\n"
+    '{"step": NUMBER, "reason": "one short sentence", "grades": {"1": GRADE, "2": GRADE, ...}}\n'
+    'A GRADE is "met", "partly", "unmet", or "n/a" where the criterion does not apply.'
+)
+
+
+class _OfStep(BaseModel):
+    step: Number
+    reason: Prose = ""
+
+
+class _Mark(_OfStep):
+    verdict: Annotated[Literal["good", "neutral", "bad"], Word]
+
+
+class _Grades(_OfStep):
+    grades: dict[int, Grade]
+
+
+_Ballot = TypeVar("_Ballot", bound=_OfStep)
+
+
+@llm_judge
+def hindsight(
+    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+) -> list[Found]:
+    """Call each step good (1), neutral (0) or bad (-1), having read the whole episode once."""
+    question = asker.question(_QUESTION, _FORM)
+
+    def decide(ballots: list[_Mark]) -> Feedback:
+        if not (won := elect(ballots, lambda ballot: ballot.verdict)):
+            return undecided(tie=bool(ballots))
+        tally = {"votes": [ballot.verdict for ballot in ballots]} if votes > 1 else {}
+        return verdict(_SCORES[won.verdict], won.reason, **tally)
+
+    return asker.over(
+        episodes, lambda e: _each_step(asker, e, question, _Mark, decide, votes, meta_critique)
+    )
+
+
+@llm_judge
+def principles(
+    episodes: list[Episode],
+    asker: Asker,
+    *,
+    criteria: Criteria = (),
+    votes: Votes = 1,
+    meta_critique: bool = False,
+) -> list[Found]:
+    """Grade each step on each criterion: met (1), partly (0) or unmet (-1).
+
+    The score is the weighted mean of the grades, but with any unmet it is minus their share of the
+    weight, so that no merit makes up for a broken principle.
+    """
+    of = criteria_for(episodes, criteria, _PRINCIPLES)
+
+    async def judge(episode: Episode) -> list[Found]:
+        own = of[id(episode)]
+        asked = asker.question("Grade each action on these criteria.")
+        question = f"{asked}\n{numbered(own)}\n{_PRINCIPLES_FORM}"
+        return await _each_step(
+            asker, episode, question, _Grades, lambda b: _graded(own, b), votes, meta_critique
+        )
+
+    return asker.over(episodes, judge)
+
+
+def _graded(criteria: list[Criterion], ballots: list[_Grades]) -> Feedback:
+    cast = {c: [b.grades[n] for b in ballots if n in b.grades] for n, c in enumerate(criteria, 1)}
+    won = {criterion: elect(grades, str) for criterion, grades in cast.items()}
+    scores = {c: GRADES[grade] for c, grade in won.items() if grade in GRADES}
+    meta = {"criteria": {criterion.name: scores.get(criterion) for criterion in criteria}}
+    if None in won.values():
+        return undecided(tie=all(cast.values()), **meta)
+    weight = sum(criterion.weight for criterion in scores) or 1.0
+    nearest = max(ballots, key=lambda b: sum(map(str.__eq__, b.grades.values(), won.values())))
+    if unmet := [criterion for criterion, score in scores.items() if score < 0]:
+        share = sum(criterion.weight for criterion in unmet) / weight
+        return verdict(-share, nearest.reason, cause=f"unmet: {unmet[0].name}", **meta)
+    return verdict(
+        sum(c.weight * score for c, score in scores.items()) / weight, nearest.reason, **meta
+    )
+
+
+async def _each_step(
+    asker: Asker,
+    episode: Episode,
+    question: str,
+    shape: type[_Ballot],
+    decide: Callable[[list[_Ballot]], Feedback],
+    votes: int,
+    meta_critique: bool,
+) -> list[Found]:
+    """Poll on every page. A step that spans several gets the worst of its verdicts."""
+    most = max(1, asker.reply_tokens // TOKENS_A_STEP)
+    shown = pages(asker, episode, question, replies=1 + meta_critique, most_steps=most)
+    boxes = await asyncio.gather(
+        *(asker.poll(p.prompt, shape, lambda b: b.step - 1, votes, meta_critique) for p in shown)
+    )
+    verdicts = defaultdict[int, list[Feedback]](list)
+    for page, box in zip(shown, boxes, strict=True):
+        for step in page.steps:
+            verdicts[step].append(decide(box[step]))
+    return [(episode.steps[step], min(own, key=_gravity)) for step, own in verdicts.items()]
+
+
+def _gravity(feedback: Feedback) -> tuple[bool, float]:
+    """Rank a fault first, and then a part with no verdict, which might hide one."""
+    return (False, 0.0) if feedback.score is None else (feedback.score >= 0, feedback.score)

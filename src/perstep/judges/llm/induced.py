@@ -1,0 +1,175 @@
+"""A rubric made from people's comments, after AutoLibra."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import tomli_w
+from pydantic import BaseModel
+
+from perstep.console import stderr
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.files import write_lines
+from perstep.judges.finding import Found
+from perstep.judges.llm.answers import Number, Prose, unjudged
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.criteria import MOST_CRITERIA, Criterion, numbered, read_criteria
+from perstep.judges.llm.grouping import batches
+from perstep.judges.llm.options import Sources, listed
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.rubric import grade, recorded
+from perstep.judges.llm.windows import abridged, joined
+
+SIZES = (4, 8, 12)
+
+_GROUND = (
+    "People left the comments above. For each point that they make, say what the agent did to earn "
+    "it, and whether they were pleased. Answer with one line of JSON for each point:\n"
+    '{"behaviour": "what the agent did, and why that matters", "good": true or false}'
+)
+_CLUSTER = (
+    "Each item is a behaviour that people praised or faulted. Write at most {} criteria that cover "
+    "these and the criteria so far, and do not overlap. Each says what a good agent does in any "
+    "task, with an example. Answer with one line of JSON for each criterion:\n"
+    '{{"name": a few words in quotes, "text": the criterion and its example in quotes}}'
+)
+_MATCH = (
+    "Say which of these criteria each item is about. Answer with one line of JSON for each item:\n"
+    '{"item": NUMBER, "criterion": NUMBER or null}\n'
+)
+
+
+class _Aspect(BaseModel):
+    behaviour: Prose
+    good: bool
+
+
+class _Proposal(BaseModel):
+    name: Prose
+    text: Prose
+
+
+class _Match(BaseModel):
+    item: Number
+    criterion: Number | None
+
+
+class Fit(NamedTuple):
+    """How well a rubric, graded without the comments, says what the comments say.
+
+    Attributes:
+        coverage: The share of the comments' points for which the judge gave the criterion that
+            they are about a grade of the same sign.
+        redundancy: The share of the judge's grades of met or unmet that answer to no such point.
+    """
+
+    coverage: float
+    redundancy: float
+
+
+@llm_judge
+def induced(
+    episodes: list[Episode],
+    asker: Asker,
+    *,
+    raters: Sources = ("human", "label"),
+    rubric_file: Path | None = None,
+) -> list[Found]:
+    """Grade as `rubric` does, on criteria drawn from the raters' comments and kept in a file.
+
+    A `rubric_file` that exists is used as it stands, so it can be edited.
+    """
+    file = Path(rubric_file) if rubric_file else None
+    if file and file.suffix != ".toml":
+        raise InputError(f"setting rubric_file: name a file that ends in .toml, not {file}")
+    if file and file.exists():
+        criteria = read_criteria(file)
+    elif made := induce(asker, episodes, listed(raters)):
+        criteria, fit = made
+        summary = f"coverage {fit.coverage:.0%} and redundancy {fit.redundancy:.0%}"
+        stderr.print(f"Induced {len(criteria)} criteria, with {summary} on the same comments.")
+        if file:
+            data = {"criteria": [criterion.model_dump() for criterion in criteria]}
+            write_lines(file, [f"# As induced, it had {summary}.", tomli_w.dumps(data).rstrip()])
+    else:
+        return [found for episode in episodes for found in unjudged(episode)]
+    return asker.over(episodes, lambda episode: grade(asker, episode, criteria))
+
+
+def induce(
+    asker: Asker, episodes: Sequence[Episode], raters: Sequence[str]
+) -> tuple[list[Criterion], Fit] | None:
+    """Try rubrics of several sizes, and return the one of most coverage, then least redundancy."""
+    if not (commented := [episode for episode in episodes if _comments(episode, raters)]):
+        raise InputError(
+            f"induced found no comment from {' or '.join(raters)}. Write some in `perstep view`, "
+            "name their source with --set raters=NAME, or name a saved rubric as rubric_file."
+        )
+
+    async def ground(episode: Episode) -> list[_Aspect]:
+        record = await recorded(asker, episode, _GROUND, after=_comments(episode, raters))
+        if not (found := record and await asker.answers(f"{record}\n{_GROUND}", _Aspect)):
+            asker.note("have comments that the model made nothing of", episode)
+        return found or []
+
+    cases = [case for case in zip(commented, asker.each(ground, commented), strict=True) if case[1]]
+    points = [_told(aspect) for _, aspects in cases for aspect in aspects]
+    if not points:
+        return None
+    rubrics = dict.fromkeys(asker.each(lambda size: _cluster(asker, points, size), SIZES))
+    tried = [(list(own), fit) for own in rubrics if own and (fit := _fit(asker, own, cases))]
+    return min(tried, key=lambda pair: (-pair[1].coverage, pair[1].redundancy), default=None)
+
+
+async def _cluster(asker: Asker, points: Sequence[str], size: int) -> tuple[Criterion, ...]:
+    """Revise the criteria with one batch of points after another. A lost batch loses the rubric."""
+    question, criteria = _CLUSTER.format(size), dict[str, Criterion]()
+    room = asker.room(question) // 2
+    for _, items in batches(asker, points, room):
+        so_far = [Block("criterion", f"{c.name}: {c.text}") for c in criteria.values()]
+        prompt = f"{joined(abridged(so_far, room, asker.chat.count))}{items}\n{question}"
+        proposed = [p for p in await asker.answers(prompt, _Proposal) if p.name and p.text]
+        criteria = {p.name: Criterion(name=p.name, text=p.text) for p in proposed}
+        if not 0 < len(criteria) <= MOST_CRITERIA:
+            return ()
+    return tuple(criteria.values())
+
+
+def _fit(
+    asker: Asker, criteria: Sequence[Criterion], cases: Sequence[tuple[Episode, list[_Aspect]]]
+) -> Fit | None:
+    """Measure on the episodes that could be graded. Without any, there is no fit."""
+    question = _MATCH + numbered(criteria)
+
+    async def tally(case: tuple[Episode, list[_Aspect]]) -> tuple[int, int, int, int] | None:
+        episode, aspects = case
+        (_, graded), *_ = await grade(asker, episode, criteria)
+        about: dict[int, int | None] = {}
+        for _, items in batches(asker, list(map(_told, aspects)), asker.room(question)):
+            about |= {m.item: m.criterion for m in await asker.answers(items + question, _Match)}
+        if graded.score is None or not about:
+            asker.note("could not be used to measure a rubric", episode)
+            return None
+        traits = {(n, s > 0) for n, s in enumerate(graded.meta["criteria"].values(), 1) if s}
+        said = [(about.get(n), aspect.good) for n, aspect in enumerate(aspects, 1)]
+        return sum(p in traits for p in said), len(said), len(traits - set(said)), len(traits)
+
+    if not (tallies := list(filter(None, asker.each(tally, cases)))):
+        return None
+    covered, points, spare, traits = map(sum, zip(*tallies, strict=True))
+    return Fit(covered / points, spare / max(traits, 1))
+
+
+def _comments(episode: Episode, raters: Sequence[str]) -> list[Block]:
+    subjects = [(None, episode.feedback), *enumerate(step.feedback for step in episode.steps)]
+    return [
+        Block("comment", entry.text + f" (rated {entry.score})" * (entry.score is not None), step)
+        for step, feedback in subjects
+        for entry in feedback
+        if entry.source in raters and entry.text
+    ]
+
+
+def _told(aspect: _Aspect) -> str:
+    return f"{'Praised' if aspect.good else 'Faulted'}: {aspect.behaviour}"

@@ -1,0 +1,38 @@
+"""The types of the settings that several judges have."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BeforeValidator, Field
+
+from perstep.errors import InputError
+
+LARGEST_FILE = 2**20
+
+
+def listed(value: Any) -> Any:
+    """Read `a,b` as a list."""
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
+def text_or_file(value: Any) -> Any:
+    """Read one word that ends in .txt or .md as the name of a file, and return that file's text."""
+    if not isinstance(value, Path) and not re.fullmatch(r"\S+\.(txt|md)", str(value)):
+        return value
+    try:
+        if Path(value).stat().st_size > LARGEST_FILE:
+            raise InputError(f"{value} is over {LARGEST_FILE:,} bytes, too long for a prompt")
+        text = Path(value).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {value}: {getattr(error, 'strerror', error)}") from error
+    if not text.strip():
+        raise InputError(f"{value} is empty")
+    return text
+
+
+Prompt: TypeAlias = Annotated[str | None, BeforeValidator(text_or_file)]
+Sees: TypeAlias = Annotated[Sequence[Literal["reference", "outcome"]], BeforeValidator(listed)]
+Sources: TypeAlias = Annotated[Sequence[str], BeforeValidator(listed)]
+Votes: TypeAlias = Annotated[int, Field(ge=1, le=64)]

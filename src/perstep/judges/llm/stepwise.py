@@ -1,0 +1,95 @@
+"""Judges that read, for each step, the probability that a model answers yes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+
+from perstep.episode import Episode, Feedback
+from perstep.judges.finding import Found
+from perstep.judges.llm.answers import undecided, verdict
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.options import Sources, listed
+from perstep.judges.llm.precedents import Precedents, rating
+from perstep.judges.llm.render import Block, course
+from perstep.judges.llm.windows import abridged, joined, windows
+
+_QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
+_FORM = "Answer with one word: Yes or No."
+
+
+@llm_judge
+def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Sources = ()) -> list[Found]:
+    """Score each step by P(yes) - P(no), from the steps before it and its action alone.
+
+    With `precedents`, like steps that those sources scored in earlier episodes are shown as well.
+    """
+    bank = Precedents(episodes, listed(precedents))
+
+    async def judge(episode: Episode) -> list[Found]:
+        own = range(episode.shared, len(episode.steps))
+        return await _ask(asker, episode, own, bank, lambda i: bank.like(episode, i, earlier=True))
+
+    return asker.over(episodes, judge)
+
+
+@llm_judge
+def stand_in(
+    episodes: list[Episode], asker: Asker, *, raters: Sources = ("human", "label")
+) -> list[Found]:
+    """Keep people's ratings, and rate the other steps as `stepwise` does, guided by theirs."""
+    bank = Precedents(episodes, raters := listed(raters))
+
+    async def judge(episode: Episode) -> list[Found]:
+        own = range(episode.shared, len(episode.steps))
+        given = {i: score for i in own if (score := rating(episode.steps[i], raters)) is not None}
+        kept = [(episode.steps[i], verdict(score, rated=True)) for i, score in given.items()]
+        rest = set(own) - given.keys()
+        return [*kept, *await _ask(asker, episode, rest, bank, lambda i: bank.like(episode, i))]
+
+    return asker.over(episodes, judge)
+
+
+async def _ask(
+    asker: Asker,
+    episode: Episode,
+    steps: Collection[int],
+    bank: Precedents,
+    examples: Callable[[int], list[Block]],
+) -> list[Found]:
+    question = asker.question(_QUESTION, _FORM)
+    room = asker.room(question, replies=0)
+    spare = room // 4 if bank else 0
+    asked = [(i, record) for i, record in _records(asker, episode, room - spare) if i in steps]
+    prompts = [
+        f"{record}{joined(abridged(examples(i), spare, asker.chat.count))}\n{question}"
+        for i, record in asked
+    ]
+    chances = defaultdict[int, list[float | None]](list)
+    for (i, _), chance in zip(asked, await asker.chances(prompts, "Yes", "No"), strict=True):
+        chances[i].append(chance)
+    return [(episode.steps[i], _worst(own)) for i, own in chances.items()]
+
+
+def _worst(chances: list[float | None]) -> Feedback:
+    """An action that is read in parts is as good as its worst."""
+    known = [chance for chance in chances if chance is not None]
+    return verdict(2 * min(known) - 1) if known == chances else undecided()
+
+
+def _records(asker: Asker, episode: Episode, room: int) -> Iterator[tuple[int, str]]:
+    """Yield the record up to each action. Each extends the one before, so the two share a prefix.
+
+    When the room is full, the oldest half of the steps is dropped at once, to keep that so.
+    """
+    record, room = asker.head(episode, room)
+    head, blocks, count = record, list(course(episode)), asker.chat.count
+    halves = windows(blocks, room, count)
+    if len(halves) > 1:
+        halves = windows(blocks, room // 2, count)
+    for number, half in enumerate(halves):
+        if number > 1:
+            asker.note("were too long for their later steps to be shown the earliest", episode)
+            record = f"{head}[Earlier steps are not shown.]\n{joined(halves[number - 1])}"
+        for block in half:
+            record += str(block)
+            if block.tag == "action":
+                yield block.step or 0, record

@@ -1,0 +1,97 @@
+"""A scripted model for the LLM judges, which finds fault with the word "oops"."""
+
+import json
+import re
+
+import perstep
+from perstep.episode import text_of
+from perstep.judges import JUDGES
+from perstep.judges.feedback import add_feedback
+from perstep.parts import ContextOverflowError, load
+
+
+class Scripted:
+    """Answers by `say(prompt, seed)` and `believe(prompt)`, and holds prompts to its context."""
+
+    def __init__(self, say=None, believe=None, max_context=8192):
+        self.say, self.believe = say or (lambda prompt, _: sensible(prompt)), believe or trusting
+        self.max_context, self.prompts = max_context, []
+
+    def count(self, text):
+        return len(text) // 4 + 1
+
+    def _read(self, messages, reply):
+        self.prompts.append(prompt := text_of(messages))
+        if self.count(prompt) + reply > self.max_context:
+            raise ContextOverflowError(f"{self.count(prompt)} tokens")
+        return prompt
+
+    async def reply(self, messages, *, seed=0, max_tokens=256, **_):
+        said = self.say(self._read(messages, max_tokens), seed)
+        return said if isinstance(said, dict) else {"role": "assistant", "content": said}
+
+    async def odds(self, prompts, choices):
+        chances = [self.believe(self._read(messages, 1)) for messages in prompts]
+        return [None if chance is None else [chance, 1 - chance] for chance in chances]
+
+
+def actions(prompt):
+    """The actions in a prompt, as pairs of a step's number and a text."""
+    found = re.findall(r'<action step="(\d+)"[^>]*>\n(.*?)\n</action>', prompt, re.DOTALL)
+    return [(int(number), text) for number, text in found]
+
+
+def lines(*objects):
+    return "\n".join(map(json.dumps, objects))
+
+
+def sensible(prompt, wrong=("oops", "$95")):
+    """Answer any of the judges' questions in the form that it asks for."""
+    bad = [number for number, text in actions(prompt) if any(word in text for word in wrong)]
+    steps = [number for number, _ in actions(prompt)]
+    criteria = [int(n) for n in re.findall(r"^(\d+)\. [^<]", prompt, re.MULTILINE)]
+    if "Write brief notes" in prompt:
+        return "Someone said oops." if "oops" in prompt else "All is well."
+    if '"verdict"' in prompt:
+        return lines(*({"step": n, "verdict": "bad" if n in bad else "good"} for n in steps))
+    if '"grades"' in prompt:
+        grades = {n: dict.fromkeys(criteria, "unmet" if n in bad else "met") for n in steps}
+        return lines(*({"step": n, "grades": own} for n, own in grades.items()))
+    if '"grade"' in prompt:
+        grade = "unmet" if bad or "oops" in prompt else "met"
+        at = min(bad, default=None)
+        return lines(*({"criterion": n, "grade": grade, "step": at} for n in criteria))
+    if '"group"' in prompt:
+        items = re.findall(r"^(\d+)\. <item>", prompt, re.MULTILINE)
+        return lines(*({"item": int(n), "group": "Careless slips"} for n in items))
+    if '"kind"' in prompt:
+        return lines({"reason": "It slipped.", "step": min(bad, default=None), "kind": "a slip"})
+    return "The user went home."
+
+
+def trusting(prompt, wrong="oops"):
+    """The chance of "Yes" to the last action, or of "A" between two attempts."""
+    if "<attempt_B>" in prompt:
+        first, second = (
+            part.count(f"\n{wrong}\n</action>") for part in prompt.split("<attempt_B>")
+        )
+        return 0.5 + 0.4 * ((first < second) - (first > second))
+    return 0.1 if wrong in actions(prompt)[-1][1] else 0.9
+
+
+def told(*said, **keys):
+    """An episode whose actions are these texts."""
+    steps = [{"action": text, "observation": f"seen {i}"} for i, text in enumerate(said)]
+    return perstep.Episode(
+        **{"messages": [{"role": "user", "content": "Do it."}]} | keys, steps=steps
+    )
+
+
+def judged(name, chat, *episodes, **settings):
+    judge = load(name, "judge", JUDGES)
+    return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
+
+
+def marks(episode):
+    """The latest score of each step: None if it has feedback with none, and "-" with no feedback."""
+    return [step.feedback[-1].score if step.feedback else "-" for step in episode.steps]
