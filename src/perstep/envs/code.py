@@ -19,6 +19,8 @@ from perstep.envs.testing.suite import Case, Suite, Verdict
 
 SHOWN_FAILURES = 3
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # as Python counts them
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
+_parsing = Lock()  # the warning filters are shared by all threads
 
 
 def _tests(value: Any) -> Any:

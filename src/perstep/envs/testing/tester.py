@@ -14,8 +14,9 @@ import os
 import random
 import reprlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
@@ -88,15 +89,15 @@ def fork_solution(source: str, trace: bool) -> Peer:
     if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
         raise OSError("cannot close the tester's memory")
     (requests, ask), (answers, answer) = os.pipe(), os.pipe()
-    if os.fork():
-        os.close(requests)
-        os.close(answer)
-        return Peer(os.fdopen(answers), os.fdopen(ask, "w"), wary=True)
-    os.close(ask)
-    os.close(answers)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # in place of the tests
-    os.dup2(2, 1)  # in place of the verdicts
-    serve(Peer(os.fdopen(requests), os.fdopen(answer, "w"), wary=False), source, trace)
+    if os.fork() == 0:
+        os.close(ask)
+        os.close(answers)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # in place of the tests
+        os.dup2(2, 1)  # in place of the verdicts
+        serve(Peer(os.fdopen(requests), os.fdopen(answer, "w"), wary=False), source, trace)
+    os.close(requests)
+    os.close(answer)
+    return Peer(os.fdopen(answers), os.fdopen(ask, "w"), wary=True)
 
 
 def serve(tester: Peer, source: str, trace: bool) -> NoReturn:
@@ -130,9 +131,9 @@ def run_tests(solution: Peer, job: dict[str, Any]) -> None:
         print(json.dumps(verdict), file=verdicts, flush=True)
 
     tell("ready")
-    broken = failure(solution, lambda: prepare(solution, job, names))
+    broken = failure(solution, partial(prepare, solution, job, names))
     for test in job["tests"]:
-        tell(broken or failure(solution, lambda: check(test, names)))  # noqa: B023
+        tell(broken or failure(solution, partial(check, test, names)))
 
 
 def prepare(solution: Peer, job: dict[str, Any], names: dict[str, Any]) -> None:
@@ -162,7 +163,7 @@ def check(test: str, names: dict[str, Any]) -> None:
             exec(compile(test, "test", "exec"), names)
 
 
-def failure(solution: Peer, trial: Any) -> str | None:
+def failure(solution: Peer, trial: Callable[[], None]) -> str | None:
     try:
         with suppress(Gone):
             trial()
