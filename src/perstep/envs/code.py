@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import groupby
+from threading import Lock
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
