@@ -15,12 +15,11 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 from transformers.utils import logging
 
 import perstep
-from perstep.api.wiring import rollouts_of
+from perstep.api.playing import rollouts_of
+from perstep.api.wiring import learners_of
 from perstep.audit.exact import Rules
 from perstep.config import gather, resolve
-from perstep.engine.core import Engine
 from perstep.episode import canonical, text_of
-from perstep.learn.learner import Learner
 from perstep.learn.objectives import fading
 from perstep.learn.update import update
 from perstep.rollout.plan import Plan
@@ -39,9 +38,14 @@ def on_engine(make_env, rules, method, settings, seed, model=None):
     with tempfile.TemporaryDirectory() as folder:
         source = {"model": model} if model else small_transformer(rules, Path(folder), seed)
         config = resolve(TrainSettings, gather(None, given | source))
-        engine = Engine.load(config.settings, config.settings.lora_rank, seed)
+        learners = learners_of(config)
+        yield from updates(config, learners, rules, seed)  # a reference is read from the folder
+
+
+def updates(config, learners, rules, seed):
+    engine = learners["policy"].engine
     rollouts, tasks, memory = rollouts_of(config, engine), Tasks(seed), {}
-    bound = config.method_settings, Learner(engine, config.settings), rollouts
+    bound = config.method_settings, learners, rollouts
     stages, playing = config.method.stages(*bound), config.method.rollout_stages(*bound)
     prompts, rows = views(rules)
     for number in count(1):

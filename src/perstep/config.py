@@ -4,10 +4,10 @@ import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import tomli_w
 from pydantic import ValidationError
@@ -17,6 +17,7 @@ from perstep import envs
 from perstep.episode import canonical
 from perstep.errors import InputError, explain, needs_extras, unknown
 from perstep.files import read_toml
+from perstep.formats.reading import ReadSettings, take_reading
 from perstep.parts import (
     Env,
     Location,
@@ -33,7 +34,7 @@ from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Row
-from perstep.settings import RunSettings, TrainSettings
+from perstep.settings import LogSettings, RunSettings, TrainSettings
 
 S = TypeVar("S", bound=RunSettings)
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
@@ -71,6 +72,7 @@ class Config(Generic[S]):
     method: Method | None
     method_settings: dict[str, Any]
     data: dict[str, Any]  # those of the environment's settings that say where its tasks are
+    reading: dict[str, Any] = field(default_factory=dict)  # how to read a log to train on
 
     def rows(self) -> tuple[list[Row], list[Row]]:
         """Return the rows of `env.data` and `env.eval_data`, once the environment accepts them."""
@@ -84,7 +86,7 @@ class Config(Generic[S]):
 
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""
-        values = self.settings.model_dump() | self.method_settings
+        values = self.settings.model_dump() | self.method_settings | self.reading
         return flatten(_plain(values | {"env": self.env}))
 
     def fingerprint(self) -> str:
@@ -94,8 +96,9 @@ class Config(Generic[S]):
 
     def toml(self) -> str:
         values = self.flat()
-        env = {"name": values.pop("env")} | _take(values, "env.")
-        return tomli_w.dumps(values | {"env": env}).rstrip()
+        if "env" in values:
+            values["env"] = {"name": values.pop("env")} | _take(values, "env.")
+        return tomli_w.dumps(values).rstrip()
 
 
 def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,12 +126,20 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     """Check flat settings. Behind them stand the environment's `defaults`, then the recipe's."""
     values = dict(given)
-    env, make_env = _environment(values.pop("env", None), _take(values, "env."))
+    on_log = issubclass(kind, LogSettings)
+    reading = _reading(take_reading(values)) if on_log else {}
+    if on_log and not any(key.partition(".")[0] == "env" for key in values):
+        env, make_env = dict[str, Any](), partial[Any](_no_environment)
+    else:
+        env, make_env = _environment(values.pop("env", None), _take(values, "env."))
     defaults = getattr(make_env.func, "defaults", {})
     method, offered = None, dict[str, Setting]()
-    if kind is TrainSettings:
-        name = str((defaults | values).get("method", TrainSettings().method))
+    if issubclass(kind, TrainSettings):
+        named = values if on_log else defaults | values
+        name = str(named.get("method", kind.model_fields["method"].default))
         method = Method(recipe := find(name), learns=True)
+        for table in (key for key in recipe.models if isinstance(values.get(key), Mapping)):
+            values = {f"{table}.{k}": v for k, v in values.pop(table).items()} | values
         offered, defaults = method.offered, method.run_defaults | defaults
         values["method"] = name if name.endswith(".toml") else recipe.name
     if clash := offered.keys() & kind.model_fields:
@@ -141,7 +152,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     chosen = choose(offered, {key: values.pop(key) for key in offered if key in values})
     data = {key: env[key] for key in _DATA if key in env and key not in make_env.keywords}
     try:
-        return Config(kind(**_with_full_paths(values)), make_env, env, method, chosen, data)
+        settings = kind(**_with_full_paths(values))
+        return Config(settings, make_env, env, method, chosen, data, reading)
     except ValidationError as error:
         raise InputError(f"setting {explain(error)}") from error
 
@@ -163,11 +175,21 @@ def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:
     return {key: value for key, value in defaults.items() if key not in others}
 
 
+def _reading(given: dict[str, Any]) -> dict[str, Any]:
+    ReadSettings.checked(given)
+    is_file = isinstance(given.get("fields"), str | Path)
+    return given | {"fields": located(given["fields"])} if is_file else given
+
+
+def _no_environment() -> NoReturn:
+    raise InputError("name an environment: --env frozen-lake, or --env file.py:Name")
+
+
 def _environment(
     env: str | Part | None, given: dict[str, Any]
 ) -> tuple[dict[str, Any], "partial[Env]"]:
     if env is None:
-        raise InputError("name an environment: --env frozen-lake, or --env file.py:Name")
+        _no_environment()
     if not isinstance(env, str) and not callable(env):
         raise InputError(f"env must be a name or a class, not an instance such as {env!r:.60}")
     make = load(env, "environment", envs.BUILTIN) if isinstance(env, str) else env
@@ -219,4 +241,7 @@ def _with_full_paths(values: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value := values.get(key), str | Path):
             is_part = key == "method" and not str(value).endswith(".toml")
             full[key] = name_of(str(value)) if is_part else located(value)
+    for key in ("data", "eval_data"):
+        if isinstance(value := values.get(key), str | Path):
+            full[key] = str(value if value == "-" else Path(value).absolute())
     return values | full

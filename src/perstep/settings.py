@@ -109,3 +109,42 @@ class TrainSettings(RunSettings):
     eval_every: _Count = 20
     checkpoint_every: _Count = 1
     merge: bool = False
+
+
+class LogSettings(TrainSettings):
+    """The settings of `perstep train --data`."""
+
+    method: _Text = "prm"
+    data: _Text
+    eval_data: _Text | None = None
+    samples: _Count = 16
+
+
+class RewardSettings(Settings):
+    """What a reward model reads, and how its output becomes a step's score.
+
+    Attributes:
+        heads: How many numbers the head gives. The first is the score.
+        average: Whether an implicit model's log-ratios are averaged over a step, and not summed.
+        privileged: Whether the model is shown the episode's `reference`.
+        reasoning_tokens: How much a generative model may write before its verdict.
+    """
+
+    kind: Literal["classifier", "ranking", "share", "implicit", "verdict", "gain", "tokens"]
+    heads: _Count = 1
+    average: bool = False
+    privileged: bool = False
+    reasoning_tokens: int = Field(0, ge=0)
+    max_context: int = Field(4096, ge=8)
+
+
+class Readout(RewardSettings):
+    """All that is needed to score with a trained reward model. It is saved with the model.
+
+    Attributes:
+        beta: The scale of an implicit model's log-ratios.
+        reference: The model that they are taken against. By default, this one less its adapter.
+    """
+
+    beta: float = Field(1.0, gt=0)
+    reference: str | None = None

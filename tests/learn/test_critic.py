@@ -176,7 +176,7 @@ def test_the_critic_approaches_the_exact_values(echo, tmp_path):
     exact = exact_values(stock, perstep.read(RunFolder(tmp_path).held_out(0)))
     settings = TrainSettings(model=echo["model"], dtype="float32", learning_rate=0)
     engine = Engine.load(settings, settings.lora_rank)
-    checkpoints.restore(RunFolder(tmp_path).checkpoint, Learner(engine, settings))
+    checkpoints.restore(RunFolder(tmp_path).checkpoint, {"policy": Learner(engine, settings)})
     learned = engine.scorer.values([ValueRequest(context, (0,)) for context in exact])
     truth = torch.tensor(list(exact.values()))
     assert (learned - truth).square().mean().sqrt() < truth.std(correction=0) / 2

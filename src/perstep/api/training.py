@@ -1,58 +1,95 @@
-"""Training a model in an environment."""
+"""Training a model, in an environment or on a log."""
 
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from perstep.config import EnvGiven, gather, require_same, resolve
+from perstep.config import Config, EnvGiven, gather, require_same, resolve
+from perstep.console import stderr
+from perstep.episode import Episode
 from perstep.errors import InputError, needs_extras
+from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.learn.folder import RunFolder, Summary
+from perstep.learn.shelf import Shelf
 from perstep.policies.spending import metered
 from perstep.rollout.tasks import Tasks, split
-from perstep.settings import TrainSettings
+from perstep.settings import LogSettings, TrainSettings
 
 
 def train(
     config: str | Path | None = None,
     *,
     env: EnvGiven = None,
+    data: str | Path | None = None,
     model: str | Path | None = None,
     method: str | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> Summary:
-    """Train a model in an environment, and return its held-out results `before` and `after`.
+    """Train in an environment or on a log, and return the held-out results `before` and `after`.
 
     Args:
         config: A TOML file of settings, which the other arguments override.
         env: A built-in name, `file.py:Name`, a class, or `{"name": ..., **its_settings}`.
+        data: A log in any format that `read` takes, on which to train a reward model.
         model: A hub name, a model or adapter folder, or a run folder.
         method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
         out: The run folder, which must be new. By default, the next free one under `runs/`.
         resume: Continue the run in `out` from its checkpoint, with its saved settings.
         **settings: Such as `updates` and `seed`; see docs/settings.md.
     """
-    given = gather(config, {"env": env, "model": model, "method": method} | settings)
+    named = {"env": env, "data": data, "model": model, "method": method}
+    given = gather(config, named | settings)
     if resume and not out:
         raise InputError("--resume needs --out, the run folder to continue")
     folder = RunFolder(Path(out)) if out else None
     saved = gather(folder.config, {}) if folder and resume and folder.config.exists() else {}
     if folder and not saved:
         folder.require_free()
-        if resume and "env" not in given:
+        if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")
-    resolved = resolve(TrainSettings, saved | given)
-    chosen = resolved.settings
-    tasks = Tasks(chosen.seed, *split(*resolved.rows(), chosen.eval_episodes))
+    resolved = resolve(LogSettings if "data" in saved | given else TrainSettings, saved | given)
+    chosen, supply = resolved.settings, _supply(resolved)
     with needs_extras():
         from perstep.api import wiring
     resolved = wiring.settled(resolved)
     if saved:
         require_same(saved, resolved.flat(), given)
-    folder = folder or _next_folder(resolved.env["name"])
+    folder = folder or _next_folder(resolved.env.get("name") or Path(chosen.method).stem)
     with metered(chosen.max_cost):
-        return wiring.train(resolved, tasks, folder, bool(saved))
+        return wiring.train(resolved, supply, folder, bool(saved))
+
+
+def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
+    """Return the tasks, or the log's episodes, checked before any model is loaded."""
+    assert config.method
+    settings, recipe = config.settings, config.method.recipe
+    if settings.merge and not recipe.trains_policy:
+        raise InputError(f"merge is for a policy, and {recipe.name} trains none")
+    if not isinstance(settings, LogSettings):
+        return Tasks(settings.seed, *split(*config.rows(), settings.eval_episodes))
+    if recipe.trains_policy:
+        raise InputError(
+            f"{recipe.name} trains a policy, which needs --env and no --data. On a log, train a "
+            "reward model, as with --method prm. An environment's tasks are --set env.data=FILE."
+        )
+    held_out = _usable(config, settings.eval_data) if settings.eval_data else []
+    shelf = Shelf(_usable(config, settings.data), held_out, settings)
+    stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*shelf.sizes))
+    return shelf
+
+
+def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:
+    """Read a log, and pass it through those first stages of the method that need no model."""
+    assert config.method
+    episodes = all_episodes(log, ReadSettings.checked(config.reading))
+    for stage in config.method.sifting()[0].stages(config.method_settings):
+        episodes = stage(episodes)[0]
+    if not episodes:
+        recipe = config.method.recipe
+        raise InputError(f"{log} has nothing for {recipe.name} to learn from. {recipe.summary}")
+    return episodes
 
 
 def _next_folder(env: str) -> RunFolder:

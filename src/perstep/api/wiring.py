@@ -1,24 +1,33 @@
-"""Turns a checked configuration into a model, a policy and a trainer. This imports torch."""
+"""Turns a checked configuration into models, a source of batches and a loop. This imports torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from perstep.api.playing import rollouts_of
 from perstep.config import Config
 from perstep.console import stderr
 from perstep.engine.core import Engine
 from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
+from perstep.engine.loading import find_reward
 from perstep.episode import Episode
 from perstep.errors import warning_once
+from perstep.evaluate.success import Evaluation, evaluate
 from perstep.files import remove, write_lines
-from perstep.learn import checkpoints
+from perstep.learn import POLICY, checkpoints
+from perstep.learn.fit import Fitting
 from perstep.learn.folder import RunFolder, Summary
+from perstep.learn.labels import LABELS
 from perstep.learn.learner import Learner, default_rate
 from perstep.learn.loop import Training
-from perstep.policies.local import LocalPolicy
-from perstep.rollout.groups import Rollouts
-from perstep.rollout.tasks import Task, Tasks
-from perstep.settings import RunSettings, TrainSettings
+from perstep.learn.shelf import Shelf
+from perstep.learn.sources import Logged, Played, Source
+from perstep.learn.update import through
+from perstep.policies.chat import open_chat
+from perstep.recipes.schema import ModelSpec
+from perstep.rollout.tasks import Tasks
+from perstep.settings import Readout, RewardSettings, TrainSettings
 
 
 def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
@@ -33,27 +42,12 @@ def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
 
 @warning_once()
 @explaining_memory()
-def play(config: Config[RunSettings], tasks: Sequence[Task], into: list[Episode]) -> list[Episode]:
-    rollouts = rollouts_of(config, Engine.load(config.settings))
-    return rollouts.collect(tasks, config.settings.samples, "run", into)
-
-
-@warning_once()
-@explaining_memory()
-def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resumed: bool) -> Summary:
+def train(
+    config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder, resumed: bool
+) -> Summary:
     settings, text = config.settings, config.toml()
-    checkpoints.require_resumable(folder.checkpoint, settings.updates, tasks.fingerprint)
-    engine = Engine.load(
-        settings, settings.lora_rank, settings.seed, settings.gradient_checkpointing
-    )
-    learner = Learner(engine, settings)
-    assert config.method
-    rollouts = rollouts_of(config, engine)
-    method, given = config.method, (config.method_settings, learner, rollouts)
-    stages, playing = method.stages(*given), method.rollout_stages(*given)
-    training = Training(
-        settings, folder, tasks, rollouts, stages, learner, playing, "rollouts" in method.resources
-    )
+    checkpoints.require_resumable(folder.checkpoint, settings.updates, supply.fingerprint)
+    training = _training(config, supply, folder)
     with folder.locked():
         if not resumed:
             folder.require_free()  # again: another process may have taken it since
@@ -70,8 +64,60 @@ def train(config: Config[TrainSettings], tasks: Tasks, folder: RunFolder, resume
             raise
 
 
-def rollouts_of(config: Config[Any], engine: Engine) -> Rollouts:
-    """Return what plays the configured environment with this engine."""
-    policy = LocalPolicy(engine, config.settings)
-    env = config.env if len(config.env) > 1 else config.env["name"]
-    return Rollouts(policy, config.make_env, env, config.settings, f"{config.fingerprint()}/")
+def learners_of(config: Config[TrainSettings]) -> dict[str, Learner]:
+    """Load each model that the method trains, by name. The policy, if it learns, is the first."""
+    assert config.method
+    run, chosen = config.settings, config.method_settings
+    learners = {POLICY: _learner(run, run.seed)} if config.method.recipe.trains_policy else {}
+    for name, spec in config.method.models(chosen).items():
+        given = spec.model_dump(include=set(RewardSettings.model_fields))
+        readout = Readout(**given, beta=chosen.get("beta", 1.0))  # as its objective scales it
+        learners[name] = _learner(_settings_of(spec, run), run.seed + len(learners), readout)
+    return learners
+
+
+def _settings_of(spec: ModelSpec, run: TrainSettings) -> TrainSettings:
+    """A run folder that holds a reward model stands for that model, which goes on learning."""
+    own = spec.model_dump(include={"learning_rate", "lora_rank", "epochs"}, exclude_none=True)
+    name = str(spec.model or run.model)
+    return run.model_copy(update=own | {"model": str(find_reward(name) or name)})
+
+
+def _learner(settings: TrainSettings, seed: int, readout: Readout | None = None) -> Learner:
+    rank, checkpointing = settings.lora_rank, settings.gradient_checkpointing
+    return Learner(Engine.load(settings, rank, seed, checkpointing, readout), settings)
+
+
+def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder) -> Training:
+    assert config.method
+    settings, method, learners = config.settings, config.method, learners_of(config)
+    learns = POLICY in learners
+    engine = cache(lambda: learners[POLICY].engine if learns else Engine.load(settings))
+    rollouts = rollouts_of(config, engine()) if config.env else None
+    lenders = {"engine": engine, "chat": lambda: open_chat(settings.model)}
+    given = config.method_settings, learners, rollouts, lenders
+    source: Source
+    if isinstance(supply, Shelf):
+        method = method.sifting()[1]
+        source = Logged(supply, method.stages(*given))
+    else:
+        assert rollouts
+        playing = method.rollout_stages(config.method_settings, learners, rollouts)
+        branches, samples = "rollouts" in method.resources, 1 if learns else settings.samples
+        stages = method.stages(*given)
+        source = Played(settings, supply, rollouts, engine(), stages, playing, branches, samples)
+    if learns:
+        fingerprint, watched = supply.fingerprint, method.fixed_judges
+        return Training(settings, folder, learners, source, _success(source), fingerprint, watched)
+    labelling, learning = method.labelling()
+    fitting = Fitting(
+        lambda: through(labelling.stages(*given), source.held_out())[0],
+        next(iter(learners.values())),
+        learning.first_objectives(config.method_settings),
+        config.method_settings.get("labels", LABELS),
+    )
+    return Training(settings, folder, learners, source, fitting, supply.fingerprint)
+
+
+def _success(source: Source) -> Callable[[], tuple[list[Episode], Evaluation]]:
+    return lambda: (episodes := source.held_out(), evaluate(episodes))

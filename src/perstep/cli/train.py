@@ -4,10 +4,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.table import Column
 
 from perstep import api
 from perstep.cli import show
 from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Set, app, given
+from perstep.cli.text import columns, figure, say, stdout
+from perstep.learn.folder import Fit, RunFolder, Summary, spoken
+from perstep.learn.report import evaluations
 
 
 @app.command()
@@ -15,6 +19,7 @@ def train(
     config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
     env: Env = None,
     agent: Agent = None,
+    data: Annotated[str | None, typer.Option(help="A log, to train a reward model on.")] = None,
     model: Model = None,
     method: MethodName = None,
     updates: Annotated[int | None, typer.Option(help="How many batches to learn from.")] = None,
@@ -24,15 +29,31 @@ def train(
     max_cost: MaxCost = None,
     pairs: Set = None,
 ) -> None:
-    """Train a model in an environment, and measure it on held-out tasks."""
+    """Train a model in an environment or on a log, and measure it on held-out tasks."""
     settings = given(
         pairs,
         env=env,
         agent=agent,
+        data=data,
         max_cost=max_cost,
         model=model,
         method=method,
         updates=updates,
         seed=seed,
     )
-    show.training(api.train(config, out=out, resume=resume, **settings))
+    summary = api.train(config, out=out, resume=resume, **settings)
+    (_show_fit if isinstance(summary.after, Fit) else show.training)(summary)
+
+
+def _show_fit(summary: Summary) -> None:
+    results = evaluations(RunFolder(summary.out), summary)
+    fits = {update: fit for update, fit in results.items() if isinstance(fit, Fit)}
+    first = fits[0].figures
+    table = columns(Column("update", justify="right"), "loss", *map(spoken, first))
+    for update, fit in fits.items():
+        table.add_row(str(update), figure(fit.loss), *(str(fit.figures.get(n)) for n in first))
+    table.add_row("of", "", *(f"{found.count:,}" for found in first.values()), style="dim")
+    say(f"\nOn {summary.after.episodes} held-out episodes, with 95% intervals. Chance is 0.5.")
+    stdout.print(table)
+    say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
+    say(f"To score a log: perstep judge LOG --judge reward_model --model {summary.out}")

@@ -1,19 +1,22 @@
 """One model with its sampler and its scorer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from peft import PeftModel
+from torch import Tensor, nn
 
 from perstep.engine import layers, loading
 from perstep.engine.cache import FlatCache, TreeCache, tokens_in
 from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
+from perstep.engine.head import ValueHead
 from perstep.engine.network import Network
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Scorer
-from perstep.settings import ModelSettings
+from perstep.settings import ModelSettings, Readout
 
 
 class Engine:
@@ -22,6 +25,8 @@ class Engine:
     def __init__(self, network: Network, tokenizer: Any, settings: ModelSettings) -> None:
         self.network = network
         self.tokenizer = tokenizer
+        self.settings = settings
+        self.readout: Readout | None = None  # of a reward model
         self.version = 0
         self.scorer = Scorer(network, settings.pack_tokens)
         capacity = tokens_in(network, settings.cache_gb)
@@ -44,12 +49,17 @@ class Engine:
         lora_rank: int | None = None,
         seed: int = 0,
         gradient_checkpointing: bool = False,
+        readout: Readout | None = None,
     ) -> Self:
-        """Load a model: frozen, or given a `lora_rank` trainable. Rank 0 trains every weight."""
+        """Load a model: frozen, or given a `lora_rank` trainable. Rank 0 trains every weight.
+
+        With a `readout` it is to learn as a reward model. A frozen one brings its own.
+        """
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
         # Weights that learn stay in float32: bfloat16 would round most updates away.
         model, tokenizer = loading.load(settings.model, torch.float32 if lora_rank == 0 else dtype)
+        gets_adapter = bool(lora_rank) and not isinstance(model, PeftModel)
         if lora_rank is not None:
             model = loading.make_trainable(model, lora_rank, seed)
         layers.speed_up(model.to(device))
@@ -57,7 +67,16 @@ class Engine:
             keep_freed_memory()
         if gradient_checkpointing:
             layers.checkpoint_layers(model)
-        return cls(Network(model, dtype), tokenizer, settings)
+        engine = cls(Network(model, dtype), tokenizer, settings)
+        if readout or lora_rank is None:
+            engine._take_readout(readout, gets_adapter)
+        return engine
+
+    def save(self, folder: Path) -> None:
+        """Write the model as stock libraries keep it, with a reward model's head and readout."""
+        loading.save(self.network.model, self.tokenizer, folder)
+        if self.readout:
+            loading.save_readout(self.readout, self.network.value_head, folder)
 
     @property
     def computed(self) -> int:
@@ -69,14 +88,36 @@ class Engine:
         self.version = version
         self.sampler.reset()
 
-    @contextmanager
-    def at_start(self) -> Iterator[None]:
+    def at_start(self) -> AbstractContextManager[None]:
         """Score with the weights as they were loaded."""
-        current = {name: weight.data for name, weight in self.weights.items()}
+        return self._swapped(self._start)
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        """Score with the model under the LoRA adapter."""
+        weights = self.network.model.named_parameters()
+        return self._swapped({name: 0 * w.detach() for name, w in weights if "lora_B" in name})
+
+    @contextmanager
+    def _swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
+        weights = dict(self.network.model.named_parameters())
+        current = {name: weights[name].data for name in others}
         try:
-            for name, weight in self.weights.items():
-                weight.data = self._start[name].to(weight.device)
+            for name, other in others.items():
+                weights[name].data = other.to(weights[name].device)
             yield
         finally:
-            for name, weight in self.weights.items():
-                weight.data = current[name]
+            for name, data in current.items():
+                weights[name].data = data
+
+    def _take_readout(self, wanted: Readout | None, gets_adapter: bool) -> None:
+        """A reward model of the wanted kind goes on with its head and its reference."""
+        name, width = self.settings.model, self.network.value_head.moments.shape[1]
+        saved, head = loading.load_readout(name, width) or (None, self.network.value_head)
+        if wanted:
+            reference = None if gets_adapter else loading.locate(name)
+            if not saved or (saved.kind, saved.heads) != (wanted.kind, wanted.heads):
+                head = ValueHead(width, wanted.heads)
+            elif saved.reference or isinstance(self.network.model, PeftModel):
+                reference = saved.reference
+            saved = wanted.model_copy(update={"reference": reference})
+        self.readout, self.network.value_head = saved, head.to(self.network.device)

@@ -1,4 +1,4 @@
-"""One number from a hidden state."""
+"""A number or two from a hidden state."""
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,19 @@ class ValueHead(nn.Module):
 
     moments: Tensor  # each feature's decayed count, sum and sum of squares
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, outputs: int = 1) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(1 + width))
+        self.weight = nn.Parameter(torch.zeros(outputs * (1 + width)))
         self.register_buffer("moments", torch.zeros(3, width))
         self._seen: list[Tensor] = []
 
+    @property
+    def rows(self) -> Tensor:
+        """A row for each output: b, and then w."""
+        return self.weight.view(-1, 1 + self.moments.shape[1])
+
     def forward(self, hidden: Tensor) -> Tensor:
+        """Return a row for each hidden state, and a column for each output."""
         features = layer_norm(hidden.float(), hidden.shape[-1:])
         if torch.is_grad_enabled():
             self._seen.append(torch.stack([features.detach().pow(n).sum(0) for n in range(3)]))
@@ -31,7 +37,7 @@ class ValueHead(nn.Module):
             mean, square = self.moments[1:] / self.moments[0]
             variance = (square - mean.square()).clamp(min=0)
             features = (features - mean) / (variance + 1e-3).sqrt()
-        return self.weight[0] + features @ self.weight[1:] / hidden.shape[-1]
+        return self.rows[:, 0] + features @ self.rows[:, 1:].T / hidden.shape[-1]
 
     def adapt(self) -> None:
         """Take in the inputs learned from since the last call. Until then, packs are read alike."""

@@ -8,15 +8,21 @@ import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from pydantic import ValidationError
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from perstep.errors import InputError
+from perstep.engine.head import ValueHead
+from perstep.errors import InputError, explain
+from perstep.settings import Readout
+
+_READOUT, _HEAD = "readout.json", "head.safetensors"
 
 
 def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
-    source = _locate(name)
+    source = locate(name)
     transformers.logging.disable_progress_bar()
     try:
         if (Path(source) / "adapter_config.json").is_file():
@@ -66,7 +72,36 @@ def merge(adapter: Path, folder: Path) -> None:
     save(model.merge_and_unload(), tokenizer, folder)
 
 
-def _locate(name: str) -> str:
+def save_readout(readout: Readout, head: ValueHead, folder: Path) -> None:
+    """Write, beside a reward model, its head and how it is read."""
+    save_file(head.state_dict(), folder / _HEAD)
+    (folder / _READOUT).write_text(readout.model_dump_json(indent=2) + "\n", "utf-8")
+
+
+def load_readout(name: str, width: int) -> tuple[Readout, ValueHead] | None:
+    """Return what `save_readout` wrote beside a model, or None if it is no reward model."""
+    folder = Path(locate(name))
+    if not (folder / _READOUT).is_file():
+        return None
+    try:
+        readout = Readout.model_validate_json((folder / _READOUT).read_bytes())
+        head = ValueHead(width, readout.heads)
+        head.load_state_dict(load_file(folder / _HEAD))
+    except ValidationError as error:
+        raise InputError(f"{folder / _READOUT}: {explain(error)}") from error
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"{folder / _HEAD} is damaged, or is another model's: {error}") from error
+    return readout, head
+
+
+def find_reward(name: str) -> Path | None:
+    """Return the folder of a reward model, given that folder or the run that trained it."""
+    folders = (Path(name), Path(name, "reward"))
+    return next((folder.resolve() for folder in folders if (folder / _READOUT).is_file()), None)
+
+
+def locate(name: str) -> str:
+    """Return a hub name as it is, or else the folder that holds the weights."""
     if "://" in name:
         raise InputError(f"the model {name!r} is a server; give a hub name or a folder")
     path = Path(name)
@@ -74,7 +109,7 @@ def _locate(name: str) -> str:
         if path.is_absolute() or name.startswith(".") or path.exists():
             raise InputError(f"cannot load the model {name!r}: no such folder")
         return name
-    for folder in (path, path / "adapter", path / "model"):
+    for folder in (path, path / "adapter", path / "model", path / "reward"):
         if (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
             return str(folder.resolve())
     if (path / "config.toml").is_file():

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     action: Ids
     allowed: tuple[Ids, ...] | None = None
     temperature: float = 1.0
+    output: int = 0  # of the value head, for a `ValueRequest`
 
     def decisions(self) -> list[int]:
         """Return where in the action the model had a choice. Other tokens have log-prob 0."""
@@ -59,12 +60,12 @@ class Scorer:
         starts = [0, *accumulate(map(len, decisions))]
         for tree, paths in self._trees(requests, decisions):
             reads, tokens, places = [], [], list[int]()
-            value_slots, value_places = list[int](), list[int]()
+            valued, value_places = list[tuple[int, int]](), list[int]()
             for member, path in paths.items():
-                context, action, allowed, temperature = requests[member]
+                context, action, allowed, temperature, output = requests[member]
                 slots = [path[len(context) + i - 1] for i in decisions[member]]
                 if isinstance(requests[member], ValueRequest):
-                    value_slots += slots
+                    valued += [(slot, output) for slot in slots]
                     value_places += range(starts[member], starts[member + 1])
                     continue
                 for i, slot in zip(decisions[member], slots, strict=True):
@@ -72,7 +73,7 @@ class Scorer:
                     tokens.append(action[i])
                 places += range(starts[member], starts[member + 1])
             self.computed += len(tree)
-            logits, values = self._forward(tree, reads, value_slots)
+            logits, values = self._forward(tree, reads, valued)
             columns = score(logits, reads, tokens) if reads else values.new_zeros(3, 0)
             logprobs, entropy, mean = pad(columns, (0, len(values)))
             rows = torch.tensor(places + value_places, device=self.network.device)
@@ -115,9 +116,9 @@ class Scorer:
             yield tree, {members[i]: path for i, path in paths.items()}
 
     def _forward(
-        self, tree: Tree, reads: Sequence[Read], valued: Sequence[int]
+        self, tree: Tree, reads: Sequence[Read], valued: Sequence[tuple[int, int]]
     ) -> tuple[Logits, Tensor]:
-        """Return the logits for `reads`, and the value at each of the slots `valued`."""
+        """Return the logits for `reads`, and the value for each slot and output in `valued`."""
         network = self.network
         if network.obstacle:
             keep = sorted({read.slot for read in reads})
@@ -131,4 +132,6 @@ class Scorer:
             logits = network.head(hidden)
         if not valued:
             return logits, torch.empty(0, device=network.device)
-        return logits, network.value_head(select(hidden, valued))
+        values = network.value_head(select(hidden, [slot for slot, _ in valued]))
+        places = [row * values.shape[1] + output for row, (_, output) in enumerate(valued)]
+        return logits, select(values.flatten(), places)

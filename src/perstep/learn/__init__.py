@@ -1,8 +1,14 @@
 """Objectives, the training loop, and the folder that a run keeps."""
 
+_BY_MODULE = {
+    "objectives": ("policy_gradient", "cispo", "entropy", "barrier", "kl"),
+    "critic": ("value_loss",),
+    "heads": ("step_labels", "token_edits", "ranking", "redistribution"),
+    "implicit": ("implicit", "dpo"),
+}
 OBJECTIVES = {
-    name: f"perstep.learn.objectives:{name}"
-    for name in ("policy_gradient", "cispo", "entropy", "barrier", "kl")
-} | {"value_loss": "perstep.learn.critic:value_loss"}
+    name: f"perstep.learn.{module}:{name}" for module, names in _BY_MODULE.items() for name in names
+}
 
+POLICY = "policy"
 CRITIC = "perstep.learn.critic:value"

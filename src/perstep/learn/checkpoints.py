@@ -1,30 +1,41 @@
 """Weights, optimiser and progress in one safetensors file, which is replaced atomically.
 
 No random state is kept, as there is none: every draw is seeded by the run's seed and its place.
+The keys of any model but the policy begin with its name and a colon.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from perstep.errors import InputError
+from perstep.errors import InputError, log
 from perstep.files import replacing
+from perstep.learn import POLICY
 from perstep.learn.folder import Summary
 from perstep.learn.learner import Learner
 
 
-def save(path: Path, learner: Learner, summary: Summary) -> None:
-    metadata = {"summary": summary.model_dump_json(), "version": str(learner.engine.version)}
+def save(path: Path, learners: Mapping[str, Learner], summary: Summary) -> None:
+    metadata, tensors = {"summary": summary.model_dump_json()}, {}
+    for name, learner in learners.items():
+        metadata[f"{_prefix(name)}version"] = str(learner.engine.version)
+        tensors |= {_prefix(name) + key: tensor for key, tensor in learner.state().items()}
     with replacing(path) as draft:
-        save_file(learner.state(), draft, metadata)
+        save_file(tensors, draft, metadata)
 
 
-def restore(path: Path, learner: Learner) -> Summary:
+def restore(path: Path, learners: Mapping[str, Learner]) -> Summary:
     with _metadata(path) as metadata:
-        learner.restore(load_file(path), int(metadata["version"]))
+        tensors = load_file(path)
+        for name, learner in learners.items():
+            if (prefix := _prefix(name)) and f"{prefix}version" not in metadata:
+                log.warning(f"The checkpoint has no {name} model, so that starts untrained.")
+                continue
+            own = {k.rpartition(":")[2]: v for k, v in tensors.items() if _owner(k) == name}
+            learner.restore(own, int(metadata[f"{prefix}version"]))
         return Summary.model_validate_json(metadata["summary"])
 
 
@@ -37,7 +48,17 @@ def require_resumable(path: Path, updates: int, tasks: str | None) -> None:
     if saved.updates > updates:
         raise InputError(f"cannot resume with updates = {updates}: already made {saved.updates}")
     if saved.tasks != tasks:
-        raise InputError("cannot resume: the task file has changed, and with it what is held out")
+        raise InputError(
+            "cannot resume: the log or the task file has changed, and with it what is held out"
+        )
+
+
+def _prefix(name: str) -> str:
+    return "" if name == POLICY else f"{name}:"
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(":")[0] or POLICY
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, Field
 
@@ -15,18 +15,53 @@ from perstep.evaluate.success import Evaluation
 from perstep.files import json_lines, write_lines
 
 
+class Figure(BaseModel):
+    """A held-out result between 0 and 1, its 95% interval, and how many things it is over."""
+
+    value: float
+    interval: tuple[float, float]
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} ({self.interval[0]:.2f} to {self.interval[1]:.2f})"
+
+
+class Fit(Evaluation):
+    """How well a reward model fits held-out tasks. `interval` is that of the first figure."""
+
+    success: None = None
+    loss: float | None
+    figures: dict[str, Figure]
+
+    @property
+    def headline(self) -> float | None:
+        """The first figure, by which the best model is chosen."""
+        return next((figure.value for figure in self.figures.values()), None)
+
+    def __str__(self) -> str:
+        told = [f"{spoken(name)} {figure}" for name, figure in self.figures.items()]
+        return ", ".join(told[:1] + ([] if self.loss is None else [f"loss {self.loss:.3g}"]))
+
+
+def spoken(key: str) -> str:
+    return key.replace("_auc", " AUC").replace("_", " ")
+
+
+Result: TypeAlias = Annotated[Fit | Evaluation, Field(union_mode="left_to_right")]
+
+
 class Summary(BaseModel):
     """Held-out results: of the starting model, of the latest one, and of the best one."""
 
     format: int = 1
     out: Path
     updates: int
-    before: Evaluation
-    after: Evaluation
-    best: Evaluation
+    before: Result
+    after: Result
+    best: Result
     best_update: int
     seconds: float
-    tasks: str | None = None  # a fingerprint of the task file
+    tasks: str | None = None  # a fingerprint of the task file, or of the log
     memory: str = Field(default="{}", repr=False)  # what rollout stages remember, as JSON
 
 
@@ -67,6 +102,10 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    def trained(self, name: str) -> Path:
+        """Return where a model other than the policy is exported."""
+        return self.path / name
 
     def episodes(self, update: int) -> Path:
         return self.path / "episodes" / f"{update:06}.jsonl"

@@ -25,7 +25,7 @@ class Learner:
     def __init__(self, engine: Engine, settings: TrainSettings) -> None:
         assert settings.learning_rate is not None
         self.engine = engine
-        self._settings = settings
+        self.settings = settings
         self._head = engine.network.value_head
         self._weights = engine.weights | {"value_head": self._head.weight}
         groups = [{"params": list(engine.weights.values())}, {"params": [self._head.weight]}]
@@ -41,17 +41,23 @@ class Learner:
         losses = [(weight, objective(episodes, self.engine)) for weight, objective in objectives]
         head_rate = max((loss.head_rate for _, loss in losses), default=0.0)
         self._optimiser.param_groups[1]["lr"] = head_rate
-        epochs = [self._step(losses) for _ in range(self._settings.epochs)]
+        epochs = [self._step(losses) for _ in range(self.settings.epochs)]
         self.engine.set_version(self.engine.version + 1)
         clipped = {k: v for k, v in epochs[-1].items() if k.endswith("clip_fraction")}
-        return episodes, epochs[0] | clipped
+        counts = {name: n for _, loss in losses for name, n in loss.counts.items()}
+        return episodes, counts | epochs[0] | clipped
 
-    def _step(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+    @torch.no_grad()
+    def measure(
+        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
+    ) -> Metrics:
+        """Return the loss and its metrics, and change nothing."""
+        return self._pass([(w, objective(episodes, self.engine)) for w, objective in objectives])
+
+    def _pass(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
         """Score every objective's requests on one tree, so what they share is computed once."""
         requests = [request for _, loss in losses for request in loss.requests]
         sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
-        if not sum(sizes):
-            return {}
         scored = sum(len(r.decisions()) for r in requests if not isinstance(r, ValueRequest))
         totals: Metrics = defaultdict(float)
         for scores in self.engine.scorer.packs(requests):
@@ -62,11 +68,18 @@ class Learner:
                 for name, value in metrics.items():
                     totals[name] += value.item()
             total = torch.stack(shares).sum()
-            total.backward()
+            if torch.is_grad_enabled():
+                total.backward()
             totals["loss"] += total.item()
-            totals["entropy"] += scores.entropy.sum().item() / max(scored, 1)
+            if scored:
+                totals["entropy"] += scores.entropy.sum().item() / scored
+        return dict(totals)
+
+    def _step(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+        if not (totals := self._pass(losses)):
+            return {}
         weights = self.engine.weights.values()
-        norm = torch.nn.utils.clip_grad_norm_(weights, self._settings.max_grad_norm)
+        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
         if not norm.isfinite():
             raise FloatingPointError("the gradient is not finite; try a lower learning_rate")
         self._optimiser.step()

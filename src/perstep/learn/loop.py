@@ -2,10 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -13,17 +11,13 @@ from perstep.console import stderr
 from perstep.engine import loading
 from perstep.episode import Episode
 from perstep.errors import InputError
-from perstep.evaluate.success import Evaluation, evaluate
+from perstep.evaluate.success import Evaluation
 from perstep.files import remove, replacing, write_lines
 from perstep.formats import native
-from perstep.learn import checkpoints, report
-from perstep.learn.folder import RunFolder, Summary
+from perstep.learn import POLICY, checkpoints, hacking, report
+from perstep.learn.folder import Fit, RunFolder, Summary
 from perstep.learn.learner import Learner
-from perstep.learn.update import update
-from perstep.parts import Part, Stage
-from perstep.rollout.groups import Rollouts, require_some
-from perstep.rollout.plan import Plan
-from perstep.rollout.tasks import Tasks
+from perstep.learn.sources import Source
 from perstep.settings import TrainSettings
 
 
@@ -33,40 +27,38 @@ class Training:
 
     settings: TrainSettings
     folder: RunFolder
-    tasks: Tasks
-    rollouts: Rollouts
-    stages: Sequence[Stage]
-    learner: Learner
-    rollout_stages: Sequence[Part] = ()
-    branches: bool = False
+    learners: Mapping[str, Learner]  # the first is the one that is evaluated
+    source: Source
+    evaluate: Callable[[], tuple[list[Episode], Evaluation]]
+    fingerprint: str | None = None  # of the tasks
+    watched: Sequence[str] = ()  # the judges that a policy could exploit
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
         summary, pace = self._start(), report.Pace(self.settings)
+        rows = self.folder.rows()
         try:
             while summary.updates < self.settings.updates:
                 summary, row = self._advance(summary)
                 if "held_out" in row or summary.updates % self.settings.checkpoint_every == 0:
-                    checkpoints.save(self.folder.checkpoint, self.learner, summary)
+                    checkpoints.save(self.folder.checkpoint, self.learners, summary)
                 stderr.print(pace.line(row, summary))
+                rows = [*rows[-hacking.WINDOW :], row]
+                hacking.watch(rows, self.watched)
         except KeyboardInterrupt:
-            self.folder.rewind(checkpoints.restore(self.folder.checkpoint, self.learner).updates)
-            self._export(self._trained)
+            self.folder.rewind(checkpoints.restore(self.folder.checkpoint, self.learners).updates)
+            self._export()
             raise
         return self._finish(summary)
 
-    @property
-    def _trained(self) -> Path:
-        return self.folder.adapter if self.settings.lora_rank else self.folder.model
-
     def _start(self) -> Summary:
         if self.folder.checkpoint.exists():
-            summary = checkpoints.restore(self.folder.checkpoint, self.learner)
+            summary = checkpoints.restore(self.folder.checkpoint, self.learners)
             stderr.print(f"Resuming after update {summary.updates}.")
         else:
             started = perf_counter()
             before = self._evaluate(0)
-            self._export(self.folder.best)
+            self._export_best()
             summary = Summary(
                 out=self.folder.path,
                 updates=0,
@@ -75,10 +67,11 @@ class Training:
                 best=before,
                 best_update=0,
                 seconds=perf_counter() - started,
-                tasks=self.tasks.fingerprint,
+                tasks=self.fingerprint,
             )
-            checkpoints.save(self.folder.checkpoint, self.learner, summary)
-            stderr.print(f"before training: held-out success {before}")
+            checkpoints.save(self.folder.checkpoint, self.learners, summary)
+            what = "" if isinstance(before, Fit) else "success "
+            stderr.print(f"before training: held-out {what}{before}")
         self.folder.rewind(summary.updates)
         if summary.updates < self.settings.updates:
             remove(self.folder.summary)  # it marks a finished run
@@ -87,7 +80,7 @@ class Training:
     def _advance(self, summary: Summary) -> tuple[Summary, dict[str, Any]]:
         started, number = perf_counter(), summary.updates + 1
         memory = json.loads(summary.memory)
-        episodes, row = self._update(number, memory)
+        episodes, row = self.source.update(number, memory)
         native.write(episodes, self.folder.episodes(number))
         summary = summary.model_copy(update={"updates": number, "memory": _as_json(memory)})
         if number % self.settings.eval_every == 0 or number == self.settings.updates:
@@ -97,38 +90,33 @@ class Training:
         self.folder.append(row)
         return summary.model_copy(update={"seconds": summary.seconds + row["seconds"]}), row
 
-    def _update(self, number: int, memory: dict[str, Any]) -> tuple[list[Episode], dict[str, Any]]:
-        tasks = self.tasks.training(number, self.settings.tasks)
-        plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
-        with self.rollouts.snapshots() if self.branches else nullcontext():
-            return update(plan, self.stages, self.learner.engine)
-
     def _measured(self, summary: Summary) -> Summary:
         """Evaluate the present weights, and keep them if they are the best so far."""
         after = self._evaluate(summary.updates)
         if _rank(after) > _rank(summary.best):
-            self._export(self.folder.best)
+            self._export_best()
             summary = summary.model_copy(update={"best": after, "best_update": summary.updates})
         return summary.model_copy(update={"after": after})
 
     def _evaluate(self, number: int) -> Evaluation:
-        """Play the held-out tasks, with the same random draws each time."""
-        tasks = self.tasks.held_out(self.settings.eval_episodes)
-        episodes = self.rollouts.collect(tasks, 1, "held-out")
-        self.learner.engine.sampler.reset()  # the next update must not depend on what ran before it
-        require_some(episodes)
+        episodes, result = self.evaluate()
         native.write(episodes, self.folder.held_out(number))
-        return evaluate(episodes)
+        return result
 
-    def _export(self, path: Path) -> None:
-        engine = self.learner.engine
-        with replacing(path) as draft:
-            loading.save(engine.network.model, engine.tokenizer, draft)
+    def _export_best(self) -> None:
+        with replacing(self.folder.best) as draft:
+            next(iter(self.learners.values())).engine.save(draft)
+
+    def _export(self) -> None:
+        policy = self.folder.adapter if self.settings.lora_rank else self.folder.model
+        for name, learner in self.learners.items():
+            with replacing(policy if name == POLICY else self.folder.trained(name)) as draft:
+                learner.engine.save(draft)
 
     def _finish(self, summary: Summary) -> Summary:
         if summary.updates and "held_out" not in self.folder.rows()[-1]:  # resumed only to end it
             summary = self._measured(summary)
-        self._export(self._trained)
+        self._export()
         if self.settings.merge and self.settings.lora_rank:
             with replacing(self.folder.model) as draft:
                 loading.merge(self.folder.adapter, draft)
@@ -146,4 +134,6 @@ def _as_json(memory: dict[str, Any]) -> str:
 
 
 def _rank(result: Evaluation) -> tuple[float, float]:
+    if isinstance(result, Fit):
+        return result.headline or 0.0, -(result.loss or 0.0)
     return result.success or 0.0, -math.inf if result.score is None else result.score

@@ -4,7 +4,8 @@ Each loss is over the decisions of the whole batch, given as one share for each 
 gradient does not depend on how the batch is packed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -28,6 +29,7 @@ class Loss(NamedTuple):
     share: Callable[[Scores], tuple[Tensor, dict[str, Tensor]]]
     moved: Callable[[], None] = lambda: None  # called after each change to the weights
     head_rate: float = 0.0  # the learning rate of the value head, for a loss that reads it
+    counts: Mapping[str, float] = MappingProxyType({})  # of the batch, for the metrics
 
 
 Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]

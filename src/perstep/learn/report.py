@@ -1,12 +1,19 @@
 """How a run is going: a line for each update, and a picture at the end."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeAlias
+
+from pydantic import TypeAdapter
 
 from perstep.evaluate.success import Evaluation
 from perstep.files import replacing
-from perstep.learn.folder import RunFolder, Summary
+from perstep.learn.folder import Fit, Result, RunFolder, Summary, spoken
 from perstep.settings import TrainSettings
+
+_Panel: TypeAlias = tuple[str, str | None, Callable[[Any], float | None]]
+"""A title, the training metric to draw, and what reads the same from a held-out result."""
 
 
 class Pace:
@@ -20,12 +27,15 @@ class Pace:
         total = self._settings.updates
         self._seconds.append(row["seconds"])
         left = (total - row["update"]) * fmean(self._seconds[-self._settings.eval_every :])
-        parts = [
-            f"update {row['update']:>{len(str(total))}}/{total}",
-            "success    ?" if row["success"] is None else f"success {row['success']:4.0%}",
-            f"tokens saved {row['tokens_saved']:3.0%}",
-            f"time left {left // 60:.0f}:{int(left % 60):02}",
-        ]
+        parts = [f"update {row['update']:>{len(str(total))}}/{total}"]
+        if "success" in row:
+            parts += [
+                "success    ?" if row["success"] is None else f"success {row['success']:4.0%}",
+                f"tokens saved {row['tokens_saved']:3.0%}",
+            ]
+        learned = [key for key in row if key.replace("_loss", "_grad_norm") in row.keys() - {key}]
+        parts += [f"{spoken(key)} {row[key]:6.3f}" for key in learned]
+        parts += [f"time left {left // 60:.0f}:{int(left % 60):02}"]
         counted = ("branches", "failed", "overflowed")
         parts += [f"{row[key]} {key}" for key in counted if row.get(key)]
         parts += [f"held-out {summary.after}"] if "held_out" in row else []
@@ -35,27 +45,45 @@ class Pace:
 def evaluations(folder: RunFolder, summary: Summary) -> dict[int, Evaluation]:
     """Return the held-out results by update."""
     rows = (row for row in folder.rows() if "held_out" in row)
-    periodic = {row["update"]: Evaluation(**row["held_out"]) for row in rows}
+    read: Callable[[Any], Evaluation] = TypeAdapter(Result).validate_python
+    periodic = {row["update"]: read(row["held_out"]) for row in rows}
     return {0: summary.before} | periodic | {summary.updates: summary.after}
 
 
 def plot(folder: RunFolder, summary: Summary) -> None:
-    """Draw success and return against updates."""
+    """Draw, against updates, success and return, or a reward model's first figure and its loss."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
 
     rows, held_out = folder.rows(), evaluations(folder, summary)
     figure = Figure(figsize=(9, 3.4), dpi=130, layout="constrained")
-    success, score = figure.subplots(1, 2)
-    for axes, key, title in ((success, "success", "Success"), (score, "score", "Mean return")):
-        training = [row["update"] for row in rows], [row[key] for row in rows]
-        axes.plot(*training, color="0.7", linewidth=1, label="training tasks")
-        values = [getattr(result, key) for result in held_out.values()]
+    panels = figure.subplots(1, 2)
+    for axes, (title, key, read) in zip(panels, _panels(summary.before, rows), strict=True):
+        if key:
+            training = [row["update"] for row in rows], [row.get(key) for row in rows]
+            axes.plot(*training, color="0.7", linewidth=1, label="training tasks")
+        values = list(map(read, held_out.values()))
         axes.plot(list(held_out), values, "o-", color="C0", label="held-out tasks")
         axes.set(title=title, xlabel="update")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
     low, high = zip(*(result.interval for result in held_out.values()), strict=True)
-    success.fill_between(list(held_out), low, high, alpha=0.2, linewidth=0, label="95% interval")
-    success.set_ylim(0, 1.02)
-    success.legend(frameon=False)
+    panels[0].fill_between(list(held_out), low, high, alpha=0.2, linewidth=0, label="95% interval")
+    panels[0].set_ylim(0, 1.02)
+    panels[0].legend(frameon=False)
     with replacing(folder.curve) as draft:
         figure.savefig(draft, format="png")
+
+
+def _panels(first: Evaluation, rows: list[dict[str, Any]]) -> list[_Panel]:
+    if not isinstance(first, Fit):
+        return [
+            ("Success", "success", attrgetter("success")),
+            ("Mean return", "score", attrgetter("score")),
+        ]
+    name = next(iter(first.figures), "no_figure")
+    key = next((key for row in rows for key in row if key.endswith("_loss")), None)
+    return [
+        (spoken(name), None, lambda fit: fit.headline),
+        ("Loss", key, attrgetter("loss")),
+    ]

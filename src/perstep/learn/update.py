@@ -8,7 +8,7 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode
 from perstep.errors import log
 from perstep.evaluate.success import evaluate
-from perstep.parts import Stage
+from perstep.parts import Metrics, Stage
 from perstep.rollout.counting import require_some, unshared_tokens
 from perstep.rollout.plan import Plan
 from perstep.transforms.filters import groups, spread
@@ -28,10 +28,9 @@ def update(
     episodes = plan.play()
     played = plan.played or episodes  # a stage may have played them by itself
     require_some(played)
-    result, measured = evaluate(played), dict(plan.metrics)
-    for stage in stages:
-        episodes, metrics = stage(episodes)
-        measured |= metrics
+    result = evaluate(played)
+    episodes, measured = through(stages, episodes)
+    measured = plan.metrics | measured
     if "unscored" in measured:  # some stage gave credit
         _warn_if_idle(plan.update, played, episodes)
     spent = {key: total - before.get(key, 0) for key, total in plan.rollouts.spent.items()}
@@ -44,6 +43,15 @@ def update(
         "sample_seconds": sampling,
         "learn_seconds": perf_counter() - started - sampling,
     }
+
+
+def through(stages: Sequence[Stage], episodes: list[Episode]) -> tuple[list[Episode], Metrics]:
+    """Return the episodes as the last stage left them, and all that the stages measured."""
+    measured = Metrics()
+    for stage in stages:
+        episodes, metrics = stage(episodes)
+        measured |= metrics
+    return episodes, measured
 
 
 def _warn_if_idle(number: int, played: Sequence[Episode], credited: Sequence[Episode]) -> None:

@@ -1,8 +1,10 @@
 """A recipe with its parts loaded and its settings chosen, ready to become stages."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from itertools import takewhile
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
 from pydantic import Field
 
@@ -11,7 +13,8 @@ from perstep.episode import Episode
 from perstep.errors import InputError, log, unknown
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
-from perstep.learn import CRITIC, OBJECTIVES
+from perstep.learn import CRITIC, OBJECTIVES, POLICY
+from perstep.learn.hacking import mean_score
 from perstep.parts import (
     RESOURCES,
     Location,
@@ -30,6 +33,7 @@ from perstep.recipes.schema import (
     CreditStage,
     JudgeStage,
     LearnStage,
+    ModelSpec,
     Recipe,
     RolloutStage,
     TransformStage,
@@ -43,35 +47,38 @@ if TYPE_CHECKING:
 Lenders: TypeAlias = Mapping[str, Callable[[], Any]]
 """For each of `RESOURCES` that can be had, what makes it. It is called only if a part asks."""
 
+Learners: TypeAlias = Mapping[str, "Learner"]
+"""The models in training, by name."""
+
 _LENT_BY = {"engine": "a local --model", "rollouts": "--env and --model", "chat": "a --model"}
 _OF_A_RUN = TrainSettings.model_fields.keys() - {"method"}
+_OF_A_MODEL = sorted(ModelSpec.model_fields.keys() - {"kind", "heads", "average"})
 
 
 class Method:
-    """A method's settings are its parts' keyword arguments, and each objective's weight by name."""
+    """A method's settings are its parts' keyword arguments, and each objective's weight by name.
+
+    Those of a model that it trains are `NAME.setting`.
+    """
 
     def __init__(self, recipe: Recipe, *, learns: bool, lent: Collection[str] = ()) -> None:
         """Without `learns`, the stages that need a live run are left out, and so is torch.
 
         A live judge stays all the same if all that it borrows is among the resources `lent`.
         """
-        self._stages = [s for s in recipe.stages if learns or not s.live or _can_judge(s, lent)]
-        self._parts: dict[str, tuple[Part, Iterable[str]]] = {}
+        self.recipe = recipe
+        self._stages = [
+            s for s in recipe.stages if learns or not (s.live or s.uses) or _can_judge(s, lent)
+        ]
+        self._parts: dict[str, tuple[Part, dict[str, Setting]]] = {}
         self.offered: dict[str, Setting] = {}
         self.run_defaults: dict[str, Any] = {}
         for stage in self._stages:
-            if isinstance(stage, LearnStage):
-                for name, weight in stage.objectives.items():
-                    self._add(name, load(name, "objective", OBJECTIVES), inputs=2)
-                    self.offered[_short(name)] = Setting(Annotated[float, Field(ge=0)], weight)
-            elif isinstance(stage, CreditStage):
-                self._add(stage.credit, load(stage.credit, "estimator"), inputs=1)
-            elif isinstance(stage, JudgeStage):
-                self._add(stage.judge, load(stage.judge, "judge", JUDGES), inputs=1)
-            elif isinstance(stage, RolloutStage):
-                self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
-            else:
-                self._add(stage.transform, load(stage.transform, "transform"), inputs=1)
+            self._take(stage)
+        for name, spec in recipe.models.items() if learns else ():
+            for key in _OF_A_MODEL:
+                annotation = ModelSpec.model_fields[key].rebuild_annotation()
+                self.offered[f"{name}.{key}"] = Setting(annotation, getattr(spec, key))
         for name, value in recipe.settings.items():
             if name in self.offered:
                 self.offered[name] = self.offered[name]._replace(default=value)
@@ -86,52 +93,109 @@ class Method:
         """What its stages ask of a run. One that asks for `rollouts` may branch."""
         return {name for _, names in self._parts.values() for name in names if name in RESOURCES}
 
+    @property
+    def fixed_judges(self) -> list[str]:
+        """The sources of those of its judges that do not learn with the policy."""
+        return [_source(s) for s in self._stages if isinstance(s, JudgeStage) and not s.model]
+
     def choose(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every setting's value: the given ones, checked, and the defaults."""
         return choose(self.offered, given)
 
+    def models(self, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
+        """Return the models that it trains besides the policy, with their chosen settings."""
+        return {
+            name: spec.model_copy(update={key: settings[f"{name}.{key}"] for key in _OF_A_MODEL})
+            for name, spec in self.recipe.models.items()
+        }
+
+    def sifting(self) -> tuple[Self, Self]:
+        """Cut it after its first stages that borrow nothing, and so can be run ahead of time."""
+        return self._cut(lambda s: not s.uses and not s.live and not self._borrows(s))
+
+    def labelling(self) -> tuple[Self, Self]:
+        """Cut it before the first stage that uses a model in training."""
+        return self._cut(lambda stage: not stage.uses)
+
     def stages(
         self,
         settings: Mapping[str, Any],
-        learner: "Learner | None" = None,
+        learners: Learners | None = None,
         rollouts: "Rollouts | None" = None,
         lenders: Lenders | None = None,
     ) -> list[Stage]:
-        """Return the stages after play, in order. An objective of weight 0 is never computed."""
-        bound = partial(self._bound, settings, _of_a_run(learner, rollouts) | dict(lenders or {}))
+        """Return the stages after play, in order."""
+        named = learners or {}
+        lent = _of_a_run(named.get(POLICY), rollouts) | dict(lenders or {})
         stages: list[Stage] = []
         for stage in self._stages:
+            own = _of_a_run(named.get(stage.uses or ""), None)
+            bound = partial(self._bound, settings, lent | own)
             if isinstance(stage, JudgeStage):
-                judge = bound(stage.judge)
-                stages.append(partial(add_feedback, judge=judge, source=_short(stage.judge)))
+                stages.append(partial(_judge, bound(stage.judge), _source(stage)))
             elif isinstance(stage, TransformStage):
-                part = bound(stage.transform)
-                stages.append(partial(_transform, part, stage.transform, aloud=not rollouts))
+                part, aloud = bound(stage.transform), not rollouts and not named
+                stages.append(partial(_transform, part, stage.transform, aloud=aloud))
             elif isinstance(stage, CreditStage):
-                stages.append(
-                    partial(assign, estimator=bound(stage.credit), compares=stage.compares)
-                )
-            elif isinstance(stage, LearnStage) and learner:
-                weighted = [(settings[_short(name)], bound(name)) for name in stage.objectives]
-                stages.append(partial(learner.learn, objectives=[w for w in weighted if w[0]]))
+                estimator = bound(stage.credit)
+                stages.append(partial(assign, estimator=estimator, compares=stage.compares))
+            elif isinstance(stage, LearnStage) and named:
+                objectives = self._weighted(settings, stage)
+                stages.append(partial(_learn, named[stage.learn], stage.learn, objectives))
         return stages
 
+    def first_objectives(self, settings: Mapping[str, Any]) -> list[tuple[float, Part]]:
+        """Return the weighted objectives of its first stage, or none if that does not learn."""
+        stages = (stage for stage in self._stages[:1] if isinstance(stage, LearnStage))
+        return [weighted for stage in stages for weighted in self._weighted(settings, stage)]
+
     def rollout_stages(
-        self, settings: Mapping[str, Any], learner: "Learner | None", rollouts: "Rollouts"
+        self, settings: Mapping[str, Any], learners: Learners | None, rollouts: "Rollouts"
     ) -> list[Part]:
         """Return the stages that have a say in play, outermost first."""
         names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
-        bound = partial(self._bound, settings, _of_a_run(learner, rollouts))
+        bound = partial(self._bound, settings, _of_a_run((learners or {}).get(POLICY), rollouts))
         return [partial(_returning_episodes, bound(name), name) for name in names]
 
+    def _weighted(self, settings: Mapping[str, Any], stage: LearnStage) -> list[tuple[float, Part]]:
+        """An objective of weight 0 is never computed."""
+        weights = {name: settings[_short(name)] for name in stage.objectives}
+        return [(w, self._bound(settings, {}, name)) for name, w in weights.items() if w]
+
     def _bound(self, settings: Mapping[str, Any], lenders: Lenders, name: str) -> Part:
-        part, names = self._parts[name]
+        """A resource whose default is None is lent only if it can be."""
+        part, asked = self._parts[name]
         if judge_model := settings.get("judge_model"):
             lenders = {**lenders, "chat": partial(open_chat, judge_model)}
-        if lacking := [needed for needed in resources_of(part) if needed not in lenders]:
+        values = {key: settings[key] for key in asked if key not in RESOURCES}
+        wanted = [key for key in asked if key in RESOURCES]
+        if lacking := [k for k in wanted if k not in lenders and asked[k].default is not None]:
             raise InputError(f"{name} needs {_LENT_BY[lacking[0]]}, or a run to be live in")
-        values = {key: lenders[key]() if key in RESOURCES else settings[key] for key in names}
-        return partial(part, **values)
+        return partial(part, **values, **{key: lenders[key]() for key in wanted if key in lenders})
+
+    def _cut(self, leads: Callable[[AnyStage], bool]) -> tuple[Self, Self]:
+        first, rest = copy(self), copy(self)
+        first._stages = list(takewhile(leads, self._stages))
+        rest._stages = self._stages[len(first._stages) :]
+        return first, rest
+
+    def _borrows(self, stage: AnyStage) -> bool:
+        name = getattr(stage, "judge", None) or getattr(stage, "transform", None)
+        return not name or bool(resources_of(self._parts[name][0]))
+
+    def _take(self, stage: AnyStage) -> None:
+        if isinstance(stage, LearnStage):
+            for name, weight in stage.objectives.items():
+                self._add(name, load(name, "objective", OBJECTIVES), inputs=2)
+                self.offered[_short(name)] = Setting(Annotated[float, Field(ge=0)], weight)
+        elif isinstance(stage, CreditStage):
+            self._add(stage.credit, load(stage.credit, "estimator"), inputs=1)
+        elif isinstance(stage, JudgeStage):
+            self._add(stage.judge, load(stage.judge, "judge", JUDGES), inputs=1)
+        elif isinstance(stage, RolloutStage):
+            self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
+        else:
+            self._add(stage.transform, load(stage.transform, "transform"), inputs=1)
 
     def _add(self, name: str, part: Part, inputs: int) -> None:
         offered = settings_of(part, inputs)
@@ -142,7 +206,7 @@ class Method:
 
 
 def _can_judge(stage: AnyStage, lent: Collection[str]) -> bool:
-    """A judge that reads what a run is learning has nothing to read on a log."""
+    """The critic reads what a run is learning, and so has nothing to read on a log."""
     if not lent or not isinstance(stage, JudgeStage) or stage.judge == CRITIC:
         return False
     return set(resources_of(load(stage.judge, "judge", JUDGES))) <= set(lent)
@@ -157,6 +221,24 @@ def _of_a_run(learner: "Learner | None", rollouts: "Rollouts | None") -> dict[st
             "chat": lambda: open_chat(rollouts.settings.model),
         }
     return lenders
+
+
+def _source(stage: JudgeStage) -> str:
+    return stage.source or _short(stage.judge)
+
+
+def _judge(judge: Part, source: str, episodes: list[Episode]) -> tuple[list[Episode], Metrics]:
+    episodes, metrics = add_feedback(episodes, judge, source)
+    return episodes, metrics | mean_score(episodes, source)
+
+
+def _learn(
+    learner: "Learner", name: str, objectives: list[tuple[float, Part]], episodes: list[Episode]
+) -> tuple[list[Episode], Metrics]:
+    """The metrics of any model but the policy go by its name."""
+    episodes, metrics = learner.learn(episodes, objectives)
+    prefix = "" if name == POLICY else f"{name}_"
+    return episodes, {prefix + key: value for key, value in metrics.items()}
 
 
 def _short(name: str) -> str:

@@ -10,14 +10,32 @@ from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
 
 from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
-from perstep.settings import Settings
+from perstep.learn import POLICY
+from perstep.parts import Location
+from perstep.settings import RewardSettings, Settings
 
 _FOLDER = Path(__file__).parent
 _KINDS = ("rollout", "judge", "transform", "credit", "learn")
+_Name = Annotated[str, Field(pattern=r"^[a-z][a-z_]*$")]
+_TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints")
+
+
+class ModelSpec(RewardSettings):
+    """A model that a recipe trains besides the policy. What is not given is the run's."""
+
+    model: Location | None = None
+    learning_rate: Annotated[float, Field(ge=0)] | None = None
+    lora_rank: Annotated[int, Field(ge=0)] | None = None
+    epochs: Annotated[int, Field(ge=1)] | None = None
 
 
 class _Stage(Settings):
     live: bool = False  # it needs a model or an environment, and is left out on a log
+
+    @property
+    def uses(self) -> str | None:
+        """The model that it trains, or whose engine it borrows by name."""
+        return getattr(self, "learn", None) or getattr(self, "model", None)
 
 
 class RolloutStage(_Stage):
@@ -28,15 +46,18 @@ class RolloutStage(_Stage):
 
 
 class JudgeStage(_Stage):
-    """Add a judge's feedback, in place of any that it gave before."""
+    """Add a judge's feedback, under its name or `source`, in place of any that it gave before."""
 
     judge: str
+    model: str | None = None
+    source: str | None = None
 
 
 class TransformStage(_Stage):
     """Pass the episodes through a function, such as a filter or a splitter."""
 
     transform: str
+    model: str | None = Field(None, exclude=True)
 
 
 class CreditStage(_Stage):
@@ -49,7 +70,7 @@ class CreditStage(_Stage):
 class LearnStage(_Stage):
     """Update a model on a weighted sum of objectives."""
 
-    learn: Literal["policy"]
+    learn: str
     live: Literal[True] = True
     objectives: dict[str, float] = Field(
         default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.06, "kl": 0.0}, min_length=1
@@ -86,6 +107,7 @@ class Recipe(Settings):
     aliases: tuple[str, ...] = ()
     covers: tuple[str, ...] = ()
     settings: dict[str, Any] = Field(default_factory=dict)
+    models: dict[_Name, ModelSpec] = Field(default_factory=dict)
     stages: tuple[AnyStage, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -94,6 +116,19 @@ class Recipe(Settings):
         if plays != sorted(plays, reverse=True):
             raise ValueError("rollout stages must come before all others")
         return self
+
+    @model_validator(mode="after")
+    def _declares_its_models(self) -> Self:
+        if taken := self.models.keys() & _TAKEN:
+            raise ValueError(f"a model cannot be named {min(taken)!r}")
+        if strange := {s.uses for s in self.stages if s.uses} - {POLICY, *self.models}:
+            raise ValueError(f"a stage names the model {min(strange)!r}, which [models] lacks")
+        return self
+
+    @property
+    def trains_policy(self) -> bool:
+        """Whether the policy learns. It stays frozen where only other models do."""
+        return not self.models or any(stage.uses == POLICY for stage in self.stages)
 
 
 def builtin() -> list[Recipe]:

@@ -1,3 +1,3 @@
 """Judges that read a trained reward model."""
 
-JUDGES: dict[str, str] = {}
+JUDGES = {"reward_model": "perstep.judges.learned.reward_model:reward_model"}

@@ -1,0 +1,121 @@
+"""Measuring a reward model on held-out tasks, by every figure that their labels allow."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from perstep.episode import Episode, Step
+from perstep.errors import InputError
+from perstep.evaluate.bootstrap import interval
+from perstep.evaluate.intervals import rate
+from perstep.evaluate.labels import auc
+from perstep.judges.feedback import add_feedback
+from perstep.judges.learned.reward_model import reward_model
+from perstep.learn import labels
+from perstep.learn.folder import Figure, Fit
+from perstep.learn.learner import Learner
+from perstep.learn.objectives import Objective
+from perstep.steps import signal
+from perstep.transforms.pairs import Pair
+
+SOURCE = "reward_model"
+
+_Scored = tuple[str, float | None, bool]  # a task, a score, and whether the thing is good
+_Compared = tuple[str, float | None, float | None]  # a task, the better's score and the worse's
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Scores the same held-out episodes each time. They are labelled once."""
+
+    labelled: Callable[[], list[Episode]]
+    learner: Learner
+    objectives: Sequence[tuple[float, Objective]]
+    sources: labels.Sources = labels.LABELS
+
+    @cached_property
+    def _episodes(self) -> list[Episode]:
+        return self.labelled()
+
+    def __call__(self) -> tuple[list[Episode], Fit]:
+        episodes = self._judged(self._episodes)
+        measured = self.learner.measure(self._episodes, self.objectives)
+        found = {
+            "step_auc": _auc(self._steps(episodes)),
+            "step_pair_accuracy": _accuracy(self._step_pairs()),
+            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes)),
+            "episode_auc": _auc(_outcomes(episodes)),
+        }
+        figures = {name: figure for name, figure in found.items() if figure}
+        if not figures and "loss" not in measured:
+            raise InputError(
+                f"the {len(episodes)} held-out episodes have nothing to measure the reward model "
+                "by: no labels, pairs or outcomes of the kind that the method learns from"
+            )
+        ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
+        loss = measured.get("loss")
+        return episodes, Fit(interval=ends, episodes=len(episodes), loss=loss, figures=figures)
+
+    def _judged(self, episodes: list[Episode]) -> list[Episode]:
+        return add_feedback(episodes, lambda e: reward_model(e, self.learner.engine), SOURCE)[0]
+
+    def _steps(self, episodes: Sequence[Episode]) -> list[_Scored]:
+        return [
+            (labels.task_name(episode), signal(episode.steps[place], SOURCE), label >= 0)
+            for episode in episodes
+            for place, label in labels.step_labels_of(episode, self.sources).items()
+        ]
+
+    def _step_pairs(self) -> list[_Compared]:
+        pairs = labels.step_pairs(self._episodes, self.sources)
+        sides = self._judged([side for pair in pairs for side in _sides(pair)])
+        scores = [signal(side.steps[0], SOURCE) for side in sides]
+        tasks = [labels.task_name(pair.decision.episode) for pair in pairs]
+        return list(zip(tasks, scores[::2], scores[1::2], strict=True))
+
+
+def _sides(pair: Pair) -> list[Episode]:
+    """Return each side as an episode of one step, which holds its turn so far."""
+    decision = pair.decision
+    shared = Episode(messages=decision.prompt, tools=decision.tools, steps=[], status="open")
+    shared.reference = decision.episode.reference
+    steps = (Step(action=side) for side in (pair.chosen, pair.rejected))
+    return [shared.model_copy(update={"steps": [step]}) for step in steps]
+
+
+def _episode_pairs(episodes: Sequence[Episode]) -> list[_Compared]:
+    pairs = labels.episode_pairs(episodes)
+    return [(labels.task_name(a), signal(a, SOURCE), signal(b, SOURCE)) for a, b in pairs]
+
+
+def _outcomes(episodes: Sequence[Episode]) -> list[_Scored]:
+    ended = ((e, labels.succeeded(e)) for e in episodes)
+    return [(labels.task_name(e), signal(e, SOURCE), won) for e, won in ended if won is not None]
+
+
+def _auc(items: Sequence[_Scored]) -> Figure | None:
+    """The interval is from resampling whole tasks."""
+    if not (scored := [item for item in items if item[1] is not None]):
+        return None
+    names, scores, good = map(np.array, zip(*scored, strict=True))
+    tasks, task_of = np.unique(names, return_inverse=True)
+    statistic = auc(scores, good)
+    if math.isnan(value := statistic(np.ones(len(scored)))):
+        return None
+    ends = interval(
+        lambda drawn: statistic(np.bincount(drawn, minlength=len(tasks))[task_of].astype(float)),
+        len(tasks),
+        draws=500,
+    )
+    return Figure(value=value, interval=ends if len(tasks) > 4 else (0, 1), count=len(scored))
+
+
+def _accuracy(pairs: Sequence[_Compared]) -> Figure | None:
+    """A tie counts as half right."""
+    known = [(task, a, b) for task, a, b in pairs if a is not None and b is not None]
+    right = [(1 + np.sign(a - b)) / 2 for _, a, b in known]
+    value, ends = rate(right, [task for task, *_ in known])
+    return None if value is None else Figure(value=value, interval=ends, count=len(known))

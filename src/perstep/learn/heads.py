@@ -1,0 +1,176 @@
+"""Objectives for a reward model that gives its score through a head."""
+
+import math
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from statistics import fmean
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Request, Scores
+from perstep.episode import Episode, Tokens
+from perstep.errors import InputError, log
+from perstep.judges.learned.outputs import at_each, at_end, readout_of
+from perstep.learn.examples import Examples
+from perstep.learn.labels import LABELS, Level, Sources, step_labels_of, step_pairs, worth
+from perstep.learn.objectives import Loss
+from perstep.learn.preference import length_loss, overlap, pair_loss
+from perstep.learn.whole import Measured, Whole, sums
+from perstep.steps import signal
+
+_Weight: TypeAlias = Annotated[float, Field(ge=0)]
+_RATE = 0.1
+_CENTRING = 0.01  # pairs fix only differences; this puts 0 between the better and the worse
+
+
+def step_labels(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    labels: Sources = LABELS,
+    soft_labels: bool = False,
+    head_learning_rate: _Weight = _RATE,
+) -> Loss:
+    """The cross-entropy at the end of each labelled step. Lightman et al. 2023, PRM800K.
+
+    A label of 0 or more is a good step. A soft label s, in [-1, 1], is a probability (1 + s) / 2.
+    """
+    readout_of(engine, "classifier")
+    examples, targets = Examples(engine), []
+    for episode in episodes:
+        given = step_labels_of(episode, labels)
+        for place, tokens in enumerate(examples.inputs.of_steps(episode) if given else ()):
+            if tokens and place in given:
+                examples.add([tokens])
+                targets.append(_probability(given[place]) if soft_labels else given[place] >= 0)
+    loss = _cross_entropy(list(map(at_end, examples.steps)), examples.column(targets))
+    return examples.counted(_of_head(loss, engine, head_learning_rate), len(targets))
+
+
+def token_edits(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    labels: Sources = LABELS,
+    head_learning_rate: _Weight = _RATE,
+) -> Loss:
+    """The cross-entropy at each token of a pair: wrong where the better side changed it.
+
+    Xu et al. 2024, token-level rewards from minimal edits.
+    """
+    readout_of(engine, "tokens")
+    examples, targets = Examples(engine), list[float]()
+    for both in filter(None, map(examples.inputs.of_pair, step_pairs(episodes, labels))):
+        examples.add(both)
+        targets += [*[1.0] * len(both[0].action), *_kept(*both)]
+    loss = _cross_entropy(list(map(at_each, examples.steps)), examples.column(targets))
+    return examples.counted(_of_head(loss, engine, head_learning_rate), len(examples.units))
+
+
+def ranking(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    pair_level: Level = "step",
+    labels: Sources = LABELS,
+    head_learning_rate: _Weight = _RATE,
+) -> Loss:
+    """-log sigmoid(r_better - r_worse), an episode's r being its steps' mean. Bradley-Terry.
+
+    With two heads, r is their sum, and the second is made to carry all that length explains.
+    Chen et al. 2024, ODIN.
+    """
+    heads, examples = readout_of(engine, "ranking").heads, Examples(engine)
+    if heads > 2:
+        raise InputError(f"ranking trains one head, or two, and not {heads}")
+    better, worse = examples.add_pairs(episodes, pair_level, labels)
+    counts, lengths = examples.step_counts, examples.column(examples.token_counts)
+    requests = [at_end(tokens, head) for head in range(heads) for tokens in examples.steps]
+
+    def of_values(values: Tensor) -> Measured:
+        scores = sums(values, counts * heads).view(heads, -1) / examples.column(counts)
+        first, second = (scores.index_select(1, side) for side in (better, worse))
+        margin = (first - second).sum(0)
+        total = pair_loss(margin).mean() + _CENTRING * (first + second).square().mean()
+        apart = length_loss(lengths, *scores) if heads == 2 else 0
+        return total + apart, {"pair_accuracy": (margin > 0).float().mean()}
+
+    loss = Whole(engine, requests, "values", of_values).loss()
+    loss = _at_right_angles(loss, engine) if heads == 2 else loss
+    return examples.counted(_of_head(loss, engine, head_learning_rate), len(better))
+
+
+def redistribution(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    proxy: str | None = None,
+    proxy_weight: _Weight = 1.0,
+    head_learning_rate: _Weight = _RATE,
+) -> Loss:
+    """(Σ r_t - R)² over episodes, plus proxy_weight (r_t - h_t)² over steps with the signal h.
+
+    The first term is SPA-RL's progress model. Lee et al. 2024, GELI, add the second.
+    """
+    readout_of(engine, "share")
+    examples = Examples(engine)
+    used = [e for e in episodes if worth(e) is not None and examples.add_episode(e) is not None]
+    returns, counts = examples.column(worth(e) or 0.0 for e in used), examples.step_counts
+    given = [signal(s, proxy) if proxy else None for e in used for s in e.steps if s.train]
+    cues, has_cue = examples.column(h or 0 for h in given), [h is not None for h in given]
+    if proxy and used and not any(has_cue):
+        log.warning("No step of a batch has the signal %r, so its outcomes alone count.", proxy)
+
+    def of_values(values: Tensor) -> Measured:
+        local = (examples.column(has_cue) * (values - cues).square()).sum() / max(1, sum(has_cue))
+        return (sums(values, counts) - returns).square().mean() + proxy_weight * local, {}
+
+    loss = Whole(engine, list(map(at_end, examples.steps)), "values", of_values).loss()
+    rate = head_learning_rate / math.sqrt(fmean(counts or [1]))  # a change adds up over the steps
+    return examples.counted(_of_head(loss, engine, rate), len(used))
+
+
+def _cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
+    def share(scores: Scores) -> Measured:
+        wanted = targets[scores.places]
+        total = binary_cross_entropy_with_logits(scores.values, wanted, reduction="sum")
+        return total / max(1, len(targets)), {}
+
+    return Loss(list(requests), share)
+
+
+def _of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
+    def moved() -> None:
+        loss.moved()
+        engine.network.value_head.adapt()
+
+    return loss._replace(moved=moved, head_rate=rate)
+
+
+def _at_right_angles(loss: Loss, engine: Engine) -> Loss:
+    def share(scores: Scores) -> Measured:
+        value, metrics = loss.share(scores)
+        part = len(scores.places) / max(1, len(loss.requests))
+        return value + part * overlap(*engine.network.value_head.rows[:, 1:]), metrics
+
+    return loss._replace(share=share)
+
+
+def _kept(edited: Tokens, original: Tokens) -> Iterator[float]:
+    """Yield 1 for each token that an edit kept. An insertion faults the token that it precedes."""
+    matcher = SequenceMatcher(None, original.action, edited.action, autojunk=False)
+    last, wrong = len(original.action) - 1, set[int]()
+    for change, start, end, *_ in matcher.get_opcodes():
+        if change != "equal":
+            wrong |= {min(start, last), *range(start, end)}
+    return (float(place not in wrong) for place in range(last + 1))
+
+
+def _probability(label: float) -> float:
+    if abs(label) > 1:
+        raise InputError(f"with soft_labels a label must lie between -1 and 1, unlike {label:g}")
+    return (1 + label) / 2

@@ -1,0 +1,73 @@
+"""A log's episodes by task, some of them held out. Each batch depends on the seed alone."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from perstep.episode import Episode
+from perstep.errors import InputError, log
+from perstep.learn.labels import task_name
+from perstep.rollout.tasks import Row, Tasks, split
+from perstep.settings import TrainSettings
+
+
+class Shelf:
+    """An update takes `tasks` tasks, and of each at most `samples` episodes."""
+
+    def __init__(
+        self, episodes: Sequence[Episode], others: Sequence[Episode], settings: TrainSettings
+    ) -> None:
+        """Hold out the `others`, or if there are none, a fifth of the tasks."""
+        self._settings = settings
+        self._by_task, apart = _by_task(episodes), _by_task(others)
+        if both := len(self._by_task.keys() & apart.keys()):
+            raise InputError(f"{both} tasks of eval_data are in data too, so not held out")
+        if not apart and len(self._by_task) < 2:
+            raise InputError(
+                "the log needs two different tasks or more to learn from, so one can be held "
+                "out; give its episodes a `task`, or name another log as eval_data"
+            )
+        training, self._held_out = _rows(self._by_task), _rows(apart)
+        if not apart:
+            each = min(settings.samples, len(episodes) / len(training))
+            training, self._held_out = split(training, [], math.ceil(settings.eval_episodes / each))
+        self._by_task |= apart
+        self._tasks = Tasks(settings.seed, training, self._held_out)
+        self.fingerprint = self._tasks.fingerprint
+        self.sizes = len(training), len(self._held_out)
+        if large := sum(len(group) > settings.samples for group in self._by_task.values()):
+            log.warning(
+                f"{large} tasks have more episodes than samples = {settings.samples}, "
+                "so each visit draws that many of them."
+            )
+
+    def training(self, update: int) -> list[Episode]:
+        """Return the batch of an update, counted from 1."""
+        tasks = self._tasks.training(update, self._settings.tasks)
+        rng = np.random.default_rng([self._settings.seed, update])
+        return [e for name in dict.fromkeys(t.name for t in tasks) for e in self._drawn(name, rng)]
+
+    def held_out(self) -> list[Episode]:
+        rng = np.random.default_rng(0)
+        return [episode for row in self._held_out for episode in self._drawn(row.name, rng)]
+
+    def _drawn(self, name: str, rng: np.random.Generator) -> list[Episode]:
+        episodes = self._by_task[name]
+        places = rng.permutation(len(episodes))[: self._settings.samples]
+        return [episodes[place] for place in sorted(places)]
+
+
+def _by_task(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    found: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        found.setdefault(task_name(episode), []).append(episode)
+    return found
+
+
+def _rows(by_task: dict[str, list[Episode]]) -> list[Row]:
+    """A task's row holds a digest of its episodes, so that a change to the log is noticed."""
+    texts = ("".join(e.model_dump_json() for e in episodes) for episodes in by_task.values())
+    digests = (hashlib.sha256(text.encode()).hexdigest() for text in texts)
+    return list(map(Row, by_task, digests))

@@ -1,0 +1,78 @@
+"""Where a run's batches come from: an environment, or a log."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from perstep.engine.core import Engine
+from perstep.episode import Episode
+from perstep.errors import log
+from perstep.learn.shelf import Shelf
+from perstep.learn.update import through, update
+from perstep.parts import Part, Stage
+from perstep.rollout.counting import require_some
+from perstep.rollout.groups import Rollouts
+from perstep.rollout.plan import Plan
+from perstep.rollout.tasks import Tasks
+from perstep.settings import TrainSettings
+
+Updated: TypeAlias = tuple[list[Episode], dict[str, Any]]
+
+
+class Source(Protocol):
+    """Episodes to learn from, and others to be measured on."""
+
+    def update(self, number: int, memory: dict[str, Any]) -> Updated:
+        """Pass an update's batch through the stages, and return it with its row of metrics."""
+
+    def held_out(self) -> list[Episode]:
+        """Return episodes of tasks that no update has."""
+
+
+@dataclass(frozen=True)
+class Played:
+    """Episodes that the policy plays."""
+
+    settings: TrainSettings
+    tasks: Tasks
+    rollouts: Rollouts
+    engine: Engine
+    stages: Sequence[Stage]
+    rollout_stages: Sequence[Part] = ()
+    branches: bool = False
+    held_out_samples: int = 1
+
+    def update(self, number: int, memory: dict[str, Any]) -> Updated:
+        tasks = self.tasks.training(number, self.settings.tasks)
+        plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
+        self.engine.sampler.reset()  # an update must not depend on what was sampled before it
+        with self.rollouts.snapshots() if self.branches else nullcontext():
+            return update(plan, self.stages, self.engine)
+
+    def held_out(self) -> list[Episode]:
+        """Play the held-out tasks, with the same random draws each time."""
+        tasks = self.tasks.held_out(max(1, self.settings.eval_episodes // self.held_out_samples))
+        self.engine.sampler.reset()
+        episodes = self.rollouts.collect(tasks, self.held_out_samples, "held-out")
+        require_some(episodes)
+        return episodes
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Episodes from a log."""
+
+    shelf: Shelf
+    stages: Sequence[Stage]
+
+    def update(self, number: int, memory: dict[str, Any]) -> Updated:
+        batch = self.shelf.training(number)
+        episodes, metrics = through(self.stages, batch)
+        if not any(key.endswith("grad_norm") for key in metrics):
+            log.warning("Update %d found nothing to learn from in its batch of the log.", number)
+        counts = {"episodes": len(batch), "steps": sum(len(e.own_steps) for e in batch)}
+        return episodes, {"update": number} | counts | metrics
+
+    def held_out(self) -> list[Episode]:
+        return self.shelf.held_out()

@@ -1,0 +1,126 @@
+"""Token ids for steps that a model did not write itself. A step is found by its position alone."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from perstep.engine.core import Engine
+from perstep.engine.tree import Ids
+from perstep.episode import Episode, Message, Tokens, text_of, valid_text
+from perstep.errors import log
+from perstep.parts import Metrics
+from perstep.policies import tools as tool_text
+from perstep.policies.template import Template
+from perstep.policies.transcript import Transcript
+from perstep.transforms.decisions import Decision, decisions
+from perstep.transforms.pairs import Pair
+
+
+class Encoder:
+    """Writes conversations with a model's template, and counts what did not fit its context.
+
+    Each step's text is encoded apart from its neighbours', so no token lies across two steps.
+    """
+
+    def __init__(self, engine: Engine, max_context: int | None = None, *, closed: bool) -> None:
+        """`closed` ends each turn with the token that a policy must learn to write there."""
+        self._template, self._closed = Template(engine.tokenizer), closed
+        own = getattr(engine.network.config, "max_position_embeddings", None)
+        self.limit = min(max_context or sys.maxsize, own or sys.maxsize)
+        self.counts: Counter[str] = Counter()
+
+    def steps(self, episode: Episode, preface: str = "") -> list[Tokens | None]:
+        """Return each step's ids, or None where the action alone is too long."""
+        return [
+            next(iter(self._fitted(context, [self._action(decision, decision.reply())])), None)
+            for decision, context in self._contexts(episode, preface)
+        ]
+
+    def pair(self, pair: Pair, preface: str = "") -> list[Tokens]:
+        """Return both sides after one and the same context, or neither if either is too long."""
+        contexts = self._contexts(pair.decision.episode, preface)
+        context = next(ids for decision, ids in contexts if decision.place == pair.decision.place)
+        sides = [self._action(pair.decision, side) for side in (pair.chosen, pair.rejected)]
+        return self._fitted(context, sides)
+
+    def warn(self) -> None:
+        if windowed := self.counts["windowed"]:
+            log.warning(
+                "%d steps were read without the middle of their context, to fit %d tokens.",
+                windowed,
+                self.limit,
+            )
+        if too_long := self.counts["too_long"]:
+            log.warning("%d steps were left out: too long for %d tokens.", too_long, self.limit)
+
+    def _contexts(self, episode: Episode, preface: str) -> Iterator[tuple[Decision, Ids]]:
+        transcript, context = Transcript(self._template), Ids()
+        for decision in decisions(episode):
+            if decision.opening is None:
+                context = transcript.context(_prefaced(decision.prompt, preface), decision.tools)
+            yield decision, context
+            context += self._piece(decision, decision.reply())
+
+    def _piece(self, decision: Decision, reply: Message) -> Ids:
+        """Return the ids of what `reply` adds to the earlier pieces of its turn."""
+        before = written(decision.opening) if decision.opening else ""
+        return self._template.encode(written(reply).removeprefix(before))
+
+    def _action(self, decision: Decision, reply: Message) -> Ids:
+        ids = self._piece(decision, reply)
+        ends = not ids or (self._closed and decision.ends_turn)
+        return ids + (self._template.end_of_turn,) * ends
+
+    def _fitted(self, context: Ids, actions: Sequence[Ids]) -> list[Tokens]:
+        room = self.limit - max(map(len, actions))
+        if room < min(len(context), self.limit // 4 + 1):
+            self.counts["too_long"] += 1
+            return []
+        if len(context) > room:
+            self.counts["windowed"] += 1
+            context = window(context, room)
+        return [Tokens(context=list(context), action=list(action)) for action in actions]
+
+
+def window(ids: Ids, room: int) -> Ids:
+    """Return at most `room` ids: the opening, which holds the task, and the latest.
+
+    Lengths are rounded to a power of two, so that neighbouring steps still share their context.
+    """
+    stride = 1 << max(0, room.bit_length() - 3)
+    dropped = -((room - len(ids)) // stride) * stride
+    return ids[:stride] + ids[stride + dropped :] if dropped > 0 else ids
+
+
+def written(message: Message) -> str:
+    """Return a message as a model would write it, with its calls as text."""
+    said = message | {"role": "assistant", "content": text_of({"content": message.get("content")})}
+    [plain] = tool_text.as_plain_text([tool_text.with_object_arguments(said)], ())
+    return valid_text(plain["content"])
+
+
+def with_tokens(episodes: list[Episode], engine: Engine) -> tuple[list[Episode], Metrics]:
+    """Give ids to each step that has none. One that is too long is kept as context only."""
+    limit = getattr(engine.settings, "max_context", None)
+    encoder, result = Encoder(engine, limit, closed=True), []
+    for episode in episodes:
+        steps = [
+            step if step.tokens else step.model_copy(update=_given(ids, step.train))
+            for step, ids in zip(episode.steps, encoder.steps(episode), strict=True)
+        ]
+        result.append(episode.model_copy(update={"steps": steps}))
+    encoder.warn()
+    return result, dict(encoder.counts)
+
+
+def _given(tokens: Tokens | None, train: bool) -> dict[str, object]:
+    return {"tokens": tokens, "train": train and tokens is not None}
+
+
+def _prefaced(prompt: list[Message], preface: str) -> list[Message]:
+    """Add `preface` to the system prompt. A template needs a message, and a role in each."""
+    prompt = [{"role": "user"} | message for message in prompt or [{"content": ""}]]
+    if not preface:
+        return prompt
+    system = [text_of(prompt.pop(0))] if prompt[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*system, preface])}, *prompt]
