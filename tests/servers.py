@@ -1,11 +1,18 @@
 """A scripted OpenAI-compatible server on loopback, which fails on request."""
 
+import asyncio
 import json
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from uuid import uuid4
+
+import pytest
+
+from perstep.api.playing import policy_of
+from perstep.settings import RunSettings
 
 
 class Raw(NamedTuple):
@@ -61,7 +68,8 @@ class FakeServer:
     def __enter__(self):
         self._http = _Http(("127.0.0.1", 0), _Handler)
         self._http.fake = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        self.root = f"/{uuid4().hex[:8]}/v1"  # a port may come again, and helpers are opened once
+        self.url = f"http://127.0.0.1:{self._http.server_port}{self.root}"
         threading.Thread(target=self._http.serve_forever, args=[0.01], daemon=True).start()
         return self
 
@@ -97,19 +105,19 @@ class _Http(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(self._refusal("/v1/models") or self.server.fake.models)
+        self._send(self._refusal("/models") or self.server.fake.models)
 
     def do_POST(self):
         with suppress(ValueError):  # the client left in mid-request
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            refusal = self._refusal("/v1/chat/completions")
+            refusal = self._refusal("/chat/completions")
             self._send(refusal or self.server.fake.answer(body, self.headers))
 
     def _refusal(self, route):
         key, given = self.server.fake.key, self.headers["Authorization"]
         if key and given != f"Bearer {key}":
             return error(401, f"Incorrect API key provided: {given}")
-        return None if self.path.partition("?")[0] == route else error(404, "no such route")
+        return None if self.path == self.server.fake.root + route else error(404, "no such route")
 
     def _send(self, raw):
         if raw is HANG:
@@ -127,3 +135,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@pytest.fixture
+def quick(monkeypatch, tmp_path):
+    """Short waits between retries, no key, and a cache of the test's own."""
+    monkeypatch.setattr("perstep.policies.server.client.FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("perstep.policies.server.client.LONGEST_BACKOFF", 0.01)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def act(url, messages, tools=(), choices=None, **settings):
+    """Return one step of the policy at a URL."""
+    with policy_of(RunSettings(model=url, **settings)).conversation(0) as take:
+        return asyncio.run(take(messages, list(tools), choices))

@@ -3,10 +3,12 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from perstep.api.playing import rollouts_of
 from perstep.config import gather, resolve
 from perstep.errors import needs_extras
 from perstep.parts import Part
 from perstep.policies.chat import open_chat
+from perstep.policies.server import is_server, require_local
 from perstep.recipes.method import Lenders
 from perstep.rollout.groups import Rollouts
 from perstep.settings import ModelSettings, RunSettings
@@ -25,16 +27,15 @@ def take_lenders(given: dict[str, Any]) -> Lenders:
 
     @cache
     def engine() -> "Engine":
+        require_local(settings.model, "this judge")
         with needs_extras():
             from perstep.engine.core import Engine
         return Engine.load(settings)
 
     @cache
     def rollouts() -> Rollouts:
-        from perstep.api import wiring
-
         assert config
-        return wiring.rollouts_of(config, engine())
+        return rollouts_of(config, None if is_server(settings.model) else engine())
 
     lenders: dict[str, Part] = {"rollouts": rollouts} if config else {}
     if "model" in taken:

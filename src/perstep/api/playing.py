@@ -1,6 +1,6 @@
 """Turns a checked configuration into what plays episodes. Only a local model imports torch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from perstep.config import Config
 from perstep.errors import needs_extras
@@ -11,23 +11,33 @@ from perstep.settings import RunSettings
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
+    from perstep.policies.server.client import Server
 
 
-def policy_of(settings: RunSettings, engine: "Engine | None" = None) -> Policy:
-    """Return the policy on `engine`, or else on the server or local model that is configured."""
-    if engine is None and is_server(settings.model):
-        from perstep.policies.server.client import connect
+def server_of(settings: RunSettings) -> "Server | None":
+    """Connect to the configured model, if it is a server's."""
+    if not is_server(settings.model):
+        return None
+    from perstep.policies.server.client import connect
+
+    return connect(settings.model)
+
+
+def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> Policy:
+    """Return the policy of `model`, or else of the server or local model that is configured."""
+    model = model or server_of(settings)
+    if is_server(settings.model):
         from perstep.policies.server.policy import ServerPolicy
 
-        return ServerPolicy(connect(settings.model), settings)
+        return ServerPolicy(cast("Server", model), settings)
     with needs_extras():
         from perstep.engine.core import Engine
         from perstep.policies.local import LocalPolicy
-    return LocalPolicy(engine or Engine.load(settings), settings)
+    return LocalPolicy(cast("Engine", model or Engine.load(settings)), settings)
 
 
-def rollouts_of(config: Config[Any], engine: "Engine | None" = None) -> Rollouts:
+def rollouts_of(config: Config[Any], model: "Engine | Server | None" = None) -> Rollouts:
     """Return what plays the configured environment with the policy of `policy_of`."""
-    policy = policy_of(config.settings, engine)
+    policy = policy_of(config.settings, model)
     env = config.env if len(config.env) > 1 else config.env["name"]
     return Rollouts(policy, config.make_env, env, config.settings, f"{config.fingerprint()}/")

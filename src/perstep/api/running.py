@@ -1,56 +1,154 @@
 """Playing episodes without learning."""
 
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from perstep.config import EnvGiven, gather, resolve
-from perstep.episode import Episode
-from perstep.errors import InputError, needs_extras
-from perstep.files import write_lines
-from perstep.formats import native
-from perstep.rollout.groups import require_some
-from perstep.rollout.tasks import Tasks
+from perstep.api.estimate import Estimate, extremes
+from perstep.api.playing import rollouts_of, server_of
+from perstep.config import Config, EnvGiven, gather, resolve
+from perstep.console import stderr
+from perstep.episode import Episode, canonical
+from perstep.errors import InputError, needs_extras, warning_once
+from perstep.policies.spending import StopError, metered, require_prices
+from perstep.rollout import journal
+from perstep.rollout.groups import episode_ids, require_some
+from perstep.rollout.tasks import Task, Tasks
 from perstep.settings import RunSettings
 
+if TYPE_CHECKING:
+    from perstep.policies.server.client import Server
 
+LABEL = "run"
+
+
+class _Run(NamedTuple):
+    config: Config[RunSettings]
+    tasks: list[Task]
+    server: "Server | None"
+    prefix: str
+
+    @property
+    def ids(self) -> list[str]:
+        return episode_ids(self.prefix, LABEL, len(self.tasks), self.config.settings.samples)
+
+
+@warning_once()
 def run(
     *,
     env: EnvGiven = None,
     model: str | Path | None = None,
     out: str | Path | None = None,
+    resume: bool = False,
     **settings: Any,
 ) -> list[Episode]:
     """Play episodes without learning.
 
     Args:
         env: A built-in name, `file.py:Name`, a class, or `{"name": ..., **its_settings}`.
-        model: A hub name, a model or adapter folder, or a run folder.
-        out: A new file for the log. On Ctrl-C it gets the episodes that had ended.
+        model: A hub name, a model or adapter folder, a run folder, or a server's URL.
+        out: A new file for the log. It gets each episode as soon as that ends.
+        resume: Play only the episodes that `out` lacks, and those that failed.
         **settings: Such as `tasks`, `samples` and `seed`; see docs/settings.md.
     """
-    config = resolve(RunSettings, gather(None, {"env": env, "model": model} | settings))
-    chosen = config.settings
-    log = _new_log(Path(out)) if out else None
-    rows, _ = config.rows()
-    amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
-    tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
-    with needs_extras():
-        from perstep.api import wiring
-    episodes: list[Episode] = []
-    try:
-        episodes = wiring.play(config, tasks, into=episodes)
-    finally:
-        if log and episodes:
-            native.write(list(episodes), log)
+    config, log = _configured(env, model, settings), _log(out, resume)
+    with metered(config.settings.max_cost), ExitStack() as stack:
+        if log:
+            stack.enter_context(journal.locked(log))
+        planned = _plan(config)
+        ids = planned.ids
+        ended = _finished(log, ids, resume)
+        if resume:
+            stderr.print(f"{len(ended)} of {len(ids)} episodes are done already.")
+        if log:
+            stack.enter_context(_saying_what_is_kept(log, ended, len(ids)))
+        keep = stack.enter_context(journal.appending(log, ids, ended)) if log else None
+        if len(ended) < len(ids):
+            ended |= {episode.id: episode for episode in _play(planned, set(ended), keep)}
+    episodes = [ended[name] for name in ids]
     require_some(episodes)
     return episodes
 
 
-def _new_log(path: Path) -> Path:
-    """Find out now, not after the episodes are played, whether the log can be written."""
-    if path.is_dir() or (path.is_file() and path.stat().st_size):
-        raise InputError(f"{path} already exists, and is never overwritten: choose another --out")
-    if not path.exists():
-        write_lines(path, [])
-        path.unlink()
-    return path
+def estimate(
+    *,
+    env: EnvGiven = None,
+    model: str | Path | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> Estimate:
+    """Check all that `run` would, and say what it would use. Nothing is paid for or written."""
+    config, log = _configured(env, model, settings), _log(out, resume)
+    chosen = config.settings
+    with metered(chosen.max_cost, dry_run=True):
+        planned = _plan(config)
+        done = len(_finished(log, planned.ids, resume))
+        left, server = len(planned.ids) - done, planned.server
+        reply = chosen.max_tokens + (server.options.thinking_tokens if server else 0)
+        shortest, longest = extremes(config, planned.tasks, left, reply)
+    name, prices = (server.model, server.options.prices) if server else (chosen.model, None)
+    return Estimate(name, left, done, chosen.max_steps, shortest, longest, prices)
+
+
+def _configured(env: EnvGiven, model: Any, settings: dict[str, Any]) -> Config[RunSettings]:
+    return resolve(RunSettings, gather(None, {"env": env, "model": model} | settings))
+
+
+def _log(out: str | Path | None, resume: bool) -> Path | None:
+    if resume and not out:
+        raise InputError("--resume needs --out, the log to finish")
+    if out and not resume:
+        journal.require_free(Path(out))
+    return Path(out) if out else None
+
+
+def _finished(log: Path | None, ids: Sequence[str], resume: bool) -> journal.Ended:
+    return journal.finished(log, ids) if log and resume else {}
+
+
+def _plan(config: Config[RunSettings]) -> _Run:
+    chosen = config.settings
+    rows, _ = config.rows()
+    amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
+    tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
+    server = server_of(chosen)
+    if server:
+        require_prices(server.model, server.options.prices)
+    return _Run(config, tasks, server, f"{_fingerprint(config, tasks, server)}/")
+
+
+def _fingerprint(config: Config[RunSettings], tasks: list[Task], server: "Server | None") -> str:
+    """Name the run by its settings and tasks. Prices and pacing may change on resuming."""
+    if server:
+        model = f"{server.url}#{server.model},{server.options.thinking_tokens}"
+        config = replace(config, settings=config.settings.model_copy(update={"model": model}))
+    if all(task.data is None for task in tasks):
+        return config.fingerprint()
+    return hashlib.sha256(canonical([config.fingerprint(), tasks]).encode()).hexdigest()[:6]
+
+
+def _play(
+    planned: _Run, done: set[str | None], keep: Callable[[Episode], None] | None
+) -> list[Episode]:
+    config = planned.config
+    with ExitStack() as stack:
+        if not planned.server:
+            with needs_extras():
+                from perstep.engine.hardware import explaining_memory
+            stack.enter_context(explaining_memory())
+        rollouts = replace(rollouts_of(config, planned.server), prefix=planned.prefix)
+        return rollouts.collect(planned.tasks, config.settings.samples, LABEL, keep, done)
+
+
+@contextmanager
+def _saying_what_is_kept(log: Path, ended: journal.Ended, total: int) -> Iterator[None]:
+    try:
+        yield
+    except (StopError, KeyboardInterrupt):
+        if kept := sum(episode.status != "failed" for episode in ended.values()):
+            stderr.print(f"{log} has {kept} of {total} episodes. To go on, add --resume.")
+        raise

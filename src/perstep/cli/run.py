@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from perstep import api
+from perstep.api.running import estimate
 from perstep.cli import show
 from perstep.cli.options import Agent, Env, MaxCost, Model, Seed, Set, app, given
 
@@ -19,6 +20,12 @@ def run(
     samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="1")] = None,
     seed: Seed = None,
     out: Annotated[Path | None, typer.Option(help="A new file for the log.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Play only what --out lacks, and what failed.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Estimate tokens and cost, and play nothing.")
+    ] = False,
     max_cost: MaxCost = None,
     pairs: Set = None,
 ) -> None:
@@ -33,4 +40,7 @@ def run(
         samples=samples,
         seed=seed,
     )
-    show.played(api.run(env=settings.pop("env", None), out=out, **settings), out)
+    if dry_run:
+        show.estimated(estimate(out=out, resume=resume, **settings))
+    else:
+        show.played(api.run(out=out, resume=resume, **settings), out)

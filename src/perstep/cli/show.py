@@ -8,6 +8,7 @@ from rich.bar import Bar
 from rich.table import Column
 from rich.text import Text
 
+from perstep.api.estimate import Estimate
 from perstep.cli.text import columns, excerpt, figure, say, stdout
 from perstep.episode import Episode, canonical, text_of
 from perstep.evaluate.success import evaluate
@@ -15,6 +16,7 @@ from perstep.formats import native
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.report import evaluations
 from perstep.parts import Metrics
+from perstep.policies.spending import money
 from perstep.rollout.groups import counts
 
 MOST_STEPS = 20
@@ -44,6 +46,23 @@ def played(episodes: Sequence[Episode], out: Path | None) -> None:
     say(", ".join(f"{n} {name.replace('_', ' ')}" for name, n in count.items() if n))
     say(f"success {result}, mean return {figure(result.score)}")
     say(f"Wrote {out}" if out else "Give --out FILE to keep the episodes.")
+    if out and count["failed"]:
+        say("To play the failed episodes again, add --resume.")
+
+
+def estimated(estimate: Estimate) -> None:
+    besides = f", besides {estimate.finished:,} that are done" * bool(estimate.finished)
+    say(f"Would play {estimate.episodes:,} episodes with {estimate.model}{besides}.")
+    prices = estimate.prices
+    figures = ["tokens in", "tokens out", *["cost"] * bool(prices)]
+    table = columns("if each episode is", *(Column(name, justify="right") for name in figures))
+    longest = f"{estimate.max_steps} steps of max_tokens"
+    for case, usage in (("one short step", estimate.shortest), (longest, estimate.longest)):
+        cost = [money(prices.of(usage))] if prices else []
+        table.add_row(case, *(f"{tokens:,}" for tokens in usage), *cost)
+    stdout.print(table)
+    say("These are rough, and leave out the environment's later replies and any model of its own.")
+    say("Only --max-cost is a bound." if prices else "For a cost, give a server's prices.")
 
 
 def credited(episodes: Sequence[Episode], metrics: Metrics, method: str, out: Path | None) -> None:

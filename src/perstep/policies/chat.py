@@ -1,8 +1,10 @@
 """Opening a helper model by name, and asking it many things at once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from functools import lru_cache
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, lru_cache
 from threading import Lock
 from typing import TypeVar
 
@@ -10,6 +12,7 @@ from perstep import threads
 from perstep.console import progress
 from perstep.errors import needs_extras
 from perstep.parts import Chat
+from perstep.policies.server import is_server
 from perstep.settings import ModelSettings
 
 T = TypeVar("T")
@@ -17,16 +20,30 @@ R = TypeVar("R")
 
 WIDTH = 64
 _opening = Lock()
+_remembering = ContextVar("remembering", default=False)
 
 
 def open_chat(model: str) -> Chat:
     """Return the model at a server's URL, or a frozen local one. Each is opened once."""
     with _opening:
-        return _open(model)
+        return _reach(model) if is_server(model) else _open(model)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Within this block, servers' answers are kept on disk, and never paid for twice.
+
+    That suits a judge. A simulated user is part of the episode, and must be drawn afresh.
+    """
+    before = _remembering.set(True)
+    try:
+        yield
+    finally:
+        _remembering.reset(before)
 
 
 def ask_each(ask: Callable[[T], Awaitable[R]], items: Sequence[T], label: str) -> list[R]:
-    """Await `ask` for every item, many at a time, from code that is not async."""
+    """Await `ask` for every item, many at a time and `remembering`, from code that is not async."""
 
     async def every() -> list[R]:
         room = asyncio.Semaphore(WIDTH)
@@ -44,8 +61,16 @@ def ask_each(ask: Callable[[T], Awaitable[R]], items: Sequence[T], label: str) -
             for task in running:
                 task.cancel()
 
-    with progress(label, len(items)) as advance:
+    with progress(label, len(items)) as advance, remembering():
         return threads.run(every(), patience=600)
+
+
+@cache
+def _reach(url: str) -> Chat:
+    from perstep.policies.server.client import connect
+    from perstep.policies.server.helper import ServerChat
+
+    return ServerChat(connect(url), _remembering.get)
 
 
 @lru_cache(maxsize=4)

@@ -1,10 +1,192 @@
-"""What calls to servers have used and cost."""
+"""What calls to servers have used and cost, and the limit on it.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+A call first sets aside the most that it could cost, and waits while that does not fit beside the
+calls in flight. So the limit holds at any concurrency. Meters belong to the process, since an
+environment may call a model from any thread; only the servers' event loop writes to them.
+"""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from perstep.console import stderr
+from perstep.errors import InputError
+
+_PIECE = re.compile(rb"[A-Za-z]{1,5}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
+
+
+class StopError(InputError):
+    """No later call would fare better, so the whole run ends: a wrong key, or no money left."""
+
+
+class Usage(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+
+
+class Prices(NamedTuple):
+    """For a million tokens, in the currency of `max_cost`."""
+
+    input: float
+    output: float
+
+    def of(self, usage: Usage) -> float:
+        return (usage.input_tokens * self.input + usage.output_tokens * self.output) / 1e6
+
+
+def rough_tokens(text: str) -> int:
+    """Estimate a text's tokens with no tokenizer at hand, erring on the high side."""
+    return len(_PIECE.findall(text.encode(errors="replace")))
+
+
+@dataclass
+class Tally:
+    """The calls to one model. A doubtful one may have been billed, but reported no usage."""
+
+    calls: int = 0
+    cached: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    doubtful_cost: float = 0.0
+
+    def __str__(self) -> str:
+        said = [f"{self.calls:,} calls"]
+        said += [f"{self.cached:,} more from the cache"] * bool(self.cached)
+        said += [f"{self.failed:,} failed attempts"] * bool(self.failed)
+        said += [f"{self.input_tokens:,} tokens in", f"{self.output_tokens:,} out"]
+        said += [] if self.cost is None else [f"cost {money(self.cost)}"]
+        if self.doubtful_cost:
+            said += [f"and up to {money(self.doubtful_cost)} for calls that reported no usage"]
+        return ", ".join(said)
+
+
+def money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.6f}".rstrip("0").rstrip(".")
+
+
+@dataclass(eq=False)
+class Call:
+    """One attempt. Until it is told otherwise, it is taken to cost the `most` that it could."""
+
+    most: float
+    usage: Usage | None = None
+    answered: bool = False
+    free: bool = False
+
+
+@dataclass(eq=False)
+class Meter:
+    max_cost: float | None = None
+    dry_run: bool = False
+    tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    stop: StopError | None = None
+    in_flight: set[Call] = field(default_factory=set)
+    landed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def spent(self) -> float:
+        return sum((t.cost or 0) + t.doubtful_cost for t in list(self.tallies.values()))
+
+    def fits(self, call: Call) -> bool:
+        if self.max_cost is None:
+            return True
+        return self.spent + sum(c.most for c in self.in_flight) + call.most <= self.max_cost
+
+    def settle(self, model: str, prices: Prices | None, call: Call) -> None:
+        tally = self.tallies[model]
+        tally.calls += call.answered
+        tally.failed += not call.answered
+        if call.usage:
+            tally.input_tokens += call.usage.input_tokens
+            tally.output_tokens += call.usage.output_tokens
+            tally.cost = (tally.cost or 0) + prices.of(call.usage) if prices else tally.cost
+        elif not call.free:
+            tally.doubtful_cost += call.most
+        self.in_flight.discard(call)
+        self.landed.set()
+
+
+_meters: list[Meter] = []
 
 
 @contextmanager
-def metered(max_cost: float | None = None) -> Iterator[None]:
-    """Total the servers' tokens and cost within this block, and stop it at `max_cost`."""
-    yield
+def metered(max_cost: float | None = None, *, dry_run: bool = False) -> Iterator[Meter]:
+    """Total the servers' tokens and cost within this block, and stop it before `max_cost`.
+
+    In a dry run nothing is sent: each call is estimated, and gets an empty reply.
+    """
+    meter, is_outermost = Meter(max_cost, dry_run), not _meters
+    _meters.append(meter)
+    try:
+        yield meter
+    finally:
+        _meters.remove(meter)
+        for model, tally in list(meter.tallies.items()) if is_outermost or dry_run else ():
+            how = " would take, if every reply is as long as allowed, about" if dry_run else ":"
+            stderr.print(f"{model}{how} {tally}")
+
+
+@asynccontextmanager
+async def spend(model: str, prices: Prices | None, most: Usage | None) -> AsyncIterator[Call]:
+    """Wait until a call that uses at `most` this much fits every limit, and count it afterwards."""
+    meters = list(_meters)
+    call = Call(prices.of(most) if prices and most else 0.0)
+    require_prices(model, prices)
+    if most is None and _is_limited():
+        raise StopError(f"max_cost cannot bound a request to {model} that has no max_tokens")
+    while not is_dry_run() and (full := next((m for m in meters if not m.fits(call)), None)):
+        if not full.in_flight:
+            raise StopError(
+                f"stopped before max_cost = {full.max_cost:g}: {money(full.spent)} is spent, "
+                f"and the next call could cost {money(call.most)}"
+            )
+        full.landed.clear()
+        await full.landed.wait()
+    for meter in meters:
+        meter.in_flight.add(call)
+    try:
+        yield call
+    finally:
+        for meter in [m for m in meters if m.dry_run] or meters:
+            meter.settle(model, prices, call)
+        for meter in meters:
+            meter.in_flight.discard(call)
+
+
+def require_prices(model: str, prices: Prices | None) -> None:
+    if prices is None and _is_limited():
+        raise StopError(
+            f"max_cost needs the prices of {model}, for a million tokens: end its URL with "
+            f"#{model},input_price=X,output_price=Y (0 if it is free)"
+        )
+
+
+def is_dry_run() -> bool:
+    return any(meter.dry_run for meter in _meters)
+
+
+def count_cached(model: str) -> None:
+    for meter in _meters:
+        meter.tallies[model].cached += 1
+
+
+def note_stop(error: StopError) -> None:
+    """Remember a reason to stop, which an environment or an agent may be about to swallow."""
+    for meter in _meters:
+        meter.stop = error
+
+
+def raise_if_stopped() -> None:
+    for meter in _meters:
+        if meter.stop:
+            raise meter.stop
+
+
+def _is_limited() -> bool:
+    return any(meter.max_cost is not None for meter in _meters)

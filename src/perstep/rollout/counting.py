@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perstep.episode import Episode
+from perstep.episode import Episode, Step
 from perstep.errors import InputError, log
 from perstep.parts import Metrics
 from perstep.rollout.play import OVERFLOW
@@ -18,8 +18,12 @@ def counts(episodes: Sequence[Episode]) -> Metrics:
         "failed": sum(episode.status == "failed" for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
-        "cut_actions": sum(step.tokens.cut for step in steps if step.tokens),
+        "cut_actions": sum(map(_is_cut, steps)),
     }
+
+
+def _is_cut(step: Step) -> bool:
+    return step.tokens.cut if step.tokens else step.meta.get("finish_reason") == "length"
 
 
 def require_some(episodes: Sequence[Episode]) -> None:

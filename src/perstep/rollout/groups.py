@@ -3,9 +3,10 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from perstep.console import progress
 from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
 from perstep.parts import Env, Metrics, ModelError, Policy
+from perstep.policies.spending import StopError, raise_if_stopped
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
@@ -22,7 +24,7 @@ from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, 
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
 
-__all__ = ["Branch", "Rollouts", "counts", "require_some"]
+__all__ = ["Branch", "Rollouts", "counts", "episode_ids", "require_some"]
 
 
 class _Job(NamedTuple):
@@ -50,16 +52,22 @@ class Rollouts:
     _rows: dict[tuple[str | None, int | None], Task] = field(default_factory=dict)
 
     def collect(
-        self, tasks: Sequence[Task], samples: int, label: str, into: list[Episode] | None = None
+        self,
+        tasks: Sequence[Task],
+        samples: int,
+        label: str,
+        ended: Callable[[Episode], None] | None = None,
+        skip: Container[str | None] = (),
     ) -> list[Episode]:
-        """Play each task `samples` times. `into` gets each episode as soon as it ends."""
+        """Play each task `samples` times, less the ids in `skip`. `ended` gets each as it ends."""
         self._rows.update({(t.name, t.seed): t for t in tasks if t.data is not None})
+        ids = episode_ids(self.prefix, label, len(tasks), samples)
         jobs = [
-            _Job(self._blank(task, f"{self.prefix}{label}/{number}", sample), task)
-            for number, task in enumerate(tasks)
-            for sample in range(samples)
+            _Job(self._blank(name, task, sample), task)
+            for name, (task, sample) in zip(ids, product(tasks, range(samples)), strict=True)
+            if name not in skip
         ]
-        return self._play_all(jobs, label, [] if into is None else into)
+        return self._play_all(jobs, label, ended)
 
     def branch(self, points: Sequence[Branch], label: str, *, keep: bool = True) -> list[Episode]:
         """Play a new episode from each point, in its parent's group.
@@ -77,7 +85,7 @@ class Rollouts:
             jobs.append(
                 _Job(episode, self._rows.get((parent.task, parent.seed), bare), point, keep)
             )
-        return self._play_all(jobs, label, [])
+        return self._play_all(jobs, label)
 
     @contextmanager
     def snapshots(self) -> Iterator[None]:
@@ -90,32 +98,43 @@ class Rollouts:
             if not nested and (forks := self._snapshots.drain()):
                 self._run(self._close(forks))
 
-    def _blank(self, task: Task, group: str, sample: int) -> Episode:
+    def _blank(self, name: str, task: Task, sample: int) -> Episode:
         return Episode(
-            id=f"{group}/{sample}",
+            id=name,
             task=task.name,
-            group=group,
+            group=name.rpartition("/")[0],
             env=self.env,
             seed=task.seed,
             steps=[],
             meta={REPLAY: {"sample": sample}},
         )
 
-    def _play_all(self, jobs: list[_Job], label: str, finished: list[Episode]) -> list[Episode]:
+    def _play_all(
+        self, jobs: list[_Job], label: str, ended: Callable[[Episode], None] | None = None
+    ) -> list[Episode]:
         """Keep `concurrency` episodes going. If some are replays, start them in waves.
 
         A wave waits for all its replays before it acts, or else how long they take would decide
-        what the engine batches together, and with that its rounding.
+        what the engine batches together, and with that its rounding. After a `StopError` no episode
+        starts, and those in play go as far as they can.
         """
         width, started = self.settings.concurrency, perf_counter()
         replays = any(job.point and not self._snapshot(job.point) for job in jobs)
         waves = [jobs[i : i + width] for i in range(0, len(jobs), width)] if replays else [jobs]
+        stops: list[StopError] = []
 
         async def work(queue: Iterator[_Job], start: asyncio.Barrier) -> None:
             for job in queue:
-                await self._play(job, start)
-                finished.append(job.episode)
+                try:
+                    await self._play(job, start)
+                except StopError as stop:
+                    stops.append(stop)
+                    return
+                if ended:
+                    ended(job.episode)
                 advance()
+                if stops:
+                    return
 
         async def work_together(wave: list[_Job]) -> None:
             queue, start = iter(wave), asyncio.Barrier(len(wave) if replays else 1)
@@ -129,6 +148,8 @@ class Rollouts:
         with progress(f"{label}: episodes", len(jobs)) as advance:
             for wave in waves:
                 self._run(work_together(wave))
+                if stops:
+                    raise stops[0]
         episodes = [job.episode for job in jobs]
         cost = {"tokens": unshared_tokens(episodes), "seconds": perf_counter() - started}
         for name, amount in (counts(episodes) | cost).items():
@@ -175,7 +196,10 @@ class Rollouts:
                     answers, redrawn = await self._enter(job, env, chance)
                 begin(episode, answers[0])
                 await play(episode, answers, env, act, self.settings, pause_at, keep)
+        except StopError:
+            raise
         except (EnvError, InputError, ModelError) as error:
+            raise_if_stopped()  # an environment's own model may have hit the limit
             episode.status, episode.reason = "failed", valid_text(str(error))
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
         if redrawn and episode.own_steps:
@@ -196,6 +220,13 @@ class Rollouts:
         async with Guarded(self.make_env, self.settings.step_timeout) as guard:
             for fork in forks:
                 await guard.close(fork)
+
+
+def episode_ids(prefix: str, label: str, tasks: int, samples: int) -> list[str]:
+    """Return the ids that `collect` gives, in its order."""
+    return [
+        f"{prefix}{label}/{task}/{sample}" for task in range(tasks) for sample in range(samples)
+    ]
 
 
 @asynccontextmanager

@@ -1,0 +1,55 @@
+"""What a run would use, found without asking the model anything."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from perstep import threads
+from perstep.config import Config
+from perstep.errors import InputError
+from perstep.policies.spending import Prices, Usage, rough_tokens
+from perstep.rollout.environment import EnvError, Guarded
+from perstep.rollout.play import opening
+from perstep.rollout.tasks import Task
+from perstep.settings import RunSettings
+
+OPENINGS = 8  # how many tasks are looked at
+
+
+class Estimate(NamedTuple):
+    """The policy's tokens if every episode is as short, or as long, as it can be."""
+
+    model: str
+    episodes: int
+    finished: int
+    max_steps: int
+    shortest: Usage
+    longest: Usage
+    prices: Prices | None
+
+
+def extremes(
+    config: Config[RunSettings], tasks: Sequence[Task], episodes: int, reply: int
+) -> tuple[Usage, Usage]:
+    """Return the tokens of one-token episodes, and of `max_steps` replies of `reply` tokens each.
+
+    Step t reads the opening and min(t, history) replies. What the environment says after its
+    opening cannot be known without playing, and is left out.
+    """
+    settings = config.settings
+    looked_at = tasks[:: max(1, len(tasks) // OPENINGS)][:OPENINGS]
+    sizes = [threads.run(_opening_size(config, task), settings.step_timeout) for task in looked_at]
+    first, steps = round(sum(sizes) / len(sizes)), settings.max_steps
+    window = steps if settings.history == "full" else settings.history
+    read = sum(first + min(step, window) * settings.max_tokens for step in range(steps))
+    return Usage(episodes * first, episodes), Usage(episodes * read, episodes * steps * reply)
+
+
+async def _opening_size(config: Config[RunSettings], task: Task) -> int:
+    try:
+        async with Guarded(config.make_env, config.settings.step_timeout) as env:
+            answer = await env.reset(task)
+    except EnvError as error:
+        raise InputError(f"task {task.name} cannot start: {error}") from error
+    shown = [opening(answer), answer.info.tools, answer.info.choices]
+    return rough_tokens(json.dumps(list(filter(None, shown)), ensure_ascii=False))

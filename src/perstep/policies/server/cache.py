@@ -1,0 +1,63 @@
+"""Answers kept on disk, a file each, under a hash of the question. The question is not kept."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from pydantic import TypeAdapter
+
+from perstep.episode import canonical
+from perstep.errors import log
+from perstep.files import cache_folder
+from perstep.policies import spending
+from perstep.policies.server.client import Server
+
+T = TypeVar("T")
+
+_asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+
+async def remembered(
+    server: Server, question: Any, kind: TypeAdapter[T], ask: Callable[[], Awaitable[T]]
+) -> T:
+    """Return the stored answer, or ask and store it. Equal questions in flight are asked once."""
+    weights = [server.card.extra(key) for key in ("root", "meta")]  # as open servers tell of them
+    whole = canonical([server.url, server.model, weights, question])
+    key = hashlib.sha256(whole.encode(errors="backslashreplace")).hexdigest()
+    async with _asking.setdefault(key, asyncio.Lock()):
+        with suppress(OSError, ValueError):  # absent or damaged
+            answer = kind.validate_json(_path(key).read_bytes())
+            spending.count_cached(server.model)
+            return answer
+        answer = await ask()
+        if not spending.is_dry_run():
+            _store(key, answer)
+        return answer
+
+
+def _path(key: str) -> Path:
+    return cache_folder("replies") / key[:2] / f"{key[2:]}.json"
+
+
+def _store(key: str, answer: Any) -> None:
+    """Write under a name of its own and rename, since other processes share the folder."""
+    try:
+        path = _path(key)
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}")
+        draft.write_text(json.dumps(answer))
+        draft.replace(path)
+    except OSError as error:
+        _warn(error.strerror)
+
+
+@cache
+def _warn(cause: str | None) -> None:
+    log.warning("Answers are not cached, since the cache cannot be written: %s", cause)

@@ -1,0 +1,181 @@
+"""What open servers offer beyond OpenAI's protocol: enforced choices, and the exact tokens.
+
+Every sampling field is sent, since each of them fills gaps with defaults that cut the
+distribution. Log-probs are kept only where they are sure to be those of the distribution that was
+sampled, as `Tokens` promises.
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import NonNegativeInt, ValidationError
+
+from perstep.episode import Tokens
+from perstep.policies.server.asking import ask
+from perstep.policies.server.client import Body, Server
+from perstep.policies.server.wire import Completion, Entry, Shape
+from perstep.policies.spending import Usage
+
+_UNCUT = {"top_p": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+class Sampled(NamedTuple):
+    completion: Completion
+    tokens: Tokens | None = None
+
+
+class Dialect:
+    """Any server. It is sent only what OpenAI defines."""
+
+    gives_tokens: ClassVar[bool] = False
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+
+    def constraint(self, choices: Sequence[str]) -> Body:
+        """Return the fields that keep a reply to these choices, if the server has any."""
+        return {}
+
+    async def sample(self, body: Body, constraint: Body) -> Sampled:
+        return Sampled(await ask(self.server, body))
+
+
+class _Vllm(Dialect):
+    """Whether its log-probs are tempered is set where it starts, so only temperature 1 is sure."""
+
+    gives_tokens = True
+    asks: ClassVar[Body] = {"return_token_ids": True}
+
+    def constraint(self, choices: Sequence[str]) -> Body:
+        return {"structured_outputs": {"choice": list(choices)}}
+
+    async def sample(self, body: Body, constraint: Body) -> Sampled:
+        plain = _UNCUT | {"top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
+        completion = await ask(self.server, body | plain | self.asks | constraint)
+        context, action, logprobs = self.read(completion)
+        is_sure = body["temperature"] == 1 and not constraint and "tools" not in body
+        return _sampled(completion, body, context, action, logprobs if is_sure else None)
+
+    def read(self, completion: Completion) -> tuple[Any, Any, list[float | None]]:
+        choice = completion.choices[0]
+        logprobs = [entry.logprob for entry in choice.entries]
+        return completion.extra("prompt_token_ids"), choice.extra("token_ids"), logprobs
+
+
+class _Sglang(_Vllm):
+    asks: ClassVar[Body] = {"return_prompt_token_ids": True, "return_meta_info": True}
+
+    def constraint(self, choices: Sequence[str]) -> Body:
+        escaped = (re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", choice) for choice in choices)
+        return {"regex": f"({'|'.join(escaped)})"}
+
+    def read(self, completion: Completion) -> tuple[Any, Any, list[float | None]]:
+        choice = completion.choices[0]
+        try:
+            rows = _MetaInfo.model_validate(choice.extra("meta_info")).output_token_logprobs
+        except ValidationError:
+            rows = []
+        return choice.extra("prompt_token_ids"), [r[1] for r in rows], [r[0] for r in rows]
+
+
+class _MetaInfo(Shape):
+    output_token_logprobs: list[tuple[float | None, int, str | None]]
+
+
+class _LlamaCpp(Dialect):
+    """Its chat route loses the ids of stop strings and of split characters; its own has them all.
+
+    So the chat route serves only for what that one alone can parse: tool calls and images.
+    """
+
+    gives_tokens = True
+    asks: ClassVar[Body] = _UNCUT | {
+        "samplers": ["temperature"],
+        "dynatemp_range": 0.0,
+        "mirostat": 0,
+        "post_sampling_probs": True,
+    }
+
+    def constraint(self, choices: Sequence[str]) -> Body:
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+        return {"grammar": f"root ::= {' | '.join(literals)}"}
+
+    async def sample(self, body: Body, constraint: Body) -> Sampled:
+        body = body | self.asks | constraint
+        if any(isinstance(message.get("content"), list) for message in body["messages"]):
+            return Sampled(await ask(self.server, body))
+        context = await self._context(body)
+        if "tools" in body:
+            completion = await ask(self.server, body | {"logprobs": True, "top_logprobs": 1})
+            action = [entry.id for entry in completion.choices[0].entries]
+            return _sampled(completion, body, context, action, None)
+        fields = {key: value for key, value in body.items() if key != "messages"}
+        fields |= {"prompt": context, "n_probs": 1, "return_tokens": True}
+        reply = await self.server.post(self._url("completion"), fields, _Generated)
+        ending = "length" if reply.stop_type == "limit" else "stop"
+        completion = Completion.of(reply.content, reply.used, ending)
+        chances = [entry.prob for entry in reply.completion_probabilities]
+        logprobs = [math.log(chance) if chance else None for chance in chances]
+        is_sure = body["temperature"] > 0 and not constraint
+        return _sampled(completion, body, context, reply.tokens, logprobs if is_sure else None)
+
+    async def _context(self, body: Body) -> list[int]:
+        chat: Body = {key: body[key] for key in ("messages", "tools") if key in body}
+        text = await self.server.post(self._url("apply-template"), chat, _Rendered, paid=False)
+        fields = {"content": text.prompt, "add_special": True}
+        return (await self.server.post(self._url("tokenize"), fields, _Ids, paid=False)).tokens
+
+    def _url(self, route: str) -> str:
+        return f"{self.server.url.removesuffix('/v1')}/{route}"
+
+
+class _Rendered(Shape):
+    prompt: str
+
+
+class _Ids(Shape):
+    tokens: list[int]
+
+
+class _Generated(_Ids):
+    content: str
+    stop_type: str
+    tokens_evaluated: NonNegativeInt
+    tokens_predicted: NonNegativeInt
+    completion_probabilities: tuple[Entry, ...] = ()
+
+    @property
+    def used(self) -> Usage:
+        return Usage(self.tokens_evaluated, self.tokens_predicted)
+
+
+_BY_OWNER = {"vllm": _Vllm, "sglang": _Sglang, "llamacpp": _LlamaCpp}
+
+
+def dialect_of(server: Server) -> Dialect:
+    """Tell a server by the `owned_by` under which it lists its model."""
+    return _BY_OWNER.get(str(server.card.owned_by), Dialect)(server)
+
+
+def _sampled(
+    completion: Completion,
+    body: Body,
+    context: Any,
+    action: Any,
+    logprobs: Sequence[float | None] | None,
+) -> Sampled:
+    """Keep ids only if they are as many as the server counted, and log-probs only if all are in."""
+    cut = completion.choices[0].finish_reason == "length"
+    try:
+        tokens = Tokens(context=context, action=action, temperature=body["temperature"], cut=cut)
+    except ValidationError:
+        return Sampled(completion)
+    if not tokens.action or completion.used != (len(tokens.context), len(tokens.action)):
+        return Sampled(completion)
+    known = [p for p in logprobs or () if p is not None and -9999 < p < 1e-3]  # -9999 means none
+    if len(known) == len(tokens.action) == len(logprobs or ()):
+        tokens.logprobs = known
+    return Sampled(completion, tokens)

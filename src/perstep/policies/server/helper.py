@@ -1,0 +1,111 @@
+"""A server's model as a helper."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from perstep.episode import Message, Tool
+from perstep.errors import log
+from perstep.policies import spending
+from perstep.policies.server import choices as picking
+from perstep.policies.server.asking import ask, request
+from perstep.policies.server.cache import remembered
+from perstep.policies.server.client import Body, Server, on_loop
+from perstep.policies.server.dialects import dialect_of
+from perstep.policies.server.wire import Choice
+
+T = TypeVar("T")
+
+TOP_LOGPROBS = 20  # the most that OpenAI and vLLM give
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
+_ODDS: TypeAdapter[list[float] | None] = TypeAdapter(list[float] | None)
+
+
+class ServerChat:
+    """Answers are cached on disk while `may_remember()` holds."""
+
+    def __init__(self, server: Server, may_remember: Callable[[], bool]) -> None:
+        self._server, self._may_remember = server, may_remember
+        self._dialect = dialect_of(server)
+        self.max_context = server.max_context
+
+    def count(self, text: str) -> int:
+        return spending.rough_tokens(text)
+
+    async def reply(
+        self,
+        messages: list[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        choices: Sequence[str] | None = None,
+        seed: int = 0,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> Message:
+        constraint = self._dialect.constraint(choices) if choices else {}
+        body = constraint | request(
+            self._server,
+            picking.offered(messages, choices) if choices and not constraint else messages,
+            () if choices else tools,
+            seed=seed,
+            temperature=temperature,
+            max_tokens=max(max_tokens, picking.room_for(choices or ())),
+        )
+
+        async def answer() -> Message:
+            message = (await self._ask(body)).said("call_")
+            choice = picking.chosen(message["content"], choices or ())
+            return message if choice is None else {"role": "assistant", "content": choice}
+
+        return await self._once(body, _MESSAGE, answer)
+
+    async def odds(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        running = [asyncio.ensure_future(self._odds_after(prompt, choices)) for prompt in prompts]
+        try:
+            return await asyncio.gather(*running)
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _odds_after(
+        self, prompt: list[Message], choices: Sequence[str]
+    ) -> list[float] | None:
+        shown, room = picking.offered(prompt, choices), picking.room_for(choices) + 4
+        body = request(self._server, shown, seed=0, temperature=0.0, max_tokens=room)
+        body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        return await self._once(body, _ODDS, partial(self._read_odds, body, choices))
+
+    async def _read_odds(self, body: Body, choices: Sequence[str]) -> list[float] | None:
+        """Trust the log-probs unless they are of a thought, and else take the reply as certain."""
+        answer = await self._ask(body)
+        message = answer.said("")
+        thought = message.keys() & {"reasoning", "reasoning_content"} or "<think>" in str(message)
+        if not thought and (odds := picking.odds(answer.entries, choices)):
+            return odds
+        choice = picking.chosen(message["content"], choices)
+        return None if choice is None else [float(other == choice) for other in choices]
+
+    async def _ask(self, body: Body) -> Choice:
+        answer = (await ask(self._server, body)).choices[0]
+        if answer.finish_reason == "length" and not answer.message.content:
+            _warn_of_thinking(self._server.model)
+        return answer
+
+    async def _once(self, body: Body, kind: TypeAdapter[T], get: Callable[[], Awaitable[T]]) -> T:
+        if self._server.options.cache and self._may_remember():
+            return await on_loop(remembered(self._server, body, kind, get))
+        return await get()
+
+
+@cache
+def _warn_of_thinking(model: str) -> None:
+    log.warning(
+        "%s used up its tokens before it wrote anything. If it thinks first, "
+        "add thinking_tokens=4000 or so to its options.",
+        model,
+    )

@@ -1,0 +1,98 @@
+"""The policy that asks a server."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import Any
+
+from perstep.episode import Message, Step, Tool
+from perstep.errors import log
+from perstep.parts import Act, ContextOverflowError, ModelError, Turn
+from perstep.policies import spending
+from perstep.policies.server import choices as picking
+from perstep.policies.server.asking import request
+from perstep.policies.server.client import Server
+from perstep.policies.server.dialects import Sampled, dialect_of
+from perstep.policies.spending import Usage
+from perstep.settings import PolicySettings
+
+CHOICE_TRIES = 3
+
+
+class ServerPolicy:
+    """Its replies are never cached: two samples of a task must be two draws."""
+
+    def __init__(self, server: Server, settings: PolicySettings) -> None:
+        spending.require_prices(server.model, server.options.prices)
+        self.server, self._settings = server, settings
+        self._dialect = dialect_of(server)
+
+    def conversation(self, seed: int) -> AbstractContextManager[Act]:
+        return self.resume(seed, ())
+
+    @contextmanager
+    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+        turns = count(len(past))
+
+        async def act(
+            messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
+        ) -> Step:
+            turn = next(turns)
+            own_seed = int.from_bytes(hashlib.sha256(f"{seed}/{turn}".encode()).digest()[:4])
+            if choices:
+                return await self._choose(messages, choices, own_seed)
+            sampled = await self._write(messages, tools, own_seed)
+            message = sampled.completion.choices[0].said(f"call_{turn}_")
+            for stop in self._settings.stop:  # not every server heeds them
+                message["content"] = message["content"].partition(stop)[0]
+            return self._step(message, [sampled])
+
+        yield act
+
+    async def _write(self, messages: list[Message], tools: list[Tool], seed: int) -> Sampled:
+        settings = self._settings
+        body = request(
+            self.server,
+            messages,
+            tools,
+            seed=seed,
+            temperature=settings.temperature,
+            max_tokens=settings.max_tokens,
+            stop=settings.stop,
+        )
+        return await self._dialect.sample(body, {})
+
+    async def _choose(self, messages: list[Message], choices: Sequence[str], seed: int) -> Step:
+        """Have the server enforce the choices, or else list them, and ask again after a miss."""
+        constraint = self._dialect.constraint(choices)
+        shown = messages if constraint else picking.offered(messages, choices)
+        room = max(self._settings.max_tokens, picking.room_for(choices))
+        tries, heat = [], self._settings.temperature
+        for _ in range(CHOICE_TRIES):
+            body = request(self.server, shown, seed=seed, temperature=heat, max_tokens=room)
+            tries.append(await self._dialect.sample(body, constraint))
+            reply = tries[-1].completion.choices[0].said("")["content"]
+            if (choice := picking.chosen(reply, choices)) is not None:
+                return self._step({"role": "assistant", "content": choice}, tries)
+            shown = picking.offered([*shown, {"role": "assistant", "content": reply}], choices)
+        hint = "" if reply else "; a model that thinks first needs the option thinking_tokens"
+        raise ModelError(
+            f"{self.server.model} named none of the choices in {CHOICE_TRIES} tries; "
+            f"it last said {reply!r:.80}{hint}"
+        )
+
+    def _step(self, message: Message, tries: list[Sampled]) -> Step:
+        completion, tokens = tries[-1]
+        most, used = self._settings.max_context, completion.used
+        if most and used and used.input_tokens >= most:
+            raise ContextOverflowError(f"{used.input_tokens} tokens, of at most {most}")
+        if self._dialect.gives_tokens and not tokens:
+            log.warning("Some steps have no token ids, since the server did not give them all.")
+        meta: dict[str, Any] = {}
+        if known := [usage for sampled in tries if (usage := sampled.completion.used)]:
+            total, prices = Usage(*map(sum, zip(*known, strict=True))), self.server.options.prices
+            meta["usage"] = total._asdict() | ({"cost": prices.of(total)} if prices else {})
+        if (ending := completion.choices[0].finish_reason) in ("length", "content_filter"):
+            meta["finish_reason"] = ending
+        return Step(action=message, tokens=tokens, meta=meta)

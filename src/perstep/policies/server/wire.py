@@ -1,0 +1,139 @@
+"""What servers send, as far as perstep reads it. An answer that does not fit is asked for again."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+
+from perstep.episode import Message, canonical, text_of
+from perstep.policies.spending import Usage
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def used(self) -> Usage | None:
+        return None
+
+    def extra(self, key: str) -> Any:
+        return (self.model_extra or {}).get(key)
+
+
+class Card(Shape):
+    """An entry of `/models`."""
+
+    id: str
+    owned_by: Any = None
+
+    @property
+    def max_context(self) -> int | None:
+        known = self.model_dump()
+        known |= meta if isinstance(meta := known.get("meta"), dict) else {}
+        sizes = map(known.get, ("max_model_len", "n_ctx", "context_length", "context_window"))
+        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+class Listing(Shape):
+    data: list[Card]
+
+
+class Candidate(Shape):
+    token: str
+    logprob: float | None = None  # JSON has no minus infinity
+
+
+class Entry(Candidate):
+    """A sampled token. Only llama.cpp gives `id`, and `prob` after sampling."""
+
+    top_logprobs: list[Candidate] | None = None
+    id: int | None = None
+    prob: float | None = None
+
+
+class _Logprobs(Shape):
+    content: list[Entry] | None = None
+
+
+class _Function(Shape):
+    name: str
+    arguments: Any = None
+
+
+class _ToolCall(Shape):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: _Function
+
+
+class _Message(Shape):
+    content: str | list[dict[str, Any]] | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class Choice(Shape):
+    message: _Message
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+    @field_validator("finish_reason")
+    @classmethod
+    def _was_not_broken_off(cls, reason: str | None) -> str | None:
+        if reason in ("abort", "error"):
+            raise ValueError(f"the reply ended with {reason!r}")
+        return reason
+
+    @property
+    def entries(self) -> list[Entry]:
+        return (self.logprobs and self.logprobs.content) or []
+
+    def said(self, id_prefix: str) -> Message:
+        """Return the message in the record's shape.
+
+        A provider's own keys stay, since some want their reasoning back with the next turn.
+        """
+        given = self.message
+        message = {key: value for key, value in (given.model_extra or {}).items() if value}
+        text = text_of({"content": given.content}) or given.refusal or ""
+        calls = [
+            {key: value for key, value in (call.model_extra or {}).items() if key != "index"}
+            | {
+                "id": call.id or f"{id_prefix}{number}",
+                "type": "function",
+                "function": {
+                    "name": call.function.name,
+                    "arguments": canonical(call.function.arguments or {}),
+                },
+            }
+            for number, call in enumerate(given.tool_calls or ())
+        ]
+        message |= {"role": "assistant", "content": text}
+        return message | ({"tool_calls": calls} if calls else {})
+
+
+class _Usage(Shape):
+    prompt_tokens: NonNegativeInt | None = None
+    completion_tokens: NonNegativeInt | None = None
+    total_tokens: NonNegativeInt | None = None
+
+
+class Completion(Shape):
+    choices: list[Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+    @property
+    def used(self) -> Usage | None:
+        """Some providers bill for reasoning that only `total_tokens` counts."""
+        usage = self.usage
+        if not usage or not usage.prompt_tokens or usage.completion_tokens is None:
+            return None
+        rest = (usage.total_tokens or 0) - usage.prompt_tokens
+        return Usage(usage.prompt_tokens, max(usage.completion_tokens, rest))
+
+    @classmethod
+    def of(cls, text: str, usage: Usage, finish_reason: str = "stop") -> "Completion":
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}}
+        counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.output_tokens}
+        return cls.model_validate(
+            {"choices": [choice | {"finish_reason": finish_reason}], "usage": counts}
+        )
