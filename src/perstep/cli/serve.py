@@ -1,1 +1,37 @@
 """The command that serves a model and records what agents do with it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from perstep.cli.options import Model, Set, app, given
+from perstep.cli.text import counted, say
+
+if TYPE_CHECKING:
+    from perstep.serve.endpoint import Server
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    out: Annotated[Path | None, typer.Option(help="A new file for the log.")] = None,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs PERSTEP_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="0 takes any free port.", show_default="7879"),
+    ] = None,
+    pairs: Set = None,
+) -> None:
+    """Answer as an OpenAI endpoint, and record the episodes and the feedback on them."""
+    from perstep.api import serving
+
+    def announce(server: "Server") -> None:
+        say(f"Serving at {server.url}v1 (Ctrl-C stops)")
+        say(f"Recording to {out}" if out else "Give --out FILE to keep the episodes.")
+
+    count = serving.serve(given(pairs, model=model), out, host, port, announce)
+    episodes = counted(count, "episode")
+    say(f"Wrote {episodes} to {out}" if out and count else f"Served {episodes}.")

@@ -173,7 +173,7 @@ def checked(method: str, result: Any, action: Action) -> Answer:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise EnvError(f"{method} must return ({', '.join(names)}), but returned {result!r:.80}")
     try:
-        fields = dict(zip(names, _plain(list(result)), strict=True))
+        fields = dict(zip(names, plain(list(result)), strict=True))
         fields["observation"] = _messages(fields.get("observation"), action)
         fields["info"] = {} if fields["info"] is None else fields["info"]
         answer = Answer.model_validate(fields)
@@ -185,11 +185,11 @@ def checked(method: str, result: Any, action: Action) -> Answer:
     return answer
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """Return a copy made of JSON's types. Sets are sorted, so equal states have equal keys."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
-    inner = partial(_plain, depth=depth + 1)
+    inner = partial(plain, depth=depth + 1)
     if isinstance(value, str):
         return valid_text(value)
     if isinstance(value, Mapping):

@@ -1,0 +1,111 @@
+"""Serving a model to other programs, and recording what they do with it."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from perstep import threads
+from perstep.errors import InputError, log, needs_extras
+from perstep.policies.server import is_server
+from perstep.serve import hosts
+from perstep.serve.endpoint import Backend, Server
+from perstep.serve.journal import Journal
+from perstep.serve.recorder import Recorder
+from perstep.settings import ModelSettings, PolicySettings
+
+PORT = 7879
+TOKEN = "PERSTEP_TOKEN"
+SHORTEST_TOKEN = 16
+
+
+class ServeSettings(PolicySettings, ModelSettings):
+    """The settings of `perstep serve`. A request's own temperature and max_tokens come first."""
+
+    max_tokens: Annotated[int, Field(ge=1)] = 1024
+    idle_seconds: float = Field(1800.0, gt=0)
+
+
+def serve(
+    given: dict[str, Any],
+    out: Path | None,
+    host: str,
+    port: int | None,
+    ready: Callable[[Server], None],
+) -> int:
+    """Answer until Ctrl-C, SIGTERM or the server's `should_exit`. Return the number of episodes."""
+    settings, token = ServeSettings.checked(given), _token(host)
+    with hosts.listen(host, port, PORT) as listener:
+        journal = Journal(out)
+        try:
+            if journal.is_recovered:
+                log.warning("The last server of %s was killed. Its episodes go on from here.", out)
+            server = Server(_backend(settings, Recorder(journal)), listener, host, token)
+            with _signals_stop(server):
+                ready(server)
+                threads.run(_listen(server, journal, settings.idle_seconds), patience=3600)
+        finally:
+            count = journal.close()
+    return count
+
+
+def _token(host: str) -> str | None:
+    token = os.environ.get(TOKEN, "").strip()
+    if not token and hosts.is_loopback(host):
+        return None
+    if len(token) < SHORTEST_TOKEN or not token.isascii():
+        why = "" if token else f"other machines could reach {host!r}, so it needs a token: "
+        raise InputError(
+            f"{why}set {TOKEN} to a secret of {SHORTEST_TOKEN} or more ASCII characters, "
+            "which clients then give as their API key"
+        )
+    return token
+
+
+def _backend(settings: ServeSettings, recorder: Recorder) -> Backend:
+    if is_server(settings.model):
+        from perstep.serve.proxy import Proxy
+
+        if unused := settings.model_fields_set - {"model", "idle_seconds"}:
+            raise InputError(f"setting {min(unused)} is for a local model, not for a server")
+        return Proxy(settings.model, recorder)
+    with needs_extras():
+        from perstep.engine.core import Engine
+        from perstep.policies.local import LocalPolicy
+        from perstep.serve.local import Local
+    policy = LocalPolicy(Engine.load(settings), settings, rounds=False)
+    return Local(policy, settings.model, recorder, settings.stop)
+
+
+async def _listen(server: Server, journal: Journal, idle_seconds: float) -> None:
+    listening = asyncio.create_task(server.listen())
+    try:
+        while not listening.done():
+            await asyncio.wait([listening], timeout=1)
+            journal.write_idle(idle_seconds)
+    finally:
+        server.should_exit = True
+        await listening
+
+
+@contextmanager
+def _signals_stop(server: Server) -> Iterator[None]:
+    """Let requests finish at the first signal, but not at a second."""
+
+    def stop(*_: object) -> None:
+        server.force_exit, server.should_exit = server.should_exit, True
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,84 @@
+"""A request for a reply, whichever of OpenAI's two APIs it came through."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from perstep.episode import Message, Tool
+from perstep.formats.records import Object
+
+
+class RefusedError(Exception):
+    """Why a request gets no answer, and its HTTP status."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.error: Object = {"message": message, "type": kind, "param": None, "code": code}
+
+
+class Reply(NamedTuple):
+    """A message, the tokens that were read and written for it, and whether a limit cut it."""
+
+    message: Message
+    usage: tuple[int, int] = (0, 0)
+    cut: bool = False
+
+
+class Writer(Protocol):
+    """Writes the answer to one request: whole, or as server-sent events."""
+
+    def whole(self, replies: Sequence[Reply]) -> Object: ...
+
+    def piece(self, choice: int, text: str) -> Iterator[str]:
+        """Yield the events for more of a reply's text."""
+
+    def end(self, replies: Sequence[Reply]) -> Iterator[str]:
+        """Yield the events that follow all the text."""
+
+
+class Dialect(Protocol):
+    """One of the APIs, as a module."""
+
+    PATH: str
+    ID: str
+
+    def messages(self, body: Object) -> list[Message]: ...
+
+    def writer(self, ask: "Ask", model: str) -> Writer: ...
+
+    def replies(self, answer: Object) -> list[Reply]:
+        """Read another server's answer."""
+
+    def gathered(self, events: Sequence[Object]) -> Object | None:
+        """Return the answer that another server's events add up to, or None if they stop short."""
+
+
+@dataclass(eq=False)
+class Ask:
+    """`episode` and `role` come from the URL. `messages` and `tools` have the record's shape."""
+
+    dialect: Dialect
+    body: Object
+    episode: str | None
+    role: str | None
+    messages: list[Message]
+    tools: list[Tool]
+    id: str = ""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        self.id = self.dialect.ID + secrets.token_hex(12)
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream"))
+
+
+def event(data: Any, name: str | None = None) -> str:
+    """Return one server-sent event."""
+    return f"event: {name}\n" * bool(name) + f"data: {json.dumps(data)}\n\n"

@@ -1,0 +1,114 @@
+"""The dialect of `/v1/chat/completions`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from perstep.episode import Message
+from perstep.formats.conversation.messages import chat
+from perstep.formats.records import Object
+from perstep.formats.values import mapping
+from perstep.serve.ask import Ask, Reply, event
+
+PATH = "chat/completions"
+ID = "chatcmpl-"
+
+
+def messages(body: Object) -> list[Message]:
+    return [said.message for said in chat(body.get("messages"))]
+
+
+def replies(answer: Object) -> list[Reply]:
+    """Read another server's answer. Its usage goes to the first choice."""
+    counts = answer.get("usage") or {}
+    usage = counts.get("prompt_tokens") or 0, counts.get("completion_tokens") or 0
+    return [
+        Reply(
+            chat([choice["message"] | {"role": "assistant"}])[0].message,
+            (0, 0) if number else usage,
+            choice.get("finish_reason") == "length",
+        )
+        for number, choice in enumerate(answer["choices"])
+    ]
+
+
+def gathered(events: Sequence[Object]) -> Object | None:
+    answer: Object = {}
+    deltas: dict[int, list[Object]] = defaultdict(list)
+    reasons = {}
+    for chunk in events:
+        answer |= {key: chunk[key] for key in ("id", "usage") if chunk.get(key)}
+        for choice in chunk.get("choices") or ():
+            deltas[index := choice.get("index", 0)].append(choice.get("delta") or {})
+            if choice.get("finish_reason"):
+                reasons[index] = choice["finish_reason"]
+    if not deltas or reasons.keys() != deltas.keys():
+        return None
+    choices = [{"message": _joined(deltas[i]), "finish_reason": reasons[i]} for i in sorted(deltas)]
+    return answer | {"choices": choices}
+
+
+def _joined(deltas: Sequence[Object]) -> Message:
+    texts: dict[str, str] = defaultdict(str)
+    calls: dict[int, Object] = defaultdict(lambda: {"name": "", "arguments": ""})
+    for delta in deltas:
+        for key in ("content", "reasoning_content", "reasoning", "refusal"):
+            texts[key] += delta.get(key) or ""
+        for piece in delta.get("tool_calls") or ():
+            call, function = calls[piece.get("index", len(calls))], piece.get("function") or {}
+            call["id"] = piece.get("id") or call.get("id")
+            call["name"] = function.get("name") or call["name"]
+            call["arguments"] += function.get("arguments") or ""
+    return {key: text for key, text in texts.items() if text} | {"tool_calls": [*calls.values()]}
+
+
+@dataclass
+class _Writer:
+    ask: Ask
+    model: str
+    begun: set[int] = field(default_factory=set)
+
+    def whole(self, replies: Sequence[Reply]) -> Object:
+        choices = [
+            {"index": index, "message": _public(reply), "finish_reason": _reason(reply)}
+            for index, reply in enumerate(replies)
+        ]
+        return self._head("chat.completion") | {"choices": choices, "usage": _usage(replies)}
+
+    def piece(self, choice: int, text: str) -> Iterator[str]:
+        yield self._chunk(choice, {"content": text})
+
+    def end(self, replies: Sequence[Reply]) -> Iterator[str]:
+        for choice, reply in enumerate(replies):
+            for index, call in enumerate(reply.message.get("tool_calls", ())):
+                yield self._chunk(choice, {"tool_calls": [{"index": index} | call]})
+            yield self._chunk(choice, {}, _reason(reply))
+        if mapping(self.ask.body.get("stream_options"), "stream_options").get("include_usage"):
+            yield event(self._head() | {"choices": [], "usage": _usage(replies)})
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, choice: int, delta: Object, reason: str | None = None) -> str:
+        role = {} if choice in self.begun else {"role": "assistant"}
+        self.begun.add(choice)
+        choices = [{"index": choice, "delta": role | delta, "finish_reason": reason}]
+        return event(self._head() | {"choices": choices})
+
+    def _head(self, kind: str = "chat.completion.chunk") -> Object:
+        return {"id": self.ask.id, "object": kind, "created": self.ask.created, "model": self.model}
+
+
+writer = _Writer
+
+
+def _public(reply: Reply) -> Message:
+    is_calls_alone = reply.message.get("tool_calls") and not reply.message["content"]
+    return reply.message | {"content": None} if is_calls_alone else reply.message
+
+
+def _reason(reply: Reply) -> str:
+    return "length" if reply.cut else "tool_calls" if reply.message.get("tool_calls") else "stop"
+
+
+def _usage(replies: Sequence[Reply]) -> Object:
+    read, written = replies[0].usage[0], sum(reply.usage[1] for reply in replies)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

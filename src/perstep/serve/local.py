@@ -1,0 +1,104 @@
+"""The backend that samples from the local engine. This imports torch."""
+
+import asyncio
+import json
+import random
+import secrets
+from collections.abc import Sequence
+from functools import partial
+
+from fastapi import Response
+
+from perstep.episode import Step
+from perstep.formats.records import Object
+from perstep.policies.local import LocalPolicy
+from perstep.rollout.echoes import as_sampled
+from perstep.rollout.play import action_of, past
+from perstep.serve.ask import Ask, RefusedError, Reply
+from perstep.serve.delivery import Show, deliver
+from perstep.serve.endpoint import model_list
+from perstep.serve.notes import Note
+from perstep.serve.options import Options, Warnings
+from perstep.serve.recorder import Recorder
+from perstep.steps import action_message
+
+_CALL = "<tool_call>"
+
+
+class Local:
+    """Requests join the engine's batch between any two tokens."""
+
+    def __init__(self, policy: LocalPolicy, model: str, recorder: Recorder, stop: Sequence[str]):
+        self._policy, self._model, self._recorder, self._stop = policy, model, recorder, stop
+        self._warnings = Warnings("the local engine does not offer it")
+
+    async def answer(self, ask: Ask) -> Response:
+        options = Options.of(ask)
+        if not self._recorder.recall(ask):
+            raise RefusedError("previous_response_id is not of an open episode", 404)
+        ask.tools = options.offered(ask.tools)
+        ignored = self._warnings.ignoring(options)
+        return await deliver(ask, self._model, ignored, partial(self._replies, ask, options))
+
+    async def models(self) -> Response:
+        return model_list(self._model)
+
+    def note(self, episode: str | None, note: Note) -> Object:
+        return self._recorder.note(episode, note)
+
+    async def _replies(self, ask: Ask, options: Options, show: Show) -> list[Reply]:
+        stop, loop = (*self._stop, *options.stop), asyncio.get_running_loop()
+        given = options.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        policy = self._policy.but(**given, stop=stop)
+        seed = random.getrandbits(63) if options.seed is None else options.seed % 2**64
+        episode = self._recorder.episode_of(ask)
+        shown = as_sampled(ask.messages, episode.steps)
+        in_view = set(map(id, shown))
+        turns = [turn for turn in past(episode) if id(turn.step.action) in in_view]
+
+        def watch(choice: int, text: str) -> None:
+            loop.call_soon_threadsafe(show, choice, _certain(text, stop, bool(ask.tools)))
+
+        draws = [
+            policy.reply(
+                turns,
+                shown,
+                ask.tools,
+                (seed, choice),
+                _start_of_call(options),
+                partial(watch, choice) if ask.streams else None,
+            )
+            for choice in range(options.n)
+        ]
+        steps = await asyncio.gather(*draws)
+        replies = list(map(_reply, steps))
+        self._recorder.add(ask, steps)
+        return replies
+
+
+def _start_of_call(options: Options) -> str:
+    """Return the words that are put in the model's mouth when it must call a tool."""
+    name = f' {json.dumps(options.function)}, "arguments":' if options.function else ""
+    return f'{_CALL}{{"name":{name}' if options.forces_call else ""
+
+
+def _reply(step: Step) -> Reply:
+    """Return a step as a reply, having given its calls ids that no other request's calls have."""
+    for call in action_message(step).get("tool_calls", ()):
+        call["id"] = f"call_{secrets.token_hex(8)}"
+    return Reply(action_message(step), action_of(step).usage, bool(step.tokens and step.tokens.cut))
+
+
+def _certain(text: str, stop: Sequence[str], has_tools: bool) -> str:
+    """Leave out what may yet turn into a stop string, a tool call or a whole character."""
+    if has_tools:
+        text = "" if text.lstrip().startswith("{") else text.partition(_CALL)[0]
+    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+    begun = [
+        size
+        for ending in (*stop, *[_CALL] * has_tools)
+        for size in range(1, min(len(ending), len(text) + 1))
+        if text.endswith(ending[:size])
+    ]
+    text = text[: len(text) - max(begun, default=0)]
+    return text.rstrip() if has_tools else text

@@ -1,0 +1,116 @@
+"""From requests and replies to episodes."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import count
+
+from perstep.episode import Episode, Message, Step
+from perstep.formats.records import Object
+from perstep.rollout.echoes import as_sampled, gist, news
+from perstep.rollout.play import append, past
+from perstep.serve.ask import Ask, RefusedError
+from perstep.serve.journal import Journal
+from perstep.serve.notes import Note, reply_key
+from perstep.steps import action_message
+
+MOST_STEPS = 500
+
+
+class Recorder:
+    """A request belongs to the episode in its URL, or else to the conversation that it extends."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
+    def recall(self, ask: Ask) -> bool:
+        """Put the conversation of `previous_response_id` before a request's messages, if known."""
+        if not (previous := ask.body.get("previous_response_id")):
+            return True
+        found = self._journal.find(reply_key(previous, 0))
+        if not found or not (episode := self._journal.load(found[0])):
+            return False
+        shown, _, step = past(episode)[found[1]]
+        own = int(bool(ask.body.get("instructions")))  # they are not carried over
+        earlier = shown[1:] if step.meta.get("instructions") else shown
+        ask.messages[own:own] = [*earlier, action_message(step)]
+        return True
+
+    def episode_of(self, ask: Ask) -> Episode:
+        """Return the episode so far, which is blank if the request begins one."""
+        return self._place(ask)[0]
+
+    def add(self, ask: Ask, steps: Sequence[Step]) -> None:
+        """Record the steps that answered a request, one for each choice."""
+        episode, mark = self._place(ask)
+        shown = as_sampled(ask.messages, episode.steps)
+        keys = []
+        for choice, step in enumerate(steps):
+            if episode.steps:
+                episode.steps[-1].observation = news(shown)
+            step.agent = ask.role
+            step.meta |= {"completion": ask.id}
+            if ask.body.get("instructions"):
+                step.meta["instructions"] = True
+            keys.append((reply_key(ask.id, choice), len(episode.steps)))
+            if not ask.episode:
+                keys.append((_marks([*shown, action_message(step)])[-1], len(episode.steps)))
+            append(episode, step, shown, ask.tools)
+        episode.status = "open" if action_message(steps[-1]).get("tool_calls") else "done"
+        self._journal.save(episode, keys, spent=mark)
+
+    def note(self, name: str | None, note: Note) -> Object:
+        """Take feedback. An outcome ends the episode, which then goes to the log."""
+        name = name and self._present(name)
+        if not name and note.completion is None:
+            raise RefusedError("give a completion's id, or post to /episodes/NAME/v1/feedback")
+        name, step = self._journal.find(note.key, name) or (name, None)
+        if not (episode := self._journal.load(name or "")):
+            raise RefusedError(
+                "no such episode is open: it is unknown, or already in the log because it got "
+                "its outcome or was idle",
+                404,
+            )
+        remark = note.remark(len(episode.steps), step)
+        remark.apply(episode)
+        episode.task = note.task or episode.task
+        episode.group = note.group or episode.group
+        if has_ended := episode.outcome is not None:
+            episode.status = "done"
+        self._journal.save(episode)
+        if has_ended:
+            self._journal.write(str(episode.id))
+        return {"episode": episode.id, "step": remark.step, "ended": has_ended}
+
+    def _place(self, ask: Ask) -> tuple[Episode, str | None]:
+        """Return a request's episode, and the mark of the history by which it was found."""
+        name, mark = ask.episode and self._present(ask.episode), None
+        for mark in () if name else reversed(_marks(ask.messages)):
+            if found := self._journal.find(mark):
+                name = found[0]
+                break
+        if not (episode := self._journal.load(name or "")):
+            return Episode(
+                id=name or ask.id, messages=ask.messages, tools=ask.tools, steps=[]
+            ), None
+        if len(episode.steps) < MOST_STEPS:
+            return episode, mark
+        episode.status, episode.reason = "truncated", f"it has {MOST_STEPS} steps, the most served"
+        self._journal.save(episode)
+        self._journal.write(str(episode.id))
+        return self._place(ask)
+
+    def _present(self, name: str) -> str:
+        """Return the id that a name stands for now: a name that is used again gets a number."""
+        ids = (f"{name}/{number}" if number > 1 else name for number in count(1))
+        return next(one for one in ids if not self._journal.is_written(one))
+
+
+def _marks(messages: Sequence[Message]) -> list[str]:
+    """Return a digest of the history up to each reply. Instructions may change, as in a handoff."""
+    digest, marks = hashlib.sha256(), []
+    for message in messages:
+        if message["role"] != "system":
+            digest.update(gist(message).encode())
+        if message["role"] == "assistant":
+            marks.append(digest.hexdigest())
+    return marks

@@ -1,0 +1,129 @@
+"""The dialect of `/v1/responses`: text and function calls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perstep.episode import Message
+from perstep.formats.conversation.messages import say
+from perstep.formats.conversation.responses import items
+from perstep.formats.records import Object
+from perstep.serve.ask import Ask, Reply, event
+
+PATH = "responses"
+ID = "resp_"
+
+
+def messages(body: Object) -> list[Message]:
+    opening = [say("system", body["instructions"])] if body.get("instructions") else []
+    given = body.get("input")
+    said = [say("user", given)] if isinstance(given, str) else items(given, "input")
+    return [one.message for one in opening + said]
+
+
+def replies(answer: Object) -> list[Reply]:
+    """Read another server's answer. The results of tools that it ran itself are left out."""
+    made = [item for item in answer["output"] if not item["type"].endswith("_output")]
+    turn = next((said for said in items(made, "output") if said.acts), say("assistant", ""))
+    counts = answer.get("usage") or {}
+    usage = counts.get("input_tokens") or 0, counts.get("output_tokens") or 0
+    return [Reply(turn.message, usage, answer.get("status") == "incomplete")]
+
+
+def gathered(events: Sequence[Object]) -> Object | None:
+    endings = ("response.completed", "response.incomplete")
+    return next((one["response"] for one in events if one.get("type") in endings), None)
+
+
+@dataclass
+class _Writer:
+    ask: Ask
+    model: str
+    sent: int = 0
+    text: str | None = None
+
+    def whole(self, replies: Sequence[Reply]) -> Object:
+        [(message, (read, written), cut)] = replies
+        calls = message.get("tool_calls", ())
+        said = [self._message(message["content"])] if message["content"] or not calls else []
+        return self._head("incomplete" if cut else "completed") | {
+            "output": [*said, *map(_call, calls)],
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": read + written,
+            },
+        }
+
+    def piece(self, choice: int, text: str) -> Iterator[str]:
+        yield from self._begin()
+        if self.text is None:
+            blank = self._message("") | {"status": "in_progress", "content": []}
+            yield self._event("output_item.added", output_index=0, item=blank)
+            yield self._of_text("content_part.added", part=_part(""))
+        self.text = (self.text or "") + text
+        yield self._of_text("output_text.delta", delta=text, logprobs=[])
+
+    def end(self, replies: Sequence[Reply]) -> Iterator[str]:
+        yield from self._begin()
+        answer = self.whole(replies)
+        for index, item in enumerate(answer["output"]):
+            if item["type"] == "message":
+                yield from self.piece(0, "") if self.text is None else ()
+                [part] = item["content"]
+                yield self._of_text("output_text.done", text=part["text"], logprobs=[])
+                yield self._of_text("content_part.done", part=part)
+            else:
+                blank = item | {"status": "in_progress", "arguments": ""}
+                yield self._event("output_item.added", output_index=index, item=blank)
+                place, whole = {"output_index": index, "item_id": item["id"]}, item["arguments"]
+                yield self._event("function_call_arguments.delta", **place, delta=whole)
+                yield self._event("function_call_arguments.done", **place, arguments=whole)
+            yield self._event("output_item.done", output_index=index, item=item)
+        yield self._event(answer["status"], response=answer)
+
+    def _begin(self) -> Iterator[str]:
+        for kind in () if self.sent else ("created", "in_progress"):
+            yield self._event(kind, response=self._head("in_progress"))
+
+    def _of_text(self, kind: str, **keys: Any) -> str:
+        place = {"item_id": self._message("")["id"], "output_index": 0, "content_index": 0}
+        return self._event(kind, **place, **keys)
+
+    def _event(self, kind: str, **keys: Any) -> str:
+        self.sent += 1
+        name = f"response.{kind}"
+        return event({"type": name, "sequence_number": self.sent - 1} | keys, name)
+
+    def _head(self, status: str) -> Object:
+        body = self.ask.body
+        return {
+            "id": self.ask.id,
+            "object": "response",
+            "created_at": self.ask.created,
+            "model": self.model,
+            "status": status,
+            "output": [],
+            "tools": body.get("tools") or [],
+            "tool_choice": body.get("tool_choice") or "auto",
+            "parallel_tool_calls": True,
+        }
+
+    def _message(self, text: str) -> Object:
+        item = {"id": self.ask.id.replace(ID, "msg_"), "type": "message", "role": "assistant"}
+        return item | {"status": "completed", "content": [_part(text)]}
+
+
+writer = _Writer
+
+
+def _part(text: str) -> Object:
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _call(call: Object) -> Object:
+    item = {"id": f"fc_{call['id']}", "type": "function_call", "call_id": call["id"]}
+    return item | call["function"] | {"status": "completed"}
