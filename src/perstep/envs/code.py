@@ -171,7 +171,7 @@ class Code:
         self.used += 1
         report = "\n\n".join(_report(self.public, public, hidden))
         feedback: list[Any] = [report]
-        info = {"outcome": float(all(passes)), "passed": self.passed, "answer": solution.source}
+        info = {"outcome": float(all(passes)), "turn_score": self.passed, "answer": solution.source}
         if self.coverage and (ran := suite.coverage(solution.source, self.public + self.hidden)):
             ran = {line: ran[line] for line in solution.spans if line in ran}
             feedback += _coverage(ran, solution)

@@ -108,7 +108,7 @@ class Shell:
         before, self.passed = self.passed, self._checked()
         solved = self.passed == 1
         command = "\n".join(filter(None, commands))
-        info = {"outcome": float(solved), "passed": self.passed, "command": command}
+        info = {"outcome": float(solved), "turn_score": self.passed, "command": command}
         reward = self.partial_credit * (self.passed - before)
         return seen, reward, solved or not commands, False, info
 

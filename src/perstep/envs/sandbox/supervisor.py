@@ -48,7 +48,7 @@ def main() -> None:
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    given, *outputs = (tempfile.TemporaryFile() for _ in range(4))  # noqa: SIM115
+    given, *outputs = (nameless() for _ in range(4))
     given.write(job["stdin"].encode(errors="backslashreplace"))
     given.seek(0)
     notes = outputs[2].fileno()
@@ -71,6 +71,13 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         limit = "disk"
     texts = [os.pread(file.fileno(), job["output"], 0).decode(errors="replace") for file in outputs]
     return {"code": code, "limit": limit, "texts": texts, "folder": folder}
+
+
+def nameless() -> IO[bytes]:
+    """Return a file that no path leads to and, on Linux, that a full disk does not stop."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("perstep"), "w+b")
+    return tempfile.TemporaryFile()
 
 
 def restrict(job: dict[str, Any]) -> None:
@@ -168,13 +175,17 @@ def pack(room: int) -> str | None:
     """Return the work folder as an archive, or None if it is too large or too deep."""
     import tarfile
 
+    modes: dict[int, int] = {}
+
     def admit(member: tarfile.TarInfo) -> tarfile.TarInfo:
         nonlocal room
         room -= PAGE * max(1, -(-member.size // PAGE))  # sparse files count in full
         if room < 0 or member.name.count("/") > 100:
             raise OSError("no room")
-        if member.isdir() or member.isfile():  # the archive keeps the mode that it had
-            Path(member.name).chmod(stat.S_IRWXU)
+        path = Path(member.name)
+        member.mode = modes.setdefault(path.lstat().st_ino, member.mode)
+        if member.isdir() or member.isfile():
+            path.chmod(stat.S_IRWXU)  # so that it can be read
         return member
 
     packed = io.BytesIO()

@@ -49,6 +49,9 @@ class Gone(BaseException):
 class Handle:
     """An object of the other process."""
 
+    _peer: "Peer"
+    _number: int
+
     def __init__(self, peer: "Peer", number: int) -> None:
         vars(self).update(_peer=peer, _number=number)
 
@@ -82,7 +85,8 @@ class Peer:
         self._incoming, self._outgoing, self._wary = incoming, outgoing, wary
         self._lent: dict[int, Any] = {}
         self._handles: dict[int, Handle] = {}
-        self.operations = _OPERATIONS | {"call": self._call, "eq": operator.eq}
+        self.operations = dict(_OPERATIONS)
+        self.operations |= {"call": self._call, "eq": operator.eq}
         self.gone = False
 
     def ask(self, operation: str, *arguments: Any) -> Any:
