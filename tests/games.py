@@ -68,12 +68,21 @@ class ForkedCoins(Coins):
 
 
 class AnnotatedCoins(ForkedCoins):
-    """Adds what some recipes read and no stage of theirs makes."""
+    """Has a reference of every kind, and what else some recipes read."""
 
     def reset(self, *, seed, options):
         seen, info = super().reset(seed=seed, options=options)
-        return seen, info | {"reference": {"waypoints": self.coins, "passages": self.coins}}
+        reference = {"answer": self.coins[-1], "waypoints": self.coins, "passages": self.coins}
+        return seen, info | {"reference": reference | {"actions": []}}
 
     def step(self, action):
         *answer, info = super().step(action)
         return *answer, info | {"attribution": answer[1], "human": 1, "passages": [str(action)]}
+
+
+class Sums(ForkedCoins):
+    """The calls are sums, one of them wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.choices = ["2 + 2 = 4", "2 + 2 = 5"]

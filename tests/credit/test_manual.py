@@ -32,4 +32,5 @@ def test_each_setting_of_an_estimator_is_named():
     stages = (stage for recipe in RECIPES for stage in recipe.stages)
     estimators = {stage.credit for stage in stages if isinstance(stage, CreditStage)}
     settings = {key for name in estimators for key in settings_of(load(name, "estimator"), 1)}
-    assert [key for key in settings if f"`{key}`" not in CREDIT] == []
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert [key for key in settings if f"`{key}`" not in pages] == []

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.credit.matching import earnings
 from perstep.credit.signatures import distance, signature
+from perstep.judges.measured.calls import earnings
 
 from helpers import advantages
 

@@ -11,11 +11,11 @@ import perstep
 from perstep.learn.folder import RunFolder
 from perstep.learn.learner import Learner
 from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin, find
+from perstep.recipes.schema import CreditStage, builtin, find
 
-from helpers import ROOT, advantages, episode
+from helpers import ROOT, advantages, episode, near
 
-NEED_ANNOTATIONS = ["attrimem", "guide", "stepsearch", "waypoints"]
+NEED_ANNOTATIONS = ["guide", "matchtir", "stepsearch", "waypoints"]
 STEERING = ["at2po", "vineppo", "dapo", "t2po", "curriculum", "stepcoder", "ppo", "gae-token"]
 STEERING += ["graph-shared"]
 
@@ -65,6 +65,58 @@ def test_it_trains(trained, name):
     assert [row["failed"] for row in folder.rows()] == [0, 0]
     assert any(row.get("grad_norm") for row in folder.rows())
     assert any(step.advantage for e in perstep.read(folder.path) for step in e.own_steps)
+
+
+JUDGED = {
+    "igpo": "info_gain",
+    "a2tgpo": "info_gain",
+    "tips": "answer_logprob",
+    "tips-ppo": "answer_logprob",
+    "siop": "self_consistency",
+    "grad2reward": "verdict_attribution",
+    "attrimem": "attribution",
+    "vsrm": "accuracy",
+    "step-pruner": "step_count",
+    "stepsearch": "retrieval_gain",
+    "waypoints": "waypoints",
+    "matchtir": "call_match",
+    "pav": "prover",
+    "flr": "follow_up",
+    "formal-reward": "formal",
+}
+
+
+@pytest.mark.parametrize(("name", "judge"), JUDGED.items())
+def test_the_signal_that_it_reads_is_its_judges(trained, name, judge):
+    """The credit of the run follows from the judge's feedback, and changes with it."""
+    game = "AnnotatedCoins" if name in NEED_ANNOTATIONS else "ForkedCoins"
+    game = "Sums" if judge == "formal" else game
+    folder = trained(name, tasks=3, env=f"{ROOT}/tests/games.py:{game}")
+    log = perstep.read(folder.episodes(1))
+    recipe = find(name)
+    credit = [stage for stage in recipe.stages if isinstance(stage, CreditStage)]
+    alone = Method(recipe.model_copy(update={"stages": credit}), learns=False)
+    [estimate] = alone.stages(alone.choose({}))
+
+    def given(episodes):
+        return [step.advantage for episode in episodes for step in episode.own_steps]
+
+    verdicts = [f for e in log for step in e.steps for f in step.feedback if f.source == judge]
+    assert verdicts
+    assert None not in [*given(log), *(verdict.score for verdict in verdicts)]
+    assert given(estimate(log)[0]) == pytest.approx(given(log))
+    for place, verdict in enumerate(verdicts):
+        verdict.score, verdict.meta = verdict.score - place % 5, {}
+    assert given(estimate(log)[0]) != pytest.approx(given(log))
+
+
+@pytest.mark.parametrize("name", ["igpo", "siop", "grad2reward"])
+def test_given_a_model_its_judge_runs_on_a_log(trained, model_folder, name):
+    log = perstep.read(trained(name, tasks=3, env=f"{ROOT}/tests/games.py:ForkedCoins").episodes(1))
+    expected = [[step.advantage for step in episode.steps] for episode in log]
+    for judged in (*log, *(step for e in log for step in e.steps)):
+        judged.feedback = []
+    assert advantages(log, name, model=model_folder, dtype="float32") == near(expected, 2e-3)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perstep.api import wiring
 from perstep.api.candidates import Candidates
+from perstep.api.playing import rollouts_of
 from perstep.audit import agreement, exact, sampled
 from perstep.audit.ranking import Estimate, ceiling, merged, rank
 from perstep.audit.report import Audit
@@ -42,13 +42,15 @@ def audit(config: Config[AuditSettings], tasks: Sequence[Task], candidates: Cand
     """Play the tasks, find each step's true advantage, and rank the candidates against it."""
     settings = config.settings
     engine = Engine.load(settings, TrainSettings().lora_rank, settings.seed)
-    rollouts = wiring.rollouts_of(config, engine)
+    rollouts = rollouts_of(config, engine)
     with rollouts.snapshots():
         played = rollouts.collect(tasks, settings.samples, "audit")
         require_some(played)
         episodes = [episode for episode in played if episode.score is not None and episode.steps]
         _require_signal(episodes)
-        credited = {name: _credit(episodes, *given, rollouts) for name, given in candidates.items()}
+        credited = {
+            name: _credit(episodes, *given, rollouts, engine) for name, given in candidates.items()
+        }
         truth, how = _truth(config, tasks, episodes, rollouts)
     engine.sampler.reset()
     everything = (e for found in credited.values() for e in found.episodes)
@@ -124,13 +126,17 @@ def _exact(
 
 
 def _credit(
-    episodes: list[Episode], method: Method, settings: Mapping[str, Any], rollouts: Rollouts
+    episodes: list[Episode],
+    method: Method,
+    settings: Mapping[str, Any],
+    rollouts: Rollouts,
+    engine: Engine,
 ) -> _Credited:
     """Run a method's stages up to learning, and count the steps that they play besides."""
     audited, before = sum(len(episode.steps) for episode in episodes), rollouts.spent["steps"]
     episodes = _given(episodes, [None] * audited)
     with _quiet():
-        for stage in method.stages(settings, None, rollouts):
+        for stage in method.stages(settings, None, rollouts, {"engine": lambda: engine}):
             episodes, _ = stage(episodes)
     return _Credited(episodes, 1 + (rollouts.spent["steps"] - before) / audited)
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from perstep.errors import InputError
+from perstep.learn import CRITIC
 from perstep.recipes.method import Method
-from perstep.recipes.schema import LearnStage, Recipe, RolloutStage, builtin, find
+from perstep.recipes.schema import JudgeStage, LearnStage, Recipe, RolloutStage, builtin, find
 
 Candidates: TypeAlias = Mapping[str, tuple[Method, Mapping[str, Any]]]
 
@@ -31,7 +32,8 @@ def _on_episodes_alone() -> list[Recipe]:
     plain = {
         recipe.name: recipe
         for recipe in builtin()
-        if not any(stage.live and not isinstance(stage, LearnStage) for stage in recipe.stages)
+        if recipe.family == "credit"
+        and not any(s.live or s.uses for s in recipe.stages if not isinstance(s, LearnStage))
     }
     return [plain[name] for name in dict.fromkeys([*_BEST_KNOWN, *plain])]
 
@@ -42,10 +44,8 @@ def _crediting(recipe: Recipe) -> Method:
             f"{recipe.name} changes which episodes are played, but an audit compares methods on "
             "the same ones"
         )
-    stages = [
-        s.model_copy(update={"live": False}) for s in recipe.stages if not isinstance(s, LearnStage)
-    ]
-    method = Method(recipe.model_copy(update={"stages": stages}), learns=False)
-    if "engine" in method.resources:
+    kept = [stage for stage in recipe.stages if not isinstance(stage, LearnStage)]
+    if any(s.uses or (isinstance(s, JudgeStage) and s.judge == CRITIC) for s in kept):
         raise InputError(f"{recipe.name} learns its credit in training, so it cannot be audited")
-    return method
+    stages = [stage.model_copy(update={"live": False}) for stage in kept]
+    return Method(recipe.model_copy(update={"stages": stages}), learns=False)

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from perstep.api.lending import take_lenders
-from perstep.api.logs import _episode
+from perstep.api.logs import as_episode
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
 from perstep.console import progress
 from perstep.episode import Episode, Feedback
@@ -81,7 +81,7 @@ def judge_log(
         **settings: The judges' settings, and the `model`, `env` and `max_cost` that they may use.
     """
     names = [judges] if isinstance(judges, str) else judges
-    return judge([_episode(*given) for given in enumerate(episodes)], names, settings).episodes
+    return judge([as_episode(*given) for given in enumerate(episodes)], names, settings).episodes
 
 
 def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Judged:

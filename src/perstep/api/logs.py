@@ -1,16 +1,20 @@
-"""Functions on logs, which need no model."""
+"""Functions on logs. They need no model, unless one is named."""
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from perstep.api.lending import take_lenders
 from perstep.episode import Episode
+from perstep.errors import InputError, unknown
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, Source, stream
 from perstep.parts import Metrics
+from perstep.policies.spending import metered
 from perstep.recipes.method import Method
 from perstep.recipes.schema import find
+from perstep.settings import RunSettings
 
 
 def read(source: Source, **settings: Any) -> list[Episode]:
@@ -37,7 +41,8 @@ def assign_credit(
     Args:
         episodes: Episodes, or dicts in the same shape.
         method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
-        **settings: The method's settings, such as `gamma`.
+        **settings: The method's settings, such as `gamma`. Given a `model`, and for rollouts an
+            `env`, the method's judges run. Without, it reads what they left in the log.
     """
     return credit(episodes, method, settings)[0]
 
@@ -46,16 +51,27 @@ def credit(
     episodes: Iterable[Episode | dict[str, Any]], name: str, settings: Mapping[str, Any]
 ) -> tuple[list[Episode], Metrics]:
     """Run a method's stages up to learning, and return their metrics too."""
-    method = Method(find(name), learns=False)
-    stages = method.stages(method.choose(settings))
-    result, metrics = [_episode(*numbered) for numbered in enumerate(episodes)], Metrics()
-    for stage in stages:
-        result, measured = stage(result)
-        metrics |= measured
+    given = dict(settings)
+    budget = RunSettings.checked({"max_cost": given.pop("max_cost", None)})
+    with metered(budget.max_cost):
+        lenders = take_lenders(given)
+        method = Method(find(name), learns=False, lent=lenders)
+        if lenders and not method.resources:
+            raise InputError(
+                f"{name} has no judge that can run with these: leave out --model and --env, or "
+                "give both if it plays rollouts"
+            )
+        if strange := given.keys() - method.offered.keys():
+            raise unknown("setting", min(strange), {*method.offered, *ReadSettings.model_fields})
+        result, metrics = [as_episode(*numbered) for numbered in enumerate(episodes)], Metrics()
+        for stage in method.stages(method.choose(given), lenders=lenders):
+            result, measured = stage(result)
+            metrics |= measured
     return result, metrics
 
 
-def _episode(index: int, given: Episode | dict[str, Any]) -> Episode:
+def as_episode(index: int, given: Episode | dict[str, Any]) -> Episode:
+    """Return an episode as it is, or made from a copy of a dict."""
     if isinstance(given, Episode):
         return given
     return native.decode(deepcopy(given), f"episode {index}")

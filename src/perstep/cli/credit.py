@@ -6,26 +6,41 @@ from typing import Annotated
 import typer
 
 from perstep import api
-from perstep.api import judging, logs
+from perstep.api import logs
 from perstep.cli import show
-from perstep.cli.options import AsJson, Log, MethodName, Out, Set, app, given, read_log
+from perstep.cli.options import (
+    AsJson,
+    Env,
+    Log,
+    MaxCost,
+    MethodName,
+    Out,
+    Set,
+    app,
+    given,
+    read_log,
+)
 from perstep.errors import InputError
 from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin, find
+from perstep.recipes.schema import builtin
 
 
 @app.command()
 def credit(
     log: Log,
     method: MethodName = None,
+    model: Annotated[
+        str | None, typer.Option(help="A model with which the method's judges run, if it has any.")
+    ] = None,
+    env: Env = None,
+    max_cost: MaxCost = None,
     out: Out = None,
     pairs: Set = None,
 ) -> None:
     """Give each step of a log an advantage."""
-    settings = given(pairs, method=method)
+    settings = given(pairs, method=method, model=model, env=env, max_cost=max_cost)
     name = str(settings.pop("method", "graph"))
     episodes = read_log(log, settings, out)
-    judging.check_keys(settings, Method(find(name), learns=False).offered)
     episodes, metrics = logs.credit(episodes, name, settings)
     if out:
         api.write(episodes, out)

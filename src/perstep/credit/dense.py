@@ -1,20 +1,15 @@
 """Estimators that make step rewards by a rule of their own, and pass them through GAE."""
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
-
 import numpy as np
 
 from perstep import steps
-from perstep.credit.batch import Batch, Floats
+from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, discount, total
 from perstep.credit.result import Credit
-from perstep.credit.signals import column, complete, read_signal
+from perstep.credit.signals import column, read_signal
 from perstep.credit.states import StateKey
 from perstep.credit.value import turn_advantages, turn_credit, with_values
-from perstep.episode import Step, canonical, text_of
+from perstep.episode import Step
 
 
 def steptool(
@@ -67,16 +62,14 @@ def stepsearch(
     lam: Fraction = 1.0,
     whiten: bool = True,
     value: str = "value",
+    signal: str = "retrieval_gain",
+    missing: float | None = None,
 ) -> Credit:
-    """r_t gains step_weight (mean_j max(c_tj - M_j, 0) - the share of passages seen before).
+    """r_t gains step_weight times the step's new evidence, less its repeats.
 
-    StepSearch. c_tj is the best TF-IDF cosine of the step's passages with the j-th of
-    `reference["passages"]`, and M_j the best of earlier steps.
+    StepSearch. The judge `retrieval_gain` gives the signal.
     """
-    pairs = zip(batch.paths, batch.episodes, strict=True)
-    paid = [list(_search_rewards(path, _gold(episode.reference))) for path, episode in pairs]
-    found = np.array([paid[i][t] for i, t in zip(batch.episode, batch.turn, strict=True)])
-    batch, found = complete(batch, found, "a list reference['passages']")
+    batch, found, _, _ = read_signal(batch, signal, missing)
     return turn_advantages(batch, batch.reward + step_weight * found, value, gamma, lam, whiten)
 
 
@@ -108,42 +101,3 @@ def gigppo(
 
 def _executed(step: Step) -> bool:
     return step.meta.get("valid") is not False and not steps.errors(step)
-
-
-def _gold(reference: Any) -> list[str]:
-    return _texts(reference.get("passages")) if isinstance(reference, dict) else []
-
-
-def _texts(listed: Any) -> list[str]:
-    return list(map(canonical, listed)) if isinstance(listed, list) else []
-
-
-def _search_rewards(path: Sequence[Step], gold: list[str]) -> Iterator[float]:
-    best, seen = np.zeros(len(gold)), set[str]()
-    for step in path:
-        found = _retrieved(step)
-        if not gold or not found:
-            yield 0.0 if gold else np.nan
-            continue
-        gains = np.maximum(_cosines(gold, found).max(1) - best, 0)
-        yield gains.mean() - sum(passage in seen for passage in found) / len(found)
-        best, seen = best + gains, seen.union(found)
-
-
-def _retrieved(step: Step) -> list[str]:
-    """Return `meta["passages"]`, or else the paragraphs of the tool results that are no errors."""
-    if "passages" in step.meta:
-        return _texts(step.meta["passages"])
-    seen = steps.observation_messages(step)
-    results = (text_of(m) for m in seen if m.get("role") == "tool" and not steps.is_error(m))
-    return [p.strip() for text in results for p in text.split("\n\n") if p.strip()]
-
-
-def _cosines(gold: list[str], found: list[str]) -> Floats:
-    """Weigh a word by its count, times 1 + log((1 + texts) / (1 + texts that have it))."""
-    bags = [Counter(re.findall(r"\w+", text.casefold())) for text in (*gold, *found)]
-    words = sorted(set().union(*bags))
-    counts = np.array([[bag[word] for word in words] for bag in bags], dtype=np.float64)
-    weights = counts * (1 + np.log((1 + len(bags)) / (1 + (counts > 0).sum(0))))
-    units: Floats = weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1)
-    return units[: len(gold)] @ units[len(gold) :].T

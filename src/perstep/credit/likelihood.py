@@ -10,9 +10,10 @@ import numpy as np
 
 from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, discount, normalise, standardise
-from perstep.credit.result import Credit
+from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import read_potential, read_signal
 from perstep.credit.value import turn_advantages
+from perstep.episode import Episode
 
 MEAN_SHAPING = 0.11  # the mean size to which TIPS scales its step rewards
 
@@ -105,17 +106,29 @@ def _takes_lambda(estimator: Callable[..., Credit]) -> Callable[..., Credit]:
     return renamed
 
 
+@without_outcomes
 @_takes_lambda
 def siop(
     batch: Batch, *, lambda_: Fraction = 0.5, gamma: Fraction = 1.0, signal: str | None = None
 ) -> Credit:
     """r_t = q (log p_t - log p_(t-1)), and last (1 - lambda) q; A = the discounted sum of z(r).
 
-    SIOP. The outcome is q, the reliability of the episode's own answer, and p that answer's
-    probability. An episode of one step earns the last term alone.
+    SIOP. q is the reliability of the episode's own answer, and p that answer's probability, both
+    from the judge `self_consistency`. Without that judge the outcome stands for q. An episode of
+    one step earns the last term alone.
     """
-    (batch, rise, q, _), _ = read_potential(batch, signal, floor=math.log(1e-8))
+    known = (e.outcome is not None or not math.isnan(_reliability(e)) for e in batch.episodes)
+    batch = batch.where(batch.spread(known) > 0, "both a judged reliability and an outcome")
+    usual = ("self_consistency", "answer_logprob")
+    (batch, rise, outcome, _), _ = read_potential(batch, signal, usual=usual, floor=math.log(1e-8))
+    judged = batch.spread(map(_reliability, batch.episodes))
+    q = np.where(np.isnan(judged), outcome, judged)
     only_step = batch.last & (batch.turn == 0)
     reward = q * (~only_step * rise + batch.last * (1 - lambda_))
     advantages = discount(normalise(reward, batch.group, scale=True), gamma, batch)
     return Credit(batch, advantages, batch.has_peer, meta={"shaped_reward": reward})
+
+
+def _reliability(episode: Episode) -> float:
+    given = (f.meta.get("reliability") for f in episode.feedback if f.source == "self_consistency")
+    return next((float(q) for q in given if isinstance(q, int | float)), math.nan)

@@ -1,11 +1,6 @@
-"""MatchTIR: step rewards from matching an episode's tool calls to those of its reference."""
+"""MatchTIR: credit from the rewards that tool calls earn by matching those of a reference."""
 
-import re
-from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
-
-from perstep.credit.batch import Batch, Floats
+from perstep.credit.batch import Batch
 from perstep.credit.operations import (
     Fraction,
     NonNegative,
@@ -17,20 +12,6 @@ from perstep.credit.operations import (
 )
 from perstep.credit.result import Credit
 from perstep.credit.signals import read_signal
-from perstep.episode import Episode, Step, canonical
-from perstep.errors import InputError, log
-from perstep.steps import Call, calls
-
-Matching: TypeAlias = Literal["optimal", "greedy", "sinkhorn"]
-
-REGULARISER = 0.1
-
-
-class Expected(NamedTuple):
-    """A reference call, and the only arguments that matter, if it names any."""
-
-    call: Call
-    compared: list[str] | None
 
 
 def matchtir(
@@ -38,23 +19,15 @@ def matchtir(
     *,
     gamma: Fraction = 0.9,
     eps: NonNegative = 1e-6,
-    matching: Matching = "optimal",
     singleton: Singleton = "zero",
     signal: str | None = None,
     missing: float | None = None,
 ) -> Credit:
     """A = (z(R; the group) + z(the discounted return; the group's steps at this turn)) / 2.
 
-    MatchTIR. Unless a `signal` is named, a log with reference calls has
-    `match_rewards` added to its rewards. The authors' assignment is matching="greedy".
+    MatchTIR. The judge `call_match` gives the signal, which is added to the rewards.
     """
-    batch, _, _, reward = read_signal(batch.whole(), signal, missing)
-    has_reference = batch.spread(_listed(e.reference) is not None for e in batch.episodes) > 0
-    if signal is None and has_reference.any():
-        batch = batch.where(has_reference, "reference calls")
-        reward = batch.reward + [r for e in batch.episodes for r in match_rewards(e, matching)]
-    elif signal is None:
-        log.warning("No episode has reference calls, so step rewards stand in for their matches.")
+    batch, _, _, reward = read_signal(batch.whole(), signal, missing, usual=("call_match",))
     episode_term = among_episodes(total(reward, batch.episode), batch, eps=eps, singleton=singleton)
     returns = discount(reward, gamma, batch)
     step_term = normalise(
@@ -62,97 +35,3 @@ def matchtir(
     )
     advantages = (episode_term + step_term) / 2
     return Credit(batch, advantages, batch.has_peer, meta={"shaped_reward": reward})
-
-
-def match_rewards(episode: Episode, matching: Matching) -> list[float]:
-    """Give each step the mean that its calls earn, and an answering last step its word F1."""
-    made = [(t, call) for t, step in enumerate(episode.steps) for call in calls(step)]
-    expected = _expected(episode)
-    table = np.array([[similarity(call, wanted) for wanted in expected] for _, call in made])
-    earned = earnings(table, matching) if table.size else np.zeros(len(made))
-    turns, length = np.array([t for t, _ in made], dtype=np.intp), len(episode.steps)
-    counts = np.bincount(turns, minlength=length)
-    rewards: list[float] = (np.bincount(turns, earned, length) / np.maximum(counts, 1)).tolist()
-    answer = episode.reference.get("answer") if isinstance(episode.reference, dict) else None
-    if answer is not None and not counts[-1]:
-        rewards[-1] = _f1(episode.steps[-1].text, canonical(answer))
-    return rewards
-
-
-def similarity(call: Call, expected: Expected) -> float:
-    """Return (1 + the Jaccard overlap of argument names + equal values) / (2 + expected ones)."""
-    if call.name.lower() != expected.call.name.lower():
-        return 0.0
-    given, wanted = (_arguments(c, expected.compared) for c in (call, expected.call))
-    both, either = given.keys() & wanted.keys(), given.keys() | wanted.keys()
-    overlap = len(both) / len(either) if either else 1.0
-    return (1 + overlap + sum(given[key] == wanted[key] for key in both)) / (2 + len(wanted))
-
-
-def earnings(table: Floats, matching: Matching) -> Floats:
-    """Return what each call earns, given its similarity to each expected one."""
-    plan = {"optimal": _optimal, "greedy": _greedy, "sinkhorn": _sinkhorn}[matching](table)
-    earned: Floats = (plan * table).sum(axis=1)
-    return earned
-
-
-def _optimal(table: Floats) -> Floats:
-    """Of equally good assignments, take the one with the earliest calls: a repeat earns nothing."""
-    from scipy.optimize import linear_sum_assignment  # slow to import
-
-    plan, lateness = np.zeros(table.shape), 1e-9 * np.linspace(0, 1, len(table))[:, None]
-    plan[linear_sum_assignment(table - lateness, maximize=True)] = 1
-    return plan
-
-
-def _greedy(table: Floats) -> Floats:
-    plan, left = np.zeros(table.shape), table.copy()
-    while left.max() > 0:
-        call, expected = np.unravel_index(left.argmax(), left.shape)
-        plan[call, expected] = 1
-        left[call], left[:, expected] = 0, 0
-    return plan
-
-
-def _sinkhorn(table: Floats) -> Floats:
-    """Return the entropic transport plan with uniform marginals."""
-    plan: Floats = np.exp(table / REGULARISER)
-    rows, columns = table.shape
-    for _ in range(1000):
-        plan /= columns * plan.sum(axis=0)
-        mass = rows * plan.sum(axis=1, keepdims=True)
-        plan /= mass
-        if np.abs(mass - 1).max() < 1e-9:
-            break
-    return plan
-
-
-def _listed(reference: Any) -> list[Any] | None:
-    """Return the reference's `actions`, or itself if it is a list of calls."""
-    if isinstance(reference, dict):
-        return actions if isinstance(actions := reference.get("actions"), list) else None
-    is_calls = isinstance(reference, list) and all(isinstance(item, dict) for item in reference)
-    return reference if is_calls else None
-
-
-def _expected(episode: Episode) -> list[Expected]:
-    listed = _listed(episode.reference) or []
-    functions = [item.get("function", item) if isinstance(item, dict) else item for item in listed]
-    if not all(isinstance(function, dict) and "name" in function for function in functions):
-        where = f"episode {episode.id or episode.task or 'without an id'!r}"
-        raise InputError(f"{where}: each reference action must be a {{'name', 'arguments'}}")
-    return [
-        Expected(call, item.get("compare_args"))
-        for call, item in zip(calls(Step(action={"tool_calls": listed})), listed, strict=True)
-        if item.get("requestor") != "user"
-    ]
-
-
-def _arguments(call: Call, compared: list[str] | None) -> dict[str, Any]:
-    named = call.arguments if isinstance(call.arguments, dict) else {"": call.arguments}
-    return {key: value for key, value in named.items() if compared is None or key in compared}
-
-
-def _f1(said: str, answer: str) -> float:
-    ours, theirs = (set(re.findall(r"\w+", text.lower())) for text in (said, answer))
-    return 2 * len(ours & theirs) / max(len(ours) + len(theirs), 1)

@@ -3,10 +3,7 @@
 The log keeps its own rewards and outcomes.
 """
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import Field
 
 from perstep.credit.batch import Batch, Floats, number
 from perstep.credit.operations import (
@@ -19,11 +16,10 @@ from perstep.credit.operations import (
     total,
 )
 from perstep.credit.result import Credit
-from perstep.credit.signals import column, complete, read_signal, read_turn_scores
+from perstep.credit.signals import column, read_signal, read_turn_scores
 from perstep.credit.states import StateKey
-from perstep.credit.tokens import token_count
 from perstep.credit.turns import PoolName, compare_returns
-from perstep.episode import Episode, canonical
+from perstep.episode import canonical
 
 
 def g_ra(
@@ -80,23 +76,14 @@ def worst_turn(
 
 
 def step_pruner(
-    batch: Batch,
-    *,
-    beta: NonNegative = 0.01,
-    max_step_tokens: Annotated[int, Field(ge=1)] | None = None,
-    use_std: bool = True,
+    batch: Batch, *, beta: NonNegative = 0.01, use_std: bool = True, signal: str = "step_count"
 ) -> Credit:
     """R = max(0, 1 - beta (steps - the fewest of the group's successes)), and 0 for a failure.
 
-    Our reading of Step Pruner. An episode with a step longer than `max_step_tokens` is left out,
-    so that merging steps does not pay.
+    Our reading of Step Pruner. The judge `step_count` gives each surplus step -1.
     """
-    if max_step_tokens:
-        short = column(batch, lambda step: token_count(step) or 0) <= max_step_tokens
-        batch = batch.where(short, f"steps of at most {max_step_tokens} tokens")
-    length = batch.length
-    fewest = -highest(np.where(batch.success, -length, -length.max(initial=0)), batch.group)
-    worth = np.where(batch.success, np.maximum(0, 1 - beta * (length - fewest)), 0.0)
+    batch, x, _, _ = read_signal(batch.whole(), signal)
+    worth = np.where(batch.success, np.maximum(0, 1 + beta * total(x, batch.episode)), 0.0)
     return _as_grpo(batch, worth, use_std)
 
 
@@ -119,14 +106,15 @@ def ufo(
     return _as_grpo(batch, earned - repeat_penalty * repeats, use_std)
 
 
-def waypoints(batch: Batch, *, alpha: Fraction = 0.3, use_std: bool = True) -> Credit:
+def waypoints(
+    batch: Batch, *, alpha: Fraction = 0.3, use_std: bool = True, signal: str = "waypoints"
+) -> Credit:
     """R = the return, plus for a failure alpha (the share of waypoints that its actions name).
 
-    Our reading of the Waypoint Coverage Reward. They are the texts in `reference["waypoints"]`.
+    Our reading of the Waypoint Coverage Reward. The judge `waypoints` gives each step's share.
     """
-    shares = batch.spread(map(_coverage, batch.episodes))
-    batch, shares = complete(batch, shares, "a list reference['waypoints']")
-    return _as_grpo(batch, batch.score + ~batch.success * alpha * shares, use_std)
+    batch, x, _, _ = read_signal(batch.whole(), signal)
+    return _as_grpo(batch, batch.score + ~batch.success * alpha * total(x, batch.episode), use_std)
 
 
 def redistribute(
@@ -168,11 +156,3 @@ def t2spo(
 
 def _as_grpo(batch: Batch, worth: Floats, use_std: bool) -> Credit:
     return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
-
-
-def _coverage(episode: Episode) -> float:
-    wanted = episode.reference.get("waypoints") if isinstance(episode.reference, dict) else None
-    if not wanted or not isinstance(wanted, list):
-        return np.nan
-    said = "\n".join(step.text for step in episode.steps).casefold()
-    return sum(canonical(waypoint).casefold() in said for waypoint in wanted) / len(wanted)

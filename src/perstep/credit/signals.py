@@ -38,13 +38,14 @@ def read_signal(
 ) -> Signal:
     """Read `signal`, or else the first `usual` one that the log has, or else the step rewards.
 
-    `missing` stands in at steps that have none, unless no step has any. Without `on_last`, an
-    episode's last step need not have one.
+    `missing` stands in at steps that have none, unless no step has any or a judge lost its verdict
+    there. Without `on_last`, an episode's last step need not have one.
     """
-    name = signal or _first_present(batch, usual)
+    name = _name(batch, signal, usual)
     x = column(batch, lambda step: steps.signal(step, name))
     if missing is not None and not np.isnan(x).all():
-        x = np.where(np.isnan(x), missing, x)
+        lost = column(batch, lambda step: _is_lost(step, name)) > 0
+        x = np.where(np.isnan(x) & ~lost, missing, x)
     if not on_last:
         x = np.where(batch.last & np.isnan(x), 0.0, x)
     batch, x = complete(batch, x, f"the signal {name!r} on some step ('missing' fills gaps)")
@@ -59,8 +60,8 @@ def read_turn_scores(batch: Batch, signal: str | None, missing: float | None) ->
     An environment that gives no outcome has its last reward moved there, so a last step with no
     reward of its own is worth the outcome.
     """
-    read = read_signal(batch, signal, missing)
-    moved = (read.x == 0) & (signal in (None, "reward"))
+    read = read_signal(batch, name := _name(batch, signal, ()), missing)
+    moved = (read.x == 0) & (name == "reward")
     return read._replace(x=np.where(moved, read.reward, read.x))
 
 
@@ -68,7 +69,7 @@ def read_potential(
     batch: Batch,
     signal: str | None,
     *,
-    usual: str = "answer_logprob",
+    usual: tuple[str, ...] = ("answer_logprob",),
     floor: float = -math.inf,
     on_last: bool = True,
 ) -> tuple[Signal, Floats]:
@@ -77,7 +78,7 @@ def read_potential(
     It is given after each step, and before the first on the episode, and is kept softly above
     `floor`. If the log has none, the step rewards are its rises.
     """
-    name = signal or _first_present(batch, (usual,))
+    name = signal or _first_present(batch, usual)
     if name == "reward":
         read = read_signal(batch, name)
         return read, carry(read.x, np.where(batch.first, 0.0, 1.0)) - read.x
@@ -130,6 +131,17 @@ def complete(batch: Batch, x: Floats, what: str) -> tuple[Batch, Floats]:
     """Return the episodes with no NaN in their rows of x, and those rows."""
     has = ~np.isnan(x if x.ndim == 1 else x.sum(axis=1))
     return batch.where(has, what), x[~np.isin(batch.episode, batch.episode[~has])]
+
+
+def _name(batch: Batch, signal: str | None, usual: tuple[str, ...]) -> str:
+    """A signal such as `a,b` means the first of those that the batch has."""
+    if signal and "," not in signal:
+        return signal
+    return _first_present(batch, tuple(signal.split(",")) if signal else usual)
+
+
+def _is_lost(step: Step, source: str) -> bool:
+    return any(entry.source == source and "missing" in entry.meta for entry in step.feedback)
 
 
 def _first_present(batch: Batch, names: tuple[str, ...]) -> str:

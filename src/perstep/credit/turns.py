@@ -43,7 +43,7 @@ def compare_returns(
     batch: Batch, reward: Floats, gamma: float, pool: PoolName, use_std: bool
 ) -> Credit:
     """Discount these rewards, and normalise the returns in the named pool."""
-    peers = _pool(batch, pool)
+    peers = named_pool(batch, pool)
     advantages = normalise(discount(reward, gamma, batch), peers, batch.own, scale=use_std)
     return Credit(batch, advantages, batch.visitors(peers) > 1)
 
@@ -150,7 +150,8 @@ def coach(
     return Credit(batch, discount(x, lam, batch))
 
 
-def _pool(batch: Batch, name: PoolName) -> Pool:
+def named_pool(batch: Batch, name: PoolName) -> Pool:
+    """Return the pools of a group, of one turn of a group, or of the whole batch."""
     return batch.group if name == "group" else batch.same_turn if name == "turn" else batch.agent
 
 

@@ -54,7 +54,7 @@ def vsrm(
 
     Our reading of VSRM. With no discount the rises would cancel in a return.
     """
-    (batch, _, _, reward), _ = read_potential(batch, signal, usual="accuracy", on_last=False)
+    (batch, _, _, reward), _ = read_potential(batch, signal, usual=("accuracy",), on_last=False)
     return compare_returns(batch, reward, gamma, pool, use_std)
 
 

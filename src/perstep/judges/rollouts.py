@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from statistics import fmean, stdev
 from typing import Annotated
 
 from pydantic import Field
 
 from perstep.episode import Episode, Feedback, Step
+from perstep.errors import InputError
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.rollout.points import origin
 
@@ -20,37 +22,71 @@ def value(
 ) -> Iterator[tuple[Episode | Step, Feedback]]:
     """V(s) = the mean return of fresh rollouts from s, and 0 where the episode has ended.
 
-    Kazemnejad et al. 2024, VinePPO. A state that branches share is valued once. Rollouts with no
-    score are left out, and a state that has none left gets no value.
+    Kazemnejad et al. 2024, VinePPO. Rollouts with no score are left out, and a state that has none
+    left gets no value.
     """
-    by_id = {episode.id: episode for episode in episodes}
-    sound = [episode for episode in episodes if episode.status != "failed"]
-    states = {
-        ((first := origin(episode, taken, by_id)).id, taken): Branch(first, taken)
-        for episode in sound
+    states = playable(episodes)
+    played = continuations(states, episodes, rollouts, value_rollouts, "value")
+    for (episode, taken), branches in zip(states, played, strict=True):
+        if branches:
+            yield episode.steps[taken - 1] if taken else episode, _mean(branches)
+    for episode in episodes:
+        if episode.status in ("done", "truncated"):
+            end = episode.steps[-1] if episode.steps else episode
+            yield end, Feedback(source="value", kind="value", score=0.0)
+
+
+def playable(episodes: Sequence[Episode]) -> list[tuple[Episode, int]]:
+    """Return each state from which play can go on, as an episode and a number of its steps."""
+    return [
+        (episode, taken)
+        for episode in episodes
+        if episode.status != "failed"
         for taken in range(len(episode.steps) + (episode.status == "open"))
-    }
-    points = [point for point in states.values() for _ in range(value_rollouts)]
-    played = iter(rollouts.branch(points, "value", keep=False))
-    values = {key: _mean([next(played) for _ in range(value_rollouts)]) for key in states}
-    for episode in sound:
-        subjects: list[Episode | Step] = [episode, *episode.steps]
-        for taken, subject in enumerate(subjects):
-            if taken == len(episode.steps) and episode.status != "open":
-                yield subject, Feedback(source="value", kind="value", score=0.0)
-            elif estimate := values[origin(episode, taken, by_id).id, taken]:
-                yield subject, estimate
+    ]
 
 
-def _mean(branches: Sequence[Episode]) -> Feedback | None:
-    returns = [_return(branch) for branch in branches if branch.score is not None]
-    if not returns:
-        return None
+def continuations(
+    states: Sequence[tuple[Episode, int]],
+    log: Sequence[Episode],
+    rollouts: Rollouts,
+    count: int,
+    label: str,
+) -> list[list[Episode]]:
+    """Play `count` times from each state, and return the rollouts that have a score.
+
+    A state that branches of the `log` share is played from once.
+    """
+    if any(step.continues for episode, _ in states for step in episode.steps):
+        raise InputError(
+            "an environment takes whole actions, so it cannot go on from a piece of one: judge the "
+            "log before it is split, or use the judge completions"
+        )
+    by_id = {episode.id: episode for episode in log}
+    firsts = [(origin(episode, taken, by_id), taken) for episode, taken in states]
+    points = {(id(first), taken): Branch(_for(rollouts, first), taken) for first, taken in firsts}
+    repeated = [point for point in points.values() for _ in range(count)]
+    played = iter(rollouts.branch(repeated, label, keep=False) if repeated else ())
+    scored = {key: [e for e in islice(played, count) if e.score is not None] for key in points}
+    return [scored[id(first), taken] for first, taken in firsts]
+
+
+def earned(branch: Episode) -> float:
+    """Return what a branch earned after it left its parent."""
+    return math.fsum([branch.outcome or 0.0, *(step.reward for step in branch.own_steps)])
+
+
+def _for(rollouts: Rollouts, episode: Episode) -> Episode:
+    """The ids in another run's episode may be another model's, so its text is encoded again."""
+    if str(episode.id).startswith(rollouts.prefix):
+        return episode
+    steps = [step.model_copy(update={"tokens": None}) for step in episode.steps]
+    return episode.model_copy(update={"steps": steps})
+
+
+def _mean(branches: Sequence[Episode]) -> Feedback:
+    returns = list(map(earned, branches))
     meta: dict[str, float] = {"rollouts": len(returns)}
     if len(returns) > 1:
         meta["standard_error"] = stdev(returns) / math.sqrt(len(returns))
     return Feedback(source="value", kind="value", score=fmean(returns), meta=meta)
-
-
-def _return(branch: Episode) -> float:
-    return math.fsum([branch.outcome or 0.0, *(step.reward for step in branch.own_steps)])

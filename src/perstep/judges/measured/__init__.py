@@ -1,7 +1,18 @@
 """Judges that measure a step: by rollouts, by likelihoods, or by a rule."""
 
 _MODULES = {
+    "monte_carlo": "monte_carlo prover",
+    "completing": "completions",
+    "consensus": "consensus",
+    "forced": "accuracy",
+    "likelihood": "answer_logprob info_gain follow_up confidence",
+    "consistency": "self_consistency",
+    "gradients": "attribution verdict_attribution",
     "formal.judge": "formal",
+    "calls": "call_match",
+    "evidence": "retrieval_gain waypoints",
+    "counts": "step_count",
+    "users": "next_message reaction",
 }
 
 JUDGES: dict[str, str] = {

@@ -1,0 +1,80 @@
+"""Estimators over what a judge measured: progress, faults, and attributions to tokens."""
+
+import numpy as np
+
+from perstep import steps
+from perstep.credit.batch import Batch
+from perstep.credit.operations import (
+    Fraction,
+    NonNegative,
+    among_episodes,
+    normalise,
+    softmax,
+    to_go,
+)
+from perstep.credit.result import Credit, without_outcomes
+from perstep.credit.signals import column, complete, read_signal
+from perstep.credit.tokens import TokenRows, token_count
+from perstep.credit.turns import PoolName, named_pool
+from perstep.episode import Episode, Step
+
+
+def pav(
+    batch: Batch, *, alpha: float = 1.0, signal: str | None = None, missing: float | None = None
+) -> Credit:
+    """A = R - the group's mean R + alpha x, where x is the step's progress under a prover.
+
+    Our reading of PAV, with the return standing for the policy's own Q.
+    """
+    batch, x, _, _ = read_signal(batch, signal, missing, usual=("prover",))
+    episode_term = among_episodes(batch.score, batch, scale=False)
+    return Credit(batch, episode_term + alpha * x, batch.has_peer)
+
+
+def penalised(batch: Batch, *, alpha: float = 1.0, signal: str = "formal") -> Credit:
+    """A = R - the group's mean R + alpha x, for a judge whose silence is no objection."""
+    x = column(batch, lambda step: steps.signal(step, signal) or 0.0)
+    episode_term = among_episodes(batch.score, batch, scale=False)
+    return Credit(batch, episode_term + alpha * x, batch.has_peer)
+
+
+@without_outcomes
+def grad2reward(
+    batch: Batch,
+    *,
+    sharpness: NonNegative = 1.0,
+    gamma: Fraction = 1.0,
+    pool: PoolName = "group",
+    use_std: bool = True,
+    signal: str | None = None,
+    missing: float | None = None,
+) -> Credit:
+    """r_i = R softmax(sharpness x)_i over the episode's tokens; A = z(the discounted sum of r).
+
+    Our reading of Grad2Reward. R is the return, or with no outcome the judge's own verdict. Unless
+    every step has its tokens' attributions, each step is one position.
+    """
+    usual = ("verdict_attribution", "attribution")
+    batch, x, _, _ = read_signal(batch.whole(), signal, missing, usual=usual)
+    worth = batch.spread(_worth(episode, signal or usual[0]) for episode in batch.episodes)
+    batch, both = complete(batch, np.stack([x, worth], 1), "both an outcome and a judge's verdict")
+    by_token = [_by_token(step, signal or usual[0]) for step in batch.steps]
+    is_fine = all(by_token)
+    rows = TokenRows(batch, (len(own) if is_fine else 1 for own in by_token))
+    x = np.array([score for own in by_token for score in own]) if is_fine else both[:, 0]
+    reward = both[rows.step, 1] * softmax(sharpness * x, batch.episode[rows.step])
+    peers = named_pool(batch, pool)
+    returns = to_go(reward, gamma, rows.last)
+    advantages = normalise(returns, peers[rows.step], batch.own[rows.step], scale=use_std)
+    meta = {"shaped_reward": np.bincount(rows.step, reward).astype(np.float64)}
+    return Credit(batch, advantages, batch.visitors(peers) > 1, rows if is_fine else None, meta)
+
+
+def _worth(episode: Episode, judge: str) -> float:
+    worth = steps.signal(episode, judge) if episode.score is None else episode.score
+    return np.nan if worth is None else worth
+
+
+def _by_token(step: Step, judge: str) -> list[float]:
+    given = next((f.meta.get("by_token") for f in step.feedback if f.source == judge), None)
+    return given if isinstance(given, list) and len(given) == token_count(step) else []

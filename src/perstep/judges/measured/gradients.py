@@ -1,0 +1,109 @@
+"""Judges that trace a likelihood back to the tokens of each step, by one backward pass."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeAlias
+
+from perstep.console import progress
+from perstep.episode import Episode, Feedback, Step
+from perstep.errors import InputError
+from perstep.judges.finding import Found
+from perstep.judges.measured.answers import gold_answers, own_answer
+from perstep.judges.measured.gaps import steps_of, unscored
+from perstep.judges.measured.likelihood import LEAD, UNREAD, reading
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+    from perstep.engine.scoring import Request
+    from perstep.judges.measured.reader import Chain, Reader
+
+QUESTION = "Look back over all that you did above. Was it right? Reply Yes or No."
+
+_Ask: TypeAlias = Callable[[Episode, "Chain"], tuple["Request", int]]
+"""What to attribute, and how many of the episode's steps its context holds."""
+
+
+def attribution(
+    episodes: list[Episode],
+    engine: "Engine",
+    *,
+    answer_lead: str = LEAD,
+    frozen_scorer: bool = False,
+) -> Iterator[Found]:
+    """The sum over a step's tokens of e . d log p(answer) / de, e being a token's embedding.
+
+    After AttriMem. The answer is the reference's, or else the episode's own. It stands in place of
+    the step that ends the episode, which thus contributes 0.
+    """
+
+    def ask(episode: Episode, chain: "Chain") -> tuple["Request", int]:
+        read = len(episode.steps) - (episode.status != "open")
+        return reader.answer(chain, chain.states[read], answer_lead, _answer(episode) or ""), read
+
+    with reading(engine, frozen_scorer) as reader:
+        found = list(_attributed(list(filter(_answer, episodes)), reader, ask, "attribution"))
+    yield from found
+    why = "their episodes have no answer, in the reference or of their own"
+    yield from unscored(steps_of(e for e in episodes if not _answer(e)), "attribution", why)
+
+
+def verdict_attribution(
+    episodes: list[Episode],
+    engine: "Engine",
+    *,
+    verdict_question: str = QUESTION,
+    frozen_scorer: bool = False,
+) -> Iterator[Found]:
+    """The same for log p(Yes), given Yes or No, when the model is asked how the episode went.
+
+    Our reading of Grad2Reward's self-judging. The episode gets p(Yes) as its value.
+    """
+    from perstep.engine.scoring import Request
+
+    with reading(engine, frozen_scorer) as reader:
+        question = reader.encode(reader.closing([{"role": "user", "content": verdict_question}]))
+        yes, no = (reader.encode(word)[0] for word in ("Yes", "No"))
+        if yes == no:
+            raise InputError("the model's tokenizer begins Yes and No with the same token")
+
+        def ask(episode: Episode, chain: "Chain") -> tuple[Request, int]:
+            context = chain.ids[: chain.spans[-1][1]] + question
+            return Request(context, (yes,), ((yes, no),)), len(episode.steps)
+
+        found = list(_attributed(episodes, reader, ask, "verdict_attribution"))
+    yield from found
+
+
+def _answer(episode: Episode) -> str | None:
+    return next(iter(gold_answers(episode)), None) or own_answer(episode)
+
+
+def _attributed(
+    episodes: list[Episode], reader: "Reader", ask: _Ask, judge: str
+) -> Iterator[Found]:
+    """Each step has its tokens' scores in `meta["by_token"]`, if they are the sampled ones."""
+    from perstep.engine.attribution import attribute
+
+    unread: list[Step] = []
+    with progress("Attributing", len(episodes)) as advance:
+        for episode in episodes:
+            chain = reader.chain(episode)
+            if not chain or not reader.fits((asked := ask(episode, chain))[0]):
+                unread += episode.steps
+            else:
+                request, read = asked
+                logprob, scores = attribute(reader.engine.scorer, request)
+                yield episode, Feedback(source=judge, kind="value", score=math.exp(logprob))
+                yield from _by_step(episode, chain, scores, read)
+            advance()
+    yield from unscored(unread, judge, UNREAD)
+
+
+def _by_step(episode: Episode, chain: "Chain", scores: list[float], read: int) -> Iterator[Found]:
+    """A sampled action may end in a stop token, which the chain has as the close of its turn."""
+    for place, (step, (start, end)) in enumerate(zip(episode.steps, chain.spans, strict=True)):
+        sampled = step.tokens if chain.is_recorded else None
+        count = len(sampled.action) if sampled else end - start
+        own = scores[start : start + count] if place < read else [0.0] * count
+        meta = {"by_token": own} if sampled else {}
+        yield step, Feedback(source="", score=math.fsum(own), meta=meta)

@@ -1,0 +1,99 @@
+"""Judges that play on from each step in the environment, with the policy or with a prover."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from statistics import fmean
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from perstep.episode import Episode, Feedback, Message, Step, Tool
+from perstep.judges.finding import Found
+from perstep.judges.measured.gaps import unscored
+from perstep.judges.measured.labelling import Labelling, Prefix, labels
+from perstep.judges.rollouts import continuations, earned, playable
+from perstep.parts import Act, Chat
+from perstep.rollout.groups import Rollouts
+from perstep.settings import PolicySettings
+
+Count = Annotated[int, Field(ge=1)]
+
+
+def monte_carlo(
+    episodes: list[Episode],
+    rollouts: Rollouts,
+    *,
+    labelling: Labelling = "hard",
+    label_rollouts: Count = 8,
+) -> Iterator[Found]:
+    """Label steps by whether the policy can still succeed after them.
+
+    Math-Shepherd's hard and soft labels, or OmegaPRM's bisection for the first error.
+    """
+    rounds = count()
+
+    def probe(prefixes: Sequence[Prefix]) -> list[list[bool]]:
+        label = f"label-{next(rounds)}"
+        played = continuations(prefixes, episodes, rollouts, label_rollouts, label)
+        return [[bool(branch.success) for branch in branches] for branches in played]
+
+    return labels(episodes, lambda episode: episode.success, probe, labelling, "monte_carlo")
+
+
+def prover(
+    episodes: list[Episode], rollouts: Rollouts, chat: Chat, *, prover_rollouts: Count = 8
+) -> Iterator[Found]:
+    """A step's progress: r + V(after it) - V(before it), V being the prover's mean return.
+
+    PAV, measured and not predicted. After the step that ends an episode, V is the outcome.
+    """
+    proving = replace(rollouts, policy=_Prover(chat, rollouts.settings))
+    states = playable(episodes)
+    played = continuations(states, episodes, proving, prover_rollouts, "prover")
+    values = {
+        (id(episode), taken): fmean(map(earned, branches))
+        for (episode, taken), branches in zip(states, played, strict=True)
+        if branches
+    }
+    unknown = []
+    for episode in (episode for episode in episodes if episode.status != "failed"):
+        if episode.status != "open" and episode.outcome is not None:
+            values[id(episode), len(episode.steps)] = episode.outcome
+        for taken, step in enumerate(episode.steps):
+            before, after = values.get((id(episode), taken)), values.get((id(episode), taken + 1))
+            if before is None or after is None:
+                unknown.append(step)
+            else:
+                meta = {"before": before, "after": after}
+                yield step, Feedback(source="prover", score=step.reward + after - before, meta=meta)
+    yield from unscored(unknown, "prover", "no rollout before them, or none after, has a score")
+
+
+@dataclass(frozen=True)
+class _Prover:
+    """A helper model as a policy."""
+
+    chat: Chat
+    settings: PolicySettings
+
+    @contextmanager
+    def conversation(self, seed: int) -> Iterator[Act]:
+        seeds = np.random.default_rng(seed)
+
+        async def act(
+            messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
+        ) -> Step:
+            reply = await self.chat.reply(
+                messages,
+                tools=tools,
+                choices=choices,
+                seed=int(seeds.integers(2**31)),
+                temperature=self.settings.temperature,
+                max_tokens=self.settings.max_tokens,
+            )
+            return Step(action=reply)
+
+        yield act

@@ -1,0 +1,192 @@
+"""Episodes as a model's ids, and the likelihood of texts after them. This imports torch."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from perstep.console import progress
+from perstep.engine.batching import Batcher
+from perstep.engine.core import Engine
+from perstep.engine.sampling import Sample
+from perstep.engine.scoring import Request
+from perstep.engine.tree import Ids
+from perstep.episode import Episode, Message, Step, text_of, valid_text
+from perstep.errors import InputError, log
+from perstep.policies import tools as tool_text
+from perstep.policies.chat import ask_each
+from perstep.policies.local import LocalPolicy
+from perstep.policies.template import Template
+from perstep.settings import PolicySettings
+from perstep.steps import action_message, seen_messages
+from perstep.transforms.decisions import Decision, decisions
+
+_QUESTION = {"role": "user", "content": "probe_question"}
+_REPLY = {"role": "assistant", "content": "probe_reply"}
+_AT_ONCE = 256  # requests between two moves of the progress bar
+
+
+class Chain(NamedTuple):
+    """A whole episode as one sequence. Every state is a prefix, so the tree stores it once.
+
+    Attributes:
+        spans: Where each step's action lies.
+        states: The length before the first step, and after each step and its observation.
+        is_recorded: Whether the ids are those that this model sampled.
+    """
+
+    ids: Ids
+    spans: list[tuple[int, int]]
+    states: list[int]
+    is_recorded: bool
+
+    def is_mid_turn(self, length: int) -> bool:
+        """Say whether a prefix ends in an action, as opposed to where a new turn opens."""
+        return any(start < length == end for start, end in self.spans)
+
+
+class Score(NamedTuple):
+    """Means over the tokens of a text."""
+
+    logprob: float
+    entropy: float
+
+
+class Reader:
+    """What likelihood judges ask of an engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.template = Template(engine.tokenizer)
+        policy = LocalPolicy(engine, PolicySettings())
+        self.max_context, self.stop_ids = policy.max_context, policy.stop_ids
+
+    def chain(self, episode: Episode) -> Chain | None:
+        """Return an episode's ids, or None if the chat template cannot write it."""
+        made = list(decisions(episode))
+        try:
+            if made and made[0].prompt:
+                return self._chain(made)
+        except InputError as error:
+            log.warning("The model cannot read an episode: %s.", error)
+        return None
+
+    def encode(self, text: str) -> Ids:
+        return self.template.encode(valid_text(text))
+
+    def closing(self, following: Sequence[Message]) -> str:
+        """Return what closes the assistant's turn, says these messages, and opens the next."""
+        return self.template.render([_QUESTION, _REPLY, *following]).partition(_REPLY["content"])[2]
+
+    def actions(self, episode: Episode) -> list[list[Request]]:
+        """Ask for each step's own tokens. Sampled ones keep the context and choices they had."""
+        if not (chain := self.chain(episode)):
+            return [[] for _ in episode.steps]
+        if not chain.is_recorded:
+            return [
+                [Request(chain.ids[:start], chain.ids[start:end])] for start, end in chain.spans
+            ]
+        return [
+            [Request(tuple(t.context), tuple(t.action), tuple(map(tuple, t.allowed or ())) or None)]
+            for step in episode.steps
+            if (t := step.tokens)
+        ]
+
+    def replies(self, episode: Episode, texts: Sequence[str]) -> list[list[Request]]:
+        """Ask for each text as what a user says to each step."""
+        if not (chain := self.chain(episode)):
+            return [[] for _ in episode.steps]
+        turn = self.encode(self.closing([_QUESTION]).partition(_QUESTION["content"])[0])
+        replies = list(map(self.encode, texts))
+        return [[Request(chain.ids[:end] + turn, r) for r in replies] for _, end in chain.spans]
+
+    def answering(self, chain: Chain, length: int, lead: str) -> Ids:
+        """Return a prefix of the chain, and then the words that lead in to an answer."""
+        gap = "\n\n" * chain.is_mid_turn(length)
+        return chain.ids[:length] + self.encode(gap + lead.rstrip())
+
+    def answer(self, chain: Chain, length: int, lead: str, answer: str) -> Request:
+        """Ask for an answer's tokens alone. A space that ends the lead-in belongs to them."""
+        space = lead[len(lead.rstrip()) :]
+        return Request(self.answering(chain, length, lead), self.encode(space + answer))
+
+    def fits(self, request: Request) -> bool:
+        return len(request.context) + len(request.action) <= self.max_context
+
+    def scores(self, rows: Sequence[Sequence[Request]], label: str) -> list[list[Score] | None]:
+        """Score each row's requests. A row with one that is empty or too long gets None."""
+        fit = [bool(row) and all(r.action and self.fits(r) for r in row) for row in rows]
+        requests = [r for row, fits in zip(rows, fit, strict=True) if fits for r in row]
+        found: list[Score] = []
+        with progress(label, -(-len(requests) // _AT_ONCE)) as advance:
+            for start in range(0, len(requests), _AT_ONCE):
+                found += self._scores(requests[start : start + _AT_ONCE])
+                advance()
+        rest = iter(found)
+        return [list(islice(rest, len(r))) if ok else None for r, ok in zip(rows, fit, strict=True)]
+
+    def lines(self, prompts: Sequence[tuple[Ids, int]]) -> list[str]:
+        """Sample the rest of a line after each context, in at most so many tokens."""
+        batcher = Batcher(self.engine.sampler)
+
+        def ends(ids: Ids) -> bool:
+            return ids[-1] in self.stop_ids or "\n" in self.template.decode(ids).lstrip()
+
+        async def line(place: int) -> str:
+            context, room = prompts[place]
+            sample = Sample(context, (self.engine.version, place), room, ends=ends)
+            with batcher.seat() as write:
+                await write(sample)
+            text = self.template.decode(tuple(i for i in sample.action if i not in self.stop_ids))
+            return " " + text.strip().partition("\n")[0]
+
+        return ask_each(line, range(len(prompts)), "Forced answers")
+
+    def _scores(self, requests: Sequence[Request]) -> Iterator[Score]:
+        """Without gradients a pack can be longer, so that a long history is still shared."""
+        scorer = copy(self.engine.scorer)
+        scorer.pack_tokens += max(len(request.context) for request in requests)
+        counts = [len(request.decisions()) for request in requests]
+        with torch.no_grad():
+            table = torch.zeros(sum(counts), 2, dtype=torch.float64)
+            for pack in scorer.packs(requests):
+                columns = torch.stack([pack.logprobs, pack.entropy], 1)
+                table[pack.places.cpu()] = columns.cpu().double()
+        self.engine.scorer.computed = scorer.computed
+        for rows in table.split(counts):
+            yield Score(*(rows.sum(0) / max(len(rows), 1)).tolist())
+
+    def _chain(self, made: list[Decision]) -> Chain:
+        """Recorded ids are this model's if it writes the opening as they have it."""
+        opening = self.template.render(made[0].prompt, made[0].tools)
+        ids = list(self.template.encode(valid_text(opening), start=True))
+        first = made[0].step.tokens
+        is_recorded = first is not None and first.context == ids
+        is_recorded &= all(decision.step.tokens for decision in made)
+        spans, states = [], [len(ids)]
+        for decision in made:
+            action = self._sampled(decision.step) if is_recorded else self._written(decision)
+            spans.append((len(ids), len(ids) + len(action)))
+            ids += action
+            seen = seen_messages(decision.step)
+            if seen or (decision.ends_turn and decision is not made[-1]):
+                ids += self.encode(self.closing(seen))
+            states.append(len(ids))
+        return Chain(tuple(ids), spans, states, is_recorded)
+
+    def _sampled(self, step: Step) -> Ids:
+        action = tuple(step.tokens.action if step.tokens else ())
+        return action[:-1] if action and action[-1] in self.stop_ids else action
+
+    def _written(self, decision: Decision) -> Ids:
+        """Return what a step adds to its turn, with tool calls as the policy would write them."""
+        whole, before = _as_text(decision.reply()), _as_text(decision.opening or {})
+        alone = _as_text(action_message(decision.step))
+        return self.encode(whole[len(before) :] if whole.startswith(before) else alone)
+
+
+def _as_text(reply: Message) -> str:
+    plain = reply | {"role": "assistant", "content": text_of({"content": reply.get("content")})}
+    return text_of(tool_text.as_plain_text([tool_text.with_object_arguments(plain)], ()))

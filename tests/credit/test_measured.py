@@ -1,0 +1,47 @@
+import math
+
+import pytest
+
+import perstep
+from perstep.steps import signal
+
+from helpers import advantages, near
+
+
+def test_pav_adds_progress_to_the_centred_return():
+    log = [
+        {"task": "t", "outcome": outcome, "steps": [{"prover": x} for x in progress]}
+        for outcome, progress in ((1, (0.5, -0.25)), (0, (-0.5,)))
+    ]
+    assert advantages(log, "pav", alpha=2) == near([[1.5, 0], [-1.5]])
+
+
+def test_false_arithmetic_costs_its_step_alone():
+    log = [{"task": "t", "outcome": 1, "steps": [{"action": a} for a in ("2+2=4", "2+2=5", "So.")]}]
+    assert advantages(log, "formal-reward") == [[0, -1, 0]]
+
+
+def attributed(*tokens):
+    verdict = {"source": "verdict_attribution", "score": sum(tokens), "by_token": list(tokens)}
+    return {"tokens": len(tokens), "feedback": [verdict]}
+
+
+@pytest.mark.parametrize("worth", [{"outcome": 0.8}, {"verdict_attribution": 0.8}])
+def test_grad2reward_shares_the_return_or_the_verdict_among_tokens(worth):
+    log = [{"steps": [attributed(math.log(2), 0), attributed(0)]} | worth]
+    [got] = perstep.assign_credit(log, "grad2reward", use_std=False)
+    mean = (0.8 + 0.4 + 0.2) / 3
+    expected = [[0.8 - mean, 0.4 - mean], [0.2 - mean]]
+    assert [step.meta["token_advantages"] for step in got.steps] == near(expected)
+
+
+def test_a_waypoint_pays_the_first_step_to_name_it_even_across_pieces():
+    steps = [{"action": "via Par"}, {"action": "is", "continues": True}, {"action": "Paris, Lyon"}]
+    log = [{"steps": steps, "reference": {"waypoints": ["paris", "lyon", "Nice", "Pau"]}}]
+    [got] = perstep.judge(log, "waypoints")
+    assert [signal(step, "waypoints") for step in got.steps] == [0, 0.25, 0.25]
+
+
+def test_a_model_that_no_judge_uses_is_refused(cli):
+    status, _, errors = cli("credit log.jsonl --method grpo --model any")
+    assert (status, "grpo has no judge" in errors) == (2, True)
