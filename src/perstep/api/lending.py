@@ -1,5 +1,6 @@
 """The models and the environment that judges borrow when they work on a log."""
 
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,10 @@ def take_lenders(given: dict[str, Any]) -> Lenders:
     @cache
     def rollouts() -> Rollouts:
         assert config
-        return rollouts_of(config, None if is_server(settings.model) else engine())
+        rows, held_out = config.rows()
+        data = dict(rows) | {f"held-out/{name}": row for name, row in held_out}
+        playing = rollouts_of(config, None if is_server(settings.model) else engine())
+        return replace(playing, task_data=data)
 
     lenders: dict[str, Part] = {"rollouts": rollouts} if config else {}
     if "model" in taken:

@@ -48,6 +48,7 @@ class Rollouts:
     settings: RunSettings
     prefix: str = ""
     spent: Metrics = field(default_factory=dict)
+    task_data: dict[str, Any] = field(default_factory=dict)  # by task, to branch from a log
     _snapshots: Snapshots = field(default_factory=Snapshots)
     _rows: dict[tuple[str | None, int | None], Task] = field(default_factory=dict)
 
@@ -81,7 +82,7 @@ class Rollouts:
             home = parent.group or parent.id
             episode = sprout(point, f"{home}/{label}/{numbers[home]}")
             numbers[home] += 1
-            bare = Task(str(parent.task), parent.seed or 0)
+            bare = Task(str(parent.task), parent.seed or 0, self.task_data.get(str(parent.task)))
             jobs.append(
                 _Job(episode, self._rows.get((parent.task, parent.seed), bare), point, keep)
             )
