@@ -1,19 +1,13 @@
 """The user's tasks: the rows of a file or of a `datasets` name."""
 
-from codecs import BOM_UTF8
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from perstep.episode import canonical
-from perstep.errors import InputError, needs_extras, unknown
-from perstep.files import parse_json, parsed_lines
-from perstep.formats.storage import tables
-from perstep.formats.storage.sources import head, opened
+from perstep.errors import InputError, unknown
+from perstep.formats.storage.rows import values_in
 from perstep.rollout.tasks import Row
-
-_TABLES = {".csv", ".tsv"}
-_FILES = {*_TABLES, ".gz", ".json", ".jsonl", ".parquet", ".txt"}
 
 
 def read_rows(source: str | Path, columns: Mapping[str, str] | None = None) -> list[Row]:
@@ -25,7 +19,7 @@ def read_rows(source: str | Path, columns: Mapping[str, str] | None = None) -> l
     """
     names: dict[str, str] = {}
     rows = []
-    for number, value in enumerate(_values(str(source)), 1):
+    for number, value in enumerate(values_in(source), 1):
         data = _renamed(value, columns, f"{source}, task {number}") if columns else value
         has_id = isinstance(data, dict) and data.get("id") is not None
         name = (
@@ -38,50 +32,21 @@ def read_rows(source: str | Path, columns: Mapping[str, str] | None = None) -> l
 
 
 def _renamed(row: Any, columns: Mapping[str, str], where: str) -> dict[str, Any]:
-    keys = row if isinstance(row, dict) else {}
-    if lacking := set(columns.values()) - keys.keys():
-        raise InputError(f"{where}: {unknown('column', min(lacking), keys)}")
-    return keys | {ours: keys[theirs] for ours, theirs in columns.items()}
-
-
-def _values(source: str) -> Iterator[Any]:
-    path = Path(source)
-    if not path.is_file() and path.suffix.lower() not in _FILES:
-        yield from _data_set(source)
-        return
     try:
-        for where, value in _in_file(path):
-            if isinstance(value, ValueError):
-                raise InputError(", ".join(filter(None, [source, where])) + f": {value}")
-            yield value
-    except (OSError, EOFError, UnicodeError) as error:
-        raise InputError(f"{source}: {getattr(error, 'strerror', None) or error}") from error
+        return {**row, **{ours: _cell(row, theirs) for ours, theirs in columns.items()}}
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+    except TypeError as error:
+        raise InputError(f"{where}: it has no columns, being {row!r:.60}") from error
 
 
-def _in_file(path: Path) -> Iterator[tuple[str, Any]]:
-    kinds = {suffix.lower() for suffix in path.suffixes}
-    with opened(path) as file:
-        start = head(file, 4096).removeprefix(BOM_UTF8).lstrip()
-        if start.startswith(b"PAR1"):
-            yield from tables.parquet_rows(file)
-        elif kinds & _TABLES:
-            yield from tables.csv_rows(file)
-        elif ".json" in kinds and start.startswith(b"["):
-            try:
-                yield from (("", row) for row in parse_json(file.read().removeprefix(BOM_UTF8)))
-            except ValueError as error:
-                yield "", ValueError(f"not valid JSON: {error}")
-        else:
-            yield from ((f"line {line}", value) for line, value in parsed_lines(file, path))
-
-
-def _data_set(source: str) -> list[Any]:
-    with needs_extras():
-        import datasets
-    name, *rest = source.split(":")
-    *subset, split = rest or ["train"]
-    try:
-        return list(datasets.load_dataset(name, *subset[:1], split=split))
-    except Exception as error:  # it has errors of many kinds, and so has the hub
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{source} is no file here, and `datasets` says: {cause}") from error
+def _cell(row: Any, column: str) -> Any:
+    """Return a column's value. `a.b` is the key `b` of the column `a`, and `a.0` its first item."""
+    cells = {str(i): item for i, item in enumerate(row)} if isinstance(row, list) else row
+    cells = cells if isinstance(cells, dict) else {}
+    if column in cells:
+        return cells[column]
+    outer, _, inner = column.partition(".")
+    if outer not in cells:
+        raise unknown("column", outer, cells)
+    return _cell(cells[outer], inner)

@@ -1,0 +1,82 @@
+"""Random numbers of an episode's own, for packages that seed and draw from the global generators.
+
+While any call runs under `Dice`, the functions of `random` and `numpy.random` are stand-ins. They
+draw from the dice of the calling thread, or for a thread without any from the global generator,
+which is never read or set here. No lock is held during a call, so one that hangs holds up no other.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from threading import Lock
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_NUMPY_ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
+_in_use: ContextVar["Dice | None"] = ContextVar("dice", default=None)
+
+
+class Dice:
+    """The global generators as `random.seed(seed)` and `numpy.random.seed(seed)` leave them."""
+
+    def __init__(self, seed: int) -> None:
+        self.python, self.numpy = random.Random(seed), np.random.RandomState(seed % 2**32)
+
+    def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call a function, which draws from these dice where it asks for the global generators."""
+        token = _in_use.set(self)
+        try:
+            with _STAND_INS.installed():
+                return function(*args, **kwargs)
+        finally:
+            _in_use.reset(token)
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    """Return the seed of what befalls one episode of a group after their common start."""
+    return int(np.random.SeedSequence([seed, sample]).generate_state(1)[0])
+
+
+class _StandIns:
+    def __init__(self) -> None:
+        self._lock, self._calls = Lock(), 0
+        python = {name: name for name in random.__all__ if hasattr(random.Random, name)}
+        numpy = {name: name for name in np.random.__all__ if hasattr(np.random.RandomState, name)}
+        kinds = [(random, "python", python), (np.random, "numpy", numpy | _NUMPY_ALIASES)]
+        self._swaps = [
+            (module, name, getattr(module, name), _stand_in(getattr(module, name), kind, method))
+            for module, kind, methods in kinds
+            for name, method in methods.items()
+        ]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            self._count(+1)
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._calls += change
+            for module, name, original, stand_in in self._swaps:
+                if getattr(module, name) in (original, stand_in):  # else the user replaced it
+                    setattr(module, name, stand_in if self._calls else original)
+
+
+def _stand_in(original: Callable[..., Any], kind: str, method: str) -> Callable[..., Any]:
+    @wraps(original)
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        dice = _in_use.get()
+        return (getattr(getattr(dice, kind), method) if dice else original)(*args, **kwargs)
+
+    return draw
+
+
+_STAND_INS = _StandIns()

@@ -1,0 +1,157 @@
+"""Answering a question by searching a corpus."""
+
+import re
+from collections.abc import Sequence
+from copy import copy
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field
+
+from perstep.envs.base import Result, Start
+from perstep.envs.corpus import Index, corpus_index, task_index
+from perstep.envs.questions import Question, f1, normalised
+from perstep.errors import InputError, log
+from perstep.parts import Action, Location
+from perstep.steps import Call, calls
+
+MAX_CALLS = 4
+NO_RESULTS = "No passage has any of these words."
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "search",
+        "description": "Find the passages that best match some keywords.",
+        "parameters": {
+            "type": "object",
+            "properties": {"query": {"type": "string"}},
+            "required": ["query"],
+        },
+    },
+}
+
+_ANSWER = "When you know the answer, give it in a few words as <answer>...</answer>."
+_WITH_TOOL = f"Use the search tool to find the facts that you need. {_ANSWER}"
+_WITH_TAGS = f"To look up a fact that you need, write <search>keywords</search>. {_ANSWER}"
+_THOUGHT = re.compile(r"^.*</think>", re.DOTALL)
+_TAG = re.compile(r"<(search|answer)>(.*?)(?:</\1>|$)", re.DOTALL)  # $: a stop string
+
+
+class Search:
+    """Search as often as needed, then answer. Each gold document is paid when first retrieved."""
+
+    defaults: ClassVar[dict[str, Any]] = {"max_steps": 6, "max_tokens": 128}
+
+    def __init__(
+        self,
+        corpus: Location | None = None,
+        results: Annotated[int, Field(ge=1, le=100)] = 3,
+        passage_words: Annotated[int, Field(ge=10)] = 200,
+        tools: bool = True,
+        metric: Literal["exact", "f1"] = "exact",
+        evidence_reward: Annotated[float, Field(ge=0)] = 0.5,
+    ) -> None:
+        self._corpus, self._results, self._words = corpus, results, passage_words
+        self._tools, self._metric, self._evidence_reward = tools, metric, evidence_reward
+        self._seen: frozenset[int] = frozenset()
+
+    def preflight(self, tasks: Sequence[Any]) -> None:
+        questions = Question.all(tasks)
+        if not self._corpus:
+            if bare := [n for n, task in enumerate(questions, 1) if not task.paragraphs]:
+                raise InputError(
+                    f"env.data, task {bare[0]}: it carries no paragraphs to search. "
+                    "Name a corpus: --set env.corpus=FOLDER_OR_FILE"
+                )
+            self._index_for(questions[0])
+        if lost := [name for task in questions for name in self._unfindable(task)]:
+            log.warning(
+                f"{len(lost)} gold documents, such as {lost[0]!r}, are not in the corpus "
+                "under that title or id, so no search is paid for them."
+            )
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
+        self._task = task = Question.of(options["task"])
+        self._index = self._index_for(task)
+        self._gold = [self._index.locate(document) for document in task.evidence]
+        info = self._standing() | {"reference": self._reference()}
+        offer = {"system": _WITH_TOOL, "tools": [TOOL]} if self._tools else {"system": _WITH_TAGS}
+        return task.question, info | offer
+
+    def step(self, action: Action) -> Result:
+        if asked := calls({"tool_calls": action.tool_calls}):
+            return self._search([_query(call, number) for number, call in enumerate(asked, 1)])
+        said = _THOUGHT.sub("", action).strip()
+        if tag := _TAG.search(said):  # the first: a model may go on to make up the results
+            return self._search([tag[2]]) if tag[1] == "search" else self._answer(tag[2].strip())
+        if self._tools and said and "<tool_call>" not in said:
+            return self._answer(said)
+        reminder = _WITH_TOOL if self._tools else _WITH_TAGS
+        return self._search([ValueError(f"that is neither a search nor an answer. {reminder}")])
+
+    def fork(self) -> Self:
+        return copy(self)
+
+    def _search(self, queries: Sequence[str | ValueError]) -> Result:
+        shown, hits, before = [], list[int](), self._found()
+        for query in queries:
+            if isinstance(query, ValueError):
+                shown.append(f"Error: {query}")
+                continue
+            hits += (best := self._index.search(query, self._results))
+            shown.append("\n\n".join(self._index.passages[n] for n in best) or NO_RESULTS)
+        self._seen = self._seen.union(hits)
+        info = self._standing() | {
+            "passages": [self._index.passages[number] for number in hits],
+            "valid": all(isinstance(query, str) for query in queries),
+            "outcome": 0.0,
+        }
+        gained, gold = self._found() - before, len(self._gold)
+        if gold and any(isinstance(query, str) for query in queries):
+            left = gold - self._found()
+            info["feedback"] = f"Gold documents: {gained} newly found, {left} still missing."
+        return shown, self._evidence_reward * gained / max(gold, 1), False, False, info
+
+    def _answer(self, said: str) -> Result:
+        answers = self._task.answers
+        exact = normalised(said) in map(normalised, answers)
+        scores = {"exact": float(exact), "f1": max(f1(said, answer) for answer in answers)}
+        verdict = "The answer is right." if exact else "The answer is wrong."
+        info = {"outcome": scores[self._metric], "success": exact, "feedback": verdict}
+        return None, 0.0, True, False, self._standing() | scores | info | {"passages": []}
+
+    def _standing(self) -> dict[str, Any]:
+        """The state is what has been read, whatever the queries and their order."""
+        recall = {"recall": self._found() / len(self._gold)} if self._gold else {}
+        return {"state": sorted(self._seen)} | recall
+
+    def _found(self) -> int:
+        return sum(not self._seen.isdisjoint(passages) for passages in self._gold)
+
+    def _reference(self) -> dict[str, Any]:
+        reference = {"answer": self._task.answers[0], "answers": self._task.answers}
+        passages = [
+            text
+            for document, numbers in zip(self._task.evidence, self._gold, strict=True)
+            for text in [self._index.passages[n] for n in numbers] or [str(document)]
+            if numbers or document.text
+        ]
+        return reference | ({"passages": passages} if passages else {})
+
+    def _index_for(self, task: Question) -> Index:
+        if self._corpus:
+            return corpus_index(self._corpus, self._words)
+        return task_index(tuple(task.paragraphs), self._words)
+
+    def _unfindable(self, task: Question) -> list[str]:
+        if not self._corpus:
+            return [document.title for document in task.evidence if not document.text]
+        index = self._index_for(task)
+        return [document.title for document in task.evidence if not index.locate(document)]
+
+
+def _query(call: Call, number: int) -> str | ValueError:
+    """Return the query of a turn's `number`-th call, or what is wrong with the call."""
+    query = call.arguments.get("query") if isinstance(call.arguments, dict) else None
+    if call.name != "search" or not isinstance(query, str):
+        return ValueError('the only tool is search, and it takes {"query": "some keywords"}.')
+    return query if number <= MAX_CALLS else ValueError(f"at most {MAX_CALLS} searches a turn.")

@@ -1,0 +1,136 @@
+"""The rows of a user's data, such as tasks or a corpus. Unlike a log's, no cell is interpreted."""
+
+import csv
+import io
+import re
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Iterator
+from difflib import get_close_matches
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic_core import to_jsonable_python
+
+from perstep.errors import InputError, log, needs_extras
+from perstep.files import MAX_LINE_BYTES, parse_json, parsed_lines
+from perstep.formats.storage.sources import head, opened
+from perstep.formats.storage.tables import parquet_rows
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)")
+_SUFFIX = re.compile(r"\.[a-z]{3,7}$", re.IGNORECASE)
+
+
+def values_in(source: str | Path) -> Iterator[Any]:
+    """Yield the rows of a file, or of a data set: `name`, `name:split` or `name:subset:split`."""
+    path = Path(source).expanduser()
+    if path.is_dir() or not path.exists():
+        yield from _data_set(str(source))
+        return
+    try:
+        for where, value in _in_file(path):
+            if isinstance(value, ValueError):
+                raise InputError(", ".join(filter(None, [str(source), where])) + f": {value}")
+            yield value
+    except UnicodeError as error:
+        raise InputError(f"{source}: the text is not UTF-8; save it as UTF-8") from error
+    except (OSError, EOFError) as error:
+        raise InputError(f"{source}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _in_file(path: Path) -> Iterator[tuple[str, Any]]:
+    kinds = {suffix.lower() for suffix in path.suffixes[-2:]}
+    with opened(path) as file:
+        start = head(file, 4096).removeprefix(BOM_UTF8).lstrip()
+        if start.startswith(b"PAR1"):
+            yield from parquet_rows(file)
+        elif start.startswith(b"PK\x03\x04"):
+            yield "", ValueError("a workbook or zip file cannot be read; save it as CSV")
+        elif kinds & {".csv", ".tsv"}:
+            yield from _table(file, path, "\t" if ".tsv" in kinds else ",;\t|")
+        elif ".txt" in kinds:
+            lines = file.read().decode("utf-8-sig").replace("\r\n", "\n").split("\n")
+            yield from (("", line) for line in lines if line.strip())
+        elif ".json" in kinds and start.startswith(b"["):
+            try:
+                yield from (("", row) for row in parse_json(file.read().removeprefix(BOM_UTF8)))
+            except ValueError as error:
+                yield "", ValueError(f"not valid JSON: {error}")
+        else:
+            yield from ((f"line {line}", value) for line, value in parsed_lines(file, path))
+
+
+def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, Any]]:
+    """Yield each row under the header. A cell is its exact text, or None if it is empty."""
+    csv.field_size_limit(MAX_LINE_BYTES)
+    sample = head(file, 2**20).decode("utf-8-sig", "replace")
+    delimiter = max(delimiters, key=lambda mark: _width(sample, mark))
+    fewest = min(_width(sample, delimiter), 2)
+    header: list[str] = []
+    line = 1
+    with io.TextIOWrapper(file, "utf-8-sig") as text:
+        reader = csv.reader(text, delimiter=delimiter, strict=True)
+        try:
+            for cells in reader:
+                where, line = f"line {line}", reader.line_num + 1
+                if not (filled := _filled(cells)):
+                    continue
+                if header:
+                    yield where, _row(header, cells)
+                elif filled < fewest:
+                    log.warning(f"{path}, {where}: skipped it as a title above the header")
+                else:
+                    header = [cell.strip() for cell in cells]
+                    if twice := [n for n, count in Counter(header).items() if n and count > 1]:
+                        yield where, ValueError(f"two columns are named {twice[0]!r}")
+        except csv.Error as error:
+            yield f"line {line}", ValueError(f"not valid CSV: {error}")
+
+
+def _width(sample: str, delimiter: str) -> int:
+    """Return how many cells most of the first rows have, if a header could name as many."""
+    rows = list(islice(filter(_filled, csv.reader(io.StringIO(sample), delimiter=delimiter)), 20))
+    widths = Counter(map(len, rows)).most_common(1)
+    return min(widths[0][0], max(map(_filled, rows[:6]))) if rows else 1
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _row(header: list[str], cells: list[str]) -> dict[str, str | None] | ValueError:
+    if any(header[len(cells) :]) or _filled(cells[len(header) :]):
+        return ValueError(f"it has {len(cells)} cells under {len(header)} columns")
+    return {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _data_set(source: str) -> list[Any]:
+    name, *rest = [source] if Path(source).exists() else source.rsplit(":", 2)
+    *subset, split = rest or ["train"]
+    folder = Path(name).expanduser()
+    if not (name and folder.is_dir()):
+        _require_hub_name(name, source)
+    with needs_extras():
+        import datasets
+    try:
+        if (folder / "state.json").is_file():  # `save_to_disk` wrote it
+            rows = datasets.load_from_disk(folder)
+        elif (folder / "dataset_dict.json").is_file():
+            rows = datasets.load_from_disk(folder / split)
+        else:
+            rows = datasets.load_dataset(str(folder), *subset, split=split)
+        return list(to_jsonable_python(rows.to_list(), bytes_mode="base64"))
+    except Exception as error:  # it has errors of many kinds, and so has the hub
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{source} is no file here, and `datasets` says: {cause}") from error
+
+
+def _require_hub_name(name: str, source: str) -> None:
+    """Refuse what is meant as a path, so that a mistyped one is never sent to the hub."""
+    path = Path(name).expanduser()
+    beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    if nearest := get_close_matches(path.name, beside, n=1, cutoff=0.8):
+        raise InputError(f"{source}: no such file. Did you mean {path.with_name(nearest[0])}?")
+    if not _HUB_NAME.fullmatch(name) or _SUFFIX.search(name) or path.parent.is_dir():
+        raise InputError(f"{source}: no such file. A data set on the hub is named as owner/name.")
