@@ -38,8 +38,7 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_every_setting_of_every_method_is_described():
-    topics = ("settings", "credit", "losses", "rollouts")
-    text = "".join(page(f"docs/{topic}.md") for topic in topics)
+    text = "".join(path.read_text() for path in PAGES if path.name != "methods.md")
     names = {name for recipe in builtin() for name in Method(recipe, learns=True).offered}
     assert {name for name in names if f"`{name}`" not in text} == set()
 

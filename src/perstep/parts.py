@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,8 @@ from perstep.errors import InputError, explain, needs_extras, unknown
 
 Part: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = dict[str, float]
+
+_SECRET = re.compile(r"(?i)https?://([^/#]*@|.*[?&#,][\w-]*(key|token|secret|password)=)")
 
 
 class Action(str):
@@ -156,6 +159,8 @@ def name_of(part: str | Part) -> str:
 
 def located(name: str | Path) -> str:
     """Return a name under which a model, or a data set, is found from any working folder."""
+    if _SECRET.match(str(name)):
+        raise InputError("a URL is saved and shown, so it may hold no password or key")
     is_path = "://" not in str(name) and Path(name).exists()
     return str(Path(name).resolve() if is_path else name)
 

@@ -54,12 +54,17 @@ def read_signal(
     return Signal(batch, x, batch.score, batch.reward + x)
 
 
+def has_turn_scores(batch: Batch) -> bool:
+    return any(steps.signal(step, "turn_score") is not None for step in batch.steps)
+
+
 def read_turn_scores(batch: Batch, signal: str | None, missing: float | None) -> Signal:
     """Read how good each turn was, for tasks that score every turn on one scale.
 
-    An environment that gives no outcome has its last reward moved there, so a last step with no
-    reward of its own is worth the outcome.
+    That is `turn_score` if the log has it, or else the reward. An environment that gives no outcome
+    has its last reward moved there, so a last step with no reward of its own is worth the outcome.
     """
+    signal = signal or ("turn_score" if has_turn_scores(batch) else None)
     read = read_signal(batch, name := _name(batch, signal, ()), missing)
     moved = (read.x == 0) & (name == "reward")
     return read._replace(x=np.where(moved, read.reward, read.x))

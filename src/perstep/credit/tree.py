@@ -18,7 +18,7 @@ from perstep.credit.operations import (
     total,
 )
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import column, complete, read_signal, read_turn_scores
+from perstep.credit.signals import column, complete, has_turn_scores, read_signal, read_turn_scores
 from perstep.episode import Step
 
 
@@ -64,7 +64,10 @@ def murphy(batch: Batch, *, signal: str | None = None, missing: float | None = N
 
     Our reading of MURPHY. A pruned attempt is worth its own reward.
     """
-    batch, _, _, reward = read_signal(batch.whole(), signal, missing)
+    if signal is None and has_turn_scores(batch):
+        batch, reward, _, _ = read_turn_scores(batch.whole(), signal, missing)
+    else:
+        batch, _, _, reward = read_signal(batch.whole(), signal, missing)
     tree = Tree(batch)
     return _among_siblings(tree, tree.best(tree.of_originals(reward, elsewhere=-np.inf)))
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.rollout.branches import Branch
-from perstep.steps import errors
+from perstep.steps import errors, signal
 
 
 def uncertainty(step: Step) -> float:
@@ -64,12 +64,17 @@ def before_uncertain(group: Sequence[Episode], width: int) -> list[Branch]:
 def after_failed(group: Sequence[Episode], turn: int, width: int, passing: float) -> list[Branch]:
     """Go on after the `width` best of the attempts at `turn` that fell short and were retried."""
     failed = [
-        (step.reward, Branch(e, turn + 1))
+        (_mark(step), Branch(e, turn + 1))
         for e in group
         for i, step in _own(e)
-        if i == turn and i + 1 < len(e.steps) and step.reward < passing
+        if i == turn and i + 1 < len(e.steps) and _mark(step) < passing
     ]
     return _best(failed)[:width]
+
+
+def _mark(step: Step) -> float:
+    score = signal(step, "turn_score")
+    return step.reward if score is None else score
 
 
 def before_first_error(group: Sequence[Episode]) -> list[Branch]:

@@ -13,7 +13,8 @@ from sklearn.linear_model import Ridge
 
 from perstep.console import progress
 from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
+from perstep.errors import InputError, log
+from perstep.judges import JUDGES
 from perstep.judges.fitted import features
 from perstep.judges.fitted.examples import FOLDS, crossed, label, labelled, require_both
 from perstep.judges.writes import patterns
@@ -120,4 +121,7 @@ def _table(rows: Sequence[_Row], names: Sequence[str]) -> NDArray[np.float64]:
 def _require_signals(rows: Sequence[_Row], signals: Sequence[str]) -> None:
     for name in signals:
         if all(math.isnan(row.features[f"signal:{name}"]) for row in rows):
-            raise InputError(f"no labelled step has the input {name!r}: judge the examples first")
+            lack = f"no labelled step has the input {name!r}: judge the examples first"
+            if name not in JUDGES:
+                raise InputError(lack)
+            log.warning("forest: %s, unless it had nothing to say.", lack)
