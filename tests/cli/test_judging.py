@@ -3,8 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+from scripted_judge import sensible
+from servers import FakeServer
 
 import perstep
+from perstep.api import judging
 from perstep.cli.audit_log import audit_log
 
 from calling import call, gold, run, talk
@@ -78,6 +81,12 @@ def test_a_log_without_outcomes_lists_suspects_and_its_text_stays_text(cli):
         ("blame shop.jsonl --set state_change=pay", "Did you mean 'state_changing'"),
         ("judge shop.jsonl --set repeats=1", "setting repeats"),
         ("judge shop.jsonl --judge bad.py:divides", "ZeroDivisionError"),
+        ("judge shop.jsonl --judge hindsight", "hindsight needs a --model"),
+        ("judge shop.jsonl --judge rubric --set criteria=no.txt", "cannot read no.txt"),
+        ("judge shop.jsonl --judge rubric --set judge_sees=all", "'reference' or 'outcome'"),
+        ("judge shop.jsonl --max-cost -1", "setting max_cost"),
+        ("judge shop.jsonl --dry-run", "give one as --model"),
+        ("judge shop.jsonl --judge grpo", "unknown judge"),
         ("blame shop.jsonl --judge bad.py:errors", "two judges are named errors"),
     ],
 )
@@ -95,3 +104,79 @@ def test_audit_scores_everything_by_default(shop, capsys):
     assert results[0]["first_error_accuracy"] == 0.5
     audit_log("shop.jsonl", ["mine.py:promises"], [], {}, as_json=False)
     assert re.search(r"mine.py:promises +0.50 ", capsys.readouterr().out)
+
+
+@pytest.fixture
+def served(cli, tmp_path, monkeypatch):
+    """A labelled log in which the slip comes before the rules' symptom, and a judge's server."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    wanted = [gold("pay", n=1)]
+    log = [
+        run(talk("Hi"), talk("oops"), call("pay", n=2), wanted=wanted, id="a"),
+        run(talk("oops"), wanted=wanted, id="b"),
+        run(talk("Hello"), call("pay", n=3), wanted=wanted, id="c"),
+        run(call("pay", n=1), wanted=wanted, id="d", outcome=1),
+    ]
+    for step in (step for episode in log for step in episode.steps):
+        score = -1 if step.text == "oops" else 1
+        step.feedback.append(perstep.Feedback(source="label", kind="label", score=score))
+    perstep.write(log, "slips.jsonl")
+    with FakeServer(lambda body: sensible(body["messages"][-1]["content"])) as server:
+        yield server
+
+
+def test_blame_goes_from_the_symptom_to_its_cause_and_groups_causes(cli, served):
+    report = json.loads(cli(f"blame slips.jsonl --model {served.url} --json")[1])
+    assert (report["unsuccessful"], report["causes"]) == (
+        3,
+        {"careless slips": 2, "wrong argument": 1},
+    )
+    first = [report["failures"][0][key] for key in ("step", "shows", "symptom", "judge")]
+    assert first == [1, "cause", "wrong argument, at step 3", "root_cause"]
+    assert "n: expected 1, found 2" in str(served.requests)
+    assert len(served.requests) == 1 + 3 + 1  # the trial, the failures, the grouping
+    assert "It showed as: wrong argument" in cli(f"blame slips.jsonl --model {served.url}")[1]
+
+
+def test_a_model_that_cannot_answer_leaves_blame_to_the_rules(cli, served):
+    served.reply = "I like trains."
+    _, out, err = cli(f"blame slips.jsonl --model {served.url} --json")
+    assert "did not find the plain mistake" in err
+    assert (out, len(served.requests)) == (cli("blame slips.jsonl --json")[1], 1)
+
+
+def test_audit_counts_a_lost_verdict_as_missing(cli, served):
+    answer = served.reply
+    served.reply = lambda body: "Hm." if "Hello" in str(body) else answer(body)
+    results = json.loads(cli(f"audit slips.jsonl --model {served.url} --json")[1])["results"]
+    [ours] = [result for result in results if result["name"] == "hindsight"]
+    figures = ("auc", "first_error_accuracy", "clean_accuracy", "missing_steps")
+    assert [ours[key] for key in figures] == [1, 1, 0.5, 2]
+
+
+def test_stored_verdicts_serve_again_without_the_model(cli, served):
+    out = cli(f"judge slips.jsonl --model {served.url} --out judged.jsonl")[1]
+    assert re.search(r"hindsight +7 +0 +2 +2 of 4", out)
+    report = json.loads(cli("blame judged.jsonl --judge hindsight --json")[1])
+    assert [entry["step"] for entry in report["failures"]] == [1, 0, 1]
+    assert re.search(r"hindsight +1.00 ", cli("audit judged.jsonl")[1])
+
+
+@pytest.mark.parametrize("command", ["judge --out new.jsonl", "blame", "audit"])
+def test_a_dry_run_sends_and_writes_nothing(cli, served, command):
+    status, out, err = cli(f"{command} slips.jsonl --model {served.url} --dry-run")
+    assert (status, out, served.requests, Path("new.jsonl").exists()) == (0, "", [], False)
+    assert re.search(r"would take.* [34] calls", err)
+
+
+def test_the_rubric_in_the_docs_grades_a_log(cli, served):
+    page = (ROOT / "docs" / "judges.md").read_text()
+    Path("rubric.toml").write_text(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[0])
+    log = perstep.read("slips.jsonl")
+    log = judging.judge_log(log, "rubric", model=served.url, criteria="rubric.toml")
+    assert [episode.feedback[0].score for episode in log] == [-1, -1, 1, 1]
+
+
+def test_actions_are_split_before_they_are_judged(cli):
+    log = judging.judge_log([run(talk("One.\n\nTwo."))], "loops", split_at="paragraph")
+    assert [step.continues for step in log[0].steps] == [False, True]

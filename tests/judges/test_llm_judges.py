@@ -6,6 +6,7 @@ import tomllib
 from itertools import pairwise
 
 import pytest
+from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 import perstep
 from perstep.judges.llm import JUDGES
@@ -14,7 +15,6 @@ from perstep.policies.chat import open_chat
 from perstep.policies.spending import StopError
 
 from helpers import advantages, near, shared
-from judging import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 ON_STEPS = ["hindsight", "principles", "first_error", "stepwise", "stand_in"]
 WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced"})
@@ -87,6 +87,14 @@ def test_a_failed_call_loses_only_its_own_verdicts(name, caplog):
     assert [score is None for score in marks(lost)] == [name not in ("stepwise", "stand_in"), True]
     assert min(marks(kept)) > 0
     assert "calls failed: the server hung up" in caplog.text
+
+
+@pytest.mark.parametrize(("answers_from", "calls"), [(7, 70), (8, 8)])
+def test_a_long_log_is_given_up_if_its_first_episodes_get_no_verdict(answers_from, calls, caplog):
+    chat = Scripted(lambda p, _: sensible(p) if int(actions(p)[0][1]) >= answers_from else "")
+    log = judged("hindsight", chat, *(told(str(n)) for n in range(70)))
+    assert (len(chat.prompts), marks(log[-1])) == (calls, [1 if calls == 70 else None])
+    assert ("62 of 70 episodes were not asked about" in caplog.text) == (calls == 8)
 
 
 def test_running_out_of_money_stops_the_judge():
@@ -199,7 +207,8 @@ def test_precedents_come_from_earlier_episodes_only():
 
 def test_a_stand_in_keeps_ratings_and_learns_from_them():
     episode = rated(told("pay ann", "pay bob"), s1={"score": -0.5})
-    assert marks(judged("stand_in", chat := Scripted(), episode)[0]) == [pytest.approx(0.8), -0.5]
+    [episode] = judged("stand_in", chat := Scripted(), episode)
+    assert marks(episode) == [pytest.approx(0.8), -0.5]
     [prompt] = chat.prompts
     assert re.search("did: pay bob.*judged bad", prompt, re.DOTALL)
 

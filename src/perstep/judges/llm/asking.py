@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import update_wrapper
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
@@ -13,12 +14,12 @@ from pydantic import Field
 from perstep.episode import Episode, Message, Tool, text_of
 from perstep.errors import InputError, log
 from perstep.judges.finding import Found
-from perstep.judges.llm.answers import A, parse
+from perstep.judges.llm.answers import A, parse, unjudged
 from perstep.judges.llm.options import Prompt, Sees, listed, text_or_file
 from perstep.judges.llm.render import Block, has_media, opening
 from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Chat, ContextOverflowError, ModelError, Part
-from perstep.policies.chat import ask_each
+from perstep.policies.chat import WIDTH, ask_each
 from perstep.policies.spending import is_dry_run
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ K = TypeVar("K", bound=Hashable)
 
 VOTING_TEMPERATURE = 0.7
 LEAST_ROOM = 200
+TRIED_FIRST = 8
 _FRAME = 150  # tokens for the chat template, and for the lines that say which steps are shown
 
 _ROLE = (
@@ -39,8 +41,8 @@ _RECONSIDER = (
 )
 
 _ADVICE = (
-    " The model's answers could not be read: try a stronger one, or raise judge_tokens if it "
-    "thinks at length."
+    " The model's answers could not be read: try a stronger one, or raise judge_tokens if they "
+    "are cut short."
 )
 
 
@@ -93,9 +95,20 @@ class Asker:
     def over(
         self, episodes: Iterable[Episode], judge: Callable[[Episode], Awaitable[list[Found]]]
     ) -> list[Found]:
-        """Return the verdicts on each episode that has steps of its own."""
+        """Return the verdicts on each episode that has steps of its own.
+
+        A long log is not paid for in full unless its first few episodes get some verdict.
+        """
         own = [episode for episode in episodes if episode.own_steps]
-        return [found for verdicts in self.each(judge, own) for found in verdicts]
+        tried = TRIED_FIRST if len(own) > WIDTH and not is_dry_run() else len(own)
+        verdicts, rest = self.each(judge, own[:tried]), own[tried:]
+        if all(found and all("missing" in f.meta for _, f in found) for found in verdicts):
+            for episode in rest:
+                self.note("were not asked about, since the first ones got no verdict", episode)
+            verdicts += map(unjudged, rest)
+        elif rest:
+            verdicts += self.each(judge, rest)
+        return list(chain.from_iterable(verdicts))
 
     async def reply(
         self, messages: list[Message], seed: int | None = None, tools: Sequence[Tool] = ()

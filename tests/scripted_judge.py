@@ -93,5 +93,5 @@ def judged(name, chat, *episodes, **settings):
 
 
 def marks(episode):
-    """The latest score of each step: None if it has feedback with none, and "-" with no feedback."""
+    """The latest score of each step: None for feedback with none, and "-" for no feedback."""
     return [step.feedback[-1].score if step.feedback else "-" for step in episode.steps]
