@@ -73,7 +73,7 @@ class Index:
     def locate(self, document: Document) -> list[int]:
         """Return the passages of this very document, or else of those with its title or id."""
         found = self._named.get((document.title, document.text))
-        return list(dict.fromkeys(found or self._named.get((document.title,), ())))
+        return list(dict.fromkeys(found or self._named.get((document.title,), [])))
 
 
 def terms(text: str) -> list[str]:
@@ -111,8 +111,8 @@ def document_of(value: Any) -> Document:
         case [str() as title, str() | list() as text]:
             return Document(title, _joined(text))
         case dict() if keys := [key for key in _TEXT if key in value]:
-            title, id_ = value.get("title"), value.get("id", value.get("_id"))
-            return Document(_joined(title), _joined(value[keys[0]]), _joined(id_))
+            cells = value.get("title"), value[keys[0]], value.get("id", value.get("_id"))
+            return Document(*map(_joined, cells))
     raise ValueError(f"expected a text, or an object with 'text', got {value!r:.80}")
 
 

@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
+from threading import Lock
 from typing import Any
 
 from perstep.episode import canonical
 from perstep.errors import InputError, unknown
 
 LARGEST_PART = 10_000  # a longer collection, such as a word list, is taken to be constant
+_SOKOBAN = Lock()
 _SECRETS = "game_number game_code secret_code secret_word target_word full_grid solution".split()
 
 
@@ -30,6 +32,11 @@ def making(id_: str) -> Iterator[None]:
         yield
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"cannot make {id_} with these settings: {error}") from error
+
+
+def alone(id_: str) -> AbstractContextManager[Any]:
+    """Guard a game's setup. Both packages' Sokoban lays out its rooms in module globals."""
+    return _SOKOBAN if "Sokoban" in id_ else nullcontext()
 
 
 def reference_in(attributes: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -38,9 +38,9 @@ class Gem:
         games.require_known(self._id, registration.ENV_REGISTRY, "GEM")
         _require_game(registration.ENV_REGISTRY[self._id])
         self._dice = Dice(seed)
-        with games.making(self._id):
+        with games.making(self._id), games.alone(self._id):
             self._game = self._dice.call(registration.make, self._id, **deepcopy(self._kwargs))
-        observation, info = self._dice.call(self._game.reset, seed=seed)
+            observation, info = self._dice.call(self._game.reset, seed=seed)
         if sample := options.get("sample"):
             self._dice = Dice(sample_seed(seed, sample))
         reference = games.reference_in(vars(self._game.unwrapped))

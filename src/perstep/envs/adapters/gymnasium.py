@@ -110,8 +110,8 @@ class Gymnasium:
         self._view = self._dice.call(describe, observation, self._env.unwrapped)
         if not isinstance(self._view, str):
             raise InputError(f"env.describe must return text, not {self._view!r:.60}")
-        mask = info.get("action_mask")
-        is_masked = np.shape(mask) == (len(self._moves),) and np.any(mask)
+        mask = np.asarray(info.get("action_mask", ()))
+        is_masked = mask.shape == (len(self._moves),) and np.any(mask)
         choices = [name for i, name in enumerate(self._moves) if not is_masked or mask[i]]
         return {"state": self._view, "choices": choices or None} | ({"info": info} if info else {})
 
@@ -181,5 +181,7 @@ def _listed(space: Any) -> list[Any]:
     sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
     if math.prod(sizes) > MAX_ACTIONS:
         raise InputError(f"the actions are {space}, too many to list (over {MAX_ACTIONS:,})")
-    moves = [np.reshape(move, space.shape) + space.start for move in product(*map(range, sizes))]
-    return [move.astype(space.dtype) if space.shape else int(move) for move in moves]
+    moves = np.array(list(product(*map(range, sizes)))) + np.ravel(space.start)
+    if isinstance(space, spaces.Discrete):
+        return list(moves.ravel().tolist())
+    return [move.astype(space.dtype).reshape(space.shape) for move in moves]

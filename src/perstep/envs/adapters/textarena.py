@@ -40,7 +40,8 @@ class Table:
         while isinstance(self._game, textarena.Wrapper):
             self._game = self._game.env
         try:
-            self.dice.call(self._env.reset, num_players=players, seed=seed)
+            with games.alone(id_):
+                self.dice.call(self._env.reset, num_players=players, seed=seed)
             if self.state.num_players != players:
                 raise ValueError(f"it is for {self.state.num_players} players")
         except (AssertionError, ValueError) as error:
@@ -84,7 +85,7 @@ class Table:
     def facts(self) -> dict[str, Any]:
         """Return the game's attributes, without its record of what was said."""
         kept = {key: value for key, value in vars(self.state).items() if key not in _BOOKKEEPING}
-        return vars(self._game) | {"state": kept}
+        return {**vars(self._game), "state": kept}
 
     def rewards(self) -> dict[int, float]:
         return self.dice.call(self._env.close)[0] or {}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
@@ -20,6 +20,12 @@ from perstep.formats.storage.tables import parquet_rows
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)")
 _SUFFIX = re.compile(r"\.[a-z]{3,7}$", re.IGNORECASE)
+
+
+class _Layout(NamedTuple):
+    width: int  # the cells that most rows have, if a header could name as many
+    delimiter: str
+    is_spaced: bool  # the header has a space after each delimiter
 
 
 def values_in(source: str | Path) -> Iterator[Any]:
@@ -65,12 +71,12 @@ def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, 
     """Yield each row under the header. A cell is its exact text, or None if it is empty."""
     csv.field_size_limit(MAX_LINE_BYTES)
     sample = head(file, 2**20).decode("utf-8-sig", "replace")
-    delimiter = max(delimiters, key=lambda mark: _width(sample, mark))
-    fewest = min(_width(sample, delimiter), 2)
+    layouts = (_layout(sample, delimiter) for delimiter in delimiters)
+    width, delimiter, is_spaced = max(layouts, key=lambda layout: layout.width)
     header: list[str] = []
     line = 1
     with io.TextIOWrapper(file, "utf-8-sig") as text:
-        reader = csv.reader(text, delimiter=delimiter, strict=True)
+        reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         try:
             for cells in reader:
                 where, line = f"line {line}", reader.line_num + 1
@@ -78,7 +84,7 @@ def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, 
                     continue
                 if header:
                     yield where, _row(header, cells)
-                elif filled < fewest:
+                elif filled < min(width, 2):
                     log.warning(f"{path}, {where}: skipped it as a title above the header")
                 else:
                     header = [cell.strip() for cell in cells]
@@ -88,11 +94,13 @@ def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, 
             yield f"line {line}", ValueError(f"not valid CSV: {error}")
 
 
-def _width(sample: str, delimiter: str) -> int:
-    """Return how many cells most of the first rows have, if a header could name as many."""
-    rows = list(islice(filter(_filled, csv.reader(io.StringIO(sample), delimiter=delimiter)), 20))
-    widths = Counter(map(len, rows)).most_common(1)
-    return min(widths[0][0], max(map(_filled, rows[:6]))) if rows else 1
+def _layout(sample: str, delimiter: str) -> _Layout:
+    reader = csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter)
+    rows = list(islice(filter(_filled, reader), 20)) or [[""]]
+    [(usual, _)] = Counter(map(len, rows)).most_common(1)
+    header = next((row for row in rows if _filled(row) > 1), [])
+    is_spaced = bool(header) and all(name.startswith(" ") for name in header[1:])
+    return _Layout(min(usual, max(map(_filled, rows[:6]))), delimiter, is_spaced)
 
 
 def _filled(cells: list[str]) -> int:
