@@ -2,7 +2,6 @@ import json
 from functools import partial
 
 import pytest
-from sandboxes import needs_bubblewrap, played, program, started
 
 from perstep.envs.code import Code, CodeTask
 from perstep.envs.sandbox import SandboxError
@@ -10,6 +9,7 @@ from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import shared
+from sandboxes import needs_bubblewrap, played, program, started
 
 pytestmark = needs_bubblewrap
 

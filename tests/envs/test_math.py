@@ -1,7 +1,6 @@
 from functools import partial
 
 import pytest
-from sandboxes import called, needs_bubblewrap, played, started
 
 from perstep.envs.answers import final_answer, same_answer
 from perstep.envs.math import Math, MathTask
@@ -9,6 +8,7 @@ from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import shared
+from sandboxes import called, needs_bubblewrap, played, started
 
 EGGS = {"question": "How many eggs are 100 dozen?", "answer": "100 * 12 = 1200\n#### 1,200"}
 

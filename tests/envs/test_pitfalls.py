@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sandboxes import played
 
 from perstep.envs import answers
 from perstep.envs.answers import same_answer
@@ -12,6 +11,7 @@ from perstep.envs.workers import CheckerError, CheckerTimeoutError, Workers
 from perstep.rollout.counting import counts
 
 from helpers import advantages, play
+from sandboxes import played
 
 CHECKER = """
 import os, pathlib, time

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from sandboxes import needs_bubblewrap, program
 
+from perstep.config import resolve
 from perstep.envs.sandbox import Sandbox, SandboxError, clipped, runs
 from perstep.errors import InputError
+from perstep.settings import RunSettings
 
 from helpers import ROOT
+from sandboxes import needs_bubblewrap, program
 
 pytestmark = needs_bubblewrap
 
@@ -223,3 +225,9 @@ def test_a_container_that_hangs_is_removed(tmp_path, monkeypatch):
 def test_clipping_says_how_much_is_left_out():
     assert clipped("abcdef", 6) == "abcdef"
     assert clipped("abcdefg", 4) == "ab\n[3 characters left out]\nfg"
+
+
+@pytest.mark.parametrize("kind", ["dokcer", "docker:--privileged", "none:x"])
+def test_an_unknown_kind_is_refused(kind):
+    with pytest.raises(InputError, match="give auto, bubblewrap"):
+        resolve(RunSettings, {"env": "shell", "env.sandbox": kind})

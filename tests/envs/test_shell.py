@@ -1,13 +1,13 @@
 from functools import partial
 
 import pytest
-from sandboxes import called, needs_bubblewrap, played, started
 
 from perstep.envs.shell import Shell, command_in
 from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import ROOT
+from sandboxes import called, needs_bubblewrap, played, started
 
 pytestmark = needs_bubblewrap
 

@@ -78,7 +78,7 @@ class Math:
         return copy(self)
 
     def _run(self, code: str) -> str:
-        return self.sandbox.run(["python3", "main.py"], files={"main.py": code}).shown
+        return self.sandbox.run(["python3", "-u", "main.py"], files={"main.py": code}).shown
 
 
 def _programs(action: str) -> Sequence[str | None]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,15 +16,21 @@ from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from perstep.envs.sandbox import backends
 from perstep.envs.workers import cores
 from perstep.errors import InputError, log
 
-Kind: TypeAlias = Annotated[
-    str, Field(pattern=r"^(auto|bubblewrap|none|(docker|podman)(:\w[\w.:/@-]*)?)$")
-]
+
+def _known(kind: str) -> str:
+    if not re.fullmatch(r"auto|bubblewrap|none|(docker|podman)(:\w[\w.:/@-]*)?", kind):
+        kinds = "auto, bubblewrap, docker[:IMAGE], podman[:IMAGE] or none"
+        raise ValueError(f"give {kinds}, not {kind!r}")
+    return kind
+
+
+Kind: TypeAlias = Annotated[str, AfterValidator(_known)]
 Seconds: TypeAlias = Annotated[float, Field(ge=0.1, le=3600)]
 Megabytes: TypeAlias = Annotated[int, Field(ge=1, le=1 << 20)]
 
