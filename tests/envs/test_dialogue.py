@@ -1,14 +1,15 @@
 import json
 
 import pytest
-from acting import Helper, Script, one, played, prepared, seen
 
 import perstep
 from perstep.learn.folder import RunFolder
 from perstep.parts import ContextOverflowError, ModelError
 from perstep.rollout.groups import Branch
 
+from acting import Helper, Script, one, played, prepared, seen
 from helpers import ROOT, advantages, near
+from servers import FakeServer
 
 GOAL = "a quiet week in a cabin by a northern lake, for under 900"
 TRIP = {"goal": GOAL, "prompt": "Plan me a holiday."}
@@ -74,6 +75,15 @@ def test_a_model_knows_the_goal_and_the_policy_does_not(model):
     assert [step.reward for step in episode.steps] == pytest.approx([0.3, 0.7])
     assert [GOAL in prompt for prompt in model.prompts] == [True] * 4
     assert ("cabin" in "".join(policy.shown), episode.reference) == (False, {"goal": GOAL})
+
+
+def test_a_server_plays_the_user():
+    def reply(body):
+        return "Somewhere calm." if body["messages"][0]["role"] == "system" else "4"
+
+    with FakeServer(reply=reply) as server:
+        episode = one(dialogue(server.url, patience=1), TRIP, "A lake?")
+    assert (seen(episode), episode.outcome) == (["Somewhere calm.", ""], 0.4)
 
 
 def test_a_quoted_goal_is_hidden_and_counted(model):

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from acting import Script, call, one, played, prepared, seen
 
 import perstep
 from perstep.envs.mcp_client import Server
 
+from acting import Script, call, one, played, prepared, seen
 from calling import gold
 
 pytest.importorskip("mcp")

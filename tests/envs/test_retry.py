@@ -2,7 +2,6 @@ import json
 import re
 
 import pytest
-from acting import Helper, Script, one, played, prepared, seen
 
 import perstep
 from perstep.envs import checks, leaks
@@ -10,6 +9,7 @@ from perstep.learn.folder import RunFolder
 from perstep.rollout.expand import after_failures
 from perstep.rollout.groups import Branch
 
+from acting import Helper, Script, one, played, prepared, seen
 from helpers import ROOT, advantages, near, shared
 
 SUM = {"question": "What is six times seven?", "answer": 42}

@@ -5,11 +5,11 @@ import json
 import sqlite3
 import threading
 import time
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import jsonschema
 import pytest
-from acting import Helper, Script, call, one, played, prepared, seen
 from pydantic import BaseModel, Field
 
 import perstep
@@ -17,6 +17,7 @@ from perstep.envs.functions import signature
 from perstep.learn.folder import RunFolder
 from perstep.rollout.groups import Branch
 
+from acting import Helper, Script, call, one, played, prepared, seen
 from calling import causes, gold
 from helpers import ROOT, advantages, shared
 
@@ -33,6 +34,10 @@ def add(a: int, b: int = 0) -> int:
 
 async def shout(text: str) -> str:
     return text.upper()
+
+
+def is_odd(reply):
+    return len(reply) % 2
 
 
 def tools(*given, **settings):
@@ -233,6 +238,21 @@ def test_reference_calls_pay_once_and_the_final_state_decides(lines, rewards, ou
     assert ([step.reward for step in episode.steps], episode.outcome) == ([*rewards, 0], outcome)
 
 
+def test_equal_states_are_equal_in_whatever_order_they_were_built():
+    @dataclass
+    class Bag:
+        held: set = field(default_factory=set)
+
+        def put(self, n: int, label: str = None):  # noqa: RUF013
+            self.held.add(n)
+
+        def state(self):
+            return self
+
+    row = {"prompt": "Pack.", "actions": [gold("put", n=0), gold("put", n=8)]}  # they share a slot
+    assert one(tools(Bag), row, call("put", n=8) + call("put", n=0), "Done.").outcome == 1
+
+
 def test_doing_nothing_does_not_pass_for_a_reference_that_only_reads():
     row = SWAP | {"actions": [gold("find", word="Emma")]}
     assert one(LIBRARY, row, "Done.").outcome == 0
@@ -330,6 +350,7 @@ def test_a_simulated_user_hears_only_words(monkeypatch):
     assert (seen(episode), episode.outcome) == (["It is back.", "Cleo.", "Lent to Cleo.", ""], 1)
     assert "take_back" not in "".join(helper.prompts)
     assert one(LIBRARY | {"user": "m", "patience": 1}, row, "Well?").outcome == 0.2
+    assert one(LIBRARY | {"user": "m"}, row, BACK, max_steps=2).outcome == 0
 
 
 def unwritable(thing: threading.Thread): ...
@@ -402,9 +423,10 @@ def test_it_runs_trains_and_is_evaluated(cli, model_folder, tmp_path):
         == 0
     )
     assert json.loads(cli("eval a.jsonl --json")[1])["episodes"] == 5
-    env = tools(add, shout, check=lambda reply: len(reply) % 2)
+    env = tools(add, shout, check=is_odd)
     (data := tmp_path / "sums.json").write_text(json.dumps([SUM | {"id": n} for n in range(5)]))
     small = {"updates": 1, "tasks": 2, "max_tokens": 4, "eval_episodes": 1}
     perstep.train(env=env | {"data": data}, model=model_folder, out="run", **small)
-    [row] = RunFolder(tmp_path / "run").rows()
-    assert (row["episodes"], row["failed"]) == (8, 0)
+    perstep.train(out="run", resume=True, updates=2)  # with the tools found again by name
+    rows = RunFolder(tmp_path / "run").rows()
+    assert [(row["episodes"], row["failed"]) for row in rows] == [(8, 0)] * 2

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from copy import copy, deepcopy
+from dataclasses import fields, is_dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -71,7 +72,7 @@ def signature(function: Part, name: str, skip: int = 0) -> Signature:
 
 def _model(name: str, parameters: Sequence[inspect.Parameter]) -> type[BaseModel]:
     """Fields go by alias, since a parameter may be called `json`, `copy` or `_id`."""
-    fields: dict[str, Any] = {
+    aliased: dict[str, Any] = {
         f"field{place}": (
             Annotated[Any if p.annotation is p.empty else p.annotation, Field(alias=p.name)],
             ... if p.default is p.empty else p.default,
@@ -79,7 +80,7 @@ def _model(name: str, parameters: Sequence[inspect.Parameter]) -> type[BaseModel
         for place, p in enumerate(parameters)
     }
     config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    return create_model(name, __config__=config, **fields)
+    return create_model(name, __config__=config, **aliased)
 
 
 class Functions(Toolbox):
@@ -212,6 +213,10 @@ def _jsonable(value: Any) -> Any:
     """Sets are sorted, so that equal values are written alike."""
 
     def ordered(item: Any) -> Any:
+        if isinstance(item, BaseModel):
+            return ordered(item.model_dump())
+        if is_dataclass(item):
+            return ordered({field.name: getattr(item, field.name) for field in fields(item)})
         if isinstance(item, dict):
             return {key: ordered(inner) for key, inner in item.items()}
         if isinstance(item, set | frozenset):

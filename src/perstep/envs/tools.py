@@ -138,7 +138,7 @@ class Tools:
             "system": job.system or self._system,
             "tools": list(self._box.schemas.values()),
             "reference": job.reference or None,
-            "outcome": 0.0 if self._is_checked(job) else None,  # should a limit end the episode
+            "outcome": 0.0 if self._is_checked(job) or self._user else None,  # if a limit ends it
         }
         return opening, info | {"state": await self._state()}
 
