@@ -23,9 +23,11 @@ from perstep.threads import Worker
 
 MAX_DEPTH = 100
 _UNCARRIED = (SystemExit, StopIteration, asyncio.CancelledError)  # no future can pass these on
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
 _RETURNS = {
     "reset": ("observation", "info"),
-    "step": ("observation", "reward", "terminated", "truncated", "info"),
+    "step": _STEP,
+    "transitions": _STEP,
     "wrap_up": ("info",),
 }
 
