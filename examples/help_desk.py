@@ -1,7 +1,7 @@
 """An agent written with the OpenAI Agents SDK (`pip install openai-agents`), trained as it is.
 
-    perstep run --agent examples/help_desk.py:run --tasks 4
-    perstep train --agent examples/help_desk.py:run
+    perstep run --agent examples/help_desk.py:run --tasks 4 --set max_tokens=32
+    perstep train --agent examples/help_desk.py:run --set max_tokens=32
 
 A reader picks the order number out of a customer's note. A clerk, who has a tool for the order
 book, then names the city that the parcel is in. One model plays both roles.
@@ -44,8 +44,7 @@ async def run(task, base_url):
     try:
         read = await Runner.run(reader, f"My order {number} is late. Which order is late?")
         order = read.final_output.strip(" .\n")
-        known = f"Order {order} is in {book[order]}. " if order in book else ""
-        told = await Runner.run(clerk, f"{known}Where is order {number}?", max_turns=3)
+        told = await Runner.run(clerk, f"Where is order {order}?", max_turns=3)
     except AgentsException:  # an unknown tool or too many turns: the model's fault, so a zero
         return 0.0
     mentions = (number in order) + (book[number] in told.final_output)

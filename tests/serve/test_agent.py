@@ -12,8 +12,6 @@ from functools import partial
 import httpx
 import openai
 import pytest
-from players import rollouts_in, roots
-from servers import FakeServer
 
 import perstep
 from perstep.errors import InputError
@@ -25,6 +23,8 @@ from perstep.settings import PolicySettings
 
 import helpers
 import tiny
+from players import rollouts_in, roots
+from servers import FakeServer
 
 encode = tiny.tokenizer().encode
 http = httpx.Client(trust_env=False, timeout=60)
@@ -245,3 +245,10 @@ def test_run_plays_an_agent_file_on_rows_with_a_server_as_the_policy(cli, tmp_pa
         assert cli(f"{command}:run --out out.jsonl")[0] == 0
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
     assert sorted(json.loads(line)["outcome"] for line in lines) == [0, 1]
+
+
+def test_the_agent_in_the_docs_runs(tmp_path):
+    page = (helpers.ROOT / "docs" / "agents.md").read_text()
+    (tmp_path / "shown.py").write_text(page.split("```python\n")[1].partition("```")[0])
+    episodes = play(f"{tmp_path}/shown.py:run", helpers.Repeater("1"), tasks=2)
+    assert [(len(episode.steps), episode.outcome) for episode in episodes] == [(1, 1), (2, 0)]

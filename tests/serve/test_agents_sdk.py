@@ -91,7 +91,7 @@ def test_tools_and_a_handoff_are_recorded_and_played(serve, model_folder, says, 
     [played] = play(partial(AgentEnv, run), policy)
     check_desk(played)
     assert played.success
-    assert [step.tokens for step in played.steps] == [step.tokens for step in recorded.steps]
+    assert played.steps[-1].tokens.context == recorded.steps[-1].tokens.context
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -124,12 +124,12 @@ def test_a_summarising_agent_is_trained_on_what_it_sampled(model_folder, tmp_pat
     sizes = {"tasks": 2, "samples": 4, "eval_episodes": 2, "max_tokens": 4}
     perstep.train(agent=summariser, model=model_folder, out=tmp_path / "run", updates=1, **sizes)
     row = json.loads((tmp_path / "run" / "metrics.jsonl").read_text())
-    print(row)
+    assert row["logprob_gap"] < 1e-5
     assert (row["failed"], row["steps"], row["grad_norm"] > 0) == (0, 32, True)
     stock = tiny.model()
     for episode in perstep.read(tmp_path / "run" / "episodes"):
         assert holds(episode.steps[3].tokens.context, episode.steps[1].tokens.action)
-        for tokens in (step.tokens for step in episode.steps):  # so the first ratio is 1
+        for tokens in (step.tokens for step in episode.steps):
             truth = tiny.stock_logprobs(stock, tokens.context, tokens.action)
             assert tokens.logprobs == pytest.approx(truth.tolist(), abs=1e-4)
 

@@ -27,8 +27,9 @@ def served(serve, model_folder):
     return serve(model_folder, max_tokens=80)
 
 
-def test_a_greedy_reply_is_that_of_stock_transformers(served, model_folder):
-    reply = served.chat("hi", temperature=0, max_tokens=6)
+@pytest.mark.parametrize("temperature", [0, 1e-42])
+def test_a_greedy_reply_is_that_of_stock_transformers(served, model_folder, temperature):
+    reply = served.chat("hi", temperature=temperature, max_tokens=6)
     prompt = tiny.tokenizer().apply_chat_template(
         HI["messages"], add_generation_prompt=True, return_tensors="pt"
     )

@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from servers import DROP, MALFORMED, FakeServer, Raw, error
 
 import perstep
 from perstep.api import serving
 from perstep.formats import native
 from perstep.serve import hosts, recorder
 from perstep.serve.journal import Journal
+
+from servers import DROP, MALFORMED, FakeServer, Raw, error
 
 HI = {"model": "mine", "messages": [{"role": "user", "content": "hi"}]}
 TOKEN = "a-token-of-enough-length"

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from perstep.episode import Episode, Message, Step, Tool, text_of
-from perstep.parts import Act, Action, ContextOverflowError, Policy, Resumable, Turn
+from perstep.parts import Act, ContextOverflowError, Policy, Resumable, Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
 from perstep.settings import RolloutSettings
@@ -82,7 +82,7 @@ def past(episode: Episode, history: int | Literal["full"] = "full") -> list[Turn
     ]
 
 
-def action_of(step: Step) -> Action:
+def action_of(step: Step) -> Sampled:
     """Return a step's action as the environment receives it."""
     message = action_message(step)
     action = Sampled(text_of({"content": message.get("content")}), message.get("tool_calls") or ())

@@ -65,9 +65,8 @@ class Journal:
     def find(self, key: str | None, among: str | None = None) -> tuple[str, int] | None:
         """Return the episode and step that a key was last saved with, perhaps in one episode."""
         query = "SELECT episode, step FROM keys WHERE key = ? AND episode = ifnull(?, episode)"
-        found: tuple[str, int] | None
         found = self._db.execute(f"{query} ORDER BY rowid DESC", [key, among]).fetchone()
-        return found
+        return (found[0], found[1]) if found else None
 
     def save(
         self, episode: Episode, keys: Iterable[tuple[str, int]] = (), spent: str | None = None

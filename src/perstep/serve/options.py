@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
 from perstep.episode import Tool
 from perstep.errors import explain, log
@@ -30,11 +38,17 @@ _NEUTRAL = {
     "response_format": {"type": "text"},
     "text": {"format": {"type": "text"}},
 }
+_SHOWN = {"text": "text.verbosity"}
 _ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _rounded(temperature: float) -> float:
+    """Next to zero it would overflow the logits, and with that fail everyone in the batch."""
+    return temperature if temperature >= 1e-5 else 0.0
 
 
 def _named(choice: Any) -> Any:
@@ -50,7 +64,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    temperature: float | None = Field(None, ge=0, le=100)
+    temperature: Annotated[float, Field(ge=0, le=100), AfterValidator(_rounded)] | None = None
     max_tokens: int | None = Field(
         None,
         ge=1,
@@ -132,5 +146,5 @@ class Warnings:
         for name in names:
             if name not in self._seen and len(self._seen) < 100:
                 self._seen.add(name)
-                log.warning(f"A request's {name} is ignored: {self._why}.")
+                log.warning(f"The request option {_SHOWN.get(name, name)} is ignored: {self._why}.")
         return names[:20]

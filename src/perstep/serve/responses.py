@@ -126,4 +126,4 @@ def _part(text: str) -> Object:
 
 def _call(call: Object) -> Object:
     item = {"id": f"fc_{call['id']}", "type": "function_call", "call_id": call["id"]}
-    return item | call["function"] | {"status": "completed"}
+    return {**item, **call["function"], "status": "completed"}
