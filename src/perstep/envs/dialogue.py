@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from perstep.envs import hooks, leaks
 from perstep.envs.base import Result, Start, TaskRow
 from perstep.envs.user import SimulatedUser, Who
-from perstep.errors import InputError, log
+from perstep.errors import InputError
 from perstep.parts import Action
 
 
@@ -92,7 +92,5 @@ class Dialogue:
         own = "\n".join(m["content"] for m in user.messages if m["role"] == "assistant")
         is_out = leaks.is_short(goal) and leaks.mentions(own, goal)
         shown = said if said is None or is_out else leaks.masked(said, [goal], own)
-        if shown != said:
-            log.warning("The user quoted its goal, which was hidden. Such steps have `leaked`.")
         state = hooks.digest(goal, user.messages, user.progress, user.patience)
         return shown, {"state": state, "leaked": int(shown != said)}

@@ -10,7 +10,7 @@ from perstep.envs.base import Result, Start
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
 from perstep.envs.user import words
 from perstep.episode import canonical
-from perstep.errors import InputError, log
+from perstep.errors import InputError
 from perstep.parts import Action, Chat, Location, ModelError
 from perstep.policies.chat import open_chat
 
@@ -118,10 +118,6 @@ class Retry:
                 safe = ""
             shown.append(safe)
             leaked |= safe != text
-        if leaked:
-            log.warning(
-                "Feedback gave the answer away, which was hidden. Such steps have `leaked`."
-            )
         told = "\n\n".join(filter(None, shown))
         return f"{told}\n\n{AGAIN}" if told else f"{WRONG} {AGAIN}", leaked
 

@@ -53,6 +53,8 @@ def warn_of_trouble(episodes: Sequence[Episode]) -> None:
         log.warning(
             "%d of %d actions were cut at max_tokens.", count["cut_actions"], count["steps"]
         )
+    if leaked := sum(bool(of.meta.get("leaked")) for e in episodes for of in (e, *e.own_steps)):
+        log.warning("%d messages gave the answer away, or the goal, which was hidden.", leaked)
     openings: dict[str | None, Episode] = {}
     for episode in filter(lambda episode: episode.messages, episodes):
         if openings.setdefault(episode.group, episode).messages != episode.messages:
