@@ -10,7 +10,11 @@ from perstep.recipes.schema import CreditStage, builtin
 from helpers import ROOT, advantages, near
 
 CREDIT, METHODS = ((ROOT / "docs" / name).read_text() for name in ("credit.md", "methods.md"))
-RECIPES = [r for r in builtin() if any(isinstance(stage, CreditStage) for stage in r.stages)]
+RECIPES = [
+    r
+    for r in builtin()
+    if r.family == "credit" and any(isinstance(stage, CreditStage) for stage in r.stages)
+]
 
 
 def test_a_new_estimator_takes_at_most_twenty_lines(tmp_path):

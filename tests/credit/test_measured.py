@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 import perstep
 from perstep.steps import signal
 
-from helpers import advantages, near
+from helpers import ROOT, advantages, near
 
 
 def test_pav_adds_progress_to_the_centred_return():
@@ -45,3 +46,11 @@ def test_a_waypoint_pays_the_first_step_to_name_it_even_across_pieces():
 def test_a_model_that_no_judge_uses_is_refused(cli):
     status, _, errors = cli("credit log.jsonl --method grpo --model any")
     assert (status, "grpo has no judge" in errors) == (2, True)
+
+
+def test_an_audit_in_an_environment_lends_its_model_to_judges(cli, model_folder):
+    lent = f"--env {ROOT}/tests/games.py:ForkedCoins --model {model_folder} --tasks 4 --samples 4"
+    sets = "--set truth_rollouts=2 --set directions=2 --set gain_in=logprob"
+    status, out, errors = cli(f"audit {lent} {sets} --method igpo --method grpo --json")
+    assert status == 0, errors
+    assert {method["name"] for method in json.loads(out)["methods"]} == {"igpo", "grpo"}

@@ -13,7 +13,9 @@ from perstep.recipes.schema import CreditStage, JudgeStage, builtin
 from helpers import advantages, near
 
 OFFLINE = {
-    recipe.name: [s for s in recipe.stages if not s.live and not isinstance(s, JudgeStage)]
+    recipe.name: [
+        s for s in recipe.stages if not (s.live or s.uses) and not isinstance(s, JudgeStage)
+    ]
     for recipe in builtin()
     if recipe.family == "credit"
 }

@@ -107,6 +107,7 @@ def test_a_fault_has_its_place_and_the_right_value():
 def test_algebra_is_checked_against_earlier_steps_and_a_slip_is_blamed_once():
     assert scores("2x + 3 = 11", "2x = 8", "x = 5", "y = x + 1") == [None, 0, -0.25, None]
     assert scores("x > 3 and y > x", "So y > 2", "So y < 1") == [None, 0, -0.25]
+    assert scores("x = 3", "5/3x = 5") == [None, None]
     assert scores("If x = 1, it fails.", "If x = 2, it works.") == [None, None]
 
 

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
-from players import roots
 
 import perstep
 from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
+from perstep.judges.measured.answers import gold_answers
 from perstep.judges.measured.consistency import targets
 from perstep.judges.measured.gradients import QUESTION
 from perstep.parts import load
@@ -20,6 +20,7 @@ from perstep.steps import signal
 
 import tiny
 from games import Coins
+from players import roots
 
 STOCK, TOKENIZER = tiny.model(), tiny.tokenizer()
 ON_THE_ENGINE = "accuracy answer_logprob attribution confidence follow_up info_gain".split()
@@ -145,6 +146,20 @@ def test_an_unfinished_episode_with_a_tool_call_is_scored(engine, name):
     step = {"action": {"role": "assistant"} | call, "observation": {"role": "tool", "content": "x"}}
     log = [searching(steps=[step], status="open", outcome=None, group="g"), searching(group="g")]
     assert math.isfinite(signal(judged(name, log, engine)[0].steps[0], name))
+
+
+@pytest.mark.parametrize(
+    ("reference", "answers"),
+    [
+        ({"answer": 0}, ["0"]),
+        ({"target": ["Apollo 11", "Apollo XI"]}, ["Apollo 11", "Apollo XI"]),
+        ("3 * 9 = 27 candles\n 27", ["27"]),
+        (r"So it is $\boxed{\frac{1}{2}}$.", [r"\frac{1}{2}"]),
+        ([{"name": "pay"}], []),
+    ],
+)
+def test_the_shapes_of_a_reference(reference, answers):
+    assert gold_answers(searching(reference=reference)) == answers
 
 
 def test_with_no_reference_there_is_no_gain(engine, caplog):

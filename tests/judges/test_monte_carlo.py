@@ -2,7 +2,6 @@ import json
 from functools import cache, partial
 
 import pytest
-from players import rollouts_in, roots
 
 import perstep
 from perstep.envs.frozen_lake import FrozenLake
@@ -17,6 +16,7 @@ from perstep.steps import signal
 
 from games import Coins, ForkedCoins
 from helpers import Repeater
+from players import rollouts_in, roots
 
 
 def valued(episodes, rollouts, count):

@@ -106,7 +106,7 @@ def test_the_signal_that_it_reads_is_its_judges(trained, name, judge):
     assert None not in [*given(log), *(verdict.score for verdict in verdicts)]
     assert given(estimate(log)[0]) == pytest.approx(given(log))
     for place, verdict in enumerate(verdicts):
-        verdict.score, verdict.meta = verdict.score - place % 5, {}
+        verdict.score, verdict.meta = verdict.score - 100 * (place % 5), {}
     assert given(estimate(log)[0]) != pytest.approx(given(log))
 
 

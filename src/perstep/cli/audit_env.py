@@ -14,6 +14,7 @@ from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.config import gather, resolve
 from perstep.errors import needs_extras, unknown
 from perstep.evaluate.plot import check
+from perstep.policies.server import require_local
 from perstep.rollout.tasks import Tasks
 from perstep.settings import AuditSettings
 
@@ -28,6 +29,7 @@ def audit_env(
         raise unknown("setting", min(misspelt), known)
     config = resolve(AuditSettings, gather(None, settings))
     chosen = config.settings
+    require_local(chosen.model, "an audit of an environment")
     rows, _ = config.rows()
     if not plot and not as_json:
         plot = next(path for n in count(1) if not (path := Path(f"audit-{n}.png")).exists())

@@ -13,17 +13,19 @@ NO_GOLD = "their episodes have no reference answer"
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _STATED = re.compile(r"\banswer(?: is\b:?|:)([^\n]+)", re.IGNORECASE)
+_WORKED = re.compile(r"\A.*\n[ \t]*(?=-?\d[\d.,/]*\Z)", re.DOTALL)  # what precedes a lone number
+_KEYS = ("answers", "answer", "target")
 _ARTICLES = {"a", "an", "the"}
 
 
 def gold_answers(episode: Episode) -> list[str]:
-    """Return the reference's `answers` or `answer`, or itself if it is an answer or a list."""
+    """Return the answers that the reference is, lists or names. A worked solution gives its own."""
     given = episode.reference
     if isinstance(given, dict):
-        given = given.get("answers") or given.get("answer")
+        given = next((given[key] for key in _KEYS if given.get(key) not in (None, [])), None)
     listed = given if isinstance(given, list) else [given]
     answers = (gold_answer(str(one)) for one in listed if isinstance(one, str | int | float))
-    return list(dict.fromkeys(valid_text(answer) for answer in answers if answer))
+    return list(dict.fromkeys(valid_text(_WORKED.sub("", answer)) for answer in answers if answer))
 
 
 def own_answer(episode: Episode) -> str | None:

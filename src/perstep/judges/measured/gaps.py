@@ -13,7 +13,7 @@ def unscored(steps: Iterable[Step], judge: str, why: str) -> Iterator[Found]:
     if steps:
         log.warning(f"{judge} gave no score to %d steps: {why.replace('%', '%%')}.", len(steps))
     for step in steps:
-        yield step, Feedback(source=judge, meta={"unscored": why})
+        yield step, Feedback(source=judge, meta={"missing": why})
 
 
 def steps_of(episodes: Iterable[Episode]) -> list[Step]:

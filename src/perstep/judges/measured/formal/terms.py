@@ -77,6 +77,8 @@ class _Parser:
             slash, below = self.rest[-1], self.rest[-2]
             if below.start == slash.end:
                 self.rest.pop()
+                if below.kind == "number" and self.rest[-2:-1] and self.rest[-2].kind == "name":
+                    raise _UnreadableError  # 5/3x may be either
                 return _apply("/", term, self._signed())
         return term
 
