@@ -34,6 +34,7 @@ Body = dict[str, Any]
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0  # seconds
 DEAD_AFTER = 20  # calls in a row that spent their retries
 _TEMPLATE_TOKENS = 256  # room for what a server adds to the messages
+_NO_KEY = "none"  # the client insists on one
 _starting = Lock()
 
 
@@ -79,12 +80,8 @@ class Server:
         usual = cards[0] if len(cards) == 1 else self.card
         self.card = next((card for card in cards if card.id == self.model), usual)
 
-    async def complete(self, body: Body) -> Body:
-        """Send one chat-completions request, without streaming, and return the answer."""
-        return (await self.chat(body)).model_dump(exclude_unset=True)
-
     async def chat(self, body: Body) -> Completion:
-        body = {key: value for key, value in body.items() if not key.startswith("stream")}
+        """Send one chat-completions request, without streaming."""
         if spending.is_dry_run():
             return await on_loop(self._pretend(body))
         return await self.post(f"{self.url}/chat/completions", body, Completion)
@@ -101,14 +98,14 @@ class Server:
             raise
 
     async def _retrying(self, attempt: Callable[[], Coroutine[Any, Any, S]]) -> S:
-        """Back off exponentially. A rate limit costs no retry while other calls get through."""
+        """Back off exponentially. A rate limit spends no retries while other calls get through."""
         failures, answers = 0, self._answers
         while True:
             try:
                 return await attempt()
             except PassingError as fault:
                 is_queueing = fault.status == 429 and self._answers > answers
-                failures, answers = failures + (not is_queueing), self._answers
+                failures, answers = 0 if is_queueing else failures + 1, self._answers
                 if failures > self.options.retries:
                     raise self._giving_up(fault, failures) from None
                 await asyncio.sleep(0 if fault.wait else _backoff(failures))
@@ -148,12 +145,17 @@ class Server:
         except TimeoutError:
             raise PassingError(f"no answer in {seconds:g} s", free=False) from None
         except openai.APIStatusError as error:
-            raise self._fault(error) from None
+            raise self._fault(error, is_listing=not body) from None
         except openai.APIError as error:
             cause = error.__cause__ or error
             unsent = type(cause).__name__.startswith("Connect")
             text = self._masked(str(cause) or type(cause).__name__)
             raise PassingError(text, free=unsent) from None
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"the request is not JSON: {self._masked(str(error))}") from None
+        return self._read(raw, shape)
+
+    def _read(self, raw: bytes, shape: type[S]) -> S:
         try:
             return shape.model_validate(parse_json(raw))
         except ValueError as error:
@@ -163,7 +165,7 @@ class Server:
             broken = f"a broken answer ({why}): {start!r}"
             raise PassingError(broken, free=False, status=200) from None
 
-    def _fault(self, error: openai.APIStatusError) -> Exception:
+    def _fault(self, error: openai.APIStatusError, is_listing: bool) -> Exception:
         if error.status_code == 401:  # its text may quote part of the key
             variable = self.options.key_variable or "a variable named by key_env"
             if self._client.api_key == _NO_KEY:
@@ -175,7 +177,7 @@ class Server:
         fault = classify(self.url, error.status_code, body, error.response.headers)
         if isinstance(fault, PassingError) and fault.wait:  # it holds for every call
             self._not_before = max(self._not_before, time.monotonic() + fault.wait)
-        if isinstance(fault, RejectedError) and self._is_misaddressed(fault):
+        if isinstance(fault, RejectedError) and not is_listing and self._is_misaddressed(fault):
             return StopError(f"{fault}. Check the URL, the model and the key. {self._offer()}")
         return fault
 
@@ -215,11 +217,9 @@ class Server:
 
     def _most(self, body: Body) -> Usage | None:
         """Bound a request's tokens. No token of text is shorter than a byte."""
-        limits = [body.get("max_tokens"), body.get("max_completion_tokens")]
-        limit = max((n for n in limits if isinstance(n, int) and n > 0), default=self.max_context)
+        limit = body.get("max_tokens") or body.get("max_completion_tokens") or self.max_context
         size = len(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
-        replies = n if isinstance(n := body.get("n"), int) and n > 0 else 1
-        return Usage(size + _TEMPLATE_TOKENS, limit * replies) if limit else None
+        return Usage(size + _TEMPLATE_TOKENS, limit * body.get("n", 1)) if limit else None
 
     def _offer(self) -> str:
         nearest = get_close_matches(self.model, self._listed, n=8, cutoff=0)
@@ -229,9 +229,6 @@ class Server:
     def _masked(self, text: str) -> str:
         key = self._client.api_key
         return text.replace(key, "[key]") if len(key) > len(_NO_KEY) else text
-
-
-_NO_KEY = "none"  # the client insists on one
 
 
 def _backoff(failures: int) -> float:

@@ -31,6 +31,7 @@ class Dialect:
     """Any server. It is sent only what OpenAI defines."""
 
     gives_tokens: ClassVar[bool] = False
+    uncut: ClassVar[Body] = {}
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -47,14 +48,15 @@ class _Vllm(Dialect):
     """Whether its log-probs are tempered is set where it starts, so only temperature 1 is sure."""
 
     gives_tokens = True
+    uncut: ClassVar[Body] = _UNCUT | {"top_k": -1, "repetition_penalty": 1.0}
     asks: ClassVar[Body] = {"return_token_ids": True}
 
     def constraint(self, choices: Sequence[str]) -> Body:
         return {"structured_outputs": {"choice": list(choices)}}
 
     async def sample(self, body: Body, constraint: Body) -> Sampled:
-        plain = _UNCUT | {"top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
-        completion = await ask(self.server, body | plain | self.asks | constraint)
+        body = body | self.uncut | self.asks | constraint | {"logprobs": True}
+        completion = await ask(self.server, body)
         context, action, logprobs = self.read(completion)
         is_sure = body["temperature"] == 1 and not constraint and "tools" not in body
         return _sampled(completion, body, context, action, logprobs if is_sure else None)
@@ -92,19 +94,14 @@ class _LlamaCpp(Dialect):
     """
 
     gives_tokens = True
-    asks: ClassVar[Body] = _UNCUT | {
-        "samplers": ["temperature"],
-        "dynatemp_range": 0.0,
-        "mirostat": 0,
-        "post_sampling_probs": True,
-    }
+    uncut: ClassVar[Body] = {"samplers": ["temperature"], "dynatemp_range": 0.0, "mirostat": 0}
 
     def constraint(self, choices: Sequence[str]) -> Body:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
         return {"grammar": f"root ::= {' | '.join(literals)}"}
 
     async def sample(self, body: Body, constraint: Body) -> Sampled:
-        body = body | self.asks | constraint
+        body = body | self.uncut | constraint
         if any(isinstance(message.get("content"), list) for message in body["messages"]):
             return Sampled(await ask(self.server, body))
         context = await self._context(body)
@@ -113,7 +110,8 @@ class _LlamaCpp(Dialect):
             action = [entry.id for entry in completion.choices[0].entries]
             return _sampled(completion, body, context, action, None)
         fields = {key: value for key, value in body.items() if key != "messages"}
-        fields |= {"prompt": context, "n_probs": 1, "return_tokens": True}
+        fields |= {"prompt": context, "return_tokens": True}
+        fields |= {"n_probs": 1, "post_sampling_probs": True}
         reply = await self.server.post(self._url("completion"), fields, _Generated)
         ending = "length" if reply.stop_type == "limit" else "stop"
         completion = Completion.of(reply.content, reply.used, ending)

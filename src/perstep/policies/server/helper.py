@@ -46,7 +46,7 @@ class ServerChat:
         max_tokens: int = 256,
     ) -> Message:
         constraint = self._dialect.constraint(choices) if choices else {}
-        body = constraint | request(
+        body = request(
             self._server,
             picking.offered(messages, choices) if choices and not constraint else messages,
             () if choices else tools,
@@ -54,6 +54,7 @@ class ServerChat:
             temperature=temperature,
             max_tokens=max(max_tokens, picking.room_for(choices or ())),
         )
+        body |= constraint
 
         async def answer() -> Message:
             message = (await self._ask(body)).said("call_")
@@ -91,7 +92,7 @@ class ServerChat:
         return None if choice is None else [float(other == choice) for other in choices]
 
     async def _ask(self, body: Body) -> Choice:
-        answer = (await ask(self._server, body)).choices[0]
+        answer = (await ask(self._server, body | self._dialect.uncut)).choices[0]
         if answer.finish_reason == "length" and not answer.message.content:
             _warn_of_thinking(self._server.model)
         return answer

@@ -13,7 +13,7 @@ from perstep.policies import spending
 from perstep.policies.server import choices as picking
 from perstep.policies.server.asking import request
 from perstep.policies.server.client import Server
-from perstep.policies.server.dialects import Sampled, dialect_of
+from perstep.policies.server.dialects import Dialect, Sampled, dialect_of
 from perstep.policies.spending import Usage
 from perstep.settings import PolicySettings
 
@@ -24,9 +24,8 @@ class ServerPolicy:
     """Its replies are never cached: two samples of a task must be two draws."""
 
     def __init__(self, server: Server, settings: PolicySettings) -> None:
-        spending.require_prices(server.model, server.options.prices)
         self.server, self._settings = server, settings
-        self._dialect = dialect_of(server)
+        self._dialect = Dialect(server) if spending.is_dry_run() else dialect_of(server)
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         return self.resume(seed, ())
@@ -68,12 +67,13 @@ class ServerPolicy:
         constraint = self._dialect.constraint(choices)
         shown = messages if constraint else picking.offered(messages, choices)
         room = max(self._settings.max_tokens, picking.room_for(choices))
-        tries, heat = [], self._settings.temperature
+        tries, temperature = [], self._settings.temperature
         for _ in range(CHOICE_TRIES):
-            body = request(self.server, shown, seed=seed, temperature=heat, max_tokens=room)
+            body = request(self.server, shown, seed=seed, temperature=temperature, max_tokens=room)
             tries.append(await self._dialect.sample(body, constraint))
             reply = tries[-1].completion.choices[0].said("")["content"]
-            if (choice := picking.chosen(reply, choices)) is not None:
+            choice = choices[0] if spending.is_dry_run() else picking.chosen(reply, choices)
+            if choice is not None:
                 return self._step({"role": "assistant", "content": choice}, tries)
             shown = picking.offered([*shown, {"role": "assistant", "content": reply}], choices)
         hint = "" if reply else "; a model that thinks first needs the option thinking_tokens"
@@ -92,7 +92,9 @@ class ServerPolicy:
         meta: dict[str, Any] = {}
         if known := [usage for sampled in tries if (usage := sampled.completion.used)]:
             total, prices = Usage(*map(sum, zip(*known, strict=True))), self.server.options.prices
-            meta["usage"] = total._asdict() | ({"cost": prices.of(total)} if prices else {})
+            meta["usage"] = total._asdict() | (
+                {"cost": round(prices.of(total), 12)} if prices else {}
+            )
         if (ending := completion.choices[0].finish_reason) in ("length", "content_filter"):
             meta["finish_reason"] = ending
         return Step(action=message, tokens=tokens, meta=meta)
