@@ -190,7 +190,7 @@ def test_a_method_that_compares_nothing_does_not_warn_of_it(method, caplog):
         ("gae-turn", {"lam": 0, "whiten": False}, "vineppo", {}),
         ("tips", {"baseline": "critic", "alpha": 0}, "gae-turn", {}),
         ("bilevel-gae", {"turn_gamma": 1}, "gae-token", {}),
-        ("steptool", {"bonus": 0, "gamma": 1}, "gae-turn", {}),
+        ("steptool", {"bonus": 0, "gamma": 1, "signal": "reward"}, "gae-turn", {}),
         ("spa", {"bonus": 0}, "odysseus", {}),
         ("stepsearch", {"step_weight": 0}, "gae-turn", {}),
         ("gigppo", {"peer_weight": 0, "gamma": 1, "lam": 1}, "gae-turn", {}),
