@@ -84,6 +84,11 @@ class Config(Generic[S]):
             _preflight(self.make_env, [row.data for row in rows + held_out])
         return rows, held_out
 
+    def task_data(self) -> dict[str, Any]:
+        """Return each row by the name that its episodes have in a log."""
+        rows, held_out = self.rows()
+        return dict(rows) | {f"held-out/{name}": row for name, row in held_out}
+
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""
         values = self.settings.model_dump() | self.method_settings | self.reading
@@ -128,8 +133,9 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     values = dict(given)
     on_log = issubclass(kind, LogSettings)
     reading = _reading(take_reading(values)) if on_log else {}
+    make_env: partial[Any]
     if on_log and not any(key.partition(".")[0] == "env" for key in values):
-        env, make_env = dict[str, Any](), partial[Any](_no_environment)
+        env, make_env = dict[str, Any](), partial(_no_environment)
     else:
         env, make_env = _environment(values.pop("env", None), _take(values, "env."))
     defaults = getattr(make_env.func, "defaults", {})

@@ -11,6 +11,7 @@ from perstep.errors import InputError, needs_extras
 from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.shelf import Shelf
+from perstep.policies.server import require_local
 from perstep.policies.spending import metered
 from perstep.rollout.tasks import Tasks, split
 from perstep.settings import LogSettings, TrainSettings
@@ -65,6 +66,7 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
     """Return the tasks, or the log's episodes, checked before any model is loaded."""
     assert config.method
     settings, recipe = config.settings, config.method.recipe
+    require_local(settings.model, "training")
     if settings.merge and not recipe.trains_policy:
         raise InputError(f"merge is for a policy, and {recipe.name} trains none")
     if not isinstance(settings, LogSettings):

@@ -25,6 +25,7 @@ from perstep.learn.shelf import Shelf
 from perstep.learn.sources import Logged, Played, Source
 from perstep.learn.update import through
 from perstep.policies.chat import open_chat
+from perstep.recipes.method import Lenders
 from perstep.recipes.schema import ModelSpec
 from perstep.rollout.tasks import Tasks
 from perstep.settings import Readout, RewardSettings, TrainSettings
@@ -94,7 +95,9 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
     learns = POLICY in learners
     engine = cache(lambda: learners[POLICY].engine if learns else Engine.load(settings))
     rollouts = rollouts_of(config, engine()) if config.env else None
-    lenders = {"engine": engine, "chat": lambda: open_chat(settings.model)}
+    if rollouts and isinstance(supply, Shelf):  # a judge may replay the log's episodes
+        rollouts = replace(rollouts, task_data=config.task_data())
+    lenders: Lenders = {"engine": engine, "chat": lambda: open_chat(settings.model)}
     given = config.method_settings, learners, rollouts, lenders
     source: Source
     if isinstance(supply, Shelf):
@@ -115,6 +118,7 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
         next(iter(learners.values())),
         learning.first_objectives(config.method_settings),
         config.method_settings.get("labels", LABELS),
+        config.method_settings.get("pair_level") == "step",
     )
     return Training(settings, folder, learners, source, fitting, supply.fingerprint)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from perstep.errors import InputError, log
 from perstep.files import replacing
@@ -19,7 +20,7 @@ from perstep.learn.learner import Learner
 
 
 def save(path: Path, learners: Mapping[str, Learner], summary: Summary) -> None:
-    metadata, tensors = {"summary": summary.model_dump_json()}, {}
+    metadata, tensors = {"summary": summary.model_dump_json()}, dict[str, Tensor]()
     for name, learner in learners.items():
         metadata[f"{_prefix(name)}version"] = str(learner.engine.version)
         tensors |= {_prefix(name) + key: tensor for key, tensor in learner.state().items()}

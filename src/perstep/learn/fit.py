@@ -35,6 +35,7 @@ class Fitting:
     learner: Learner
     objectives: Sequence[tuple[float, Objective]]
     sources: labels.Sources = labels.LABELS
+    pairs_steps: bool = False  # whether it learns from pairs of steps
 
     @cached_property
     def _episodes(self) -> list[Episode]:
@@ -45,12 +46,12 @@ class Fitting:
         measured = self.learner.measure(self._episodes, self.objectives)
         found = {
             "step_auc": _auc(self._steps(episodes)),
-            "step_pair_accuracy": _accuracy(self._step_pairs()),
+            "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
             "episode_pair_accuracy": _accuracy(_episode_pairs(episodes)),
             "episode_auc": _auc(_outcomes(episodes)),
         }
         figures = {name: figure for name, figure in found.items() if figure}
-        if not figures and "loss" not in measured:
+        if not (measured if self.objectives else figures):
             raise InputError(
                 f"the {len(episodes)} held-out episodes have nothing to measure the reward model "
                 "by: no labels, pairs or outcomes of the kind that the method learns from"

@@ -13,7 +13,7 @@ from perstep.parts import Metrics
 
 WINDOW = 40  # the updates that are looked at
 FEWEST = 12
-SURE = 4.5  # a trend this far from chance is rare, even when one looks after every update
+SURE = 8.0  # a trend this far from chance is rare, even when one looks after every update
 SOLVED = 0.9  # above this rate of success, the outcome has little room to rise
 
 
@@ -47,18 +47,19 @@ def is_hacked(rows: Sequence[Mapping[str, Any]], key: str) -> bool:
 
 
 def trend(values: Sequence[float]) -> float:
-    """Return t = r sqrt((n - 2) / (1 - r²)), r being the values' correlation with time.
+    """Return the slope of the values against time, in standard errors.
 
-    n is lowered by (1 - a) / (1 + a), where a is the correlation of neighbouring residuals.
+    The noise is what a cubic leaves, since learning curves bend. Its variance is raised by
+    (1 + a) / (1 - a), where a is the correlation of neighbouring residuals.
     """
     if len(values) < FEWEST or math.isclose(min(values), max(values), abs_tol=1e-12):
         return 0.0
-    time, y = np.arange(len(values)) - (len(values) - 1) / 2, np.array(values) - fmean(values)
-    slope = time @ y / (time @ time)
-    residuals = y - slope * time
+    time, y = np.linspace(-1, 1, len(values)), np.array(values) - fmean(values)
+    residuals = y - np.polyval(np.polyfit(time, y, 3), time)
     noise = max(residuals @ residuals, 1e-12 * (y @ y))
     a = np.clip(residuals[1:] @ residuals[:-1] / noise, 0, 0.8)
-    return float(slope * math.sqrt((time @ time) * (len(values) - 2) * (1 - a) / (1 + a) / noise))
+    variance = noise / (len(values) - 4) * (1 + a) / (1 - a)
+    return float(time @ y / math.sqrt(variance * (time @ time)))
 
 
 def _series(rows: Sequence[Mapping[str, Any]], key: str) -> list[float]:

@@ -23,7 +23,7 @@ from perstep.learn.whole import Measured, Whole, sums
 from perstep.steps import signal
 
 _Weight: TypeAlias = Annotated[float, Field(ge=0)]
-_RATE = 0.1
+_RATE = 0.3  # for a head whose output is a logit
 _CENTRING = 0.01  # pairs fix only differences; this puts 0 between the better and the worse
 
 
@@ -110,7 +110,7 @@ def redistribution(
     *,
     proxy: str | None = None,
     proxy_weight: _Weight = 1.0,
-    head_learning_rate: _Weight = _RATE,
+    head_learning_rate: _Weight = 0.1,
 ) -> Loss:
     """(Σ r_t - R)² over episodes, plus proxy_weight (r_t - h_t)² over steps with the signal h.
 

@@ -51,7 +51,7 @@ def dpo(
     examples = Examples(engine)
     better, worse = examples.add_pairs(episodes, pair_level, labels)
     tokens, steps = map(examples.column, (examples.token_counts, examples.step_counts))
-    sizes = {"none": 1.0, "token": tokens, "step": steps}
+    sizes = {"none": tokens.new_ones(()), "token": tokens, "step": steps}
     size = sizes["token" if dpo_variant == "ipo" else dpo_average]
 
     def loss(ratios: Tensor, logprobs: Tensor) -> Measured:

@@ -40,13 +40,15 @@ def curves(run: RunFolder) -> dict[str, Any]:
             if name != "update" and isinstance(value, int | float):
                 series.setdefault(name, []).append((row["update"], value))
     held_out = {row["update"]: row["held_out"] for row in rows if row.get("held_out")}
-    for path, update, is_held_out in episode_files(run):
+    settings = _flat(read_toml(run.config))
+    is_fit = "data" in settings or any("figures" in result for result in held_out.values())
+    for path, update, is_held_out in [] if is_fit else episode_files(run):
         if is_held_out and update not in held_out:  # the start, which has no row of metrics
             held_out[update] = _evaluated(path, path.stat().st_mtime_ns)
-    if run.summary.is_file() and 0 not in held_out:  # its episodes were removed to save space
+    if run.summary.is_file() and 0 not in held_out:  # a reward model's, or its episodes are gone
         held_out[0] = json.loads(run.summary.read_bytes())["before"]
     return {
-        "settings": _flat(read_toml(run.config)),
+        "settings": settings,
         "updates": rows[-1]["update"] if rows else 0,
         "finished": run.summary.is_file(),
         "series": series,

@@ -34,6 +34,8 @@ def reward_model(
     if rescale:
         _rescale(rows)
     for episode, row in zip(episodes, rows, strict=True):
+        if kind.odds and (wrong := [entry for entry in row if (entry.score or 0) < 0]):
+            wrong[0].meta["shows"] = "cause"  # blame takes the first error, not what followed it
         yield from zip(episode.steps, row, strict=True)
         yield episode, Feedback(source="", score=overall(row, kind, aggregate))
 

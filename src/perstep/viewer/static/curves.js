@@ -11,11 +11,20 @@ const GAP = 24; // between charts, as in the style sheet
 const colourOf = (run) => `var(--run-${run.order % COLOURS})`;
 const hiddenRuns = () => route().hide?.split(",").map(Number) ?? [];
 
+// A value and any interval. A reward model's result has `figures` and a loss in place of success.
+function heldOutValue(result, name) {
+  const fit = result.figures?.[name];
+  if (fit) return [fit.value, ...fit.interval];
+  if (name === "success") return [result.success, ...result.interval];
+  return [{ score: result.score, reward_loss: result.loss }[name]];
+}
+
+const spokenName = (name) => name.replace("_auc", " AUC").replaceAll("_", " ");
+
 function linesOf(runs, name) {
   const lines = runs.flatMap((run) => {
-    const interval = (result) => (name === "success" ? result.interval : []);
-    const isMeasured = name === "success" || name === "score";
-    const held = isMeasured ? run.held_out.map((r) => [r.update, r[name], ...interval(r)]) : [];
+    const held = run.held_out.map((result) => [result.update, ...heldOutValue(result, name)]);
+    const isMeasured = held.some((point) => point[1] != null) || name === "success" || name === "score";
     const label = (tasks) => [runs.length > 1 && run.name, isMeasured && tasks].filter(Boolean).join(", ");
     return [
       { label: label("training"), points: run.series[name] ?? [], faint: isMeasured },
@@ -43,10 +52,13 @@ function table(headings, rows) {
 }
 
 function resultsTable(runs) {
-  const rate = (result) =>
-    result?.success == null
-      ? "unknown"
-      : [h("strong", {}, percent(result.success)), ` (${result.interval.map(percent).join(" to ")})`];
+  const rate = (result) => {
+    const [name, fit] = Object.entries(result?.figures ?? {})[0] ?? [];
+    const value = fit?.value ?? result?.success;
+    if (value == null) return "unknown";
+    const ends = ` (${result.interval.map(percent).join(" to ")})`;
+    return [name && `${spokenName(name)} `, h("strong", {}, percent(value)), ends];
+  };
   const rows = runs.map((run) => {
     const others = hiddenRuns().filter((log) => log !== run.log);
     const isHidden = hiddenRuns().includes(run.log);
@@ -62,7 +74,8 @@ function resultsTable(runs) {
       last && figure(last.episodes),
     ];
   });
-  return table(["Run", "Method", "Updates", "Held-out success, before", "Latest", "Episodes"], rows);
+  const hasFit = runs.some((run) => run.held_out.at(-1)?.figures);
+  return table(["Run", "Method", "Updates", hasFit ? "Held out, before" : "Held-out success, before", "Latest", "Episodes"], rows);
 }
 
 function settingsTable(runs) {
@@ -80,7 +93,9 @@ const drawCurves = latest((answer, room) => {
   if (answer.error) return void fill(page, h("p.empty", {}, answer.error));
   const all = answer.map((run, order) => ({ ...run, order }));
   const runs = all.filter((run) => !hiddenRuns().includes(run.log));
+  const fits = new Set(runs.flatMap((run) => Object.keys(run.held_out.at(-1)?.figures ?? {})));
   const main = [
+    ...[...fits].map((name) => ({ name, title: spokenName(name), format: percent, range: [0, 1] })),
     { name: "success", title: "Success", format: percent, range: [0, 1] },
     { name: "score", title: "Mean return" },
   ];
@@ -92,7 +107,7 @@ const drawCurves = latest((answer, room) => {
     page,
     resultsTable(all),
     charts(runs, main, room, 420, 300),
-    h("p.legend", {}, "Dots: held-out tasks, with the 95% interval of success. Thin line: training tasks. Click an update for its episodes."),
+    h("p.legend", {}, "Dots: held-out tasks, with any 95% interval. Thin line: training tasks. Click an update for its episodes."),
     others.length > 0 && h("h3", {}, "Training metrics"),
     charts(runs, others.filter(moves).map((name) => ({ name, title: name })), room, 270, 150),
     zeros.length > 0 && h("p.legend", {}, `Always 0: ${zeros.join(", ")}.`),

@@ -1,0 +1,70 @@
+"""Ids for steps that came without them."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perstep
+from perstep import Episode, Step
+from perstep.policies.encoding import Encoder, window, with_tokens
+from perstep.transforms.decisions import decisions
+from perstep.transforms.pairs import Pair
+
+import tiny
+from helpers import ROOT
+
+BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+def pair(prompt, chosen, rejected):
+    """Under the bare template, each # is one token."""
+    episode = Episode(messages=[{"role": "user", "content": "#" * prompt}], steps=[{}])
+    sides = ({"role": "assistant", "content": "#" * n} for n in (chosen, rejected))
+    return Pair(next(decisions(episode)), *sides, "test")
+
+
+def test_a_pair_keeps_both_its_sides_whole_or_is_dropped_and_counted():
+    """Pitfall: truncation empties one side of a pair."""
+    encoder = Encoder(tiny.engine(template=BARE), 16, closed=False)
+    assert encoder.pair(pair(6, 3, 20)) == []
+    chosen, rejected = encoder.pair(pair(16, 3, 7))
+    assert (len(chosen.action), len(rejected.action)) == (3, 7)
+    assert chosen.context == rejected.context
+    assert 0 < len(chosen.context) <= 16 - 7
+    assert encoder.counts == {"too_long": 1, "windowed": 1}
+
+
+@given(st.integers(1, 400), st.integers(3, 400))
+def test_a_window_fits_and_keeps_both_ends(size, room):
+    kept = window(tuple(range(size)), room)
+    assert min(size, 0.75 * room) <= len(kept) <= room
+    assert (kept[0], kept[-1], list(kept)) == (0, size - 1, sorted(set(kept)))
+
+
+def test_the_ids_are_those_that_the_policy_itself_saw(model_folder):
+    played = perstep.run(env=f"{ROOT}/tests/games.py:Coins", model=model_folder, tasks=2)
+    bare = [e.model_copy(deep=True) for e in played]
+    for step in (step for episode in bare for step in episode.steps):
+        step.tokens = None
+    for own, made in zip(played, with_tokens(bare, tiny.engine())[0], strict=True):
+        assert [s.tokens.context for s in made.steps] == [s.tokens.context for s in own.steps]
+        ended = [[*s.tokens.action, tiny.END] for s in own.steps]
+        assert [s.tokens.action for s in made.steps] == ended
+    assert with_tokens(played, tiny.engine())[0] == played
+
+
+def test_calls_are_written_out_and_a_step_that_is_too_long_is_kept_as_context(caplog):
+    call = {"function": {"name": "heat", "arguments": '{"to": 3}'}}
+    steps = [Step(action={"role": "assistant", "tool_calls": [call]}), Step(action="#" * 3000)]
+    engine = tiny.engine()
+    [episode], counts = with_tokens([Episode(steps=steps)], engine)
+    said = '<tool_call>{"name": "heat", "arguments": {"to": 3}}</tool_call><|im_end|>'
+    assert engine.tokenizer.decode(episode.steps[0].tokens.action) == said
+    assert ([step.train for step in episode.steps], counts) == ([True, False], {"too_long": 1})
+    assert "1 steps were left out" in caplog.text
+
+
+def test_an_image_is_refused():
+    picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
+    with pytest.raises(perstep.InputError, match="not text"):
+        with_tokens([Episode(messages=[picture], steps=[{"action": "up"}])], tiny.engine())
