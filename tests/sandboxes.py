@@ -2,15 +2,15 @@
 
 import json
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
-import perstep
 from perstep.parts import Action
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
+
+from acting import Script
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
@@ -24,22 +24,6 @@ def called(*calls):
     """An action with these calls, each a tool's name and its arguments."""
     functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
     return Action("", [{"id": f"c{i}", "function": f} for i, f in enumerate(functions)])
-
-
-class Script:
-    """A policy that gives these replies in turn."""
-
-    def __init__(self, *replies):
-        self.replies = replies
-
-    @contextmanager
-    def conversation(self, seed):
-        replies = iter(self.replies)
-
-        async def act(messages, tools, choices):
-            return perstep.Step(action=next(replies))
-
-        yield act
 
 
 def played(make_env, task, *replies, samples=1, **settings):

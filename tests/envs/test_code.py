@@ -3,8 +3,9 @@ from functools import partial
 
 import pytest
 
-from perstep.envs.code import Code, CodeTask
+from perstep.envs.code import Code
 from perstep.envs.sandbox import SandboxError
+from perstep.envs.testing.tasks import CodeTask
 from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
@@ -261,9 +262,44 @@ def test_tests_that_need_a_missing_package_give_no_verdict():
         ({"prompt": "p", "tests": []}, "at least 1"),
         ({"prompt": "p", "tests": ["assert ("]}, "not valid Python"),
         ({"prompt": "p", "test": HALF["test"]}, "runs nothing"),
+        ({"prompt": "p", "tests": '"""Tests."""\ndef verify(): assert f()'}, "runs nothing"),
+        ({"prompt": "p", "tests": "def test_a(): f()\ndef test_b(tmp_path): f()"}, "calls test_b"),
         ({"prompt": "p", "tests": {"fn_name": "f", "inputs": [], "outputs": []}}, "fn_name"),
     ],
 )
 def test_bad_tasks_are_refused_before_the_run(row, cause):
     with pytest.raises(InputError, match=f"task 2: .*{cause}"):
         Code().preflight([DOUBLE, row])
+
+
+UNITTEST = """import unittest
+class Doubling(unittest.TestCase):
+    def setUp(self): self.given = 2
+    def test_it(self): self.assertEqual(double(self.given), 4)
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        '"""Tests."""\ndef test_it():\n    assert double(2) == 4',
+        "class TestDouble:\n    def test_it(self): assert double(2) == 4",
+        UNITTEST + "unittest.main()",
+        UNITTEST + "if __name__ == '__main__':\n    unittest.main()",
+        "if __name__ == '__main__':\n    assert double(2) == 4",
+        "from solution import double as f\nassert f(2) == 4",
+        "import solution\nassert solution.double(2) == 4",
+    ],
+)
+def test_a_file_of_tests_is_run_as_its_runner_would(test):
+    task = {"prompt": "p", "tests": test}
+    assert [attempt(task, reply)[0] for reply in (DOUBLE["code"], "double = abs")] == [1, 0]
+
+
+def test_the_first_tasks_tests_are_tried_before_the_run(caplog):
+    with pytest.raises(InputError, match="pass with no solution"):
+        Code().preflight([{"prompt": "p", "tests": "if False: assert f()"}])
+    Code().preflight([DOUBLE])
+    assert not caplog.text
+    Code().preflight([DOUBLE | {"code": "def double(x): return 4"}])
+    assert "its own solution fails" in caplog.text

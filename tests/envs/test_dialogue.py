@@ -177,3 +177,14 @@ def test_it_runs_with_a_local_model_as_the_user_and_trains(cli, model_folder, tm
     perstep.train(env=DINER | {"data": data}, model=model_folder, out="run", **small)
     [row] = RunFolder(tmp_path / "run").rows()
     assert (row["episodes"], row["failed"]) == (8, 0)
+
+
+def test_the_user_hears_no_thinking():
+    env = {"name": "dialogue", "user": lambda reply: f"You said {reply}"}
+    episode = one(env, {"prompt": "Hi.", "goal": "tea"}, "<think>Hm.</think> Coffee?")
+    assert seen(episode)[0] == "You said Coffee?"
+
+
+def test_a_file_without_a_functions_name_is_no_model():
+    with pytest.raises(perstep.InputError, match=r"file\.py:name"):
+        one({"name": "dialogue", "user": "diner.py"}, {"goal": "tea"}, "Tea?")

@@ -133,3 +133,9 @@ def test_without_python_no_code_runs_and_no_sandbox_is_needed(tmp_path, monkeypa
 def test_a_task_without_a_final_answer_is_refused(answer):
     with pytest.raises(InputError, match="task 1: answer: found no final answer"):
         Math().preflight([{"problem": "p", "answer": answer}])
+
+
+def test_a_row_of_verl_is_a_task():
+    row = {"prompt": [{"role": "user", "content": "2+2?"}], "reward_model": {"ground_truth": 4}}
+    task = MathTask.of(row)
+    assert (task.question, task.answer) == ("2+2?", "4")

@@ -1,5 +1,7 @@
 """Known pitfalls of rewards and checkers."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,3 +126,9 @@ def test_an_answer_that_hangs_the_checker_is_marked_and_not_scored(monkeypatch):
 def test_the_checker_accepts_no_wrong_answer(a, b, same, dress):
     """Pitfall: an absolute tolerance, or a shared last number, decides."""
     assert (same_answer(dress.format(a), b), same_answer(dress.format(b), a)) == (same, same)
+
+
+def test_the_workers_are_let_go_before_python_ends():
+    code = "from perstep.envs.workers import Workers; kept = Workers('math:sqrt', 1)"
+    ended = subprocess.run([sys.executable, "-Wd", "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")

@@ -262,3 +262,19 @@ def test_it_trains_with_a_local_feedback_model(model_folder, tmp_path):
     )
     [row] = RunFolder(tmp_path / "a").rows()
     assert (row["branches"], row["failed"]) == (2, 0)
+
+
+def test_a_tables_cell_may_spell_the_hints():
+    row = {"prompt": "p", "answer": "7", "hints": '["Odd.", "Prime."]'}
+    episode = one({"name": "retry", "feedback": "hint"}, row, "2")
+    assert [text.split()[0] for text in seen(episode)[:2]] == ["Odd.", "Prime."]
+
+
+def test_a_line_of_text_is_a_prompt_and_a_check_gets_no_thinking():
+    env = {"name": "retry", "check": lambda prompt, reply: reply == prompt}
+    assert one(env, "Say this.", "<think>Easy.</think> Say this.").outcome == 1
+
+
+def test_a_missing_column_is_named_with_the_way_to_map_it():
+    with pytest.raises(perstep.InputError, match=r'columns Q, answer\..*\{prompt="NAME"\}'):
+        one({"name": "retry"}, {"Q": "q", "answer": "a"}, "a")

@@ -1,7 +1,6 @@
 import json
 import math
 from collections import Counter
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -17,6 +16,7 @@ from perstep.parts import Action
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Task
 
+from acting import Script, call
 from helpers import shared
 from players import rollouts_in
 
@@ -36,29 +36,11 @@ ALDBY = "Aldby: A market town on the Wend."
 
 
 def calling(*arguments, name="search"):
-    calls = [
-        {"id": f"c{n}", "type": "function", "function": {"name": name, "arguments": json.dumps(a)}}
-        for n, a in enumerate(arguments)
-    ]
-    return {"content": "", "tool_calls": calls}
-
-
-class Script:
-    def __init__(self, actions):
-        self.actions = [{"content": a} if isinstance(a, str) else a for a in actions]
-
-    @contextmanager
-    def conversation(self, seed):
-        actions = iter(self.actions)
-
-        async def act(messages, tools, choices):
-            return perstep.Step(action={"role": "assistant"} | next(actions))
-
-        yield act
+    return "".join(call(name, **given) for given in arguments)
 
 
 def played(*actions, task=TASK, **settings):
-    rollouts = rollouts_in(partial(Search, **settings), Script(actions), max_steps=len(actions))
+    rollouts = rollouts_in(partial(Search, **settings), Script(*actions), max_steps=len(actions))
     return rollouts.collect([Task("t", 0, task)], 1, "test")[0]
 
 
@@ -68,7 +50,9 @@ def test_each_gold_document_is_paid_once_by_tool_or_by_tag():
     assert [step.reward for step in episode.steps] == [0.25, 0, 0.25, 0]
     assert [step.meta["passages"] for step in episode.steps] == [[MIRA], [MIRA], [ALDBY], []]
     assert [step.state for step in episode.steps] == ["[]", "[0]", "[0]", "[0, 1]"]
-    assert episode.steps[0].observation == [{"role": "tool", "tool_call_id": "c0", "content": MIRA}]
+    assert episode.steps[0].observation == [
+        {"role": "tool", "tool_call_id": "c00", "content": MIRA}
+    ]
     assert episode.steps[2].observation == [{"role": "user", "content": ALDBY}]
     assert (episode.outcome, episode.success, episode.status) == (1, True, "done")
     assert episode.reference == {
@@ -98,8 +82,9 @@ def test_an_episode_that_never_answers_scores_zero_and_keeps_its_step_rewards():
         ("<think>I could <search>x</search></think><answer>Wend", {}, 1, True),
         ("<answer>Wend valley</answer>", {}, 0, False),
         ("<answer>Wend valley</answer>", {"metric": "f1"}, pytest.approx(2 / 3), False),
+        ("<think>Perhaps <answer>Wend</answer>", {}, 0, False),
         ("<answer></answer>", {"metric": "f1"}, 0, False),
-        ("Wend", {"tools": False}, 0, False),
+        ("Wend", {"tool": False}, 0, False),
         ("<search>x</search> It says so. <answer>Wend</answer>", {}, 0, False),
     ],
 )

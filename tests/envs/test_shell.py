@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from perstep.envs.shell import Shell, command_in
+from perstep.envs.shell import Shell, ShellTask, command_in
 from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
@@ -91,6 +91,7 @@ def test_a_failed_setup_fails_the_episode():
         ("`ls`", "ls"),
         ("First:\n```sh\nls\n```\nThen:\n```bash\npwd\n```", "ls"),
         ("<think>```bash\nrm x\n```</think>\n```\nls\n```", "ls"),
+        ("<think>Perhaps\n```bash\nrm x\n```", ""),
         ("```text\nplan\n```\n```bash\nls", "ls"),
     ],
 )
@@ -110,3 +111,23 @@ def test_bad_tasks_are_refused_before_the_run(change):
 def test_the_example_tasks_need_their_solutions(row):
     [episode] = played(Shell, row.data, "true", row.data["solution"])
     assert (len(episode.steps), episode.outcome) == (2, 1)
+
+
+def test_a_call_that_cannot_be_read_is_an_error_and_no_final_answer():
+    seen, _, ended, _, info = started(Shell(tool=True), COUNT).step("<tool_call>{bash}</tool_call>")
+    assert (seen[0][:6], ended, info["valid"]) == ("Error:", False, False)
+
+
+def test_a_tables_cell_may_spell_a_list_but_a_bash_test_is_none():
+    task = ShellTask.of({"prompt": "p", "check": '["a", "b"]', "files": '{"f": "x"}'})
+    assert (task.check, task.files) == (["a", "b"], {"f": "x"})
+    assert ShellTask.of({"prompt": "p", "check": '[ "$(cat)" ]'}).check == ['[ "$(cat)" ]']
+
+
+def test_the_first_tasks_checks_are_tried_before_the_run(caplog):
+    with pytest.raises(InputError, match=r"task 1: .* pass before anything is done"):
+        Shell().preflight([COUNT | {"check": "test -e f"}])
+    Shell().preflight([TIDY])
+    assert not caplog.text
+    Shell().preflight([TIDY | {"check": "tset -d app/old"}])
+    assert "its own solution does not pass" in caplog.text

@@ -41,7 +41,10 @@ def test_undoing_a_step_costs_what_it_earned_and_returns_to_its_state(game):
     assert held["state"] != back["state"] == first["state"] == twin.step("look")[-1]["state"]
 
 
-@pytest.mark.parametrize("said", ["save", "look. script", "restart", "", "\\é\0", "x" * 5000])
+@pytest.mark.parametrize(
+    "said",
+    ["save", "look. script", "look then script", "transcripts", "restart", "", "\\é\0", "x" * 5000],
+)
 def test_free_text_reaches_no_file_and_changes_nothing(game, said, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env, _, first = started(game, choices=False)
@@ -53,6 +56,13 @@ def test_free_text_reaches_no_file_and_changes_nothing(game, said, tmp_path, mon
         [],
     )
     assert env.step(first["reference"][0])[1] == 0.5
+
+
+def test_free_text_is_one_command_of_the_game_and_none_of_the_interpreter(game):
+    env, _, first = started(game, choices=False)
+    assert "unlock" in first["system"]
+    assert env.step("print_state")[0] == env.step("xqzzy")[0]
+    assert env.step("<think>Hm.</think>> " + " then ".join(first["reference"]))[1:3] == (0.5, False)
 
 
 def test_many_episodes_play_side_by_side(game, model_folder, tmp_path):

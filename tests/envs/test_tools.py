@@ -367,7 +367,7 @@ def unwritable(thing: threading.Thread): ...
         (tools(f"{ROOT}/examples/library.py"), SUM, "name a class as"),
         (tools(add, read_only="sub"), SUM, "env.read_only: unknown tool 'sub'"),
         (tools(add, check=lambda prediction: 1), SUM, "takes 'prediction'.*reply, calls"),
-        (tools(add), {"query": "?"}, "task 1: it needs a prompt"),
+        (tools(add), {"query": "?"}, "task 1: prompt is missing"),
         (tools(add), None, "needs tasks"),
         (tools(add), SUM | {"actions": [gold("ad")]}, "task 1: .*Did you mean 'add'"),
         (tools(add), SUM | {"actions": [gold("add", z=1)]}, "task 1: .*bad arguments"),
@@ -430,3 +430,31 @@ def test_it_runs_trains_and_is_evaluated(cli, model_folder, tmp_path):
     perstep.train(out="run", resume=True, updates=2)  # with the tools found again by name
     rows = RunFolder(tmp_path / "run").rows()
     assert [(row["episodes"], row["failed"]) for row in rows] == [(8, 0)] * 2
+
+
+def cost(item: str) -> float:
+    return {"tea": 2.5}[item]
+
+
+def test_a_tables_cells_may_spell_lists():
+    row = {
+        "prompt": "Tea?",
+        "follow_ups": '["Sure?", "Thanks."]',
+        "outputs": '["2.5"]',
+        "actions": '[{"name": "cost", "arguments": {"item": "tea"}}]',
+    }
+    episode = one({"name": "tools", "tools": cost}, row, call("cost", item="tea"), "2.5")
+    assert (seen(episode), episode.outcome) == (["2.5", "Sure?", "Thanks.", ""], 1)
+
+
+def test_what_is_only_thought_is_not_said():
+    row = {"prompt": "Tea?", "outputs": "2.5"}
+    assert one({"name": "tools", "tools": cost}, row, "<think>2.5?</think>No idea.").outcome == 0
+
+
+def test_a_parameter_without_an_annotation_is_warned_of(caplog):
+    def add(a: int, b):
+        return a + b
+
+    signature(add, "add")
+    assert "add has no annotation for b," in caplog.text

@@ -5,6 +5,7 @@ from fractions import Fraction
 from functools import cache
 from importlib.util import find_spec
 
+from perstep.envs import replies
 from perstep.envs.workers import Workers
 from perstep.errors import needs_extras
 
@@ -63,9 +64,7 @@ def checker() -> Workers:
 
 def final_answer(reply: str) -> str | None:
     """Return the marked answer, or else the last formula or list of numbers of the last line."""
-    if "<think>" in reply and "</think>" not in reply:
-        return None
-    said = reply.rpartition("</think>")[2].strip()
+    said = replies.said(reply).text.strip()
     if (marked := marked_answer(said)) is not None:
         return marked
     return _formulas(_undelimited(said).rpartition("\n")[2])[-1] or None

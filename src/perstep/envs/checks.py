@@ -1,18 +1,45 @@
-"""The built-in checks of a reply against a task's answer."""
+"""What a check returns, and the built-in checks of a reply against a task's answer."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
-from perstep.envs import answers, leaks
-from perstep.parts import Part, load
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from perstep.envs import answers, hooks, leaks, replies
+from perstep.errors import InputError, explain
+from perstep.parts import Part
 
 BUILTIN = {"exact": f"{__name__}:exact", "math": f"{__name__}:math"}
 
 _LABEL = re.compile(r"\banswer\**(?: is\b:?|:)", re.IGNORECASE)
 
 
+class Mark(BaseModel):
+    """What a check made of the work: a score, where 1 is a success, and perhaps why."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    score: float
+    text: str | None = None
+    answer: Any = None
+
+    @classmethod
+    def of(cls, result: Any) -> Self:
+        """Read a number or a truth value, a pair with a text, or a dict."""
+        keys = result if isinstance(result, Mapping) else {"score": result}
+        if isinstance(result, tuple) and len(result) == 2:
+            keys = {"score": result[0], "text": result[1]}
+        try:
+            return cls.model_validate(keys)
+        except ValidationError as error:
+            raise InputError(
+                f"a check must return a score, or a score and a text: {explain(error)}"
+            ) from error
+
+
 def find(check: str | Part) -> Part:
-    return load(check, "check", BUILTIN) if isinstance(check, str) else check
+    return hooks.loaded(check, "check", BUILTIN)
 
 
 def require(check: Part) -> None:
@@ -23,7 +50,7 @@ def require(check: Part) -> None:
 
 def exact(reply: str, answer: str | float) -> dict[str, Any]:
     """Compare the reply, or the answer that it marks, as text. A number is compared by value."""
-    said = reply.rpartition("</think>")[2].strip()
+    said = replies.said(reply).text.strip()
     *before, last = _LABEL.split(said)
     given = last.strip("* \n").partition("\n")[0] if before else answers.marked_answer(said) or said
     gold = answers.marked_answer(str(answer)) or str(answer)

@@ -1,113 +1,24 @@
 """Writing Python that passes tests, with what the public ones say as feedback."""
 
-import ast
-import json
 import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import groupby
-from threading import Lock
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import Field
 
-from perstep.envs.base import Result, Start, TaskRow
-from perstep.envs.commands import PYTHON, blocks, said
+from perstep.envs.base import Result, Start
+from perstep.envs.replies import PYTHON, blocks, said
 from perstep.envs.sandbox import Kind, Megabytes, Sandbox, Seconds, clipped
-from perstep.envs.testing.suite import Case, Suite, Verdict
+from perstep.envs.testing.suite import Case, Verdict
+from perstep.envs.testing.tasks import CodeTask
+from perstep.errors import InputError, log
 
 SHOWN_FAILURES = 3
+TRIED = 10  # tests, before a run
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # as Python counts them
-_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
-_parsing = Lock()  # the warning filters are shared by all threads
-
-
-def _tests(value: Any) -> Any:
-    """Read a list of tests, one test, or columns of inputs and outputs. Any may be JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = json.loads(value)
-    if isinstance(value, dict):
-        if value.get("fn_name"):
-            raise ValueError("cases with fn_name are not supported: write them as asserts")
-        inputs, outputs = (value.get(f"{key}s", value.get(key)) for key in ("input", "output"))
-        if isinstance(inputs, list) and isinstance(outputs, list):
-            return [{"input": i, "output": o} for i, o in zip(inputs, outputs, strict=True)]
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def _column(*names: str, **options: Any) -> Any:
-    return Field(validation_alias=AliasChoices(*names), **options)
-
-
-_Tests = Annotated[list[str | Case], BeforeValidator(_tests)]
-
-
-class CodeTask(TaskRow):
-    """A row in the shape of HumanEval, of MBPP, or of a contest problem."""
-
-    prompt: str = _column("prompt", "text", "question", "query", "description", "problem")
-    tests: _Tests = _column(
-        "tests", "test_list", "test", "private_tests", "input_output", min_length=1
-    )
-    public_tests: _Tests | None = None
-    entry_point: str | None = Field(None, pattern=r"^[^\W\d]\w*$")
-    setup: str | list[str] | None = _column(
-        "setup", "test_setup_code", "test_imports", default=None
-    )
-    solution: str | None = _column("solution", "canonical_solution", "code", "gold", default=None)
-
-    @model_validator(mode="after")
-    def _tests_can_fail(self) -> Self:
-        snippets = [
-            test for test in self.tests + (self.public_tests or []) if isinstance(test, str)
-        ]
-        for code in (self.setup_code, *snippets):
-            if _parsed(code) is None:
-                raise ValueError(f"this test is not valid Python: {code!r:.60}")
-        for test in snippets:
-            body = (_parsed(self._called(test)) or ast.Module([], [])).body
-            if all(isinstance(statement, _DEFINITIONS) for statement in body):
-                raise ValueError(f"this test runs nothing (is entry_point missing?): {test!r:.60}")
-        return self
-
-    @property
-    def setup_code(self) -> str:
-        return "\n".join(self.setup) if isinstance(self.setup, list) else self.setup or ""
-
-    @property
-    def starter(self) -> str:
-        """The prompt made whole, if it is code that ends in the function to be completed."""
-        if not re.search(rf"^def {self.entry_point}\(", self.prompt, re.MULTILINE):
-            return ""
-        candidates = (self.prompt, f"{self.prompt.rstrip()}\n    pass\n")
-        return next(filter(_parsed, candidates), "")
-
-    def split(self, public: int) -> tuple[list[str | Case], list[str | Case]]:
-        """Return the public and the hidden tests. At least one is hidden."""
-        tests = [self._called(test) if isinstance(test, str) else test for test in self.tests]
-        if self.public_tests is not None:
-            return [self._called(t) if isinstance(t, str) else t for t in self.public_tests], tests
-        shown = min(public, len(tests) - 1)
-        return tests[:shown], tests[shown:]
-
-    def suite(self, sandbox: Sandbox) -> Suite:
-        defined = re.findall(r"^(?:def|class) +(\w+)", self.solution or "", re.MULTILINE)
-        own = [self.entry_point] if self.entry_point else defined
-        return Suite(sandbox, self.starter, self.setup_code, own)
-
-    def _called(self, test: str) -> str:
-        is_uncalled = re.search(r"^def check\(", test, re.M) and "\ncheck(" not in test
-        return f"{test}\ncheck({self.entry_point})\n" if self.entry_point and is_uncalled else test
-
-
-def _parsed(code: str) -> ast.Module | None:
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
-            return ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 class Solution(NamedTuple):
@@ -124,7 +35,7 @@ def solution_in(reply: str, task: CodeTask) -> Solution:
     """
     found = blocks(reply, (*PYTHON, "")) or [said(reply)]
     definition = re.compile(rf"^\s*(?:def|class) +{task.entry_point or ''}\b", re.MULTILINE)
-    code, start = ([block for block in found if definition.search(block.code)] or found)[-1]
+    code, start = ([block for block in found if definition.search(block.text)] or found)[-1]
     is_body = (
         task.starter and re.match(r"\s*?^[ \t]+\S", code, re.M) and not definition.search(code)
     )
@@ -153,8 +64,16 @@ class Code:
         self.coverage, self.sandbox = coverage, Sandbox(sandbox, time_limit, memory_mb)
 
     def preflight(self, tasks: Sequence[Any]) -> None:
-        CodeTask.all(tasks)
+        """Try the first task's tests, which must fail with no solution and pass with its own."""
+        first, *_ = CodeTask.all(tasks)
         self.sandbox.check()
+        suite, (_, hidden) = first.suite(self.sandbox), first.split(0)
+        if not any(verdict.failure for verdict in suite.verdicts("", hidden[:TRIED])):
+            raise InputError("env.data, task 1: its tests pass with no solution at all")
+        if first.solution:
+            verdicts = suite.verdicts(solution_in(first.solution, first).source, hidden[:TRIED])
+            if failure := next(filter(None, (verdict.failure for verdict in verdicts)), None):
+                log.warning(f"env.data, task 1: its own solution fails its tests: {failure}")
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self.task = CodeTask.of(options["task"])

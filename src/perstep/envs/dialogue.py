@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field
 
-from perstep.envs import hooks, leaks
-from perstep.envs.base import Result, Start, TaskRow
+from perstep.envs import checks, hooks, leaks, replies
+from perstep.envs.base import Result, Start, TaskRow, digest
 from perstep.envs.user import SimulatedUser, Who
 from perstep.errors import InputError
 from perstep.parts import Action
@@ -67,12 +67,14 @@ class Dialogue:
 
     async def step(self, action: Action) -> Result:
         user, before = self._user, self._user.progress
-        heard = [*user.messages, {"role": "assistant", "content": str(action)}]
-        said = await user.hear(str(action))
+        reply = replies.said(action).text.strip()
+        heard = [*user.messages, {"role": "assistant", "content": reply}]
+        said = await user.hear(reply)
         outcome, notes = user.facts["satisfaction"], []
         if self._check:
-            offered = {"reply": str(action), "messages": deepcopy(heard), "goal": self._goal}
-            mark = hooks.Mark.of(await hooks.call(hooks.by_name(self._check, self._row, **offered)))
+            offered = {"reply": reply, "messages": deepcopy(heard), "goal": self._goal}
+            check = hooks.by_name(self._check, self._row, **offered)
+            mark = checks.Mark.of(await hooks.call(check))
             outcome, notes = mark.score, [mark.text] if mark.text else []
         met = outcome is not None and outcome >= 1
         if not (met or user.done or user.patience):
@@ -92,5 +94,5 @@ class Dialogue:
         own = "\n".join(m["content"] for m in user.messages if m["role"] == "assistant")
         is_out = leaks.is_short(goal) and leaks.mentions(own, goal)
         shown = said if said is None or is_out else leaks.masked(said, [goal], own)
-        state = hooks.digest(goal, user.messages, user.progress, user.patience)
+        state = digest(goal, user.messages, user.progress, user.patience)
         return shown, {"state": state, "leaked": int(shown != said)}

@@ -15,9 +15,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from perstep.envs import hooks
-from perstep.envs.toolbox import RefusalError, Toolbox, schema
+from perstep.envs.base import schema
+from perstep.envs.toolbox import RefusalError, Toolbox
 from perstep.episode import Tool
-from perstep.errors import InputError, explain
+from perstep.errors import InputError, explain, log
 from perstep.parts import ModelError, Part, describe, import_file
 
 REFUSALS = (
@@ -62,6 +63,11 @@ def signature(function: Part, name: str, skip: int = 0) -> Signature:
             f"the arguments of the tool {name} have no JSON schema: {cause}"
         ) from error
     del parameters["title"]
+    if bare := [p.name for p in named if p.annotation is p.empty]:
+        log.warning(
+            f"The tool {name} has no annotation for {', '.join(bare)}, so it gets whatever the "
+            "model sends. If that crashes it, the episode is not scored."
+        )
     doc = docstring_parser.parse(inspect.getdoc(function) or "")
     for entry in doc.params:
         if entry.description and entry.arg_name in parameters["properties"]:

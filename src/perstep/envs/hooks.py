@@ -1,17 +1,13 @@
 """Calling a user's own functions from an environment: checks, tools and simulated users."""
 
 import asyncio
-import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
-
-from perstep.episode import canonical
-from perstep.errors import InputError, explain
+from perstep.errors import InputError
 from perstep.parts import Part, PartName, load
 from perstep.threads import Worker
 
@@ -19,8 +15,8 @@ Hook: TypeAlias = PartName | Callable[..., Any]
 """The type of a setting that is a function, or names one."""
 
 
-def loaded(hook: str | Part, kind: str) -> Part:
-    return load(hook, kind) if isinstance(hook, str) else hook
+def loaded(hook: str | Part, kind: str, builtin: Mapping[str, str] | None = None) -> Part:
+    return load(hook, kind, builtin) if isinstance(hook, str) else hook
 
 
 def by_name(function: Part, task: Any, **offered: Any) -> Callable[[], Any]:
@@ -38,15 +34,6 @@ def by_name(function: Part, task: Any, **offered: Any) -> Callable[[], Any]:
                 f"must be named among: {', '.join(map(str, offered | row))}"
             )
     return partial(function, **given)
-
-
-def digest(*values: Any) -> str:
-    """Return a short name for a state that is made of these JSON values."""
-    return hashlib.sha256(ascii(canonical(values)).encode()).hexdigest()[:16]
-
-
-def seed_of(*values: Any) -> int:
-    return int(digest(*values), 16) % 2**31
 
 
 class Caller:
@@ -93,26 +80,3 @@ def _carried(function: Callable[[], Any]) -> Any:
         raise LookupError("nothing was found") from error
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code!r})") from error
-
-
-class Mark(BaseModel):
-    """What a check made of the work: a score, where 1 is a success, and perhaps why."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    score: float
-    text: str | None = None
-    answer: Any = None
-
-    @classmethod
-    def of(cls, result: Any) -> Self:
-        """Read a number or a truth value, a pair with a text, or a dict."""
-        keys = result if isinstance(result, Mapping) else {"score": result}
-        if isinstance(result, tuple) and len(result) == 2:
-            keys = {"score": result[0], "text": result[1]}
-        try:
-            return cls.model_validate(keys)
-        except ValidationError as error:
-            raise InputError(
-                f"a check must return a score, or a score and a text: {explain(error)}"
-            ) from error

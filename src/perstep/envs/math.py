@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, ClassVar, Self
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, AliasPath, Field, field_validator
 
 from perstep.envs import answers
-from perstep.envs.base import Result, Start, TaskRow
-from perstep.envs.commands import PYTHON, Runner, blocks
+from perstep.envs.base import Asked, Result, Start, TaskRow
+from perstep.envs.replies import PYTHON, Runner, blocks
 from perstep.envs.sandbox import Kind, Megabytes, Sandbox, Seconds
 
 INSTRUCTION = "Work it out, and put the final answer in \\boxed{}."
@@ -19,9 +19,15 @@ WITH_PYTHON = "To compute something first, write a ```python block that prints i
 class MathTask(TaskRow):
     """A row in the shape of GSM8K or of MATH. The answer may be a whole worked solution."""
 
-    question: str = Field(validation_alias=AliasChoices("question", "problem", "prompt"))
+    question: Asked = Field(validation_alias=AliasChoices("question", "problem", "prompt"))
     answer: str = Field(
-        validation_alias=AliasChoices("answer", "final_answer", "ground_truth", "solution")
+        validation_alias=AliasChoices(
+            "answer",
+            "final_answer",
+            "ground_truth",
+            "solution",
+            AliasPath("reward_model", "ground_truth"),
+        )
     )
 
     @field_validator("answer")
@@ -67,7 +73,7 @@ class Math:
     def step(self, action: str) -> Result:
         if self.python and (programs := _programs(action)):
             seen = [TOOL.usage if code is None else self._run(code) for code in programs]
-            return seen, 0.0, False, False, {}
+            return seen, 0.0, False, False, {"valid": None not in programs}
         answer, right = answers.final_answer(action), answers.same_answer(action, self.task.answer)
         wrong = "That answer is wrong." if answer else f"I found no final answer. {INSTRUCTION}"
         verdict = "That answer is right." if right else wrong
@@ -86,6 +92,6 @@ def _programs(action: str) -> Sequence[str | None]:
     if called := TOOL.texts(action):
         return called
     found = blocks(action, PYTHON)
-    if not found or answers.marked_answer(action[found[-1].start + len(found[-1].code) :]):
+    if not found or answers.marked_answer(action[found[-1].start + len(found[-1].text) :]):
         return []
-    return ["\n".join(block.code for block in found)]
+    return ["\n".join(block.text for block in found)]

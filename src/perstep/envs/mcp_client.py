@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
-from perstep.envs.toolbox import RefusalError, Toolbox, schema
+from perstep.envs.base import schema
+from perstep.envs.toolbox import RefusalError, Toolbox
 from perstep.errors import InputError, needs_extras
 
 T = TypeVar("T")

@@ -7,21 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BeforeValidator, Field, PlainValidator
 
-from perstep.envs.base import TaskRow
+from perstep.envs.base import Asked, TaskRow
 from perstep.envs.corpus import Document, document_of, paragraphs_in
-from perstep.episode import text_of
 from perstep.formats.values import nested
 
 _UNPUNCTUATED = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(a|an|the)\b")
 _CLOSED = {"yes", "no", "noanswer"}
-
-
-def _asked(value: Any) -> Any:
-    """Of chat messages, as in verl's `prompt`, the user's last is the question."""
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return text_of([message for message in value if message.get("role") == "user"][-1:])
-    return value
 
 
 def _texts(value: Any) -> Any:
@@ -59,7 +51,7 @@ _CARRIED = AliasChoices("paragraphs", "context")
 class Question(TaskRow):
     """A row of `env.data`."""
 
-    question: Annotated[str, BeforeValidator(_asked)] = Field(
+    question: Asked = Field(
         min_length=1, validation_alias=AliasChoices("question", "query", "prompt")
     )
     answer: _Texts = Field(

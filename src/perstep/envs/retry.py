@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from perstep.envs import hooks, leaks
-from perstep.envs.base import Result, Start
+from perstep.envs.base import Result, Start, digest, listed, seed_of
+from perstep.envs.replies import words
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
-from perstep.envs.user import words
 from perstep.episode import canonical
 from perstep.errors import InputError
 from perstep.parts import Action, Chat, Location, ModelError
@@ -32,7 +32,7 @@ In two or three sentences, tell the student where the attempt goes wrong and wha
 again. Do not give the answer away, in any form."""
 
 
-def _listed(given: Any) -> Any:
+def _kinds(given: Any) -> Any:
     return [kind.strip() for kind in given.split(",")] if isinstance(given, str) else given
 
 
@@ -61,14 +61,14 @@ class Retry:
         check: hooks.Hook | None = None,
         inner: InnerGiven | None = None,
         attempts: Annotated[int, Field(ge=1)] = 3,
-        feedback: Annotated[list[Kind], BeforeValidator(_listed)] | None = None,
+        feedback: Annotated[list[Kind], BeforeValidator(_kinds)] | None = None,
         feedback_model: Location | None = None,
         informed: bool = True,
         system: str | None = None,
     ) -> None:
         if check and inner:
             raise InputError("give env.check or env.inner, not both")
-        self._kinds = _listed(feedback) or ["model" if feedback_model else "checker"]
+        self._kinds = _kinds(feedback) or ["model" if feedback_model else "checker"]
         if ("model" in self._kinds) != bool(feedback_model):
             raise InputError("env.feedback=model and env.feedback_model go together")
         self._single = Inner(inner) if inner else Checked(check or "exact")
@@ -82,7 +82,7 @@ class Retry:
 
     async def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self._posed = posed = await self._single.pose(seed, options)
-        self._seed, self._row = hooks.seed_of(seed, options.get("sample", 0)), options["task"]
+        self._seed, self._row = seed_of(seed, options.get("sample", 0)), options["task"]
         self._past: tuple[tuple[str, str | None], ...] = ()
         info = posed.info | {"system": posed.info.get("system") or self._system}
         return posed.observation, info | {"state": self._state, "outcome": 0.0}
@@ -103,7 +103,7 @@ class Retry:
 
     @property
     def _state(self) -> str:
-        return hooks.digest(self._posed.text, self._past)
+        return digest(self._posed.text, self._past)
 
     async def _feedback(self, action: Action, tried: Tried) -> tuple[str, bool]:
         """Return what the policy is told, and whether some of it had to be kept back."""
@@ -132,7 +132,7 @@ class Retry:
         if self._informed:
             known += "".join(f"<solution>\n{gold}\n</solution>\n" for gold in golds)
         prompt = _REVIEW.format(task=self._posed.text, attempt=action, known=known)
-        seed = hooks.seed_of(self._seed, len(self._past))
+        seed = seed_of(self._seed, len(self._past))
         reply = await chat.reply([{"role": "user", "content": prompt}], seed=seed, temperature=0.7)
         if not words(reply):
             raise ModelError("the feedback model said nothing")
@@ -163,7 +163,7 @@ def _golds(reference: Any) -> list[str]:
 
 def _hints(task: Any) -> list[str]:
     given = (task.get("hints") or task.get("hint") or []) if isinstance(task, dict) else []
-    hints = given if isinstance(given, list) else [given]
-    if not all(isinstance(hint, str) for hint in hints):
+    hints = listed(given)
+    if not isinstance(hints, list) or not all(isinstance(hint, str) for hint in hints):
         raise InputError(f"a task's hints must be text, not {given!r:.60}")
     return hints

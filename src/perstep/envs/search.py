@@ -10,29 +10,16 @@ from pydantic import Field
 from perstep.envs.base import Result, Start
 from perstep.envs.corpus import Index, corpus_index, task_index
 from perstep.envs.questions import Question, f1, normalised
+from perstep.envs.replies import Runner, said
 from perstep.errors import InputError, log
 from perstep.parts import Action, Location
-from perstep.steps import Call, calls
 
-MAX_CALLS = 4
 NO_RESULTS = "No passage has any of these words."
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "search",
-        "description": "Find the passages that best match some keywords.",
-        "parameters": {
-            "type": "object",
-            "properties": {"query": {"type": "string"}},
-            "required": ["query"],
-        },
-    },
-}
+TOOL = Runner("search", "query", "Find the passages that best match some keywords.", most=4)
 
 _ANSWER = "When you know the answer, give it in a few words as <answer>...</answer>."
 _WITH_TOOL = f"Use the search tool to find the facts that you need. {_ANSWER}"
 _WITH_TAGS = f"To look up a fact that you need, write <search>keywords</search>. {_ANSWER}"
-_THOUGHT = re.compile(r"^.*</think>", re.DOTALL)
 _TAG = re.compile(r"<(search|answer)>(.*?)(?:</\1>|$)", re.DOTALL)  # $: a stop string
 
 
@@ -46,12 +33,12 @@ class Search:
         corpus: Location | None = None,
         results: Annotated[int, Field(ge=1, le=100)] = 3,
         passage_words: Annotated[int, Field(ge=10)] = 200,
-        tools: bool = True,
+        tool: bool = True,
         metric: Literal["exact", "f1"] = "exact",
         evidence_reward: Annotated[float, Field(ge=0)] = 0.5,
     ) -> None:
         self._corpus, self._results, self._words = corpus, results, passage_words
-        self._tools, self._metric, self._evidence_reward = tools, metric, evidence_reward
+        self._tool, self._metric, self._evidence_reward = tool, metric, evidence_reward
         self._seen: frozenset[int] = frozenset()
 
     def preflight(self, tasks: Sequence[Any]) -> None:
@@ -74,35 +61,35 @@ class Search:
         self._index = self._index_for(task)
         self._gold = [self._index.locate(document) for document in task.evidence]
         info = self._standing() | {"reference": self._reference()}
-        offer = {"system": _WITH_TOOL, "tools": [TOOL]} if self._tools else {"system": _WITH_TAGS}
+        offer = (
+            {"system": _WITH_TOOL, "tools": [TOOL.schema]} if self._tool else {"system": _WITH_TAGS}
+        )
         return task.question, info | offer
 
     def step(self, action: Action) -> Result:
-        if asked := calls({"tool_calls": action.tool_calls}):
-            return self._search([_query(call, number) for number, call in enumerate(asked, 1)])
-        said = _THOUGHT.sub("", action).strip()
-        if tag := _TAG.search(said):  # the first: a model may go on to make up the results
+        reply = said(action).text.strip()
+        if self._tool and (queries := TOOL.texts(action)):
+            return self._search(queries)
+        if tag := _TAG.search(reply):  # the first: a model may go on to make up the results
             return self._search([tag[2]]) if tag[1] == "search" else self._answer(tag[2].strip())
-        if self._tools and said and "<tool_call>" not in said:
-            return self._answer(said)
-        reminder = _WITH_TOOL if self._tools else _WITH_TAGS
-        return self._search([ValueError(f"that is neither a search nor an answer. {reminder}")])
+        return self._answer(reply) if self._tool and reply else self._search([None])
 
     def fork(self) -> Self:
         return copy(self)
 
-    def _search(self, queries: Sequence[str | ValueError]) -> Result:
+    def _search(self, queries: Sequence[str | None]) -> Result:
+        """None stands for what is neither a search nor an answer."""
         shown, hits, before = [], list[int](), self._found()
         for query in queries:
-            if isinstance(query, ValueError):
-                shown.append(f"Error: {query}")
+            if query is None:
+                shown.append(f"{TOOL.usage} {_ANSWER}" if self._tool else f"Error: {_WITH_TAGS}")
                 continue
             hits += (best := self._index.search(query, self._results))
             shown.append("\n\n".join(self._index.passages[n] for n in best) or NO_RESULTS)
         self._seen = self._seen.union(hits)
         info = self._standing() | {
             "passages": [self._index.passages[number] for number in hits],
-            "valid": all(isinstance(query, str) for query in queries),
+            "valid": None not in queries,
             "outcome": 0.0,
         }
         gained, gold = self._found() - before, len(self._gold)
@@ -111,10 +98,10 @@ class Search:
             info["feedback"] = f"Gold documents: {gained} newly found, {left} still missing."
         return shown, self._evidence_reward * gained / max(gold, 1), False, False, info
 
-    def _answer(self, said: str) -> Result:
+    def _answer(self, reply: str) -> Result:
         answers = self._task.answers
-        exact = normalised(said) in map(normalised, answers)
-        scores = {"exact": float(exact), "f1": max(f1(said, answer) for answer in answers)}
+        exact = normalised(reply) in map(normalised, answers)
+        scores = {"exact": float(exact), "f1": max(f1(reply, answer) for answer in answers)}
         verdict = "The answer is right." if exact else "The answer is wrong."
         info = {"outcome": scores[self._metric], "success": exact, "feedback": verdict}
         return None, 0.0, True, False, self._standing() | scores | info | {"passages": []}
@@ -147,11 +134,3 @@ class Search:
             return [document.title for document in task.evidence if not document.text]
         index = self._index_for(task)
         return [document.title for document in task.evidence if not index.locate(document)]
-
-
-def _query(call: Call, number: int) -> str | ValueError:
-    """Return the query of a turn's `number`-th call, or what is wrong with the call."""
-    query = call.arguments.get("query") if isinstance(call.arguments, dict) else None
-    if call.name != "search" or not isinstance(query, str):
-        return ValueError('the only tool is search, and it takes {"query": "some keywords"}.')
-    return query if number <= MAX_CALLS else ValueError(f"at most {MAX_CALLS} searches a turn.")

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from perstep.envs.base import Result, Start, TaskRow
-from perstep.envs.commands import Runner, blocks, said
+from perstep.envs.base import Result, Start, TaskRow, listed
+from perstep.envs.replies import Runner, blocks, said
 from perstep.envs.sandbox import Kind, Megabytes, Run, Sandbox, Seconds
-from perstep.errors import InputError
+from perstep.errors import InputError, log
+from perstep.formats.values import nested
 
 BASH = Runner("bash", "command", "Run a bash command and return what it prints.")
 SYSTEM = (
@@ -35,13 +36,9 @@ def _inside(name: str) -> str:
     return name
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _present(files: Any) -> Any:
     """A table gives every row the file names of all rows, with null for those it lacks."""
-    if isinstance(files, dict):
+    if isinstance(files := nested(files), dict):
         return {name: text for name, text in files.items() if text is not None}
     return {} if files is None else files
 
@@ -50,7 +47,7 @@ class ShellTask(TaskRow):
     prompt: str = Field(validation_alias=AliasChoices("prompt", "query", "instruction", "question"))
     check: Annotated[
         list[Annotated[str, Field(pattern=r"\S", max_length=30_000)]],
-        BeforeValidator(_listed),
+        BeforeValidator(listed),
         Field(min_length=1),
     ]
     files: Annotated[
@@ -80,6 +77,14 @@ class Shell:
     def preflight(self, tasks: Sequence[Any]) -> None:
         ShellTask.all(tasks)
         self.sandbox.check()
+        try:
+            self.reset(seed=0, options={"task": tasks[0]})
+        except InputError as error:
+            raise InputError(f"env.data, task 1: {error}") from error
+        if self.task.solution:
+            self._run(self.task.solution)
+            if self._checked() < 1:
+                log.warning("env.data, task 1: its own solution does not pass its checks.")
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self.task = task = ShellTask.of(options["task"])
@@ -90,6 +95,8 @@ class Shell:
             raise InputError(f"the task's setup failed: {setup.shown}")
         self.folder, self.directory, self.output = setup.folder, ".", ""
         self.passed = self._checked()
+        if self.passed == 1:
+            raise InputError("the task's checks pass before anything is done")
         info = {
             "system": SYSTEM.format(how=_CALLED if self.tool else _FENCED),
             "tools": [BASH.schema] if self.tool else None,
@@ -99,18 +106,16 @@ class Shell:
         return task.prompt, info
 
     def step(self, action: str) -> Result:
-        commands = BASH.texts(action)
-        if not commands and not self.tool:
-            commands = [command_in(action)]
+        commands = BASH.texts(action) if self.tool else [command_in(action)]
         seen = [BASH.usage if command is None else self._run(command) for command in commands]
         if not commands:
-            self.output = said(action).code.strip() or self.output
+            self.output = said(action).text.strip() or self.output
         before, self.passed = self.passed, self._checked()
         solved = self.passed == 1
         command = "\n".join(filter(None, commands))
         info = {"outcome": float(solved), "turn_score": self.passed, "command": command}
         reward = self.partial_credit * (self.passed - before)
-        return seen, reward, solved or not commands, False, info
+        return seen, reward, solved or not commands, False, info | {"valid": None not in commands}
 
     def fork(self) -> Self:
         """The work folder is a value that no command changes in place, so a copy shares it."""
@@ -139,7 +144,7 @@ class Shell:
 def command_in(reply: str) -> str:
     """Return the first fenced block of a reply, or else all of it."""
     found = blocks(reply, ("bash", "sh", "shell", "")) or [said(reply)]
-    command = found[0].code.strip()
+    command = found[0].text.strip()
     is_quoted = command.count("`") == 2 and command[0] == command[-1] == "`"
     return command[1:-1] if is_quoted else command
 

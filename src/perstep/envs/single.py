@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import AfterValidator, AliasChoices, Field
 
-from perstep.envs import BUILTIN, answers, checks, hooks
+from perstep.envs import BUILTIN, answers, checks, hooks, replies
 from perstep.envs.base import TaskRow
 from perstep.episode import Messages, text_of
 from perstep.errors import InputError
-from perstep.parts import Action, Part, choose, load, name_of, settings_of
+from perstep.parts import Action, Part, choose, name_of, settings_of
 
 
 class Posed(NamedTuple):
@@ -37,7 +37,7 @@ class Tried(NamedTuple):
     info: dict[str, Any]
 
 
-class Question(TaskRow):
+class Prompted(TaskRow):
     prompt: Annotated[str, Field(min_length=1)] | Annotated[Messages, Field(min_length=1)] = Field(
         validation_alias=AliasChoices("prompt", "question", "problem", "messages")
     )
@@ -45,7 +45,7 @@ class Question(TaskRow):
     system: str | None = None
 
 
-class Answered(Question):
+class Answered(Prompted):
     answer: str = Field(min_length=1)
 
 
@@ -54,7 +54,7 @@ class Checked:
 
     def __init__(self, check: str | Part) -> None:
         self._check = checks.find(check)
-        self._row = Answered if check in list(checks.BUILTIN) else Question
+        self._row = Answered if check in list(checks.BUILTIN) else Prompted
 
     def preflight(self, tasks: list[Any]) -> None:
         self._row.all(tasks)
@@ -67,7 +67,8 @@ class Checked:
         return Posed(task.prompt, {"system": task.system, "reference": task.answer}, seed, options)
 
     async def attempt(self, posed: Posed, action: Action) -> Tried:
-        mark = hooks.Mark.of(await hooks.call(self._bound(posed.options["task"], str(action))))
+        check = self._bound(posed.options["task"], replies.said(action).text.strip())
+        mark = checks.Mark.of(await hooks.call(check))
         info = {"feedback": mark.text, "turn_score": mark.score}
         info |= {} if mark.answer is None else {"answer": mark.answer}
         return Tried(mark.score, mark.score >= 1, mark.text or "", info)
@@ -85,7 +86,7 @@ def _made(given: str | Part | Mapping[str, Any]) -> tuple[Any, Part, dict[str, A
     settings = dict(given) if isinstance(given, Mapping) else {"name": given}
     if not (name := settings.pop("name", None)):
         raise InputError('env.inner needs a name, as in {name="math"}')
-    make = load(name, "environment", BUILTIN) if isinstance(name, str) else name
+    make = hooks.loaded(name, "environment", BUILTIN)
     chosen = choose(settings_of(make), settings, "env.inner.")
     return name, make, {key: chosen[key] for key in settings}
 
@@ -121,11 +122,9 @@ class Inner:
         if not (terminated or truncated):
             raise InputError("env.inner must end after one step, but went on")
         info = dict(info or {})
-        score = hooks.Mark.of(info.get("outcome", reward)).score
+        score = checks.Mark.of(info.get("outcome", reward)).score
         success = score >= 1 if info.get("success") is None else bool(info["success"])
-        share = info.get("passed")  # of the tests, in `code`
-        info = {"turn_score": share if isinstance(share, float) else score} | info
-        return Tried(score, success, text_of(seen), info)
+        return Tried(score, success, text_of(seen), {"turn_score": score} | info)
 
     def secrets(self, golds: list[str]) -> list[str]:
         return golds

@@ -60,8 +60,3 @@ class Toolbox(ABC):
 
     def fork(self) -> Self:
         raise NotImplementedError
-
-
-def schema(name: str, description: str, parameters: dict[str, Any]) -> Tool:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}

@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from perstep import threads
-from perstep.envs import checks, hooks, leaks
-from perstep.envs.base import Result, Start, TaskRow
+from perstep.envs import checks, hooks, leaks, replies
+from perstep.envs.base import Result, Start, TaskRow, Texts, digest, lacking
 from perstep.envs.expected import Expected, objections, tally
 from perstep.envs.functions import Functions
 from perstep.envs.mcp_client import Address, Server
@@ -19,6 +19,7 @@ from perstep.envs.toolbox import Made, RefusalError, Toolbox
 from perstep.envs.user import SimulatedUser, Who
 from perstep.episode import Messages, canonical, text_of
 from perstep.errors import InputError, log, unknown
+from perstep.formats.values import nested
 from perstep.parts import Action, Part, located, name_of
 from perstep.steps import Call, calls, is_error
 
@@ -34,7 +35,6 @@ def _placed(name: str | Path) -> str:
 
 
 _Source: TypeAlias = Annotated[str | Path, AfterValidator(_placed)] | Callable[..., Any]
-_Names: TypeAlias = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class Job(TaskRow):
@@ -42,11 +42,11 @@ class Job(TaskRow):
         None, validation_alias=AliasChoices("prompt", "question", "messages")
     )
     system: str | None = None
-    follow_ups: _Names | None = None
+    follow_ups: Texts | None = None
     goal: str | None = Field(None, validation_alias=AliasChoices("goal", "instruction"))
     answer: str | None = None
-    outputs: _Names | None = None
-    actions: list[Expected] | None = None
+    outputs: Texts | None = None
+    actions: Annotated[list[Expected] | None, BeforeValidator(nested)] = None
 
     @property
     def asked(self) -> str:
@@ -82,8 +82,8 @@ class Tools:
         self,
         tools: Annotated[list[_Source], BeforeValidator(_listed)] | None = None,
         mcp: Address | None = None,
-        mcp_variables: _Names | None = None,
-        read_only: _Names | None = None,
+        mcp_variables: Texts | None = None,
+        read_only: Texts | None = None,
         check: hooks.Hook | None = None,
         user: Who | None = None,
         patience: Annotated[int, Field(ge=1)] = 5,
@@ -100,8 +100,6 @@ class Tools:
         self._read_only, self._system = _listed(read_only) or [], system
 
     def preflight(self, tasks: list[Any]) -> None:
-        if not tasks:
-            raise InputError("this environment needs tasks with a prompt: --set env.data=FILE")
         jobs = Job.all(tasks)
         threads.run(self._box.survey(), patience=600)
         if not (names := self._box.schemas):
@@ -144,11 +142,12 @@ class Tools:
 
     async def step(self, action: Action) -> Result:
         wanted = calls({"tool_calls": action.tool_calls})
-        is_garbled = "<tool_call>" in action
+        is_garbled = replies.is_garbled(action)
+        reply = replies.said(action).text.strip()
         if not is_garbled:
-            self._unsaid = [text for text in self._unsaid if not leaks.mentions(action, text)]
+            self._unsaid = [text for text in self._unsaid if not leaks.mentions(reply, text)]
         if not wanted and not is_garbled:
-            return await self._answer(str(action))
+            return await self._answer(reply)
         before = len(tally(self._expected, self._made).missing)
         self._made += (made := await self._run_all(wanted))
         matched = before - len(tally(self._expected, self._made).missing)
@@ -171,7 +170,7 @@ class Tools:
 
     def _inspect(self, row: Any, job: Job) -> None:
         if not job.prompt and not self._user:
-            raise InputError(f"it needs a prompt, but has the columns {', '.join(row)}")
+            raise InputError(lacking("prompt", row))
         self._box.preflight(row)
         for wanted in job.actions or ():
             wanted.completed(self._box)
@@ -225,21 +224,21 @@ class Tools:
         self._replies += 1
         return heard, 0.0, heard is None, False, info | {"state": await self._state()}
 
-    async def _mark(self, reply: str) -> hooks.Mark:
+    async def _mark(self, reply: str) -> checks.Mark:
         job, box = self._job, self._box
         if self._check:
             made = [call._asdict() for call in self._made]
             check = hooks.by_name(
                 self._check, self._row, reply=reply, calls=made, tools=box.subject
             )
-            return hooks.Mark.of(await box.caller(check))
+            return checks.Mark.of(await box.caller(check))
         faults = [f"It never said {output!r}." for output in self._unsaid]
         if job.answer and not checks.exact(reply, job.answer)["score"]:
             faults.append(f"The answer is {job.answer!r}.")
         if job.actions is not None:
             played = (self._row, *self._draws)
             faults += await objections(box, played, job.actions, self._made, self._reads)
-        return hooks.Mark(score=not faults, text=" ".join(faults) or None)
+        return checks.Mark(score=not faults, text=" ".join(faults) or None)
 
     async def _state(self) -> str:
         """The world, and what the agent has learnt of it. A refused call changes neither."""
@@ -247,4 +246,4 @@ class Tools:
         writes = [call for call in done if not self._reads(call.name)]
         world = await self._box.state() if self._box.has_state else writes
         talk = self._user.messages if self._user else self._replies
-        return hooks.digest(self._row, world, sorted(set(map(canonical, done))), self._unsaid, talk)
+        return digest(self._row, world, sorted(set(map(canonical, done))), self._unsaid, talk)

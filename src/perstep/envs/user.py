@@ -10,7 +10,9 @@ from typing import Annotated, Any, Self, TypeAlias
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from perstep.envs import hooks
-from perstep.episode import Message, text_of
+from perstep.envs.base import seed_of
+from perstep.envs.replies import words
+from perstep.episode import Message
 from perstep.errors import InputError, explain
 from perstep.parts import Chat, ModelError, Part, located, name_of
 from perstep.policies.chat import open_chat
@@ -44,7 +46,7 @@ _RATING = re.compile(
 
 
 def _is_function(name: str) -> bool:
-    return "://" not in name and bool(re.search(r":[\w.]+$", name))
+    return "://" not in name and bool(re.search(r":[\w.]+$|\.py$", name))
 
 
 def _placed(name: str | Path) -> str:
@@ -63,12 +65,6 @@ class Reaction(BaseModel):
     says: str = ""
     progress: Annotated[float, Field(ge=0, le=1)] | None = None
     done: bool = False
-
-
-def words(reply: Message) -> str:
-    """Return what a helper model said, without its reasoning."""
-    said = text_of({"content": reply.get("content")}).rpartition("</think>")[2]
-    return said.partition("<think>")[0].strip()
 
 
 class SimulatedUser:
@@ -95,11 +91,11 @@ class SimulatedUser:
         self, task: Any, goal: str | None, seed: int, sample: int, opening: str, start: float = 0.0
     ) -> str:
         """Return the first message. A group shares it; later draws differ by `sample`."""
-        self._task, self._goal, self._seed = task, goal, hooks.seed_of(seed)
+        self._task, self._goal, self._seed = task, goal, seed_of(seed)
         self.progress = self._best = start
         if not opening:
             opening = await self._write(self._chat) if self._chat else (await self._react()).says
-        self._seed = hooks.seed_of(seed, sample)
+        self._seed = seed_of(seed, sample)
         return self._say(opening)
 
     async def hear(self, reply: str) -> str | None:
@@ -132,7 +128,7 @@ class SimulatedUser:
         return text
 
     def _draw(self, *purpose: Any) -> int:
-        return hooks.seed_of(self._seed, len(self.messages), *purpose)
+        return seed_of(self._seed, len(self.messages), *purpose)
 
     def _offered(self, goal: str | None, seed: int) -> dict[str, Any]:
         return {

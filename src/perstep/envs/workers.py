@@ -4,6 +4,7 @@ A thread cannot be stopped inside C code, and an alarm reaches only the main thr
 has neither trouble. This is no sandbox: the checker is trusted, and only its input is not.
 """
 
+import atexit
 import json
 import os
 import pkgutil
@@ -34,6 +35,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def lanes(size: int) -> ThreadPool:
+    """Return threads that take calls in turn, and never hold up the end of the process."""
+    pool = ThreadPool(size)
+    atexit.register(pool.terminate)  # or it may be collected too late, with a traceback
+    return pool
+
+
 class Workers:
     """Processes that each run `package.module:function`, from JSON values to a JSON value.
 
@@ -42,7 +50,7 @@ class Workers:
 
     def __init__(self, function: str, seconds: float, size: int | None = None) -> None:
         self.function, self.seconds = function, seconds
-        self._threads = ThreadPool(size or min(cores(), 8))
+        self._threads = lanes(size or min(cores(), 8))
         self._own = threading.local()
 
     def __call__(self, *arguments: Any) -> Any:

@@ -210,16 +210,8 @@ def test_reasoning_gym_asks_and_scores_as_the_package_does(id_):
             assert outcome == tasks.score_answer(answer, item)
 
 
-def test_reasoning_gym_allows_more_attempts():
-    env = ReasoningGym("leg_counting", {"max_animals": 3}, attempts=3)
-    answer = env.reset(seed=0, options={})[1]["reference"]["answer"]
-    assert env.step("many")[:3] == ("That is not right. Try again.", 0, False)
-    _, _, ended, _, info = env.step(answer)
-    assert (ended, info["outcome"]) == (True, 1)
-
-
 def test_an_answer_that_trips_a_scorer_is_wrong_but_a_broken_scorer_is_a_fault():
-    env = ReasoningGym("prime_factorization", attempts=2)
+    env = ReasoningGym("prime_factorization")
     env.reset(seed=0, options={})
     assert env.step("no idea")[4]["outcome"] == 0
     env._tasks.score_answer = lambda answer, entry: 1 / 0

@@ -37,11 +37,6 @@ class Dice:
             _in_use.reset(token)
 
 
-def sample_seed(seed: int, sample: int) -> int:
-    """Return the seed of what befalls one episode of a group after their common start."""
-    return int(np.random.SeedSequence([seed, sample]).generate_state(1)[0])
-
-
 class _StandIns:
     def __init__(self) -> None:
         self._lock, self._calls = Lock(), 0

@@ -1,12 +1,12 @@
 """What the adapters of game packages share: their errors, and reading a game's attributes."""
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from threading import Lock
 from typing import Any
 
+from perstep.envs.base import digest
 from perstep.episode import canonical
 from perstep.errors import InputError, unknown
 
@@ -47,8 +47,7 @@ def reference_in(attributes: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def fingerprint(value: Any) -> str:
     """Return a short name that equal game states share, in any process."""
-    text = canonical(_plain(value, ()))
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+    return digest(_plain(value, ()))
 
 
 def _plain(value: Any, outer: tuple[int, ...]) -> Any:

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 from perstep.envs.adapters import games
-from perstep.envs.adapters.dice import Dice, sample_seed
-from perstep.envs.base import Result, Start
+from perstep.envs.adapters.dice import Dice
+from perstep.envs.base import Result, Start, seed_of
 from perstep.errors import InputError, needs_extras
 
 _GAMES = "gem.envs.game_env."
@@ -42,7 +42,7 @@ class Gem:
             self._game = self._dice.call(registration.make, self._id, **deepcopy(self._kwargs))
             observation, info = self._dice.call(self._game.reset, seed=seed)
         if sample := options.get("sample"):
-            self._dice = Dice(sample_seed(seed, sample))
+            self._dice = Dice(seed_of(seed, sample))
         reference = games.reference_in(vars(self._game.unwrapped))
         return _shown(observation, info), self._standing() | {"reference": reference}
 

@@ -13,12 +13,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
+from perstep.envs import hooks
 from perstep.envs.adapters import games
 from perstep.envs.adapters.classics import CLASSICS
-from perstep.envs.adapters.dice import Dice, sample_seed
-from perstep.envs.base import Result, Start
+from perstep.envs.adapters.dice import Dice
+from perstep.envs.base import Result, Start, seed_of
 from perstep.errors import InputError
-from perstep.parts import PartName, load
 
 MAX_ACTIONS = 1000
 MAX_NUMBERS = 256
@@ -34,11 +34,11 @@ class Gymnasium:
         id: str,
         kwargs: dict[str, Any] | None = None,
         actions: list[str] | None = None,
-        describe: PartName | Callable[[Any, Any], str] | None = None,
+        describe: hooks.Hook | None = None,
         system: str | None = None,
     ) -> None:
         self._id, self._kwargs, self._names, self._system = id, kwargs or {}, actions, system
-        self._describe = load(describe, "describer") if isinstance(describe, str) else describe
+        self._describe = hooks.loaded(describe, "describer") if describe else None
         self._env: Any = None
         self._earned = 0.0
 
@@ -59,7 +59,7 @@ class Gymnasium:
         self._dice = Dice(seed)
         observation, info = self._dice.call(env.reset, seed=seed, options=options.get("task"))
         if sample := options.get("sample"):
-            self._redraw(sample_seed(seed, sample))
+            self._redraw(seed_of(seed, sample))
         goal = self._system or (classic.goal if classic else f"Earn a high reward in {self._id}.")
         self._menu = f"Reply with one action: {', '.join(self._moves)}." if self._moves else ""
         seen = self._look(observation, info)

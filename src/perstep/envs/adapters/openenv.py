@@ -1,16 +1,17 @@
 """An OpenEnv environment: a running server, or a class."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic_core import from_json, to_jsonable_python
 
-from perstep.envs.base import Start
+from perstep.envs import hooks
+from perstep.envs.base import Start, schema
 from perstep.episode import Tool, canonical, text_of
 from perstep.errors import InputError, needs_extras
-from perstep.parts import Action, PartName, load
+from perstep.parts import Action
 from perstep.steps import Call, calls
 
 if TYPE_CHECKING:
@@ -25,13 +26,13 @@ class OpenEnv:
     def __init__(
         self,
         url: str | None = None,
-        environment: PartName | Callable[[], Any] | None = None,
+        environment: hooks.Hook | None = None,
         system: str | None = None,
     ) -> None:
         if bool(url) == bool(environment):
             raise InputError("give one of env.url, a running server, and env.environment, a class")
         self._url, self._system = (url or "").rstrip("/"), system
-        self._make = load(environment, "class") if isinstance(environment, str) else environment
+        self._make = hooks.loaded(environment, "class") if environment else None
         self._is_paid = False
 
     def preflight(self, tasks: Sequence[Any]) -> None:
@@ -42,17 +43,17 @@ class OpenEnv:
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self._open(seed)
-        schema = self._session.schema
-        fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
+        shape = self._session.schema
+        fields = {k: v for k, v in shape.get("properties", {}).items() if k != "metadata"}
         self._is_mcp = fields.get("type", {}).get("const") == "call_tool"
-        self._field = _only_field(fields, schema)
+        self._field = _only_field(fields, shape)
         reply = self._session.reset({"seed": seed} | (options.get("task") or {}))
         info = self._info(reply) | {"system": self._system}
         if self._is_mcp:
             info["tools"] = self._mcp_tools()
         elif self._field is None:
             info["tools"] = [
-                _tool("act", schema.get("description", ""), schema | {"properties": fields})
+                schema("act", shape.get("description", ""), shape | {"properties": fields})
             ]
         elif hint := self._field[1].get("description"):
             info["system"] = f"{self._system or ''}\nReply with only this: {hint}".strip()
@@ -93,7 +94,7 @@ class OpenEnv:
         listing = self._session.step({"type": "list_tools"}).observation
         if not listing.get("tools"):
             raise RuntimeError(f"the environment lists no tools: {listing!r:.200}")
-        return [_tool(t["name"], t["description"], t["input_schema"]) for t in listing["tools"]]
+        return [schema(t["name"], t["description"], t["input_schema"]) for t in listing["tools"]]
 
     def _from_call(self, call: Call) -> Any:
         if self._is_mcp:
@@ -126,22 +127,15 @@ class OpenEnv:
         return info
 
 
-def _only_field(
-    fields: dict[str, Any], schema: dict[str, Any]
-) -> tuple[str, dict[str, Any]] | None:
+def _only_field(fields: dict[str, Any], shape: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
     """Return the name and schema of an action's field, if it has just one, which is no object."""
     if len(fields) != 1:
         return None
     [(name, field)] = fields.items()
-    field = schema.get("$defs", {}).get(field.get("$ref", "").rpartition("/")[2], {}) | field
+    field = shape.get("$defs", {}).get(field.get("$ref", "").rpartition("/")[2], {}) | field
     return (
         (name, field) if field.get("type") in ("string", "integer", "number", "boolean") else None
     )
-
-
-def _tool(name: str, description: str, parameters: dict[str, Any]) -> Tool:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
 
 
 def _text(observation: dict[str, Any]) -> str:

@@ -3,13 +3,12 @@
 import ast
 from collections.abc import Sequence
 from copy import copy, deepcopy
-from typing import Annotated, Any, ClassVar, Self
-
-from pydantic import Field
+from typing import Any, ClassVar, Self
 
 from perstep.envs.adapters import games
 from perstep.envs.adapters.dice import Dice
 from perstep.envs.base import Result, Start
+from perstep.envs.replies import said
 from perstep.errors import needs_extras
 
 SYSTEM = "Solve the problem. End with the answer alone, written as <answer>...</answer>."
@@ -21,17 +20,12 @@ _FUNCTIONS = frozenset(
 
 
 class ReasoningGym:
-    """One generated question, scored by the package. The outcome is the last attempt's score."""
+    """One generated question, scored by the package."""
 
     defaults: ClassVar[dict[str, Any]] = {"max_tokens": 512}
 
-    def __init__(
-        self,
-        id: str,
-        kwargs: dict[str, Any] | None = None,
-        attempts: Annotated[int, Field(ge=1)] = 1,
-    ) -> None:
-        self._id, self._kwargs, self._left = id, kwargs or {}, attempts
+    def __init__(self, id: str, kwargs: dict[str, Any] | None = None) -> None:
+        self._id, self._kwargs = id, kwargs or {}
 
     def preflight(self, tasks: Sequence[Any]) -> None:
         games.require_no_tasks(tasks, "reasoning-gym")
@@ -52,13 +46,12 @@ class ReasoningGym:
     def step(self, action: str) -> Result:
         from reasoning_gym.utils import extract_answer
 
-        tagged = extract_answer(action)
-        score, is_read = self._judged(action.strip() if tagged is None else tagged)
-        self._left -= 1
+        reply = said(action).text.strip()
+        tagged = extract_answer(reply)
+        score, is_read = self._judged(answer := reply if tagged is None else tagged)
         verdict = "That is right." if score >= 1 else "That is not right."
-        ended = score >= 1 or not self._left
-        info = {"outcome": score, "turn_score": score, "valid": is_read, "feedback": verdict}
-        return None if ended else f"{verdict} Try again.", 0.0, ended, False, info
+        info = {"outcome": score, "answer": answer, "valid": is_read, "feedback": verdict}
+        return None, 0.0, True, False, info
 
     def fork(self) -> Self:
         return copy(self)

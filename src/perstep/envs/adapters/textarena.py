@@ -1,23 +1,20 @@
 """The one-player and two-player games of TextArena."""
 
-import asyncio
 import random
 import re
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
+from perstep.envs import hooks
 from perstep.envs.adapters import games
-from perstep.envs.adapters.dice import Dice, sample_seed
-from perstep.envs.base import Result, Start
-from perstep.episode import text_of
+from perstep.envs.adapters.dice import Dice
+from perstep.envs.base import Result, Start, seed_of
+from perstep.envs.replies import words
 from perstep.errors import InputError, needs_extras
-from perstep.parts import Location, PartName, load
+from perstep.parts import Location
 from perstep.policies.chat import open_chat
-from perstep.threads import Worker
-
-T = TypeVar("T")
 
 _GAME = -1  # as the sender of a message
 _MOVE = r"\[[^\[\]\n]+\]"
@@ -100,7 +97,7 @@ class TextArena:
         self,
         id: str,
         kwargs: dict[str, Any] | None = None,
-        opponent: PartName | Callable[[str], str] | None = None,
+        opponent: hooks.Hook | None = None,
         opponent_model: Location | None = None,
         player: Literal[0, 1] | None = None,
         choices: bool = True,
@@ -110,9 +107,7 @@ class TextArena:
         self._id, self._kwargs, self._player, self._choices = id, kwargs or {}, player, choices
         self._players = 2 if opponent or opponent_model else 1
         builtin = {"random": f"{__name__}:random_move"}
-        self._opponent = (
-            load(opponent, "opponent", builtin) if isinstance(opponent, str) else opponent
-        )
+        self._opponent = hooks.loaded(opponent, "opponent", builtin) if opponent else None
         self._chat = open_chat(str(opponent_model)) if opponent_model else None
 
     def preflight(self, tasks: Sequence[Any]) -> None:
@@ -129,7 +124,7 @@ class TextArena:
         if table.state.done:
             raise RuntimeError(f"the game ended before the agent's first move: {self._reason()}")
         if sample := options.get("sample"):
-            self._redraw(sample_seed(seed, sample))
+            self._redraw(seed_of(seed, sample))
         observation, info = await _apart(self._look)
         reference = games.reference_in(table.facts() | (table.state.game_state or {}))
         return observation, info | {"player": self._me, "reference": reference}
@@ -160,9 +155,7 @@ class TextArena:
         if self._chat:
             prompt = [{"role": "user", "content": view.strip()}]
             choices = moves if self._choices else None
-            return text_of(
-                await self._chat.reply(prompt, choices=choices, seed=seed, temperature=1)
-            )
+            return words(await self._chat.reply(prompt, choices=choices, seed=seed, temperature=1))
         assert self._opponent
         if not isinstance(move := await _apart(Dice(seed).call, self._opponent, view), str):
             raise TypeError(f"the opponent must return its move as text, not {move!r:.60}")
@@ -191,13 +184,5 @@ def random_move(view: str) -> str:
     return str(random.choice(re.findall(_MOVE, lists[-1])))
 
 
-async def _apart(function: Callable[..., T], *args: Any) -> T:
-    """Make a blocking call on a thread of its own, which is stopped if the step is."""
-    worker = Worker()
-    try:
-        return await worker.call(partial(function, *args))
-    except asyncio.CancelledError:
-        worker.abandon()
-        raise
-    finally:
-        worker.close()
+async def _apart(function: Callable[..., Any], *args: Any) -> Any:
+    return await hooks.call(partial(function, *args))

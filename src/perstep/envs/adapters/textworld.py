@@ -1,9 +1,9 @@
 """TextWorld's games: the user's own files, or games that it generates from a seed."""
 
-import hashlib
 import re
 from collections.abc import Sequence
 from copy import copy
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -12,14 +12,17 @@ from typing import Annotated, Any, ClassVar, Self
 import textworld
 from pydantic import Field
 
-from perstep.envs.base import Result, Start
+from perstep.envs.base import Result, Start, digest
+from perstep.envs.replies import said
 from perstep.errors import InputError
 from perstep.files import cache_folder
 
 SYSTEM = "You are playing a text game. Reply with one command."
 
-_ASKED = "admissible_commands description facts intermediate_reward max_score objective"
-_ASKED += " policy_commands score won"
+_ASKED = (
+    "admissible_commands description facts intermediate_reward max_score objective "
+    "policy_commands score verbs won"
+).split()
 _EPILOGUE = re.compile(r"\*\*\* The End \*\*\*.*|^>.*", re.DOTALL | re.MULTILINE)
 _one_at_a_time = Lock()  # TextWorld has one parser for the process, which threads cannot share
 _Count = Annotated[int, Field(ge=1)]
@@ -51,18 +54,20 @@ class TextWorld:
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         named = seed if options.get("task") is None else _named(options["task"])
-        asked = textworld.EnvInfos(**dict.fromkeys(_ASKED.split(), True))
+        asked = textworld.EnvInfos(**dict.fromkeys(_ASKED, True))
         with _one_at_a_time:
             file = generated(named, *self._size) if isinstance(named, int) else _game_file(named)
             self._game = textworld.start(str(file), asked)
             self._game.seed(1 + seed % 2**30)  # 0 would mean the clock
             state = self._game.reset()
         self._way = len(state.policy_commands or ()) or 1
-        info = {"system": SYSTEM, "reference": state.policy_commands}
+        self._verbs: list[str] = state.verbs
+        how = "" if self._offers_choices else f" Its verb is one of: {', '.join(self._verbs)}."
+        info = {"system": SYSTEM + how, "reference": state.policy_commands}
         return _tidy(f"{state.objective}\n{state.description}"), info | self._info(state)
 
     def step(self, action: str) -> Result:
-        command = _command(action)
+        command = str(action) if action in self._admissible else _command(action, self._verbs)
         with _one_at_a_time:
             state, score, ended = self._game.step(command)
         info = self._info(state) | {"outcome": score / (state.max_score or 1), "success": state.won}
@@ -80,10 +85,10 @@ class TextWorld:
             self._game.close()
 
     def _info(self, state: Any) -> dict[str, Any]:
-        facts = "\n".join([str(state.score), *sorted(map(str, state.facts))])
+        self._admissible: list[str] = state.admissible_commands
         return {
-            "state": hashlib.sha256(facts.encode()).hexdigest()[:12],
-            "choices": state.admissible_commands if self._offers_choices else None,
+            "state": digest(state.score, sorted(map(str, state.facts))),
+            "choices": self._admissible if self._offers_choices else None,
         }
 
 
@@ -119,12 +124,15 @@ def _game_file(name: str) -> Path:
     return file
 
 
-def _command(reply: str) -> str:
-    """Return a reply's first command. What would reach the interpreter, and files, is none."""
-    line = re.sub(r"[^\w' -]", " ", reply.strip().partition("\n")[0], flags=re.ASCII).strip()
-    words = set(line.lower().split())
-    is_meta = words & {"q", "quit", "restart", "restore", "save", "script", "transcript", "undo"}
-    return "?" if is_meta or not line or line.lower().startswith("tw-") else line[:150]
+def _command(reply: str, verbs: Sequence[str]) -> str:
+    """Return a reply's first command, if it has one of the game's verbs.
+
+    The interpreter knows others, which write files or print the whole hidden world.
+    """
+    line = said(reply).text.strip().partition("\n")[0][:150]
+    words = re.findall(r"[a-z\d'-]+", re.split(r"[.,;]", line.lower())[0])
+    words = list(takewhile(lambda word: word != "then", words))
+    return " ".join(words) if words and words[0] in verbs else "?"
 
 
 def _tidy(text: str) -> str:

@@ -19,7 +19,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from pydantic import AfterValidator, Field
 
 from perstep.envs.sandbox import backends
-from perstep.envs.workers import cores
+from perstep.envs.workers import cores, lanes
 from perstep.errors import InputError, log
 
 
@@ -107,8 +107,8 @@ class Sandbox:
         """
         job = {"command": command, "stdin": stdin, "files": dict(files or {})}
         with _making_lanes:
-            lanes = _lanes()
-        return lanes.apply(self._run, (job | {"folder": folder, "keep": keep},))
+            pool = _lanes()
+        return pool.apply(self._run, (job | {"folder": folder, "keep": keep},))
 
     def check(self) -> None:
         """Raise an `InputError` that says what to do, unless this sandbox works."""
@@ -200,4 +200,4 @@ _making_lanes = Lock()
 @cache
 def _lanes() -> ThreadPool:
     """A pool, not a semaphore: an episode's thread may be abandoned at any line."""
-    return ThreadPool(cores())
+    return lanes(cores())

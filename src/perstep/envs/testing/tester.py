@@ -12,6 +12,7 @@ import json
 import linecache
 import os
 import random
+import re
 import reprlib
 import sys
 from collections.abc import Callable, Iterator
@@ -140,8 +141,10 @@ def prepare(solution: Peer, job: dict[str, Any], names: dict[str, Any]) -> None:
     """Take from the solution the names that the tests need and the task does not define."""
     solution.ask("load", job["given"])
     known = {*names, *vars(builtins)} - {*job["own"]}
-    tree = ast.parse("\n".join([job["setup"], *job["tests"]]))
+    tree = ast.parse(source := "\n".join([job["setup"], *job["tests"]]))
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    used |= set(re.findall(r"\bsolution\.(\w+)", source))
+    used |= {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
     wanted = sorted(used - known)
     offered = solution.ask("offer", wanted)
     for name in filter(offered.__contains__, wanted):
@@ -149,18 +152,51 @@ def prepare(solution: Peer, job: dict[str, Any], names: dict[str, Any]) -> None:
             names[name] = importlib.import_module(name)  # our own copy, which is not patched
         else:
             names[name] = offered[name][0]
+    module = sys.modules["solution"] = ModuleType("solution")  # for tests that import it
+    vars(module).update({name: names[name] for name in used if name in names})
     exec(job["setup"], names)
 
 
 def check(test: str, names: dict[str, Any]) -> None:
-    match ast.parse(test).body:
+    match (tree := ast.parse(test)).body:
         case [ast.Assert(ast.Compare(left, [ast.Eq()], [right]))]:
             sides = (compile(ast.Expression(side), "test", "eval") for side in (left, right))
             got, expected = (eval(side, names) for side in sides)
             if not got == expected:
                 raise AssertionError(f"the left side is {_brief.repr(got)}")
         case _:
-            exec(compile(test, "test", "exec"), names)
+            defined = defined_tests(tree)  # with these we are the runner, and no main block is
+            names["__name__"] = "tests" if defined else "__main__"
+            tree.body = [s for s in tree.body if not ast.unparse(s).startswith("unittest.main(")]
+            exec(compile(tree, "test", "exec"), names)
+            for name in defined:
+                run_defined(names[name])
+
+
+def defined_tests(tree: ast.Module) -> list[str]:
+    """Return the functions and classes that pytest or unittest would collect, fixtures aside."""
+
+    def is_test(node: ast.FunctionDef | ast.ClassDef) -> bool:
+        if isinstance(node, ast.FunctionDef):
+            return node.name.startswith("test") and not node.args.args
+        has_tests = any(getattr(inner, "name", "").startswith("test") for inner in node.body)
+        return has_tests and "Test" in " ".join([node.name, *map(ast.unparse, node.bases)])
+
+    nodes = (node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    return [node.name for node in nodes if is_test(node)]
+
+
+def run_defined(test: Any) -> None:
+    """Call a test function, or each test of a class. The first that fails raises."""
+    if not isinstance(test, type):
+        test()
+        return
+    for name in (n for n in dir(test) if n.startswith("test") and callable(getattr(test, n))):
+        if hasattr(test, "debug"):  # unittest's, with its setUp and tearDown
+            test.setUpClass()
+            test(name).debug()
+        else:
+            getattr(test(), name)()
 
 
 def failure(solution: Peer, trial: Callable[[], None]) -> str | None:

@@ -1,14 +1,14 @@
-"""Reading code out of a reply: from a fenced block, or from a call to a tool that runs it."""
+"""Reading a reply: what it says after thinking, its fenced blocks, and its calls to a tool."""
 
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from perstep.episode import Tool
+from perstep.envs.base import schema
+from perstep.episode import Message, Tool, text_of
 from perstep.steps import Call, calls
 
 PYTHON = ("python", "python3", "py")
-MAX_CALLS = 8
 
 _FENCED = re.compile(
     r"```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
@@ -16,21 +16,32 @@ _FENCED = re.compile(
 
 
 class Block(NamedTuple):
-    """Code, and where in the reply it starts."""
+    """A part of a reply, and where it starts."""
 
-    code: str
+    text: str
     start: int
 
 
 def said(reply: str) -> Block:
-    """Return the reply after any thinking."""
-    text = reply.rpartition("</think>")[2]
-    return Block(text, len(reply) - len(text))
+    """Return the reply without its thinking. A thought that never ends says nothing."""
+    rest = reply.rpartition("</think>")[2]
+    return Block(rest.partition("<think>")[0], len(reply) - len(rest))
+
+
+def words(reply: Message) -> str:
+    """Return what a helper model said, without its reasoning."""
+    return said(text_of({"content": reply.get("content")})).text.strip()
+
+
+def is_garbled(action: str) -> bool:
+    """Say whether a reply has a call that could not be parsed, and so stayed in its text."""
+    return "<tool_call>" in said(action).text
 
 
 def blocks(reply: str, languages: Collection[str]) -> list[Block]:
     """Return the fenced blocks in these languages, after any thinking. The last may be open."""
-    found = _FENCED.finditer(reply, said(reply).start)
+    text, start = said(reply)
+    found = _FENCED.finditer(reply, start, start + len(text))
     return [Block(match[2], match.start(2)) for match in found if match[1].lower() in languages]
 
 
@@ -40,26 +51,27 @@ class Runner(NamedTuple):
     name: str
     argument: str
     description: str
+    most: int = 8  # calls a turn
 
     @property
     def schema(self) -> Tool:
         properties = {self.argument: {"type": "string"}}
         parameters = {"type": "object", "properties": properties, "required": [self.argument]}
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return {"type": "function", "function": function}
+        return schema(self.name, self.description, parameters)
 
     @property
     def usage(self) -> str:
         """The answer to a call that cannot be run."""
         return (
             f"Error: call {self.name} with one string, {self.argument}, "
-            f"and at most {MAX_CALLS} times a turn."
+            f"and at most {self.most} times a turn."
         )
 
     def texts(self, action: str) -> list[str | None]:
         """Return the text of each of the action's calls, or None for one that cannot be run."""
         made = calls({"tool_calls": getattr(action, "tool_calls", ())})
-        return [self._text(call) if i < MAX_CALLS else None for i, call in enumerate(made)]
+        texts = [self._text(call) if i < self.most else None for i, call in enumerate(made)]
+        return texts + [None] * is_garbled(action)
 
     def _text(self, call: Call) -> str | None:
         fits = call.name == self.name and isinstance(call.arguments, dict)
