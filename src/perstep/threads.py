@@ -104,9 +104,11 @@ def run(coroutine: Coroutine[Any, Any, T], patience: float) -> T:
         work.cancel()
 
 
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, since a user's clients and locks belong to the first they meet."""
+def new_loop() -> asyncio.AbstractEventLoop:
+    """Start an event loop on a thread that never holds up the end of the process."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+_loop = cache(new_loop)  # one, since a user's clients and locks belong to the first that they meet

@@ -17,7 +17,7 @@ from perstep.policies.chat import open_chat
 from perstep.policies.spending import StopError
 from perstep.rollout import journal
 
-from servers import CUT, DROP, EMPTY, HANG, MALFORMED, FakeServer, completion, error, quick
+from servers import CUT, DROP, EMPTY, HANG, MALFORMED, FakeServer, Raw, completion, error, quick
 
 ENV = f"{__file__}:Parrot"
 PRICED = "#fake,input_price=0,output_price=1e6"
@@ -117,6 +117,17 @@ def test_an_overflow_truncates_and_a_cut_reply_is_counted(cli):
     assert "fake: 1 calls, 1 failed attempts, 10 tokens in, 5 out" in err
 
 
+def test_a_bare_server_works_and_its_tokens_are_unknown_rather_than_none(cli):
+    with FakeServer(completion("0/0", usage=None)) as server:
+        server.models = Raw(501, b"<html><p>Not implemented</p></html>")
+        line = f"run --env {ENV} --tasks 1 --model {server.url}"
+        assert "name a model" in cli(line)[2]
+        assert "looks like http://" in cli(line.replace("http://", ""))[2]
+        assert "m: 2 calls, tokens unknown for 2 calls\n" in cli(f"{line}#m")[2]
+        server.reply = server.models
+        assert "501: Not implemented\nCheck the URL" in cli(f"{line}#m")[2]
+
+
 def test_a_killed_run_goes_on_and_needs_no_torch(tmp_path):
     out, stuck = tmp_path / "log.jsonl", threading.Event()
     no_torch = "import sys; sys.modules['torch'] = None; from perstep.cli import main; main()"
@@ -148,7 +159,7 @@ def test_a_killed_run_goes_on_and_needs_no_torch(tmp_path):
 
 def test_a_log_cut_in_its_first_line_starts_again(tmp_path):
     (tmp_path / "a").write_text('{"format":1,"id":"cu')
-    assert journal.finished(tmp_path / "a", ["x"]) == {}
+    assert journal.read(tmp_path / "a") == []
 
 
 def test_resuming_refuses_another_run_and_leaves_the_file(tmp_path):
@@ -158,9 +169,14 @@ def test_resuming_refuses_another_run_and_leaves_the_file(tmp_path):
         given = {"env": {"name": Parrot, "data": data}, "model": f"{server.url}#a", "out": out}
         perstep.run(**given)
         before = out.read_bytes()
-        for change in ({"temperature": 0.5}, {"model": f"{server.url}#b"}, {"seed": 1}, {}):
+        for change, cause in [
+            ({"temperature": 0.5}, "temperature = 1.0, not 0.5"),
+            ({"model": f"{server.url}#b,retries=1"}, "model = '.*#a', not '.*#b'"),
+            ({"env.turns": 3}, "env.turns = None, not 3"),
+            ({}, "tasks have changed"),
+        ]:
             data.write_text(json.dumps({"q": 1 if change else 2}))
-            with pytest.raises(InputError, match="other settings or tasks"):
+            with pytest.raises(InputError, match=cause):
                 perstep.run(**given | change, resume=True)
         with pytest.raises(InputError, match="line 1"):
             perstep.run(**given | {"out": data}, resume=True)

@@ -11,6 +11,7 @@ from functools import partial
 
 import httpx
 import openai
+import pydantic
 import pytest
 
 import perstep
@@ -213,6 +214,47 @@ def test_past_max_steps_an_agent_gets_to_score_itself():
     for run, outcome in [(until_silence, 0.25), (for_ever, None)]:
         [episode] = play(run, max_steps=2)
         assert (episode.status, len(episode.steps), episode.outcome) == ("truncated", 2, outcome)
+
+
+def test_a_reward_for_the_blank_reply_past_max_steps_lands_on_no_step():
+    def run(task, url):
+        for _ in range(3):
+            note = {"step": -1, "reward": 1 if say(url, "more") else -1}
+            http.post(f"{url}/feedback", json=note).raise_for_status()
+        return 0
+
+    [episode] = play(run, max_steps=2)
+    assert (episode.outcome, [step.reward for step in episode.steps]) == (0, [1, 1])
+
+
+def test_an_agent_that_fails_keeps_its_feedback_but_has_no_outcome():
+    def run(task, url):
+        for text in ("good", "bad"):
+            say(url, "hi")
+            http.post(f"{url}/feedback", json={"step": -1, "reward": 2, "text": text, "outcome": 1})
+        raise KeyError
+
+    [episode] = play(run)
+    assert (episode.status, episode.outcome, episode.success) == ("failed", None, None)
+    assert [(s.reward, s.feedback[0].text) for s in episode.steps] == [(2, "good"), (2, "bad")]
+
+
+def test_structured_output_is_asked_for_in_words(caplog):
+    class City(pydantic.BaseModel):
+        city: str
+
+    def run(task, url):
+        client, asked = openai.OpenAI(base_url=url, api_key="unused"), "Where?"
+        messages = [{"role": "user", "content": asked}]
+        chat = client.chat.completions.parse(model="m", messages=messages, response_format=City)
+        other = client.responses.parse(model="m", instructions="Hi.", input=asked, text_format=City)
+        return chat.choices[0].message.parsed == other.output_parsed == City(city="Oslo")
+
+    [episode] = play(run, helpers.Repeater('{"city": "Oslo"}'))
+    first, second = episode.messages[0]["content"], episode.steps[1].context[0]["content"]
+    assert (episode.outcome, second) == (1, f"Hi.\n\n{first}")
+    assert json.loads(first[first.index("{") :])["required"] == ["city"]
+    assert "not enforced" in caplog.text
 
 
 def test_the_run_decides_how_to_sample_and_says_so(says):

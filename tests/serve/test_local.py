@@ -179,7 +179,7 @@ def test_options_are_refused_or_warned_of(served, caplog):
     assert "top_p is ignored" in caplog.text
     picture = [{"type": "image_url", "image_url": {"url": "data:,"}}]
     for keys, cause in [
-        ({"response_format": {"type": "json_object"}}, "structured output"),
+        ({"response_format": {"type": "grammar"}}, "response_format.type"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tool_choice": "required"}, "not among the tools"),
         ({"n": 0}, "n: input should be greater"),

@@ -17,7 +17,7 @@ from perstep.formats import native
 from perstep.serve import hosts, recorder
 from perstep.serve.journal import Journal
 
-from servers import DROP, MALFORMED, FakeServer, Raw, error
+from servers import DROP, MALFORMED, FakeServer, Raw, completion, error
 
 HI = {"model": "mine", "messages": [{"role": "user", "content": "hi"}]}
 TOKEN = "a-token-of-enough-length"
@@ -91,6 +91,27 @@ def test_a_stream_is_relayed_byte_for_byte_and_put_together(served, upstream, ca
     assert "stops short" in caplog.text
 
 
+def test_a_stream_needs_no_finish_reason_unless_it_holds_an_error(served, upstream):
+    for chunks in ([], [{"error": {"message": "out of memory"}}]):
+        lines = [*map(json.dumps, [{"choices": [{"delta": {"content": "ok"}}]}, *chunks]), "[DONE]"]
+        sent = "".join(f"data: {line}\n\n" for line in lines).encode()
+        upstream.reply = Raw(200, sent, {"Content-Type": "text/event-stream"})
+        served.http.post("v1/chat/completions", json=HI | {"stream": True})
+    assert texts(served.stop()) == [["ok"]]
+
+
+def test_answers_that_share_an_id_are_all_kept_and_priced(serve, upstream, capsys):
+    upstream.reply = [completion("a"), completion("b", finish_reason="length"), completion("c", ())]
+    served = serve(f"{upstream.url}#input_price=1e5,output_price=1e6")
+    assert len({served.chat(text).id for text in "123"}) == 1
+    episodes = served.stop()
+    assert texts(episodes) == [["a"], ["b"], ["c"]]
+    cut = episodes[1].steps[0].meta
+    assert (cut["finish_reason"], cut["usage"]["cost"]) == ("length", 6)
+    totals = "3 calls, 20 tokens in, 10 out, cost 12.00, tokens unknown for 1 calls"
+    assert totals in capsys.readouterr().err
+
+
 def test_conversations_at_one_url_are_told_apart(served):
     def converse(name):
         history = ["same"]
@@ -159,6 +180,11 @@ def test_idle_and_endless_episodes_go_to_the_log(serve, upstream, monkeypatch):
     for text in "abc":
         served.chat(text, path="episodes/e/v1")
     assert [(e.status, len(e.steps)) for e in served.stop()] == [("truncated", 2), ("done", 1)]
+    monkeypatch.setattr(recorder, "MOST_BYTES", 1000)
+    served = serve(upstream.url)
+    for text in ("é" * 300, "b", "c"):
+        served.chat(text, path="episodes/e/v1")
+    assert [(e.status, len(e.steps)) for e in served.stop()] == [("truncated", 1), ("done", 2)]
 
 
 def test_a_token_is_needed_beyond_loopback_and_checked_if_set(serve, upstream, cli, monkeypatch):

@@ -1,7 +1,7 @@
 """Playing episodes without learning."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perstep.api.estimate import Estimate, extremes
 from perstep.api.playing import rollouts_of, server_of
-from perstep.config import Config, EnvGiven, gather, resolve
+from perstep.config import FREE_ON_RESUME, Config, EnvGiven, flatten, gather, resolve
 from perstep.console import stderr
 from perstep.episode import Episode, canonical
 from perstep.errors import InputError, needs_extras, warning_once
@@ -30,6 +30,7 @@ class _Run(NamedTuple):
     tasks: list[Task]
     server: "Server | None"
     prefix: str
+    settings: dict[str, Any]  # those that decide what is played, and are not the default
 
     @property
     def ids(self) -> list[str]:
@@ -60,7 +61,7 @@ def run(
             stack.enter_context(journal.locked(log))
         planned = _plan(config)
         ids = planned.ids
-        ended = _finished(log, ids, resume)
+        ended = _finished(log, planned) if resume else {}
         if resume:
             stderr.print(f"{len(ended)} of {len(ids)} episodes are done already.")
         if log:
@@ -86,7 +87,7 @@ def estimate(
     chosen = config.settings
     with metered(chosen.max_cost, dry_run=True):
         planned = _plan(config)
-        done = len(_finished(log, planned.ids, resume))
+        done = len(_finished(log, planned)) if resume else 0
         left, server = len(planned.ids) - done, planned.server
         reply = chosen.max_tokens + (server.options.thinking_tokens if server else 0)
         shortest, longest = extremes(config, planned.tasks, left, reply)
@@ -106,8 +107,24 @@ def _log(out: str | Path | None, resume: bool) -> Path | None:
     return Path(out) if out else None
 
 
-def _finished(log: Path | None, ids: Sequence[str], resume: bool) -> journal.Ended:
-    return journal.finished(log, ids) if log and resume else {}
+def _finished(log: Path | None, planned: _Run) -> journal.Ended:
+    """Return the episodes of an earlier start of this run that need not be played again."""
+    episodes = journal.read(log) if log else []
+    if {episode.id for episode in episodes} - set(planned.ids):
+        raise InputError(f"cannot resume {log}: {_difference(episodes[0], planned)}")
+    return {episode.id: episode for episode in episodes if episode.status != "failed"}
+
+
+def _difference(earlier: Episode, planned: _Run) -> str:
+    if not isinstance(saved := earlier.meta.get("settings"), dict):
+        return "it is not a log of `perstep run`"
+    usual = RunSettings().model_dump(mode="json")
+    then = usual | saved | flatten({"env": earlier.env})
+    now = usual | planned.settings | flatten({"env": planned.config.env})
+    for key in sorted(then.keys() | now.keys()):
+        if then.get(key) != now.get(key):
+            return f"it was played with {key} = {then.get(key)!r}, not {now.get(key)!r}"
+    return "its tasks have changed since it was played"
 
 
 def _plan(config: Config[RunSettings]) -> _Run:
@@ -118,14 +135,22 @@ def _plan(config: Config[RunSettings]) -> _Run:
     server = server_of(chosen)
     if server:
         require_prices(server.model, server.options.prices)
-    return _Run(config, tasks, server, f"{_fingerprint(config, tasks, server)}/")
+        config = _without_options(config, server)
+    free = {*FREE_ON_RESUME}
+    settings = config.settings.model_dump(mode="json", exclude_defaults=True, exclude=free)
+    return _Run(config, tasks, server, f"{_fingerprint(config, tasks)}/", settings)
 
 
-def _fingerprint(config: Config[RunSettings], tasks: list[Task], server: "Server | None") -> str:
-    """Name the run by its settings and tasks. Prices and pacing may change on resuming."""
-    if server:
-        model = f"{server.url}#{server.model},{server.options.thinking_tokens}"
-        config = replace(config, settings=config.settings.model_copy(update={"model": model}))
+def _without_options(config: Config[RunSettings], server: "Server") -> Config[RunSettings]:
+    """Leave a server's prices and pacing out of its name, since they may change on resuming."""
+    model = f"{server.url}#{server.model}"
+    if thinking := server.options.thinking_tokens:
+        model += f",thinking_tokens={thinking}"
+    return replace(config, settings=config.settings.model_copy(update={"model": model}))
+
+
+def _fingerprint(config: Config[RunSettings], tasks: list[Task]) -> str:
+    """Name the run by its settings and tasks."""
     if all(task.data is None for task in tasks):
         return config.fingerprint()
     return hashlib.sha256(canonical([config.fingerprint(), tasks]).encode()).hexdigest()[:6]
@@ -134,6 +159,11 @@ def _fingerprint(config: Config[RunSettings], tasks: list[Task], server: "Server
 def _play(
     planned: _Run, done: set[str | None], keep: Callable[[Episode], None] | None
 ) -> list[Episode]:
+    def ended(episode: Episode) -> None:
+        episode.meta.setdefault("settings", planned.settings)
+        if keep:
+            keep(episode)
+
     config = planned.config
     with ExitStack() as stack:
         if not planned.server:
@@ -141,7 +171,7 @@ def _play(
                 from perstep.engine.hardware import explaining_memory
             stack.enter_context(explaining_memory())
         rollouts = replace(rollouts_of(config, planned.server), prefix=planned.prefix)
-        return rollouts.collect(planned.tasks, config.settings.samples, LABEL, keep, done)
+        return rollouts.collect(planned.tasks, config.settings.samples, LABEL, ended, done)
 
 
 @contextmanager

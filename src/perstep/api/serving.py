@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from perstep import threads
+from perstep.console import stderr
 from perstep.errors import InputError, log, needs_extras
 from perstep.policies.server import is_server
 from perstep.serve import hosts
@@ -46,10 +47,12 @@ def serve(
         try:
             if journal.is_recovered:
                 log.warning("The last server of %s was killed. Its episodes go on from here.", out)
-            server = Server(_backend(settings, Recorder(journal)), listener, host, token)
-            with _signals_stop(server):
-                ready(server)
-                threads.run(_listen(server, journal, settings.idle_seconds), patience=3600)
+            backend = _proxy if is_server(settings.model) else _local
+            with backend(settings, Recorder(journal)) as answering:
+                server = Server(answering, listener, host, token)
+                with _signals_stop(server):
+                    ready(server)
+                    threads.run(_listen(server, journal, settings.idle_seconds), patience=3600)
         finally:
             count = journal.close()
     return count
@@ -68,19 +71,24 @@ def _token(host: str) -> str | None:
     return token
 
 
-def _backend(settings: ServeSettings, recorder: Recorder) -> Backend:
-    if is_server(settings.model):
-        from perstep.serve.proxy import Proxy
+@contextmanager
+def _proxy(settings: ServeSettings, recorder: Recorder) -> Iterator[Backend]:
+    from perstep.serve.proxy import Proxy
 
-        if unused := settings.model_fields_set - {"model", "idle_seconds"}:
-            raise InputError(f"setting {min(unused)} is for a local model, not for a server")
-        return Proxy(settings.model, recorder)
+    if unused := settings.model_fields_set - {"model", "idle_seconds"}:
+        raise InputError(f"setting {min(unused)} is for a local model, not for a server")
+    yield (proxy := Proxy(settings.model, recorder))
+    stderr.print(f"Relayed {proxy.tally}")
+
+
+@contextmanager
+def _local(settings: ServeSettings, recorder: Recorder) -> Iterator[Backend]:
     with needs_extras():
         from perstep.engine.core import Engine
         from perstep.policies.local import LocalPolicy
         from perstep.serve.local import Local
     policy = LocalPolicy(Engine.load(settings), settings, rounds=False)
-    return Local(policy, settings.model, recorder, settings.stop)
+    yield Local(policy, settings.model, recorder, settings.stop)
 
 
 async def _listen(server: Server, journal: Journal, idle_seconds: float) -> None:

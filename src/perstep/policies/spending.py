@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perstep.console import stderr
 from perstep.errors import InputError
@@ -38,6 +38,14 @@ class Prices(NamedTuple):
         return (usage.input_tokens * self.input + usage.output_tokens * self.output) / 1e6
 
 
+def step_meta(usage: Usage | None, prices: Prices | None, ending: str | None) -> dict[str, Any]:
+    """Return what a step records of a server's answer: its usage if known, and an early end."""
+    meta: dict[str, Any] = {}
+    if usage:
+        meta["usage"] = usage._asdict() | ({"cost": round(prices.of(usage), 12)} if prices else {})
+    return meta | ({"finish_reason": ending} if ending in ("length", "content_filter") else {})
+
+
 def rough_tokens(text: str) -> int:
     """Estimate a text's tokens with no tokenizer at hand, erring on the high side."""
     return len(_PIECE.findall(text.encode(errors="replace")))
@@ -50,17 +58,31 @@ class Tally:
     calls: int = 0
     cached: int = 0
     failed: int = 0
+    silent: int = 0  # those of `calls` that reported no usage
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = None
     doubtful_cost: float = 0.0
 
+    def count(self, usage: Usage | None, prices: Prices | None) -> None:
+        """Add a call that was answered."""
+        self.calls += 1
+        if not usage:
+            self.silent += 1
+            return
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        if prices:
+            self.cost = (self.cost or 0) + prices.of(usage)
+
     def __str__(self) -> str:
         said = [f"{self.calls:,} calls"]
         said += [f"{self.cached:,} more from the cache"] * bool(self.cached)
         said += [f"{self.failed:,} failed attempts"] * bool(self.failed)
-        said += [f"{self.input_tokens:,} tokens in", f"{self.output_tokens:,} out"]
+        if self.calls > self.silent:
+            said += [f"{self.input_tokens:,} tokens in", f"{self.output_tokens:,} out"]
         said += [] if self.cost is None else [f"cost {money(self.cost)}"]
+        said += [f"tokens unknown for {self.silent:,} calls"] * bool(self.silent)
         if self.doubtful_cost:
             said += [f"and up to {money(self.doubtful_cost)} for calls that reported no usage"]
         return ", ".join(said)
@@ -100,13 +122,11 @@ class Meter:
 
     def settle(self, model: str, prices: Prices | None, call: Call) -> None:
         tally = self.tallies[model]
-        tally.calls += call.answered
-        tally.failed += not call.answered
-        if call.usage:
-            tally.input_tokens += call.usage.input_tokens
-            tally.output_tokens += call.usage.output_tokens
-            tally.cost = (tally.cost or 0) + prices.of(call.usage) if prices else tally.cost
-        elif not call.free:
+        if call.answered:
+            tally.count(call.usage, prices)
+        else:
+            tally.failed += 1
+        if not (call.usage or call.free):
             tally.doubtful_cost += call.most
         self.in_flight.discard(call)
         self.landed.set()

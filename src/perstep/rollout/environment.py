@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Callable, KeysView, Mapping
+from collections.abc import Callable, KeysView, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
@@ -34,6 +34,8 @@ _RETURNS = {
 
 class EnvError(Exception):
     """The environment raised, hung, or answered in the wrong shape."""
+
+    remarks: Sequence[Remark] = ()  # what it had yet to say of the steps so far
 
 
 class Sampled(Action):

@@ -22,17 +22,9 @@ def require_free(path: Path) -> None:
         )
 
 
-def finished(path: Path, ids: Sequence[str]) -> Ended:
-    """Return the episodes of an earlier start of this run that need not be played again."""
-    if not path.exists() or _is_blank(path):
-        return {}
-    episodes = list(native.read(path))
-    if {episode.id for episode in episodes} - set(ids):
-        raise InputError(
-            f"cannot resume {path}: it was played with other settings or tasks. Repeat the first "
-            "command; only concurrency, step_timeout, max_cost and the server's options may differ"
-        )
-    return {episode.id: episode for episode in episodes if episode.status != "failed"}
+def read(path: Path) -> list[Episode]:
+    """Return the episodes that an earlier start left, if there was one."""
+    return list(native.read(path)) if path.exists() and not _is_blank(path) else []
 
 
 @contextmanager

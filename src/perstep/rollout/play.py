@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from perstep.episode import Episode, Message, Step, Tool, text_of
-from perstep.parts import Act, ContextOverflowError, Policy, Resumable, Turn
+from perstep.parts import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
+from perstep.rollout.remarks import Remark
 from perstep.settings import RolloutSettings
 from perstep.steps import action_message, observation_messages
 
@@ -55,6 +56,9 @@ async def play(
         except ContextOverflowError as error:
             limit = f"{OVERFLOW}: {error}"
             break
+        except (EnvError, ModelError) as error:
+            _salvage(episode, answers, error.remarks if isinstance(error, EnvError) else ())
+            raise
     rewards = [answer.reward for answer in answers[1:]]
     last_word = await env.wrap_up() if limit and not answers[-1].truncated else []
     _score(episode, rewards, answers + last_word)
@@ -146,11 +150,20 @@ def _pay(episode: Episode, rewards: Sequence[float | None]) -> None:
         step.reward = reward or 0.0
 
 
-def _amend(episode: Episode, answers: Sequence[Answer]) -> None:
-    for remark in (remark for answer in answers for remark in answer.info.remarks):
+def _amend(episode: Episode, answers: Sequence[Answer], late: Sequence[Remark] = ()) -> None:
+    for remark in (*(remark for answer in answers for remark in answer.info.remarks), *late):
         if remark.step is not None and not 0 <= remark.step < len(episode.steps):
             raise EnvError(f"a remark is about step {remark.step}, of only {len(episode.steps)}")
         remark.apply(episode)
+
+
+def _salvage(episode: Episode, answers: Sequence[Answer], late: Sequence[Remark]) -> None:
+    """Keep the rewards and feedback that a failed episode had got. It has no outcome."""
+    for step, answer in zip(episode.steps, answers[1:], strict=False):
+        if answer.reward and not math.isnan(answer.reward):
+            step.reward = answer.reward
+    _amend(episode, answers, late)
+    episode.outcome = episode.success = None
 
 
 def _latest(answers: Sequence[Answer], key: str) -> Any:

@@ -57,7 +57,7 @@ class AgentEnv:
         self._calls: list[_Call] = []  # those that have not been delivered
         self._present: _Call | None = None
         self._changed = asyncio.Event()
-        self._steps = 0
+        self._steps = self._blanks = 0  # blank replies follow the steps, and are not recorded
         self._step_of: dict[str | None, int] = {}
         self._remarks: list[Remark] = []
         self._is_over = False
@@ -97,8 +97,9 @@ class AgentEnv:
         assert self._program
         call = self._present
         assert call
-        blank = Reply({"role": "assistant", "content": ""})
-        call.replies += [blank] * (call.options.n - len(call.replies))
+        self._blanks = call.options.n - len(call.replies)
+        call.replies += [Reply({"role": "assistant", "content": ""})] * self._blanks
+        call.steps += [self._steps] * self._blanks
         self._refuse_more()
         await asyncio.wait([self._program.result])
         return self._said() if self._program.result.exception() else self._ending()
@@ -126,14 +127,14 @@ class AgentEnv:
         if len(call.replies) < options.n:
             raise RefusedError(_OVER)
         keys = (reply_key(ask.id, choice) for choice in range(options.n))
-        self._step_of.update(zip(keys, [*call.steps, *[-1] * options.n], strict=False))
+        self._step_of.update(zip(keys, call.steps, strict=True))
         return call.replies
 
     def note(self, note: Note) -> Object:
         if note.task or note.group:
             raise RefusedError("task and group are set by the run")
-        remark = note.remark(self._steps, self._step_of.get(note.key))
-        if remark.step == -1:  # on the blank reply of `wrap_up`, which is no step
+        remark = note.remark(self._steps + self._blanks, self._step_of.get(note.key))
+        if remark.step is not None and remark.step >= self._steps:
             remark = Remark(outcome=remark.outcome, success=remark.success)
         self._remarks.append(remark)
         return {"step": remark.step}
@@ -169,7 +170,11 @@ class AgentEnv:
 
     def _ending(self) -> Object:
         assert self._program
-        verdict = _Verdict.of(self._program.result.result())
+        try:
+            verdict = _Verdict.of(self._program.result.result())
+        except EnvError as error:
+            error.remarks = self._remarks
+            raise
         self._remarks.append(Remark(**verdict.model_dump(exclude={"reference"})))
         return self._said() | {"reference": verdict.reference}
 
@@ -229,7 +234,7 @@ class _Switchboard:
         episode, options = self._find(ask.episode), Options.of(ask)
         if options.previous_response_id:
             raise RefusedError("previous_response_id is not kept in a run: send the whole input")
-        ask.tools = options.offered(ask.tools)
+        options.shape(ask)
         overridden = options.model_fields_set & {"temperature", "max_tokens", "seed", "stop"}
         ignored = self._warnings.ignoring(
             options, overridden | ({"tool_choice"} if options.forces_call else set())

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from perstep.episode import Message, Tool
 from perstep.formats.records import Object
 
+DONE: Object = {"type": "[DONE]"}
+"""Stands for the line that ends a chat stream, which is not JSON."""
+
 
 class RefusedError(Exception):
     """Why a request gets no answer, and its HTTP status."""
@@ -51,8 +54,11 @@ class Dialect(Protocol):
 
     def writer(self, ask: "Ask", model: str) -> Writer: ...
 
-    def replies(self, answer: Object) -> list[Reply]:
-        """Read another server's answer."""
+    def said(self, answer: Object) -> list[tuple[Message, str | None]]:
+        """Return each choice of another server's answer, and its `finish_reason`."""
+
+    def is_last(self, event: Object) -> bool:
+        """Say whether another server's event ends its stream."""
 
     def gathered(self, events: Sequence[Object]) -> Object | None:
         """Return the answer that another server's events add up to, or None if they stop short."""

@@ -8,28 +8,25 @@ from perstep.episode import Message
 from perstep.formats.conversation.messages import chat
 from perstep.formats.records import Object
 from perstep.formats.values import mapping
-from perstep.serve.ask import Ask, Reply, event
+from perstep.serve.ask import DONE, Ask, Reply, event
 
 PATH = "chat/completions"
 ID = "chatcmpl-"
 
 
 def messages(body: Object) -> list[Message]:
-    return [said.message for said in chat(body.get("messages"))]
+    return [one.message for one in chat(body.get("messages"))]
 
 
-def replies(answer: Object) -> list[Reply]:
-    """Read another server's answer. Its usage goes to the first choice."""
-    counts = answer.get("usage") or {}
-    usage = counts.get("prompt_tokens") or 0, counts.get("completion_tokens") or 0
+def said(answer: Object) -> list[tuple[Message, str | None]]:
     return [
-        Reply(
-            chat([choice["message"] | {"role": "assistant"}])[0].message,
-            (0, 0) if number else usage,
-            choice.get("finish_reason") == "length",
-        )
-        for number, choice in enumerate(answer["choices"])
+        (chat([choice["message"] | {"role": "assistant"}])[0].message, choice.get("finish_reason"))
+        for choice in answer["choices"]
     ]
+
+
+def is_last(event: Object) -> bool:
+    return event == DONE
 
 
 def gathered(events: Sequence[Object]) -> Object | None:
@@ -42,9 +39,12 @@ def gathered(events: Sequence[Object]) -> Object | None:
             deltas[index := choice.get("index", 0)].append(choice.get("delta") or {})
             if choice.get("finish_reason"):
                 reasons[index] = choice["finish_reason"]
-    if not deltas or reasons.keys() != deltas.keys():
+    has_ended = DONE in events and not any(chunk.get("error") for chunk in events)
+    if not deltas or not (has_ended or reasons.keys() == deltas.keys()):
         return None
-    choices = [{"message": _joined(deltas[i]), "finish_reason": reasons[i]} for i in sorted(deltas)]
+    choices = [
+        {"message": _joined(deltas[i]), "finish_reason": reasons.get(i)} for i in sorted(deltas)
+    ]
     return answer | {"choices": choices}
 
 

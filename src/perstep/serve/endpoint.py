@@ -166,12 +166,10 @@ def _is_deeper(value: Any, levels: int) -> bool:
 
 def _ask(dialect: Dialect, body: Object, episode: str | None, role: str | None) -> Ask:
     try:
-        given, tools = (
-            dialect.messages(body),
-            tool_schemas(body.get("tools") or body.get("functions")),
-        )
+        given = dialect.messages(body)
+        tools = tool_schemas(body.get("tools") or body.get("functions"))
     except (ValueError, TypeError) as error:
-        raise RefusedError(str(error)) from error
+        raise RefusedError(str(error).partition(";")[0]) from error  # the rest is advice for logs
     if not given:
         raise RefusedError("the request has no messages")
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]

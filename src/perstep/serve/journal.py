@@ -58,6 +58,11 @@ class Journal:
         row = self._db.execute("SELECT line FROM episodes WHERE id = ?", [name]).fetchone()
         return native.from_record(parse_json(row[0].encode())) if row and row[0] else None
 
+    def size(self, name: str) -> int:
+        """Return the bytes of an open episode's line."""
+        query = "SELECT length(CAST(line AS BLOB)) FROM episodes WHERE id = ?"
+        return int(self._db.execute(query, [name]).fetchone()[0])
+
     def is_written(self, name: str) -> bool:
         query = "SELECT 1 FROM episodes WHERE id = ? AND line IS NULL"
         return bool(self._db.execute(query, [name]).fetchone())

@@ -36,7 +36,7 @@ class Local:
         options = Options.of(ask)
         if not self._recorder.recall(ask):
             raise RefusedError("previous_response_id is not of an open episode", 404)
-        ask.tools = options.offered(ask.tools)
+        options.shape(ask)
         ignored = self._warnings.ignoring(options)
         return await deliver(ask, self._model, ignored, partial(self._replies, ask, options))
 
@@ -72,7 +72,7 @@ class Local:
         ]
         steps = await asyncio.gather(*draws)
         replies = list(map(_reply, steps))
-        self._recorder.add(ask, steps)
+        self._recorder.add(ask, steps, ask.id)
         return replies
 
 

@@ -1,11 +1,13 @@
 """What a request asks of the sampling. Each option is followed, refused or warned of."""
 
+import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -13,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from perstep.episode import Tool
+from perstep.episode import Message, text_of
 from perstep.errors import explain, log
 from perstep.formats.records import Object
 from perstep.serve import responses
@@ -35,10 +37,7 @@ _NEUTRAL = {
     "parallel_tool_calls": True,
     "background": False,
     "truncation": "disabled",
-    "response_format": {"type": "text"},
-    "text": {"format": {"type": "text"}},
 }
-_SHOWN = {"text": "text.verbosity"}
 _ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
 
 
@@ -57,6 +56,20 @@ def _named(choice: Any) -> Any:
 
 class _Function(BaseModel):
     name: str
+
+
+class _Format(BaseModel):
+    """The form of a reply. The chat API nests the schema one level deeper than the other."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    layout: Any = Field(
+        None, validation_alias=AliasChoices("schema", AliasPath("json_schema", "schema"))
+    )
+
+    @property
+    def instruction(self) -> str:
+        fitting = f" that fits this schema: {json.dumps(self.layout)}" if self.layout else "."
+        return f"Give your final answer as nothing but a JSON object{fitting}"
 
 
 class Options(BaseModel):
@@ -78,12 +91,17 @@ class Options(BaseModel):
     ] = "auto"
     stream_options: Object = {}
     previous_response_id: str | None = None
+    response_format: _Format = _Format()
 
     @classmethod
     def of(cls, ask: Ask) -> Self:
+        body = dict(ask.body)
+        if isinstance(text := body.get("text"), dict):  # as the Responses API has them
+            body |= {"text": None, "response_format": text.get("format")}
+            body["verbosity"] = text.get("verbosity")
         given = {
             key: value
-            for key, value in ask.body.items()
+            for key, value in body.items()
             if key not in _READ | _OF_NO_EFFECT and value not in (None, [], {}, _NEUTRAL.get(key))
         }
         try:
@@ -103,21 +121,27 @@ class Options(BaseModel):
         """The name of the tool that must be called."""
         return self.tool_choice.name if isinstance(self.tool_choice, _Function) else None
 
-    def offered(self, tools: list[Tool]) -> list[Tool]:
-        """Return the tools that the model is shown."""
-        chosen = [tool for tool in tools if self.function in (None, tool["function"]["name"])]
+    def shape(self, ask: Ask) -> None:
+        """Leave a request the tools that the model is shown, and ask in words for any JSON."""
+        chosen = [tool for tool in ask.tools if self.function in (None, tool["function"]["name"])]
         if self.forces_call and not chosen:
             raise RefusedError("tool_choice asks for a tool that is not among the tools")
-        return [] if self.tool_choice == "none" else chosen
+        ask.tools = [] if self.tool_choice == "none" else chosen
+        if self.response_format.type != "text":
+            ask.messages = _instructed(ask.messages, self.response_format.instruction)
+
+
+def _instructed(messages: list[Message], instruction: str) -> list[Message]:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": instruction}, *messages]
+    text = text_of(first).removesuffix(instruction)  # a recalled conversation has it already
+    return [first | {"content": f"{text.rstrip()}\n\n{instruction}".lstrip()}, *rest]
 
 
 def _impossible(ask: Ask, options: Options) -> str | None:
     """Return what a request needs and cannot have, if an answer without it would be useless."""
     extras = options.model_extra or {}
-    text = extras.get("text")
-    shape = text.get("format") if isinstance(text, dict) else extras.get("response_format")
-    if shape not in (None, {"type": "text"}):
-        return "structured output: ask for JSON in the prompt, or use a tool"
     if stored := extras.keys() & {"conversation", "prompt", "background"}:
         return f"{min(stored)}: send the whole conversation"
     for tool in ask.tools:
@@ -144,7 +168,12 @@ class Warnings:
         """Warn of the extras and these others, and return their names."""
         names = sorted(ascii(name)[1:-1][:40] for name in [*(options.model_extra or ()), *also])
         for name in names:
-            if name not in self._seen and len(self._seen) < 100:
-                self._seen.add(name)
-                log.warning(f"The request option {_SHOWN.get(name, name)} is ignored: {self._why}.")
+            self._once(f"The request option {name} is ignored: {self._why}.")
+        if options.response_format.type != "text":
+            self._once("Structured output is asked for in the system prompt, and is not enforced.")
         return names[:20]
+
+    def _once(self, warning: str) -> None:
+        if warning not in self._seen and len(self._seen) < 100:
+            self._seen.add(warning)
+            log.warning(warning)

@@ -12,13 +12,16 @@ from perstep.episode import Step
 from perstep.errors import InputError, log
 from perstep.files import parse_json
 from perstep.formats.records import Object
+from perstep.formats.values import usage
 from perstep.parts import describe
 from perstep.policies.server import address
-from perstep.serve.ask import Ask, RefusedError, event
+from perstep.policies.spending import Tally, Usage, step_meta
+from perstep.serve.ask import DONE, Ask, RefusedError, event
 from perstep.serve.notes import Note
 from perstep.serve.recorder import Recorder
 
 _RELAYED = ("content-type", "retry-after", "x-ratelimit-", "x-request-id", "x-should-retry")
+_OPTIONS = {"key_env", "timeout", "input_price", "output_price"}
 
 
 class Proxy:
@@ -26,13 +29,10 @@ class Proxy:
 
     def __init__(self, name: str, recorder: Recorder) -> None:
         self._url, self._model, options = address.parse(name)
-        if unused := options.model_fields_set - {"key_env", "timeout"}:
+        if unused := options.model_fields_set - _OPTIONS:
             raise InputError(f"serve relays each request as it comes, so {min(unused)} has no use")
-        self._key, self._key_variable, self._recorder = (
-            options.key(),
-            options.key_variable,
-            recorder,
-        )
+        self._key, self._options, self._recorder = options.key(), options, recorder
+        self.tally = Tally()
         self._client = httpx2.AsyncClient(
             base_url=self._url,
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
@@ -74,9 +74,8 @@ class Proxy:
             with self._reaching():
                 async for chunk in answer.aiter_bytes():
                     *lines, line = (line + chunk).split(b"\n")
-                    data = [one[5:].strip() for one in lines if one.startswith(b"data:")]
-                    events.extend(_objects(data))
-                    if not is_recorded and (b"[DONE]" in data or _has_response_ended(events)):
+                    events.extend(new := list(_events(lines)))
+                    if not is_recorded and any(map(ask.dialect.is_last, new)):
                         is_recorded = True
                         self._record(ask, lambda: ask.dialect.gathered(events))
                     yield chunk
@@ -89,21 +88,25 @@ class Proxy:
 
     def _record(self, ask: Ask, read: Callable[[], Object | None]) -> None:
         """The client gets its answer even if we can make nothing of it."""
+        prices, used = self._options.prices, None
         try:
-            if not (answer := read()) or not (replies := ask.dialect.replies(answer)):
+            if not (answer := read()) or not (choices := ask.dialect.said(answer)):
                 raise ValueError("it stops short of a whole reply")
-            ask.id = str(answer.get("id") or ask.id)
-            steps = [Step(action=reply.message) for reply in replies]
-            for step, (_, (read_tokens, written), _) in zip(steps, replies, strict=True):
-                if read_tokens or written:
-                    step.meta["usage"] = {"input_tokens": read_tokens, "output_tokens": written}
-            self._recorder.add(ask, steps)
+            if counts := usage(answer.get("usage")):
+                used = Usage(**counts["usage"])
+            steps = [
+                Step(action=message, meta=step_meta(None if number else used, prices, ending))
+                for number, (message, ending) in enumerate(choices)
+            ]
+            self._recorder.add(ask, steps, str(answer.get("id") or ask.id))
         except Exception as error:
             log.warning("An answer was relayed but not recorded: %s", describe(error))
+        self.tally.count(used, prices)
 
     def _whole(self, answer: httpx2.Response) -> Response:
         if answer.status_code == 401:  # its text may quote part of the key
-            raise RefusedError(f"{self._url} refused the key in serve's {self._key_variable}", 401)
+            variable = self._options.key_variable or "key_env"
+            raise RefusedError(f"{self._url} wants another key in serve's {variable}", 401)
         content = answer.content
         if self._key and not answer.is_success:
             content = content.replace(self._key.encode(), b"[key]")
@@ -121,12 +124,8 @@ def _headers(answer: httpx2.Response) -> dict[str, str]:
     return {name: value for name, value in answer.headers.items() if name.startswith(_RELAYED)}
 
 
-def _objects(data: list[bytes]) -> Iterator[Object]:
-    for text in data:
+def _events(lines: list[bytes]) -> Iterator[Object]:
+    for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
         with suppress(ValueError):
-            if isinstance(value := parse_json(text), dict):
+            if isinstance(value := DONE if data == b"[DONE]" else parse_json(data), dict):
                 yield value
-
-
-def _has_response_ended(events: list[Object]) -> bool:
-    return bool(events) and events[-1].get("type") in ("response.completed", "response.incomplete")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from perstep.episode import Episode, Message, Step
+from perstep.errors import log
 from perstep.formats.records import Object
 from perstep.rollout.echoes import as_sampled, gist, news
 from perstep.rollout.play import append, past
@@ -14,6 +15,7 @@ from perstep.serve.notes import Note, reply_key
 from perstep.steps import action_message
 
 MOST_STEPS = 500
+MOST_BYTES = 64 * 2**20  # of one episode, so that its line stays one that can be read
 
 
 class Recorder:
@@ -39,8 +41,8 @@ class Recorder:
         """Return the episode so far, which is blank if the request begins one."""
         return self._place(ask)[0]
 
-    def add(self, ask: Ask, steps: Sequence[Step]) -> None:
-        """Record the steps that answered a request, one for each choice."""
+    def add(self, ask: Ask, steps: Sequence[Step], completion: str) -> None:
+        """Record a step for each choice of the answer with this id, which a server may reuse."""
         episode, mark = self._place(ask)
         shown = as_sampled(ask.messages, episode.steps)
         keys = []
@@ -48,10 +50,10 @@ class Recorder:
             if episode.steps:
                 episode.steps[-1].observation = news(shown)
             step.agent = ask.role
-            step.meta |= {"completion": ask.id}
+            step.meta |= {"completion": completion}
             if ask.body.get("instructions"):
                 step.meta["instructions"] = True
-            keys.append((reply_key(ask.id, choice), len(episode.steps)))
+            keys.append((reply_key(completion, choice), len(episode.steps)))
             if not ask.episode:
                 keys.append((_marks([*shown, action_message(step)])[-1], len(episode.steps)))
             append(episode, step, shown, ask.tools)
@@ -89,12 +91,12 @@ class Recorder:
                 name = found[0]
                 break
         if not (episode := self._journal.load(name or "")):
-            return Episode(
-                id=name or ask.id, messages=ask.messages, tools=ask.tools, steps=[]
-            ), None
-        if len(episode.steps) < MOST_STEPS:
+            blank = Episode(id=name or ask.id, messages=ask.messages, tools=ask.tools, steps=[])
+            return blank, None
+        if len(episode.steps) < MOST_STEPS and self._journal.size(str(name)) < MOST_BYTES:
             return episode, mark
-        episode.status, episode.reason = "truncated", f"it has {MOST_STEPS} steps, the most served"
+        episode.status, episode.reason = "truncated", "it is as long as a served episode may be"
+        log.warning("Episode %s is too long, so it ends here and goes on as a new one.", name)
         self._journal.save(episode)
         self._journal.write(str(episode.id))
         return self._place(ask)

@@ -17,22 +17,23 @@ ID = "resp_"
 def messages(body: Object) -> list[Message]:
     opening = [say("system", body["instructions"])] if body.get("instructions") else []
     given = body.get("input")
-    said = [say("user", given)] if isinstance(given, str) else items(given, "input")
-    return [one.message for one in opening + said]
+    rest = [say("user", given)] if isinstance(given, str) else items(given, "input")
+    return [one.message for one in opening + rest]
 
 
-def replies(answer: Object) -> list[Reply]:
-    """Read another server's answer. The results of tools that it ran itself are left out."""
+def said(answer: Object) -> list[tuple[Message, str | None]]:
+    """The results of tools that the server ran itself are left out."""
     made = [item for item in answer["output"] if not item["type"].endswith("_output")]
-    turn = next((said for said in items(made, "output") if said.acts), say("assistant", ""))
-    counts = answer.get("usage") or {}
-    usage = counts.get("input_tokens") or 0, counts.get("output_tokens") or 0
-    return [Reply(turn.message, usage, answer.get("status") == "incomplete")]
+    turn = next((one for one in items(made, "output") if one.acts), say("assistant", ""))
+    return [(turn.message, "length" if answer.get("status") == "incomplete" else None)]
+
+
+def is_last(event: Object) -> bool:
+    return event.get("type") in ("response.completed", "response.incomplete")
 
 
 def gathered(events: Sequence[Object]) -> Object | None:
-    endings = ("response.completed", "response.incomplete")
-    return next((one["response"] for one in events if one.get("type") in endings), None)
+    return next((one["response"] for one in events if is_last(one)), None)
 
 
 @dataclass
@@ -45,9 +46,9 @@ class _Writer:
     def whole(self, replies: Sequence[Reply]) -> Object:
         [(message, (read, written), cut)] = replies
         calls = message.get("tool_calls", ())
-        said = [self._message(message["content"])] if message["content"] or not calls else []
+        text = [self._message(message["content"])] if message["content"] or not calls else []
         return self._head("incomplete" if cut else "completed") | {
-            "output": [*said, *map(_call, calls)],
+            "output": [*text, *map(_call, calls)],
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": read,

@@ -1,10 +1,13 @@
 """Models behind an OpenAI-compatible URL, as policies and as helpers."""
 
+import re
+
 from perstep.errors import InputError
 
 
 def is_server(model: str) -> bool:
-    return "://" in model
+    """Say whether a name is a URL, or is meant as one but lacks its scheme."""
+    return "://" in model or bool(re.match(r"[\w.-]{2,}:\d+(/|#|$)", model))
 
 
 def require_local(model: str, user: str) -> None:

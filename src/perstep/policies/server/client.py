@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, TypeVar
 
 import openai
@@ -26,6 +26,7 @@ from perstep.policies.server import address
 from perstep.policies.server.faults import PassingError, RejectedError, classify
 from perstep.policies.server.wire import Card, Completion, Listing, Shape
 from perstep.policies.spending import StopError, Usage
+from perstep.threads import new_loop
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Shape)
@@ -36,6 +37,7 @@ DEAD_AFTER = 20  # calls in a row that spent their retries
 _TEMPLATE_TOKENS = 256  # room for what a server adds to the messages
 _NO_KEY = "none"  # the client insists on one
 _starting = Lock()
+_started_loop = cache(new_loop)
 
 
 def connect(name: str) -> "Server":
@@ -70,10 +72,7 @@ class Server:
         cards = await self._cards()
         self._listed = [card.id for card in cards]
         if not self.model and len(cards) != 1:
-            raise InputError(
-                f"name a model, as {self.url}#NAME. {self._offer()}"
-                + ("" if self.url.endswith("/v1") or cards else " Most such URLs end in /v1.")
-            )
+            raise InputError(f"name a model, as {self.url}#NAME. {self._offer()}")
         self.model = self.model or cards[0].id
         if cards and self.model not in self._listed:  # it may be an alias
             log.warning("%s does not list %r. %s", self.url, self.model, self._offer())
@@ -178,14 +177,14 @@ class Server:
         if isinstance(fault, PassingError) and fault.wait:  # it holds for every call
             self._not_before = max(self._not_before, time.monotonic() + fault.wait)
         if isinstance(fault, RejectedError) and not is_listing and self._is_misaddressed(fault):
-            return StopError(f"{fault}. Check the URL, the model and the key. {self._offer()}")
+            return StopError(f"{fault}\nCheck the URL, the model and the key. {self._offer()}")
         return fault
 
     def _is_misaddressed(self, fault: RejectedError) -> bool:
         if self._answers or "logprobs" in fault.cause:  # some forbid them with a 403
             return False
         is_unlisted = bool(self._listed) and self.model not in self._listed
-        return fault.status in (403, 404, 405) or (is_unlisted and self.model in fault.cause)
+        return fault.status in (403, 404, 405, 501) or (is_unlisted and self.model in fault.cause)
 
     def _giving_up(self, fault: PassingError, attempts: int) -> Exception:
         self._given_up += 1
@@ -222,9 +221,11 @@ class Server:
         return Usage(size + _TEMPLATE_TOKENS, limit * body.get("n", 1)) if limit else None
 
     def _offer(self) -> str:
+        if not self._listed:
+            return "It lists no models." + " Most such URLs end in /v1." * ("/v1" not in self.url)
         nearest = get_close_matches(self.model, self._listed, n=8, cutoff=0)
         more = f" and {len(self._listed) - 8} more" * (len(self._listed) > 8)
-        return f"It lists {', '.join(sorted(nearest)) or 'no models'}{more}."
+        return f"It lists {', '.join(sorted(nearest))}{more}."
 
     def _masked(self, text: str) -> str:
         key = self._client.api_key
@@ -245,10 +246,3 @@ def _client(url: str, key: str) -> openai.AsyncOpenAI:
 def _loop() -> asyncio.AbstractEventLoop:
     with _starting:
         return _started_loop()
-
-
-@cache
-def _started_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -47,7 +47,7 @@ def classify(server: str, status: int, body: Any, headers: Mapping[str, str]) ->
         return StopError(said)
     if status != 429 and (status == 413 or _OVERFLOW.search(whole)):
         return ContextOverflowError(cause)
-    if status not in (408, 409, 425, 429) and status < 500:
+    if status == 501 or (status < 500 and status not in (408, 409, 425, 429)):
         return RejectedError(said, status, cause)
     wait = retry_after(headers)
     if wait and wait > LONGEST_WAIT:
@@ -71,5 +71,8 @@ def _cause(body: Any) -> str:
     for key in ("error", "message", "detail"):
         body = body[0] if isinstance(body, list) and len(body) == 1 else body
         body = body.get(key) or body if isinstance(body, dict) else body
-    printable = "".join(c if c.isprintable() else " " for c in canonical(body)[:400])
-    return " ".join(printable.split()) or "no reason given"
+    text = canonical(body)[:4000].strip()
+    if text.startswith("<"):  # a web page, as from a gateway
+        text = re.sub(r"(?s)<style.*?</style>|<[^<>]*>", " ", text)
+    printable = "".join(c if c.isprintable() else " " for c in text)
+    return " ".join(printable.split())[:400] or "no reason given"

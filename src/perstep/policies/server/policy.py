@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
-from typing import Any
 
 from perstep.episode import Message, Step, Tool
 from perstep.errors import log
@@ -14,7 +13,7 @@ from perstep.policies.server import choices as picking
 from perstep.policies.server.asking import request
 from perstep.policies.server.client import Server
 from perstep.policies.server.dialects import Dialect, Sampled, dialect_of
-from perstep.policies.spending import Usage
+from perstep.policies.spending import Usage, step_meta
 from perstep.settings import PolicySettings
 
 CHOICE_TRIES = 3
@@ -89,12 +88,7 @@ class ServerPolicy:
             raise ContextOverflowError(f"{used.input_tokens} tokens, of at most {most}")
         if self._dialect.gives_tokens and not tokens:
             log.warning("Some steps have no token ids, since the server did not give them all.")
-        meta: dict[str, Any] = {}
-        if known := [usage for sampled in tries if (usage := sampled.completion.used)]:
-            total, prices = Usage(*map(sum, zip(*known, strict=True))), self.server.options.prices
-            meta["usage"] = total._asdict() | (
-                {"cost": round(prices.of(total), 12)} if prices else {}
-            )
-        if (ending := completion.choices[0].finish_reason) in ("length", "content_filter"):
-            meta["finish_reason"] = ending
+        known = [usage for sampled in tries if (usage := sampled.completion.used)]
+        total = Usage(*map(sum, zip(*known, strict=True))) if known else None
+        meta = step_meta(total, self.server.options.prices, completion.choices[0].finish_reason)
         return Step(action=message, tokens=tokens, meta=meta)
