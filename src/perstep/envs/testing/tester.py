@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from .remote import SOLUTION, Gone, Peer, explained, is_library  # the sandbox has no perstep
@@ -165,7 +165,7 @@ def check(test: str, names: dict[str, Any]) -> None:
             if not got == expected:
                 raise AssertionError(f"the left side is {_brief.repr(got)}")
         case _:
-            defined = defined_tests(tree)  # with these we are the runner, and no main block is
+            defined = defined_tests(tree)  # if there are any, we run them in place of a main block
             names["__name__"] = "tests" if defined else "__main__"
             tree.body = [s for s in tree.body if not ast.unparse(s).startswith("unittest.main(")]
             exec(compile(tree, "test", "exec"), names)
@@ -188,7 +188,7 @@ def defined_tests(tree: ast.Module) -> list[str]:
 
 def run_defined(test: Any) -> None:
     """Call a test function, or each test of a class. The first that fails raises."""
-    if not isinstance(test, type):
+    if isinstance(test, FunctionType):
         test()
         return
     for name in (n for n in dir(test) if n.startswith("test") and callable(getattr(test, n))):
