@@ -131,7 +131,7 @@ class RewardSettings(Settings):
     """
 
     kind: Literal["classifier", "ranking", "share", "implicit", "verdict", "gain", "tokens"]
-    heads: _Count = 1
+    heads: Literal[1, 2] = 1
     average: bool = False
     privileged: bool = False
     reasoning_tokens: int = Field(0, ge=0)

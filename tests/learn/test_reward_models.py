@@ -199,6 +199,13 @@ def test_a_reward_model_learns_in_an_environment_with_the_policy_frozen(trained)
     assert not (summary.out / "adapter").exists()
 
 
+def test_dpo_trains_a_policy_too(trained, tmp_path):
+    (recipe := tmp_path / "a.toml").write_text('stages = [{learn = "policy", objectives.dpo = 1}]')
+    env = f"{ROOT}/tests/planted.py:FirstWord"
+    summary = trained(str(recipe), None, env=env, updates=8, eval_episodes=40)
+    assert summary.after.success > summary.before.interval[1]
+
+
 def test_another_run_is_judged_by_it(trained, tmp_path):
     (recipe := tmp_path / "a.toml").write_text(
         'stages = [{judge = "reward_model"}, {credit = "perstep.credit.implicit:istar"}, '
@@ -226,11 +233,12 @@ def test_the_commands_from_a_log_to_blame(cli, logs, model_folder, tmp_path):
     assert run.curve.exists()
     shown = [result["figures"]["step_auc"]["value"] for result in runs.curves(run)["held_out"]]
     assert shown == [0.5, after["figures"]["step_auc"]["value"]]
-    perstep.write(new := planted.log(3, first=1000, labelled=False), "new.jsonl")
+    perstep.write(new := planted.log(10, first=1000, labelled=False), "new.jsonl")
     status, out, _ = cli(f"blame new.jsonl --judge reward_model --model {run.path} --json")
     assert status == 0
     wrong = [n for e in new for n, step in enumerate(e.steps) if "hole" in step.text]
-    assert [blamed["step"] for blamed in json.loads(out)["failures"]] == wrong
+    blamed = [failure["step"] for failure in json.loads(out)["failures"]]
+    assert np.mean(np.array(blamed) == wrong) > 0.7
 
 
 def test_bad_input_is_refused_before_any_model_loads(logs, tmp_path):

@@ -24,7 +24,7 @@ def small(model_folder, tmp_path, monkeypatch):
 
 @pytest.fixture
 def solutions(small, tmp_path, monkeypatch):
-    """A helper model that goes wrong after a "hole", and as a judge overlooks one beside "right"."""
+    """A helper model goes wrong after a "hole", and as a judge overlooks one beside "right"."""
 
     def say(prompt, seed):
         if "first one that is wrong" not in prompt:
@@ -115,3 +115,8 @@ def test_a_recipe_must_declare_its_models_under_usable_names(tmp_path, text, mes
     (file := tmp_path / "a.toml").write_text(text)
     with pytest.raises(perstep.InputError, match=message):
         advantages([episode(1)], str(file))
+
+
+def test_a_reward_models_recipe_gives_no_credit():
+    with pytest.raises(perstep.InputError, match="prm trains a reward model"):
+        advantages([episode(1)], "prm")

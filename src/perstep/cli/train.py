@@ -9,7 +9,7 @@ from rich.table import Column
 from perstep import api
 from perstep.cli import show
 from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Set, app, given
-from perstep.cli.text import columns, figure, say, stdout
+from perstep.cli.text import columns, counted, figure, say, stdout
 from perstep.learn.folder import Fit, RunFolder, Summary, spoken
 from perstep.learn.report import evaluations
 
@@ -52,8 +52,10 @@ def _show_fit(summary: Summary) -> None:
     table = columns(Column("update", justify="right"), "loss", *map(spoken, first))
     for update, fit in fits.items():
         table.add_row(str(update), figure(fit.loss), *(str(fit.figures.get(n)) for n in first))
-    table.add_row("of", "", *(f"{found.count:,}" for found in first.values()), style="dim")
-    say(f"\nOn {summary.after.episodes} held-out episodes, with 95% intervals. Chance is 0.5.")
+    if first:
+        table.add_row("count", "", *(f"{found.count:,}" for found in first.values()), style="dim")
+    held_out = counted(summary.after.episodes, "held-out episode")
+    say(f"\nOn {held_out}" + ", with 95% intervals. Chance is 0.5." * bool(first))
     stdout.print(table)
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
     say(f"To score a log: perstep judge LOG --judge reward_model --model {summary.out}")

@@ -22,7 +22,6 @@ class Request(NamedTuple):
     action: Ids
     allowed: tuple[Ids, ...] | None = None
     temperature: float = 1.0
-    output: int = 0  # of the value head, for a `ValueRequest`
 
     def decisions(self) -> list[int]:
         """Return where in the action the model had a choice. Other tokens have log-prob 0."""
@@ -31,6 +30,14 @@ class Request(NamedTuple):
 
 class ValueRequest(Request):
     """Asks for the value head's output before each token of the action, and for no log-probs."""
+
+    output = 0
+
+
+class SecondValueRequest(ValueRequest):
+    """Asks for the second output of a head that has two."""
+
+    output = 1
 
 
 class Scores(NamedTuple):
@@ -62,10 +69,10 @@ class Scorer:
             reads, tokens, places = [], [], list[int]()
             valued, value_places = list[tuple[int, int]](), list[int]()
             for member, path in paths.items():
-                context, action, allowed, temperature, output = requests[member]
+                context, action, allowed, temperature = request = requests[member]
                 slots = [path[len(context) + i - 1] for i in decisions[member]]
-                if isinstance(requests[member], ValueRequest):
-                    valued += [(slot, output) for slot in slots]
+                if isinstance(request, ValueRequest):
+                    valued += [(slot, request.output) for slot in slots]
                     value_places += range(starts[member], starts[member + 1])
                     continue
                 for i, slot in zip(decisions[member], slots, strict=True):

@@ -18,6 +18,7 @@ from perstep.learn import labels
 from perstep.learn.folder import Figure, Fit
 from perstep.learn.learner import Learner
 from perstep.learn.objectives import Objective
+from perstep.learn.shelf import FEW
 from perstep.steps import signal
 from perstep.transforms.pairs import Pair
 
@@ -111,7 +112,7 @@ def _auc(items: Sequence[_Scored]) -> Figure | None:
         len(tasks),
         draws=500,
     )
-    return Figure(value=value, interval=ends if len(tasks) > 4 else (0, 1), count=len(scored))
+    return Figure(value=value, interval=ends if len(tasks) >= FEW else (0, 1), count=len(scored))
 
 
 def _accuracy(pairs: Sequence[_Compared]) -> Figure | None:

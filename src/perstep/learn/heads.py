@@ -85,8 +85,6 @@ def ranking(
     Chen et al. 2024, ODIN.
     """
     heads, examples = readout_of(engine, "ranking").heads, Examples(engine)
-    if heads > 2:
-        raise InputError(f"ranking trains one head, or two, and not {heads}")
     better, worse = examples.add_pairs(episodes, pair_level, labels)
     counts, lengths = examples.step_counts, examples.column(examples.token_counts)
     requests = [at_end(tokens, head) for head in range(heads) for tokens in examples.steps]

@@ -12,6 +12,8 @@ from perstep.learn.labels import task_name
 from perstep.rollout.tasks import Row, Tasks, split
 from perstep.settings import TrainSettings
 
+FEW = 5  # tasks; resampling fewer than this gives no interval
+
 
 class Shelf:
     """An update takes `tasks` tasks, and of each at most `samples` episodes."""
@@ -37,6 +39,8 @@ class Shelf:
         self._tasks = Tasks(settings.seed, training, self._held_out)
         self.fingerprint = self._tasks.fingerprint
         self.sizes = len(training), len(self._held_out)
+        if len(self._held_out) < FEW:
+            log.warning("Fewer than %d tasks are held out, so the figures will say little.", FEW)
         if large := sum(len(group) > settings.samples for group in self._by_task.values()):
             log.warning(
                 f"{large} tasks have more episodes than samples = {settings.samples}, "

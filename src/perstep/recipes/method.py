@@ -66,7 +66,7 @@ class Method:
 
         A live judge stays all the same if all that it borrows is among the resources `lent`.
         """
-        self.recipe = recipe
+        self.recipe, self._learns = recipe, learns
         self._stages = [
             s for s in recipe.stages if learns or not (s.live or s.uses) or _can_judge(s, lent)
         ]
@@ -125,6 +125,11 @@ class Method:
         lenders: Lenders | None = None,
     ) -> list[Stage]:
         """Return the stages after play, in order."""
+        if not self._learns and not self.recipe.trains_policy:
+            raise InputError(
+                f"{self.recipe.name} trains a reward model, with `perstep train --data LOG`. "
+                "To score a log with the result, give --judge reward_model --model RUN."
+            )
         named = learners or {}
         lent = _of_a_run(named.get(POLICY), rollouts) | dict(lenders or {})
         stages: list[Stage] = []

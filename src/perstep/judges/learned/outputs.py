@@ -8,7 +8,7 @@ from torch import Tensor
 
 from perstep.engine.core import Engine
 from perstep.engine.loading import find_reward
-from perstep.engine.scoring import Request, ValueRequest
+from perstep.engine.scoring import Request, SecondValueRequest, ValueRequest
 from perstep.episode import Episode, Tokens, canonical
 from perstep.errors import InputError, log
 from perstep.policies.encoding import Encoder
@@ -48,7 +48,7 @@ def privilege(episode: Episode, readout: Readout | None) -> str:
 
 def at_end(tokens: Tokens, output: int = 0) -> ValueRequest:
     """Ask for the head's output at a step's last token."""
-    return ValueRequest((*tokens.context, *tokens.action), _UNREAD, output=output)
+    return (ValueRequest, SecondValueRequest)[output]((*tokens.context, *tokens.action), _UNREAD)
 
 
 def at_each(tokens: Tokens) -> ValueRequest:
