@@ -125,4 +125,15 @@ class Inbox(Enumerable):
         return *result, {"state": (*info["state"], self.name)}
 
 
+class Sealed(Inbox):
+    """The inbox with one score, at the end: no step has a reward, and no state recurs."""
+
+    earned = 0.0
+
+    def step(self, action):
+        observation, reward, ended, *rest = super().step(action)
+        self.earned += reward
+        return observation, self.earned * ended, ended, *rest
+
+
 TASKS = {"lake": Lake, "key_door": KeyDoor, "inbox": Inbox}

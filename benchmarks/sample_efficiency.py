@@ -57,20 +57,20 @@ METHODS = {
 TRIALS = 6
 
 
-def curve(train, task, method, settings, seed):
+def curve(train, task, method, settings, seed, most=MOST_UPDATES):
     """Return the share of the way to the best return before each update, up to the target."""
     logging.getLogger("perstep").setLevel(logging.ERROR)
-    make_env = partial(TASKS[task], layout=seed)
-    rules, horizon = rules_of(make_env(), Task(task, 0)), TASKS[task].horizon
+    make_env = partial(task, layout=seed)
+    rules, horizon = rules_of(make_env(), Task("", 0)), task.horizon
     best, returns = rules.solve(None, horizon)[1][0, 0], []
-    for policy in islice(
-        train(make_env, rules, METHODS[method][0], settings, seed), MOST_UPDATES + 1
-    ):
+    for policy in islice(train(make_env, rules, method, settings, seed), most + 1):
         returns.append(rules.solve(policy, horizon)[1][0, 0])
         if returns[-1] - returns[0] >= TARGET * (best - returns[0]):
             break
     progress = (np.array(returns) - returns[0]) / (best - returns[0])
-    sys.stderr.write(f"{task} {method} {settings} seed {seed}: {cost(progress)} episodes\n")
+    sys.stderr.write(
+        f"{task.__name__} {method} {settings} seed {seed}: {cost(progress)} episodes\n"
+    )
     return progress
 
 
@@ -88,8 +88,11 @@ def tune(learner, task, method, pool):
     options = METHODS[method][1]
     rates = np.geomspace(*learner.rates, TRIALS // len(options))
     trials = [{"learning_rate": float(f"{r:.2g}")} | option for r in rates for option in options]
-    seeds = learner.tuning_seeds
-    runs = [pool.map(partial(curve, learner.tune, task, method, t), seeds) for t in trials]
+    seeds, tried = (
+        learner.tuning_seeds,
+        partial(curve, learner.tune, TASKS[task], METHODS[method][0]),
+    )
+    runs = [pool.map(partial(tried, t), seeds) for t in trials]
     return trials[np.argmin([geometric_mean(list(map(cost, curves))) for curves in runs])]
 
 
@@ -98,7 +101,8 @@ def measure(learner, tuned, tasks, methods, pool):
     seeds = learner.seeds
     runs = {
         (task, method): pool.map(
-            partial(curve, learner.train, task, method, tuned[task][method]), seeds
+            partial(curve, learner.train, TASKS[task], METHODS[method][0], tuned[task][method]),
+            seeds,
         )
         for task, method in product(tasks, methods)
     }

@@ -3,8 +3,6 @@ import re
 from pathlib import Path
 
 import pytest
-from scripted_judge import sensible
-from servers import FakeServer
 
 import perstep
 from perstep.api import judging
@@ -12,6 +10,8 @@ from perstep.cli.audit_log import audit_log
 
 from calling import call, gold, run, talk
 from helpers import ROOT
+from scripted_judge import sensible
+from servers import FakeServer
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import tomllib
 from itertools import pairwise
 
 import pytest
-from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 import perstep
 from perstep.judges.llm import JUDGES
@@ -15,6 +14,7 @@ from perstep.policies.chat import open_chat
 from perstep.policies.spending import StopError
 
 from helpers import advantages, near, shared
+from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 ON_STEPS = ["hindsight", "principles", "first_error", "stepwise", "stand_in"]
 WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced"})

@@ -4,7 +4,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-import planted
 import pytest
 import torch
 
@@ -20,6 +19,7 @@ from perstep.learn.preference import length_loss
 from perstep.learn.verdicts import gain_reward
 from perstep.settings import Readout, TrainSettings
 
+import planted
 from helpers import vectors
 
 

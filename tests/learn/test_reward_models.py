@@ -5,7 +5,6 @@ import shutil
 from functools import cache
 
 import numpy as np
-import planted
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -20,6 +19,7 @@ from perstep.learn.folder import RunFolder
 from perstep.steps import signal
 from perstep.viewer import runs
 
+import planted
 import tiny
 from helpers import ROOT
 

@@ -3,14 +3,14 @@
 from functools import partial
 
 import pytest
-from scripted_judge import Scripted, judged, marks, sensible, told, trusting
-from servers import FakeServer
 
 import perstep
 from perstep.api import judging
 from perstep.learn.folder import RunFolder
 
 from helpers import ROOT, advantages, near
+from scripted_judge import Scripted, judged, marks, sensible, told, trusting
+from servers import FakeServer
 
 TRAINING = """capo chatr1 coach criticsearch guide mapo mosaic ppr rlhs rubric-rl safer-steer
     stepgrpo steptool tp-grpo""".split()

@@ -3,13 +3,13 @@
 import json
 import math
 
-import planted
 import pytest
 
 import perstep
 from perstep.learn.folder import RunFolder
 from perstep.steps import signal
 
+import planted
 from helpers import ROOT, advantages, episode
 from scripted_judge import Scripted, actions
 

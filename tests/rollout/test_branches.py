@@ -5,7 +5,6 @@ from functools import partial
 from itertools import count
 
 import pytest
-from players import rollouts_in, roots
 
 import perstep
 from perstep import InputError
@@ -18,6 +17,7 @@ from perstep.settings import RunSettings
 
 from games import Coins, Echo, ForkedCoins
 from helpers import Repeater
+from players import rollouts_in, roots
 
 SLIPPERY = partial(FrozenLake, size=8, holes=0, slippery=True)
 

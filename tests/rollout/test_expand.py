@@ -1,13 +1,13 @@
 from collections import Counter
 
 import pytest
-from players import rollouts_in, roots
 
 import perstep
 from perstep.episode import Tokens
 from perstep.rollout import expand, points
 
 from games import Coins, ForkedCoins
+from players import rollouts_in, roots
 
 
 def chain(name, surprises, parent=None, rewards=None, outcome=0):

@@ -4,7 +4,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
-from players import rollouts_in
 
 import perstep
 from perstep.engine.core import Engine
@@ -20,6 +19,7 @@ from perstep.transforms.filters import groups
 
 from games import Coins
 from helpers import Repeater
+from players import rollouts_in
 
 
 class Mixed:

@@ -1,4 +1,4 @@
-"""Letting credit see the episodes of earlier updates, which are never trained on again."""
+"""Letting credit and reward models see earlier updates. The policy never learns from those."""
 
 from typing import Annotated, Any
 
@@ -8,11 +8,7 @@ from perstep.episode import Episode
 from perstep.rollout.plan import Plan
 
 _MARK = "recalled"
-_BULKY: dict[str, Any] = {
-    "steps": {"__all__": {"tokens", "context", "tools"}},
-    "tools": True,
-    "reference": True,
-}
+_BULKY: dict[str, Any] = {"steps": {"__all__": {"tokens"}}}
 
 
 def recall(plan: Plan, *, recall: Annotated[int, Field(ge=0)] = 4) -> list[Episode]:
