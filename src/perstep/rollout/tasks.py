@@ -73,7 +73,7 @@ class Tasks:
 
 
 def split(rows: list[Row], held_out: list[Row], at_most: int) -> tuple[list[Row], list[Row]]:
-    """Return training and held-out rows. If none are given, some are held out, whatever the seed."""
+    """Return training and held-out rows. Given none to hold out, take some, whatever the seed."""
     if held_out:
         return rows, _apart(rows, held_out)
     if not rows:
