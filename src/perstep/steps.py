@@ -3,10 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple, TypeAlias
 
 from perstep.episode import Episode, Message, Step, text_of
+
+Names: TypeAlias = str | Sequence[str]
+"""The type of a setting that lists names: as a list, or with commas between."""
+
+LABELS = ("human", "label")
+"""The sources of people's ratings: those made in the viewer, and those that came with a log."""
 
 _ERROR = re.compile(r'\s*(error\b|exception\b|traceback \(|\{\s*"error"\s*:\s*["{])', re.IGNORECASE)
 
@@ -21,8 +28,8 @@ class Call(NamedTuple):
 
 def calls(of: Step | Message) -> list[Call]:
     """Return the tool calls of a message, or of a step's action, in order."""
-    listed = (action_message(of) if isinstance(of, Step) else of).get("tool_calls") or ()
-    functions = [(call.get("function", call), call.get("id")) for call in listed]
+    made = (action_message(of) if isinstance(of, Step) else of).get("tool_calls") or ()
+    functions = [(call.get("function", call), call.get("id")) for call in made]
     return [Call(str(f.get("name")), _parsed(f.get("arguments")), id_) for f, id_ in functions]
 
 
@@ -54,6 +61,44 @@ def signal(of: Step | Episode, name: str) -> float | None:
         return math.fsum(scores) / len(scores)
     value = of.meta.get(name)
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def rating(of: Step | Episode, sources: Names = LABELS) -> float | None:
+    """Return the signal from the first of the sources that gives one."""
+    given = (signal(of, source) for source in listed(sources))
+    return next((score for score in given if score is not None), None)
+
+
+def verdict_on(step: Step, source: str, silence: float | None = 0.0) -> float | None:
+    """Return a source's mean score of the action or of the observation, whichever is lower.
+
+    Silence is no objection, but feedback without a score leaves the step open.
+    """
+    said = [entry for entry in step.feedback if entry.source == source]
+    scores: dict[str, list[float]] = {}
+    for entry in said:
+        if entry.score is not None:
+            scores.setdefault(entry.target, []).append(entry.score)
+    return min(map(fmean, scores.values()), default=None) if said else silence
+
+
+def is_missing(of: Step | Episode, source: str) -> bool:
+    """Say whether a source was to score this and could not. Nothing may stand in for that."""
+    return any(entry.source == source and "missing" in entry.meta for entry in of.feedback)
+
+
+def listed(names: Names) -> list[str]:
+    """Return the names one by one."""
+    if isinstance(names, str):
+        return [name for part in names.split(",") if (name := part.strip())]
+    return list(names)
+
+
+def spoken(reply: str) -> slice:
+    """Return the part of a reply that follows its thinking. A thought that never ends hides all."""
+    rest = reply.rpartition("</think>")[2]
+    start = len(reply) - len(rest)
+    return slice(start, start + len(rest.partition("<think>")[0]))
 
 
 def action_message(step: Step) -> Message:

@@ -6,7 +6,9 @@ import pytest
 
 import perstep
 from perstep.api import judging
+from perstep.audit.labels import without_labels
 from perstep.cli.audit_log import audit_log
+from perstep.judges import JUDGES
 
 from calling import call, gold, run, talk
 from helpers import ROOT
@@ -180,3 +182,59 @@ def test_the_rubric_in_the_docs_grades_a_log(cli, served):
 def test_actions_are_split_before_they_are_judged(cli):
     log = judging.judge_log([run(talk("One.\n\nTwo."))], "loops", split_at="paragraph")
     assert [step.continues for step in log[0].steps] == [False, True]
+
+
+@pytest.mark.parametrize("command", ["credit", "audit"])
+def test_a_recipe_that_only_judges_gives_no_advantages(shop, command):
+    status, _, errors = shop(f"{command} shop.jsonl --method spark-labels")
+    assert (status, "--judge spark-labels" in errors) == (2, True)
+
+
+def test_the_help_lists_every_judge(cli):
+    assert JUDGES.keys() <= set(re.findall(r"\w+", cli("judge --help")[1]))
+
+
+OWN = """
+def label(episodes):
+    return ((step, 1) for episode in episodes for step in episode.steps)
+
+def unsure(episodes):
+    return ((step, float("nan")) for episode in episodes for step in episode.steps)
+"""
+
+
+def test_no_judge_may_pass_for_a_person(shop):
+    Path("own.py").write_text(OWN)
+    assert "would replace people's ratings" in shop("judge shop.jsonl --judge own.py:label")[2]
+
+
+def test_no_score_from_a_users_judge_is_missing_and_blame_says_so(cli):
+    Path("own.py").write_text(OWN)
+    [failure] = json.loads(cli("blame log.jsonl --judge own.py:unsure --json")[1])["failures"]
+    assert "unsure could not score 2 of its steps" in failure["why"]
+
+
+def test_a_recipes_judge_is_read_under_its_source(shop):
+    Path("r.toml").write_text('stages = [{judge = "reference", source = "mine"}]')
+    results = json.loads(shop("audit shop.jsonl --judge r.toml --json")[1])["results"]
+    assert results[0]["nonzero_steps"] == 1
+
+
+def test_a_recipe_that_trains_a_reward_model_lends_its_judges(cli, served):
+    status, out, _ = cli(f"judge log.jsonl --judge consensus-filtered --model {served.url}")
+    assert (status, "consensus" in out) == (0, True)
+
+
+def test_a_judge_that_cannot_run_again_is_read_from_the_log(shop):
+    both = "--judge reference --judge step_count --judge consensus"
+    assert shop(f"judge shop.jsonl {both} --set sources=reference,step_count --out c.jsonl")[0] == 0
+    results = json.loads(shop("audit c.jsonl --judge consensus --json")[1])["results"]
+    assert results[0]["kind"] == "source"
+
+
+def test_ratings_that_a_judge_passed_on_earn_it_nothing_in_an_audit(shop, served):
+    assert shop(f"judge shop.jsonl --judge stand_in --model {served.url} --out s.jsonl")[0] == 0
+    [result, *_] = json.loads(shop("audit s.jsonl --judge stand_in --json")[1])["results"]
+    assert (result["auc"], result["missing_steps"]) == (None, 5)
+    blind = without_labels(perstep.read("s.jsonl"), ["label"])
+    assert not any(step.feedback for episode in blind for step in episode.steps)

@@ -213,7 +213,7 @@ def test_gae_with_no_values_is_reinforce():
 
 
 @pytest.mark.parametrize(
-    "method", ["igpo", "a2tgpo", "tips", "siop", "prime", "istar", "coach", "matchtir", "vsrm"]
+    "method", ["igpo", "a2tgpo", "tips", "siop", "prime", "istar", "coach", "vsrm"]
 )
 def test_rewards_never_stand_in_for_a_signal_silently(method, caplog):
     log = [{"task": "t", "outcome": outcome, "steps": [{}, {}]} for outcome in (0, 1)]

@@ -135,3 +135,22 @@ def test_long_episodes_do_not_move_an_equal_group_unless_asked():
     log = [episode(1, "abcd"), episode(0), episode(1, group="h"), episode(1, group="h")]
     assert advantages(log, "reinforce++-baseline")[2:] == [[0], [0]]
     assert advantages(log, "reinforce++-baseline", episode_stats="tokens")[2][0] < 0
+
+
+LOST = {"feedback": [{"source": "hindsight", "missing": True}]}
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"), [("capo", {}), ("formal-reward", {"signal": "hindsight"})]
+)
+def test_a_lost_verdict_is_never_zero_even_if_all_are_lost(method, settings):
+    log = [{"task": "t", "outcome": outcome, "steps": [LOST]} for outcome in (0, 1)]
+    assert advantages(log, method, **settings) == [[None], [None]]
+    log.append(judged(1, 1, source="hindsight"))
+    assert advantages(log, method, **settings)[:2] == [[None], [None]]
+
+
+def test_step_rewards_do_not_stand_in_for_a_judge_that_had_nothing_to_go_on(caplog):
+    log = [{"task": "t", "outcome": outcome, "steps": [{}]} for outcome in (0, 1)]
+    assert advantages(log, "matchtir") == [[None], [None]]
+    assert "no reference calls" in caplog.text

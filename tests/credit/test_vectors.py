@@ -27,7 +27,7 @@ FILES = {
     "grpo": ("grpo", KEEP),
     "igpo": ("igpo", {}),
     "istar": ("istar", KEEP | {"step_pool": "first"}),
-    "matchtir": ("matchtir", KEEP),
+    "matchtir": ("matchtir", KEEP | {"signal": "reward"}),
     "mt_grpo": ("mt-grpo", {}),
     "prime": ("prime", {}),
     "reinforce_pp": ("reinforce++", {}),

@@ -56,7 +56,8 @@ def test_a_long_history_is_windowed_and_a_step_is_never_cut(made, tmp_path, capl
     *fitting, huge = scores([*steps, {"action": "x y " * 200}], tmp_path / "rm")
     assert None not in fitting
     assert huge is None
-    assert "without their oldest messages, and 1 that are too long" in caplog.text
+    assert "lost their oldest messages" in caplog.text
+    assert "no score to 1 steps" in caplog.text
 
 
 def test_a_model_with_no_classifier_is_refused_and_not_given_a_random_one(model_folder):

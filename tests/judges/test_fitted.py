@@ -80,7 +80,7 @@ def test_calibration_recovers_the_true_probability_and_leaves_a_gap_a_gap(caplog
     )
     assert np.abs((np.array(scores) + 1) / 2 - expit(0.02 * x - 2)).max() < 0.04
     assert gap is None
-    assert "1 steps have no score" in caplog.text
+    assert "no score to 1 steps" in caplog.text
 
 
 @pytest.mark.parametrize(

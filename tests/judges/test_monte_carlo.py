@@ -245,3 +245,13 @@ def test_a_log_is_labelled_by_replaying_its_rows_with_another_models_ids(
     status, out, errors = cli(f"blame played.jsonl --judge monte_carlo {lent} {sets} --json")
     assert status == 0, errors
     assert [failure["step"] for failure in json.loads(out)["failures"]] == [9, 9]
+
+
+def test_a_log_that_was_played_with_other_settings_is_pointed_out(caplog):
+    rollouts = rollouts_in(Coins)
+    [episode] = roots(rollouts)
+    list(monte_carlo([episode], rollouts, label_rollouts=1))
+    assert "was played with" not in caplog.text
+    episode.env, episode.meta["settings"] = {"name": "test", "pay": 2}, {"max_steps": 9}
+    list(monte_carlo([episode], rollouts, label_rollouts=1))
+    assert "was played with env.pay=2, max_steps=9" in caplog.text

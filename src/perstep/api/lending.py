@@ -1,15 +1,19 @@
 """The models and the environment that judges borrow when they work on a log."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from perstep.api.playing import rollouts_of
 from perstep.config import gather, resolve
-from perstep.errors import needs_extras
+from perstep.errors import InputError, needs_extras, unknown
+from perstep.formats.reading import ReadSettings
 from perstep.parts import Part
 from perstep.policies.chat import open_chat
 from perstep.policies.server import is_server, require_local
+from perstep.policies.spending import metered
 from perstep.recipes.method import Lenders
 from perstep.rollout.groups import Rollouts
 from perstep.settings import ModelSettings, RunSettings
@@ -18,7 +22,24 @@ if TYPE_CHECKING:
     from perstep.engine.core import Engine
 
 
-def take_lenders(given: dict[str, Any]) -> Lenders:
+@contextmanager
+def borrowing(given: dict[str, Any], dry_run: bool = False) -> Iterator[Lenders]:
+    """Take the model, the environment and the budget out of `given`, and keep to the budget."""
+    budget = RunSettings.checked({"max_cost": given.pop("max_cost", None)})
+    if dry_run and not is_server(str(given.get("judge_model", given.get("model")))):
+        raise InputError("--dry-run estimates what a server would be asked: give one as --model")
+    with metered(budget.max_cost, dry_run=dry_run):
+        yield _take_lenders(given)
+
+
+def check_keys(given: Iterable[str], offered: Iterable[str]) -> None:
+    """Reject an unknown setting. What was meant may be one that reading or borrowing takes."""
+    if strange := set(given) - set(offered):
+        taken = (*ReadSettings.model_fields, "model", "env", "max_cost")
+        raise unknown("setting", min(strange), {*offered, *taken})
+
+
+def _take_lenders(given: dict[str, Any]) -> Lenders:
     """Take the settings of the model, and of the environment if one is named, out of `given`."""
     kind = RunSettings if "env" in given else ModelSettings
     ours = [key for key in given if key in kind.model_fields or key.partition(".")[0] == "env"]
@@ -36,8 +57,7 @@ def take_lenders(given: dict[str, Any]) -> Lenders:
     @cache
     def rollouts() -> Rollouts:
         assert config
-        rows, held_out = config.rows()
-        data = dict(rows) | {f"held-out/{name}": row for name, row in held_out}
+        data = config.task_data()
         playing = rollouts_of(config, None if is_server(settings.model) else engine())
         return replace(playing, task_data=data)
 

@@ -5,16 +5,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from perstep.api.lending import take_lenders
+from perstep.api.lending import borrowing, check_keys
 from perstep.episode import Episode
-from perstep.errors import InputError, unknown
+from perstep.errors import InputError
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, Source, stream
 from perstep.parts import Metrics
-from perstep.policies.spending import metered
-from perstep.recipes.method import Method
-from perstep.recipes.schema import find
-from perstep.settings import RunSettings
+from perstep.recipes.method import Lenders, Method
+from perstep.recipes.schema import CreditStage, JudgeStage, find
 
 
 def read(source: Source, **settings: Any) -> list[Episode]:
@@ -52,22 +50,29 @@ def credit(
 ) -> tuple[list[Episode], Metrics]:
     """Run a method's stages up to learning, and return their metrics too."""
     given = dict(settings)
-    budget = RunSettings.checked({"max_cost": given.pop("max_cost", None)})
-    with metered(budget.max_cost):
-        lenders = take_lenders(given)
-        method = Method(find(name), learns=False, lent=lenders)
+    with borrowing(given) as lenders:
+        method = crediting(name, lenders)
         if lenders and not method.resources:
             raise InputError(
                 f"{name} has no judge that can run with these: leave out --model and --env, or "
                 "give both if it plays rollouts"
             )
-        if strange := given.keys() - method.offered.keys():
-            raise unknown("setting", min(strange), {*method.offered, *ReadSettings.model_fields})
+        check_keys(given, method.offered)
         result, metrics = [as_episode(*numbered) for numbered in enumerate(episodes)], Metrics()
         for stage in method.stages(method.choose(given), lenders=lenders):
             result, measured = stage(result)
             metrics |= measured
     return result, metrics
+
+
+def crediting(name: str, lenders: Lenders) -> Method:
+    """Return a method as it runs on a log. One that gives no advantages is refused."""
+    recipe = find(name)
+    if recipe.trains_policy and not any(isinstance(s, CreditStage) for s in recipe.stages):
+        judges = all(isinstance(stage, JudgeStage) for stage in recipe.stages)
+        use = f"perstep judge LOG --judge {name}" if judges else f"perstep train --method {name}"
+        raise InputError(f"{name} has no credit stage, and gives no advantages: use `{use}`")
+    return Method(recipe, learns=False, lent=lenders)
 
 
 def as_episode(index: int, given: Episode | dict[str, Any]) -> Episode:

@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
 
 from perstep.credit.batch import Floats, Pool
-from perstep.episode import Episode, Step
+from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.labels import (
@@ -23,6 +22,8 @@ from perstep.evaluate.labels import (
     first_errors,
     hits,
 )
+from perstep.judges import JUDGES
+from perstep.steps import verdict_on
 
 FOLDS = 5
 DRAWS = 1000
@@ -55,10 +56,17 @@ class Agreement(BaseModel):
 
 
 def without_labels(episodes: Sequence[Episode], sources: Sequence[str]) -> list[Episode]:
-    """Return copies with no label, nor what may give one away: advantages, and `meta` so named."""
+    """Return copies with no label, nor what may give one away: advantages, and `meta` so named.
+
+    Labels that a built-in judge made, as by rollouts, are its verdicts, and stay.
+    """
+
+    def tells(entry: Feedback) -> bool:
+        is_given = entry.kind == "label" and entry.source not in JUDGES
+        return is_given or entry.source in sources or "rated" in entry.meta
 
     def stripped(item: _Labelled, **changes: object) -> _Labelled:
-        kept = [f for f in item.feedback if f.source not in sources and f.kind != "label"]
+        kept = [entry for entry in item.feedback if not tells(entry)]
         meta = {key: value for key, value in item.meta.items() if not _TELLTALE.search(key)}
         return item.model_copy(update={"feedback": kept, "meta": meta, **changes})
 
@@ -186,23 +194,12 @@ def _first_error(labels: Floats) -> int | None:
 
 
 def _label(step: Step, sources: Sequence[str]) -> float:
-    given = (_given(step, source) for source in sources)
+    given = (verdict_on(step, source, silence=None) for source in sources)
     return next((score for score in given if score is not None), math.nan)
 
 
 def _score(step: Step, source: str) -> float:
-    """Silence is 0, no objection. Feedback without a score, or a null advantage, is missing."""
-    score = step.advantage if source == ADVANTAGE else _given(step, source)
-    if score is not None:
-        return score
-    is_silent = source != ADVANTAGE and all(entry.source != source for entry in step.feedback)
-    return 0.0 if is_silent else math.nan
-
-
-def _given(step: Step, source: str) -> float | None:
-    """Return a source's mean score for the action or for the observation, whichever is lower."""
-    scores: dict[str, list[float]] = {}
-    for entry in step.feedback:
-        if entry.source == source and entry.score is not None:
-            scores.setdefault(entry.target, []).append(entry.score)
-    return min(map(fmean, scores.values()), default=None)
+    """A rating that a judge only passed on is not its own verdict."""
+    score = step.advantage if source == ADVANTAGE else verdict_on(step, source)
+    is_copy = any(entry.source == source and "rated" in entry.meta for entry in step.feedback)
+    return math.nan if score is None or is_copy else score

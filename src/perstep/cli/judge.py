@@ -8,7 +8,7 @@ import typer
 from perstep import api
 from perstep.cli.options import AsJson, Env, Log, MaxCost, Out, Set, app, given, read_log
 from perstep.cli.text import say
-from perstep.judges import RULES
+from perstep.judges import RULES, fitted, learned, llm, measured
 
 _Model = Annotated[
     str | None,
@@ -17,9 +17,16 @@ _Model = Annotated[
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Only estimate a server's calls, tokens and cost.")
 ]
+_KINDS = {
+    "Rules, in docs/blame.md": list(RULES),
+    "Language models, in docs/judges.md": list(llm.JUDGES),
+    "Measurements, in docs/measured-judges.md": list(measured.JUDGES),
+    "Fitted or published, in docs/fitted-judges.md": list(fitted.JUDGES),
+    "Trained, in docs/reward-models.md": list(learned.JUDGES),
+}
 
 
-@app.command()
+@app.command(epilog="\n\n".join(f"{kind}: {', '.join(own)}" for kind, own in _KINDS.items()))
 def judge(
     log: Log,
     names: Annotated[
@@ -27,7 +34,7 @@ def judge(
         typer.Option(
             "--judge",
             metavar="NAME",
-            help="A judge, or your own as file.py:name. Repeatable.",
+            help="One of those below, or your own as file.py:name. Repeatable.",
             show_default=f"{', '.join(RULES)}; with --model, hindsight",
         ),
     ] = None,

@@ -9,7 +9,8 @@ from typing import Any
 from rich.table import Column
 from rich.text import Text
 
-from perstep.api.judging import TRACER, Blamed, feedback_from, scores, source_of
+from perstep.api.judging import TRACER, Blamed, feedback_from, scores
+from perstep.api.panel import source_of
 from perstep.cli.text import MOST_CHARACTERS, columns, counted, excerpt, say, stdout
 from perstep.episode import Episode
 from perstep.judges.blame import CANNOT_TELL, Blame

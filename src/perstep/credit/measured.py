@@ -33,7 +33,11 @@ def pav(
 
 def penalised(batch: Batch, *, alpha: float = 1.0, signal: str = "formal") -> Credit:
     """A = R - the group's mean R + alpha x, for a judge whose silence is no objection."""
-    x = column(batch, lambda step: steps.signal(step, signal) or 0.0)
+
+    def read(step: Step) -> float | None:
+        return None if steps.is_missing(step, signal) else steps.signal(step, signal) or 0.0
+
+    batch, x = complete(batch, column(batch, read), f"a verdict from {signal!r} on some step")
     episode_term = among_episodes(batch.score, batch, scale=False)
     return Credit(batch, episode_term + alpha * x, batch.has_peer)
 

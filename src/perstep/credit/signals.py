@@ -1,7 +1,7 @@
 """Reading signals and values into columns. An episode that lacks one is counted and left out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ def read_signal(
     name = _name(batch, signal, usual)
     x = column(batch, lambda step: steps.signal(step, name))
     if missing is not None and not np.isnan(x).all():
-        lost = column(batch, lambda step: _is_lost(step, name)) > 0
+        lost = column(batch, lambda step: steps.is_missing(step, name)) > 0
         x = np.where(np.isnan(x) & ~lost, missing, x)
     if not on_last:
         x = np.where(batch.last & np.isnan(x), 0.0, x)
@@ -142,15 +142,16 @@ def _name(batch: Batch, signal: str | None, usual: tuple[str, ...]) -> str:
     """A signal such as `a,b` means the first of those that the batch has."""
     if signal and "," not in signal:
         return signal
-    return _first_present(batch, tuple(signal.split(",")) if signal else usual)
+    return _first_present(batch, steps.listed(signal or usual))
 
 
-def _is_lost(step: Step, source: str) -> bool:
-    return any(entry.source == source and "missing" in entry.meta for entry in step.feedback)
+def _first_present(batch: Batch, names: Sequence[str]) -> str:
+    """A judge that lost all its verdicts was there all the same, and nothing takes its place."""
 
+    def has(step: Step, name: str) -> bool:
+        return steps.signal(step, name) is not None or steps.is_missing(step, name)
 
-def _first_present(batch: Batch, names: tuple[str, ...]) -> str:
-    present = (n for n in names if any(steps.signal(s, n) is not None for s in batch.steps))
+    present = (name for name in names if any(has(step, name) for step in batch.steps))
     if (name := next(present, None)) is None and names and len(batch):
         log.warning(
             "No step has the signal %r, which a judge or the environment must give. Step rewards "

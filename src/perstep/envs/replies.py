@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from perstep.envs.base import schema
 from perstep.episode import Message, Tool, text_of
-from perstep.steps import Call, calls
+from perstep.steps import Call, calls, spoken
 
 PYTHON = ("python", "python3", "py")
 
@@ -24,8 +24,8 @@ class Block(NamedTuple):
 
 def said(reply: str) -> Block:
     """Return the reply without its thinking. A thought that never ends says nothing."""
-    rest = reply.rpartition("</think>")[2]
-    return Block(rest.partition("<think>")[0], len(reply) - len(rest))
+    part = spoken(reply)
+    return Block(reply[part], part.start)
 
 
 def words(reply: Message) -> str:

@@ -11,5 +11,4 @@ JUDGES: dict[str, str] = (
     | measured.JUDGES
     | learned.JUDGES
     | fitted.JUDGES
-    | {"classifier": "perstep.judges.classifier:classifier"}
 )

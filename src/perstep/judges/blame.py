@@ -13,9 +13,8 @@ from perstep.judges.finding import FAULT, USERS_TURN, quote
 from perstep.judges.loops import loops
 from perstep.judges.reference import reference
 from perstep.judges.trials import trials
-from perstep.judges.writes import ToolNames
 from perstep.parts import Judge
-from perstep.steps import observation_messages
+from perstep.steps import Names, is_missing, observation_messages
 
 CANNOT_TELL = "cannot tell"
 
@@ -37,7 +36,7 @@ class Blame:
     symptom: str | None = None
 
 
-def blame(episodes: Sequence[Episode], *, state_changing: ToolNames = ()) -> list[Blame]:
+def blame(episodes: Sequence[Episode], *, state_changing: Names = ()) -> list[Blame]:
     """Return an answer for each unsuccessful episode, from the judges that need no model."""
     judges: list[Judge] = [
         partial(reference, state_changing=state_changing),
@@ -79,8 +78,15 @@ def answer(index: int, episode: Episode, trusted: Sequence[str] = ()) -> Blame:
         why = f"A limit ended the episode after {len(episode.steps)} steps."
         return Blame(index, None, "hit a limit", why, episode.reason or "", shows="symptom")
     if worst is None:
-        return Blame(index, None, CANNOT_TELL, "No judge found a fault.")
+        return Blame(index, None, CANNOT_TELL, _why_not(episode, trusted))
     return _blame(index, episode, worst)
+
+
+def _why_not(episode: Episode, trusted: Sequence[str]) -> str:
+    for source in trusted:
+        if unread := sum(is_missing(step, source) for step in episode.steps):
+            return f"{source} could not score {unread} of its steps. No other fault was found."
+    return "No judge found a fault."
 
 
 def _marks(episode: Episode, source: str) -> Iterator[_Mark]:

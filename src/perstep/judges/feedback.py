@@ -1,5 +1,6 @@
 """Writing a judge's verdicts into episodes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -36,10 +37,12 @@ def _without(judged: _Judged, source: str) -> _Judged:
     return judged.model_copy(update={"feedback": kept})
 
 
-def _feedback(verdict: Verdict, source: str) -> Feedback:
+def _feedback(verdict: Verdict | None, source: str) -> Feedback:
     if isinstance(verdict, Feedback):
         return verdict.model_copy(update={"source": source})
-    if not isinstance(verdict, Mapping):
+    if verdict is None or (isinstance(verdict, float) and math.isnan(verdict)):
+        verdict = {"missing": True}
+    elif not isinstance(verdict, Mapping):
         verdict = {"text" if isinstance(verdict, str) else "score": verdict}
     try:
         return Feedback.model_validate({**verdict, "source": source})

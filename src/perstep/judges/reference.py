@@ -9,8 +9,8 @@ from perstep.errors import InputError, explain
 from perstep.judges.comparing import departures
 from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
 from perstep.judges.matching import Expected
-from perstep.judges.writes import ToolNames, changes_state
-from perstep.steps import action_message, observation_messages
+from perstep.judges.writes import changes_state
+from perstep.steps import Names, action_message, observation_messages
 
 LONGEST_ANSWER = 80
 
@@ -24,7 +24,7 @@ class Reference(BaseModel):
     outputs: list[str] | None = None
 
 
-def reference(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterator[Found]:
+def reference(episodes: list[Episode], *, state_changing: Names = ()) -> Iterator[Found]:
     """Find the writes that differ from the reference's, and the outputs that were never said.
 
     A right answer has many spellings, so a known success is not checked against a bare answer.

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from statistics import fmean, stdev
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
+from perstep.episode import Episode, Feedback, Step, canonical
+from perstep.errors import InputError, log
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.rollout.points import origin
+
+_OF_PLAY = ("max_steps", "history")
 
 
 def value(
@@ -48,21 +50,22 @@ def playable(episodes: Sequence[Episode]) -> list[tuple[Episode, int]]:
 
 def continuations(
     states: Sequence[tuple[Episode, int]],
-    log: Sequence[Episode],
+    episodes: Sequence[Episode],
     rollouts: Rollouts,
     count: int,
     label: str,
 ) -> list[list[Episode]]:
     """Play `count` times from each state, and return the rollouts that have a score.
 
-    A state that branches of the `log` share is played from once.
+    A state that several of the `episodes` share is played from once.
     """
     if any(step.continues for episode, _ in states for step in episode.steps):
         raise InputError(
             "an environment takes whole actions, so it cannot go on from a piece of one: judge the "
             "log before it is split, or use the judge completions"
         )
-    by_id = {episode.id: episode for episode in log}
+    _warn_if_played_otherwise(episodes, rollouts)
+    by_id = {episode.id: episode for episode in episodes}
     firsts = [(origin(episode, taken, by_id), taken) for episode, taken in states]
     points = {(id(first), taken): Branch(_for(rollouts, first), taken) for first, taken in firsts}
     repeated = [point for point in points.values() for _ in range(count)]
@@ -74,6 +77,24 @@ def continuations(
 def earned(branch: Episode) -> float:
     """Return what a branch earned after it left its parent."""
     return math.fsum([branch.outcome or 0.0, *(step.reward for step in branch.own_steps)])
+
+
+def _warn_if_played_otherwise(episodes: Sequence[Episode], rollouts: Rollouts) -> None:
+    """A log's own settings are named and never applied, since they may name code to run."""
+    now = rollouts.settings.model_dump() | _of_env(rollouts.env)
+    others = set[str]()
+    for episode in episodes:
+        saved = given if isinstance(given := episode.meta.get("settings"), dict) else {}
+        then = {key: saved[key] for key in _OF_PLAY if key in saved} | _of_env(episode.env)
+        others |= {f"{key}={canonical(x)}" for key, x in then.items() if x != now.get(key)}
+    if others:
+        told = ", ".join(sorted(others))
+        log.warning("The log was played with %.300s: give the same, with --set.", told)
+
+
+def _of_env(env: str | dict[str, Any] | None) -> dict[str, Any]:
+    own = env if isinstance(env, dict) else {}
+    return {f"env.{key}": value for key, value in own.items() if key != "name"}
 
 
 def _for(rollouts: Rollouts, episode: Episode) -> Episode:

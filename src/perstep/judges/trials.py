@@ -10,7 +10,8 @@ from perstep.judges.attempts import attempts, gist, spelt
 from perstep.judges.comparing import departures
 from perstep.judges.finding import DOUBT, Found, finding, quote
 from perstep.judges.matching import Expected
-from perstep.judges.writes import ToolNames, changes_state
+from perstep.judges.writes import changes_state
+from perstep.steps import Names
 
 MOST_TRIALS = 32
 """Of a task's successes that differ in their writes, the first so many are compared with."""
@@ -24,7 +25,7 @@ _FAR = 10 * MOST_FINDINGS
 _SHELL = re.compile("bash|shell|terminal|python|run_command|exec_command", re.IGNORECASE)
 
 
-def trials(episodes: list[Episode], *, state_changing: ToolNames = ()) -> Iterator[Found]:
+def trials(episodes: list[Episode], *, state_changing: Names = ()) -> Iterator[Found]:
     """Find where an episode that did not succeed departs from those of its task that did.
 
     Its writes are compared with those of the nearest success. Where neither has any, the step

@@ -1,13 +1,11 @@
 """Which tools change state."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import TypeAlias
 
-ToolNames: TypeAlias = str | Sequence[str]
-"""Names or globs, as a list or with commas between."""
+from perstep.steps import Names, listed
 
 _READS = frozenset(
     """browse calculate calculator can cat check compute count describe diff done fetch find get
@@ -20,15 +18,9 @@ _WRITES = frozenset(
 )
 
 
-def patterns(names: ToolNames) -> list[str]:
-    """Return the names or globs one by one."""
-    listed = names.split(",") if isinstance(names, str) else names
-    return [name.strip() for name in listed if name.strip()]
-
-
-def changes_state(state_changing: ToolNames) -> Callable[[str], bool]:
+def changes_state(state_changing: Names) -> Callable[[str], bool]:
     """Return the test of a tool's name: against these globs, or with none, by its words."""
-    if globs := patterns(state_changing):
+    if globs := listed(state_changing):
         return cache(lambda name: any(fnmatchcase(name, glob) for glob in globs))
     return cache(_sounds_like_a_write)
 

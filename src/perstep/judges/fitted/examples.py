@@ -6,30 +6,30 @@ from collections.abc import Iterator, Sequence
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.formats.reading import ReadSettings, all_episodes
-from perstep.steps import signal
+from perstep.parts import Location
+from perstep.steps import Names, listed, rating
 from perstep.transforms.split import lot
 
 FOLDS = 5
 FEWEST = 5  # good steps, and bad ones
 
 
-def label(step: Step, sources: Sequence[str]) -> bool | None:
+def label(step: Step, sources: Names) -> bool | None:
     """Say whether the first of `sources` to rate a step found it good. Neutral is None."""
-    scores = (signal(step, source) for source in sources)
-    score = next((score for score in scores if score is not None), None)
-    return score > 0 if score else None
+    return score > 0 if (score := rating(step, sources)) else None
 
 
 def labelled(
-    episodes: Sequence[Episode], examples: str | None, sources: Sequence[str]
+    episodes: Sequence[Episode], examples: Location | None, sources: Names
 ) -> list[Episode]:
     """Return the episodes with labels: those of the log `examples`, or else of `episodes`."""
     pool = all_episodes(examples, ReadSettings()) if examples else episodes
     found = [e for e in pool if any(label(step, sources) is not None for step in e.own_steps)]
     if not found:
         raise InputError(
-            f"no step of {examples or 'the log'} has a label from {' or '.join(sources)}. "
-            "Rate some in `perstep view`, or name a labelled log with --set examples=LOG"
+            f"no step of {examples or 'the log'} has a label from {' or '.join(listed(sources))}. "
+            "Rate some in `perstep view`, or name a labelled log with --set examples=LOG, as "
+            "training and an audit always must"
         )
     return found
 

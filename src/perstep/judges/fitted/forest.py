@@ -17,8 +17,8 @@ from perstep.errors import InputError, log
 from perstep.judges import JUDGES
 from perstep.judges.fitted import features
 from perstep.judges.fitted.examples import FOLDS, crossed, label, labelled, require_both
-from perstep.judges.writes import patterns
 from perstep.parts import Location
+from perstep.steps import LABELS, Names, listed
 from perstep.transforms.split import lot
 
 
@@ -32,23 +32,23 @@ def forest(
     episodes: list[Episode],
     *,
     examples: Location | None = None,
-    labels: str | Sequence[str] = ("human", "label"),
-    inputs: str | Sequence[str] = (),
+    labels: Names = LABELS,
+    inputs: Names = (),
     hindsight: bool = True,
 ) -> Iterator[tuple[Step, Feedback]]:
     """Score 2 P(good) - 1, from a step's words, shape, novelty and the signals named in `inputs`.
 
     With `hindsight`, a step of an ended episode also shows how near the end it is, and the outcome.
     """
-    sources, signals = patterns(labels), patterns(inputs)
-    known = labelled(episodes, examples and str(examples), sources)
+    signals = listed(inputs)
+    known = labelled(episodes, examples, labels)
     sets = list(crossed(known, episodes))
     with progress("Fitting", len(sets)) as advance:
         for others, members in sets:
             rows = [
-                r for r in _rows(others, signals, own=True) if label(r.step, sources) is not None
+                r for r in _rows(others, signals, own=True) if label(r.step, labels) is not None
             ]
-            good = [bool(label(row.step, sources)) for row in rows]
+            good = [bool(label(row.step, labels)) for row in rows]
             require_both(good)
             _require_signals(rows, signals)
             asked = list(_rows(members, signals, hindsight=hindsight))
@@ -115,7 +115,7 @@ def _word_scores(
 
 def _table(rows: Sequence[_Row], names: Sequence[str]) -> NDArray[np.float64]:
     table = np.array([[row.features.get(name, math.nan) for name in names] for row in rows])
-    return np.clip(table, -1e30, 1e30)  # trees work in float32
+    return np.asarray(np.clip(table, -1e30, 1e30))  # trees work in float32
 
 
 def _require_signals(rows: Sequence[_Row], signals: Sequence[str]) -> None:

@@ -1,14 +1,13 @@
 """Active selection: the steps whose labels would teach a judge the most."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
 from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
-from perstep.judges.writes import patterns
-from perstep.steps import signal
+from perstep.steps import LABELS, Names, rating, signal
 
 _WHY = {
     "unsure": "{source} is unsure of this step ({score:+.2f}).",
@@ -28,7 +27,7 @@ def to_label(
     scored_by: str = "forest",
     choose: Literal["unsure", "convincing"] = "unsure",
     how_many: Annotated[int, Field(ge=1)] = 20,
-    labels: str | Sequence[str] = ("human", "label"),
+    labels: Names = LABELS,
 ) -> Iterator[tuple[Step, Feedback]]:
     """Mark unlabelled steps for a person to rate: one an episode at most, and no text twice.
 
@@ -40,8 +39,8 @@ def to_label(
             f"no step has a score from {scored_by!r}: put that --judge before to_label, "
             "or name another with --set scored_by=NAME"
         )
-    sources, chosen = patterns(labels), set[str]()
-    found = (_candidate(episode, scored_by, choose, sources) for episode in episodes)
+    chosen = set[str]()
+    found = (_candidate(episode, scored_by, choose, labels) for episode in episodes)
     for _, score, step in sorted(filter(None, found), key=lambda candidate: candidate.rank):
         if len(chosen) < how_many and step.text not in chosen:
             chosen.add(step.text)
@@ -49,10 +48,8 @@ def to_label(
             yield step, Feedback(source="", text=why)
 
 
-def _candidate(
-    episode: Episode, name: str, choose: str, sources: Sequence[str]
-) -> _Candidate | None:
-    unrated = (s for s in episode.own_steps if all(signal(s, by) is None for by in sources))
+def _candidate(episode: Episode, name: str, choose: str, labels: Names) -> _Candidate | None:
+    unrated = (s for s in episode.own_steps if rating(s, labels) is None)
     scored = [(x, step) for step in unrated if (x := signal(step, name)) is not None]
     if not scored or (choose == "convincing" and episode.success is not False):
         return None

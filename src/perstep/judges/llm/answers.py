@@ -11,8 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from perstep.episode import Episode, Feedback, valid_text
 from perstep.judges.finding import Found
+from perstep.steps import spoken
 
-_THOUGHT = re.compile(r"\A.*</think>|<think>.*\Z", re.DOTALL)
 _OPENING = re.compile(r'\{\s*"')
 _STRAY_BACKSLASH = re.compile(r'(\\["\\/nt]|\\u[0-9a-fA-F]{4})|\\')  # as in LaTeX
 
@@ -29,7 +29,7 @@ def parse(reply: str, shape: type[A]) -> list[A]:
 
     A reply that was cut short still gives those that it finished. Thinking is passed over.
     """
-    text = _STRAY_BACKSLASH.sub(lambda found: found[1] or r"\\", _THOUGHT.sub("", reply))
+    text = _STRAY_BACKSLASH.sub(lambda found: found[1] or r"\\", reply[spoken(reply)])
     found = []
     for value in _objects(text):
         with suppress(ValidationError):

@@ -15,12 +15,13 @@ from perstep.episode import Episode, Message, Tool, text_of
 from perstep.errors import InputError, log
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import A, parse, unjudged
-from perstep.judges.llm.options import Prompt, Sees, listed, text_or_file
+from perstep.judges.llm.options import Prompt, Sees, text_or_file
 from perstep.judges.llm.render import Block, has_media, opening
 from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Chat, ContextOverflowError, ModelError, Part
 from perstep.policies.chat import WIDTH, ask_each
 from perstep.policies.spending import is_dry_run
+from perstep.steps import listed
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -60,7 +61,7 @@ class Asker:
 
     def __post_init__(self) -> None:
         self.judge_prompt = text_or_file(self.judge_prompt)  # a recipe's values come unchecked
-        self.judge_sees = listed(self.judge_sees)
+        self.sees = listed(self.judge_sees)
         self.context = min(self.judge_context, self.chat.max_context or self.judge_context)
         self.reply_tokens = self.judge_tokens or min(4096, self.context // 4)
         self._noted: defaultdict[str, set[int]] = defaultdict(set)
@@ -83,7 +84,7 @@ class Asker:
 
     def head(self, episode: Episode, room: int, more: Sequence[Block] = ()) -> tuple[str, int]:
         """Return what every window opens with, in at most half the room, and the room left."""
-        whole = [*opening(episode, self.judge_sees), *more]
+        whole = [*opening(episode, self.sees), *more]
         if (shown := abridged(whole, room // 2, self.chat.count)) != whole:
             self.note("had their task shortened to fit the context", episode)
         return joined(shown), room - self.chat.count(joined(shown))
@@ -177,7 +178,7 @@ class Asker:
         for episode in episodes:
             if has_media(episode):
                 self.note("hold images or files, which the judge was not shown", episode)
-            if "reference" in self.judge_sees and episode.reference is None:
+            if "reference" in self.sees and episode.reference is None:
                 self.note("have no reference to show", episode)
         for what, which in self._noted.items():
             log.warning(f"%s: %d of %d episodes {what}.", self.name, len(which), len(episodes))

@@ -80,7 +80,8 @@ def root_cause(
 
     The judge is told the outcome. Successes and broken runs are passed over.
     """
-    asker.judge_sees, question = [*asker.judge_sees, "outcome"], asker.question(_ROOT, _FORM)
+    asker.sees.append("outcome")
+    question = asker.question(_ROOT, _FORM)
     failures = [e for e in episodes if not e.success and e.status != "failed"]
     if failures and not is_dry_run() and not _passes_a_trial(asker):
         log.warning(

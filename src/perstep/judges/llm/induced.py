@@ -16,10 +16,10 @@ from perstep.judges.llm.answers import Number, Prose, unjudged
 from perstep.judges.llm.asking import Asker, llm_judge
 from perstep.judges.llm.criteria import MOST_CRITERIA, Criterion, numbered, read_criteria
 from perstep.judges.llm.grouping import batches
-from perstep.judges.llm.options import Sources, listed
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import grade, recorded
 from perstep.judges.llm.windows import abridged, joined
+from perstep.steps import LABELS, Names, listed
 
 SIZES = (4, 8, 12)
 
@@ -73,10 +73,10 @@ def induced(
     episodes: list[Episode],
     asker: Asker,
     *,
-    raters: Sources = ("human", "label"),
+    labels: Names = LABELS,
     rubric_file: Path | None = None,
 ) -> list[Found]:
-    """Grade as `rubric` does, on criteria drawn from the raters' comments and kept in a file.
+    """Grade as `rubric` does, on criteria drawn from people's comments and kept in a file.
 
     A `rubric_file` that exists is used as it stands, so it can be edited.
     """
@@ -85,7 +85,7 @@ def induced(
         raise InputError(f"setting rubric_file: name a file that ends in .toml, not {file}")
     if file and file.exists():
         criteria = read_criteria(file)
-    elif made := induce(asker, episodes, listed(raters)):
+    elif made := induce(asker, episodes, listed(labels)):
         criteria, fit = made
         summary = f"coverage {fit.coverage:.0%} and redundancy {fit.redundancy:.0%}"
         stderr.print(f"Induced {len(criteria)} criteria, with {summary} on the same comments.")
@@ -98,17 +98,17 @@ def induced(
 
 
 def induce(
-    asker: Asker, episodes: Sequence[Episode], raters: Sequence[str]
+    asker: Asker, episodes: Sequence[Episode], sources: Sequence[str]
 ) -> tuple[list[Criterion], Fit] | None:
     """Try rubrics of several sizes, and return the one of most coverage, then least redundancy."""
-    if not (commented := [episode for episode in episodes if _comments(episode, raters)]):
+    if not (commented := [episode for episode in episodes if _comments(episode, sources)]):
         raise InputError(
-            f"induced found no comment from {' or '.join(raters)}. Write some in `perstep view`, "
-            "name their source with --set raters=NAME, or name a saved rubric as rubric_file."
+            f"induced found no comment from {' or '.join(sources)}. Write some in `perstep view`, "
+            "name their source with --set labels=NAME, or name a saved rubric as rubric_file."
         )
 
     async def ground(episode: Episode) -> list[_Aspect]:
-        record = await recorded(asker, episode, _GROUND, after=_comments(episode, raters))
+        record = await recorded(asker, episode, _GROUND, after=_comments(episode, sources))
         if not (found := record and await asker.answers(f"{record}\n{_GROUND}", _Aspect)):
             asker.note("have comments that the model made nothing of", episode)
         return found or []
@@ -161,13 +161,13 @@ def _fit(
     return Fit(covered / points, spare / max(traits, 1))
 
 
-def _comments(episode: Episode, raters: Sequence[str]) -> list[Block]:
+def _comments(episode: Episode, sources: Sequence[str]) -> list[Block]:
     subjects = [(None, episode.feedback), *enumerate(step.feedback for step in episode.steps)]
     return [
         Block("comment", entry.text + f" (rated {entry.score})" * (entry.score is not None), step)
         for step, feedback in subjects
         for entry in feedback
-        if entry.source in raters and entry.text
+        if entry.source in sources and entry.text
     ]
 
 

@@ -15,7 +15,7 @@ from perstep.judges.finding import Found
 from perstep.judges.llm.answers import parse
 from perstep.judges.llm.asking import Asker, conversation, llm_judge
 from perstep.judges.llm.criteria import Criteria, criteria_for
-from perstep.judges.llm.options import listed
+from perstep.judges.llm.options import commas
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.rubric import USUAL, Finding, findings, grading
 from perstep.judges.llm.windows import abridged, joined
@@ -66,12 +66,12 @@ def investigator(
     asker: Asker,
     *,
     criteria: Criteria = (),
-    judge_tools: Annotated[Sequence[Hook], BeforeValidator(listed)] = (),
+    judge_tools: Annotated[Sequence[Hook], BeforeValidator(commas)] = (),
     judge_turns: Annotated[int, Field(ge=1)] = 12,
 ) -> list[Found]:
     """Grade as `rubric` does, after reading and searching the steps and calling `judge_tools`."""
     of = criteria_for(episodes, criteria, USUAL)
-    ours, theirs = Functions([Record]), Functions(listed(judge_tools))
+    ours, theirs = Functions([Record]), Functions(commas(judge_tools))
     if clash := ours.schemas.keys() & theirs.schemas.keys():
         raise InputError(f"judge_tools: {min(clash)} is the name of a tool that the judge has")
 

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from perstep.errors import InputError
+from perstep.steps import listed
 
 LARGEST_FILE = 2**20
 
 
-def listed(value: Any) -> Any:
-    """Read `a,b` as a list."""
-    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+def commas(value: Any) -> Any:
+    """Read `a,b` as a list, and leave the rest to be checked."""
+    return listed(value) if isinstance(value, str) else value
 
 
 def text_or_file(value: Any) -> Any:
@@ -33,6 +34,5 @@ def text_or_file(value: Any) -> Any:
 
 
 Prompt: TypeAlias = Annotated[str | None, BeforeValidator(text_or_file)]
-Sees: TypeAlias = Annotated[Sequence[Literal["reference", "outcome"]], BeforeValidator(listed)]
-Sources: TypeAlias = Annotated[Sequence[str], BeforeValidator(listed)]
+Sees: TypeAlias = Annotated[Sequence[Literal["reference", "outcome"]], BeforeValidator(commas)]
 Votes: TypeAlias = Annotated[int, Field(ge=1, le=64)]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, Step, text_of
+from perstep.episode import Episode, text_of
 from perstep.judges.finding import quote
 from perstep.judges.llm.render import Block
-from perstep.steps import signal
+from perstep.steps import Names, rating
 
 MOST_SEARCHED = 1000
 OF_EACH_SIGN = 2
@@ -23,7 +23,7 @@ class _Case(NamedTuple):
 class Precedents:
     """The steps of a log that one of the `sources` called good or bad."""
 
-    def __init__(self, episodes: Sequence[Episode], sources: Sequence[str]) -> None:
+    def __init__(self, episodes: Sequence[Episode], sources: Names) -> None:
         self._places = {id(episode): place for place, episode in enumerate(episodes)}
         self._cases = [
             _Case(place, _words(episode, i), score > 0, _told(episode, i, score))
@@ -46,11 +46,6 @@ class Precedents:
             for sign in (True, False)
             for case in [case for case in alike if case.is_good == sign][:OF_EACH_SIGN]
         ]
-
-
-def rating(step: Step, sources: Sequence[str]) -> float | None:
-    """Return the score from the first of the sources that gave one."""
-    return next((score for name in sources if (score := signal(step, name)) is not None), None)
 
 
 def _situation(episode: Episode, index: int) -> str:

@@ -26,7 +26,7 @@ def preference(
 
     Asking in both orders cancels a liking for either place. Both orders must be answered.
     """
-    if "outcome" in asker.judge_sees:
+    if "outcome" in asker.sees:
         raise InputError("preference cannot be shown outcomes, which would decide it")
     question = asker.question(_QUESTION, _FORM)
     pairs = list(_pairs(asker, episodes, opponents))

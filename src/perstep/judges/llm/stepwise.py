@@ -7,22 +7,22 @@ from perstep.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
 from perstep.judges.llm.asking import Asker, llm_judge
-from perstep.judges.llm.options import Sources, listed
-from perstep.judges.llm.precedents import Precedents, rating
+from perstep.judges.llm.precedents import Precedents
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.windows import abridged, joined, windows
+from perstep.steps import LABELS, Names, rating
 
 _QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
 _FORM = "Answer with one word: Yes or No."
 
 
 @llm_judge
-def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Sources = ()) -> list[Found]:
+def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Names = ()) -> list[Found]:
     """Score each step by P(yes) - P(no), from the steps before it and its action alone.
 
     With `precedents`, like steps that those sources scored in earlier episodes are shown as well.
     """
-    bank = Precedents(episodes, listed(precedents))
+    bank = Precedents(episodes, precedents)
 
     async def judge(episode: Episode) -> list[Found]:
         own = range(episode.shared, len(episode.steps))
@@ -32,15 +32,13 @@ def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Sources = ())
 
 
 @llm_judge
-def stand_in(
-    episodes: list[Episode], asker: Asker, *, raters: Sources = ("human", "label")
-) -> list[Found]:
+def stand_in(episodes: list[Episode], asker: Asker, *, labels: Names = LABELS) -> list[Found]:
     """Keep people's ratings, and rate the other steps as `stepwise` does, guided by theirs."""
-    bank = Precedents(episodes, raters := listed(raters))
+    bank = Precedents(episodes, labels)
 
     async def judge(episode: Episode) -> list[Found]:
         own = range(episode.shared, len(episode.steps))
-        given = {i: score for i in own if (score := rating(episode.steps[i], raters)) is not None}
+        given = {i: score for i in own if (score := rating(episode.steps[i], labels)) is not None}
         kept = [(episode.steps[i], verdict(score, rated=True)) for i, score in given.items()]
         rest = set(own) - given.keys()
         return [*kept, *await _ask(asker, episode, rest, bank, lambda i: bank.like(episode, i))]

@@ -10,7 +10,7 @@ from perstep.credit.batch import Floats
 from perstep.episode import Episode, Feedback, Step, canonical
 from perstep.errors import InputError
 from perstep.judges.finding import Found
-from perstep.judges.measured.gaps import unscored
+from perstep.judges.gaps import unscored
 from perstep.steps import Call, calls
 
 Matching: TypeAlias = Literal["optimal", "greedy", "sinkhorn"]

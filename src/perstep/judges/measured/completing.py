@@ -6,8 +6,8 @@ from itertools import islice
 from perstep.episode import Episode, Message, canonical, text_of
 from perstep.errors import log
 from perstep.judges.finding import Found
+from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded
-from perstep.judges.measured.gaps import steps_of, unscored
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
 from perstep.judges.measured.monte_carlo import Count
 from perstep.parts import Chat, ContextOverflowError, ModelError

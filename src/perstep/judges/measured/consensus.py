@@ -1,26 +1,23 @@
 """Labels on which several sources agree."""
 
 from collections.abc import Iterator
-from typing import Annotated
-
-from pydantic import Field
 
 from perstep.episode import Episode, Feedback
-from perstep.errors import unknown
+from perstep.errors import InputError, unknown
 from perstep.judges import JUDGES
 from perstep.judges.finding import Found
-from perstep.judges.measured.gaps import steps_of, unscored
-from perstep.steps import signal
+from perstep.judges.gaps import steps_of, unscored
+from perstep.steps import Names, listed, verdict_on
 
 
-def consensus(
-    episodes: list[Episode], *, sources: Annotated[list[str], Field(min_length=2)]
-) -> Iterator[Found]:
+def consensus(episodes: list[Episode], *, sources: Names) -> Iterator[Found]:
     """Label an episode only if all `sources` name the same first error, or all name none.
 
-    Consensus filtering. Steps before the error get 1,
-    it gets -1, and later ones are unlabelled. The sources must have judged already.
+    Consensus filtering. Steps before the error get 1, it gets -1, and later ones are unlabelled.
+    The sources must have judged already.
     """
+    if len(sources := list(dict.fromkeys(listed(sources)))) < 2:
+        raise InputError("setting sources: consensus needs two or more, such as completions,formal")
     present = {entry.source for step in steps_of(episodes) for entry in step.feedback}
     if absent := [source for source in sources if source not in present]:
         if absent[0] not in JUDGES:
@@ -41,14 +38,10 @@ def consensus(
 
 
 def _first_error(episode: Episode, source: str) -> int | None:
-    """Return the place of the first negative score, or else the length. None if it is unknown.
-
-    Silence is no objection, and feedback without a score leaves a step open.
-    """
+    """Return the place of the first negative score, or else the length. None if it is unknown."""
     for place, step in enumerate(episode.steps):
-        score = signal(step, source)
-        if score is None and any(entry.source == source for entry in step.feedback):
+        if (score := verdict_on(step, source)) is None:
             return None
-        if score is not None and score < 0:
+        if score < 0:
             return place
     return len(episode.steps)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from perstep.envs.workers import CheckerError
 from perstep.episode import Episode, text_of
 from perstep.judges.finding import Found
+from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import is_right, own_answer, words
-from perstep.judges.measured.gaps import steps_of, unscored
 from perstep.judges.measured.likelihood import LEAD, UNREAD, answer_levels, reading, unknown, values
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pydantic import Field
 from perstep.credit.tokens import token_count
 from perstep.episode import Episode, Feedback
 from perstep.judges.finding import FAULT, Found, finding
-from perstep.judges.measured.gaps import steps_of, unscored
+from perstep.judges.gaps import steps_of, unscored
 
 
 def step_count(

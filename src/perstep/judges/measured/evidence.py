@@ -12,7 +12,7 @@ from perstep.credit.batch import Floats
 from perstep.credit.paths import paths
 from perstep.episode import Episode, Feedback, Step, canonical, text_of
 from perstep.judges.finding import Found
-from perstep.judges.measured.gaps import unscored
+from perstep.judges.gaps import unscored
 
 
 def retrieval_gain(episodes: list[Episode]) -> Iterator[Found]:

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.judges.finding import Found
+from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded
-from perstep.judges.measured.gaps import steps_of, unscored
 from perstep.judges.measured.likelihood import LEAD, UNREAD, Levels, reading, unknown, values
 
 if TYPE_CHECKING:

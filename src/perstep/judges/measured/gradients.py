@@ -8,8 +8,8 @@ from perstep.console import progress
 from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
 from perstep.judges.finding import Found
+from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import gold_answers, own_answer
-from perstep.judges.measured.gaps import steps_of, unscored
 from perstep.judges.measured.likelihood import LEAD, UNREAD, reading
 
 if TYPE_CHECKING:

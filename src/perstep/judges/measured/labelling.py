@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from perstep.episode import Episode, Feedback, Step
 from perstep.judges.finding import Found
-from perstep.judges.measured.gaps import unscored
+from perstep.judges.gaps import broken, unscored
 
 Labelling: TypeAlias = Literal["hard", "soft", "first_error"]
 Prefix: TypeAlias = tuple[Episode, int]
@@ -39,8 +39,10 @@ def labels(
 
     sound = [episode for episode in episodes if episode.steps and episode.status != "failed"]
     if labelling == "first_error":
-        return _bisected(sound, tried, judge)
-    return _every_step(sound, tried, labelling == "soft", judge)
+        yield from _bisected(sound, tried, judge)
+    else:
+        yield from _every_step(sound, tried, labelling == "soft", judge)
+    yield from broken(episodes, judge)
 
 
 def _every_step(episodes: list[Episode], probe: Probe, soft: bool, judge: str) -> Iterator[Found]:

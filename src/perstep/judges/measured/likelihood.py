@@ -15,8 +15,8 @@ from pydantic import Field
 
 from perstep.episode import Episode, Feedback, Step
 from perstep.judges.finding import Found
+from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers
-from perstep.judges.measured.gaps import steps_of, unscored
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine

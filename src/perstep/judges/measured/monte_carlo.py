@@ -12,7 +12,7 @@ from pydantic import Field
 
 from perstep.episode import Episode, Feedback, Message, Step, Tool
 from perstep.judges.finding import Found
-from perstep.judges.measured.gaps import unscored
+from perstep.judges.gaps import broken, unscored
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
 from perstep.judges.rollouts import continuations, earned, playable
 from perstep.parts import Act, Chat
@@ -70,6 +70,7 @@ def prover(
                 meta = {"before": before, "after": after}
                 yield step, Feedback(source="prover", score=step.reward + after - before, meta=meta)
     yield from unscored(unknown, "prover", "no rollout before them, or none after, has a score")
+    yield from broken(episodes, "prover")
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from perstep.engine.core import Engine
 from perstep.engine.sampling import Sample
 from perstep.engine.scoring import Request
 from perstep.engine.tree import Ids
-from perstep.episode import Episode, Message, Step, text_of, valid_text
+from perstep.episode import Episode, Message, Step, valid_text
 from perstep.errors import InputError, log
-from perstep.policies import tools as tool_text
 from perstep.policies.chat import ask_each
+from perstep.policies.encoding import written
 from perstep.policies.local import LocalPolicy
 from perstep.policies.template import Template
 from perstep.settings import PolicySettings
@@ -182,11 +182,6 @@ class Reader:
 
     def _written(self, decision: Decision) -> Ids:
         """Return what a step adds to its turn, with tool calls as the policy would write them."""
-        whole, before = _as_text(decision.reply()), _as_text(decision.opening or {})
-        alone = _as_text(action_message(decision.step))
+        whole, before = written(decision.reply()), written(decision.opening or {})
+        alone = written(action_message(decision.step))
         return self.encode(whole[len(before) :] if whole.startswith(before) else alone)
-
-
-def _as_text(reply: Message) -> str:
-    plain = reply | {"role": "assistant", "content": text_of({"content": reply.get("content")})}
-    return text_of(tool_text.as_plain_text([tool_text.with_object_arguments(plain)], ()))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perstep.episode import Episode, Feedback, Message, Step, text_of
 from perstep.errors import log
 from perstep.judges.finding import Found, finding, quote
-from perstep.judges.measured.gaps import unscored
+from perstep.judges.gaps import unscored
 from perstep.parts import Chat, ContextOverflowError, ModelError
 from perstep.policies.chat import ask_each
 from perstep.steps import seen_messages

@@ -1,14 +1,13 @@
 """Choices on a server that cannot enforce them: offering them, and reading the answer."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from perstep.episode import Message
 from perstep.policies.server.wire import Entry
+from perstep.steps import spoken
 
 _TRIM = " \t\r\n\"'`*_.,:;!()[]"
-_THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
 def offered(messages: Sequence[Message], choices: Sequence[str]) -> list[Message]:
@@ -30,7 +29,7 @@ def chosen(reply: str, choices: Sequence[str]) -> str | None:
 
     Case, quotes and closing punctuation do not count, unless they set two choices apart.
     """
-    text = _THOUGHT.sub("", reply).strip()
+    text = reply[spoken(reply)].strip()
     lines = text.splitlines() or [""]
     for candidates in ([reply], [text], [lines[0], lines[-1]]):
         for same in (str, _plain):

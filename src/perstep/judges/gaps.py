@@ -16,6 +16,12 @@ def unscored(steps: Iterable[Step], judge: str, why: str) -> Iterator[Found]:
         yield step, Feedback(source=judge, meta={"missing": why})
 
 
+def broken(episodes: Iterable[Episode], judge: str) -> Iterator[Found]:
+    """Mark the steps of the runs that failed, from which nothing can be played on."""
+    failed = steps_of(episode for episode in episodes if episode.status == "failed")
+    return unscored(failed, judge, "their runs broke")
+
+
 def steps_of(episodes: Iterable[Episode]) -> list[Step]:
     """Return every step of these episodes, in order."""
     return [step for episode in episodes for step in episode.steps]

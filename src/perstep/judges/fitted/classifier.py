@@ -9,8 +9,10 @@ from scipy.special import softmax
 
 from perstep.console import progress
 from perstep.engine.classifier import Classifier
-from perstep.episode import Episode, Feedback, Message, Step, text_of
+from perstep.episode import Episode, Feedback, Message, text_of
 from perstep.errors import InputError, log, unknown
+from perstep.judges.finding import Found
+from perstep.judges.gaps import unscored
 from perstep.parts import Location
 from perstep.transforms.decisions import Decision, decisions
 
@@ -23,7 +25,7 @@ def classifier(
     classifier_model: Location,
     good_label: str | None = None,
     separator: str = "\n",
-) -> Iterator[tuple[Step, Feedback]]:
+) -> Iterator[Found]:
     """Score the conversation up to the end of each step: the model's one logit, or 2 P(good) - 1.
 
     `good_label` is by default the model's last. A model that labels tokens is read at the last
@@ -34,21 +36,22 @@ def classifier(
         raise unknown("label", good_label, model.labels)
     good = model.labels.index(good_label) if good_label else -1
     asked = [decision for episode in episodes for decision in decisions(episode)]
-    windowed = missing = 0
+    windowed, too_long = 0, []
     with progress("classifier: steps", len(asked)) as advance:
         for decision in asked:
             inputs, left_out = _fitting(decision, model, separator)
-            score = _score(model.logits(inputs), good) if inputs else None
-            windowed, missing = windowed + bool(inputs and left_out), missing + (not inputs)
-            meta = {"messages_left_out": left_out} if inputs and left_out else {}
-            yield decision.step, Feedback(source="", score=score, meta=meta)
+            if inputs:
+                score = _score(model.logits(inputs), good)
+                meta = {"messages_left_out": left_out} if left_out else {}
+                windowed += bool(left_out)
+                yield decision.step, Feedback(source="", score=score, meta=meta)
+            else:
+                too_long.append(decision.step)
             advance()
-    if windowed or missing:
-        log.warning(
-            "classifier: the model reads %d tokens, so %d steps were scored without their oldest "
-            "messages, and %d that are too long even alone have no score.",
-            *(model.room, windowed, missing),
-        )
+    room = f"the model reads {model.room} tokens"
+    if windowed:
+        log.warning("classifier: %s, so %d steps lost their oldest messages.", room, windowed)
+    yield from unscored(too_long, "classifier", f"{room}, and they are too long even alone")
 
 
 def _score(logits: Sequence[float], good: int) -> float:
