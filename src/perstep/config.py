@@ -30,6 +30,7 @@ from perstep.parts import (
     name_of,
     settings_of,
 )
+from perstep.recipes.judging import full_name, with_judges
 from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
 from perstep.rollout.data import read_rows
@@ -141,13 +142,10 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     defaults = getattr(make_env.func, "defaults", {})
     method, offered = None, dict[str, Setting]()
     if issubclass(kind, TrainSettings):
-        named = values if on_log else defaults | values
-        name = str(named.get("method", kind.model_fields["method"].default))
-        method = Method(recipe := find(name), learns=True)
-        for table in (key for key in recipe.models if isinstance(values.get(key), Mapping)):
+        method, names = _method(kind, values if on_log else defaults | values)
+        for table in (key for key in method.recipe.models if isinstance(values.get(key), Mapping)):
             values = {f"{table}.{k}": v for k, v in values.pop(table).items()} | values
-        offered, defaults = method.offered, method.run_defaults | defaults
-        values["method"] = name if name.endswith(".toml") else recipe.name
+        offered, defaults, values = method.offered, method.run_defaults | defaults, values | names
     if clash := offered.keys() & kind.model_fields:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
@@ -171,6 +169,23 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterab
             raise InputError(
                 f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"
             )
+
+
+def require_same_method(
+    kind: type[TrainSettings], saved: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    """Refuse another method or judge first, since the saved settings would be unknown to it."""
+    names = _method(kind, {**saved, **given})[1]
+    require_same(saved, names, names.keys() & given.keys())
+
+
+def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method, dict[str, Any]]:
+    """Return the method with any added judges, and names for both that hold in any folder."""
+    name = str(given.get("method", kind.model_fields["method"].default))
+    recipe, judges = find(name), TrainSettings.checked({"judge": given.get("judge")}).judge
+    method = located(name) if name.endswith(".toml") else name_of(recipe.name)
+    names = {"method": method, "judge": list(map(full_name, judges)) if judges else None}
+    return Method(with_judges(recipe, judges) if judges else recipe, learns=True), names
 
 
 def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:
@@ -243,10 +258,8 @@ def _take(values: dict[str, Any], prefix: str) -> dict[str, Any]:
 def _with_full_paths(values: dict[str, Any]) -> dict[str, Any]:
     """Make paths absolute, so that the saved config works from any folder."""
     full = {}
-    for key in ("model", "method"):
-        if isinstance(value := values.get(key), str | Path):
-            is_part = key == "method" and not str(value).endswith(".toml")
-            full[key] = name_of(str(value)) if is_part else located(value)
+    if isinstance(model := values.get("model"), str | Path):
+        full["model"] = located(model)
     for key in ("data", "eval_data"):
         if isinstance(value := values.get(key), str | Path):
             full[key] = str(value if value == "-" else Path(value).absolute())

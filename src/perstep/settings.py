@@ -1,6 +1,7 @@
 """The settings of a run. A method's and an environment's own come from their signatures."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -10,9 +11,16 @@ from perstep.errors import InputError, explain, unknown
 _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
 
+READOUT = "readout.json"
+
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_names(value: Any) -> Any:
+    names = value if isinstance(value, list | tuple) else [value]
+    return [str(n) if isinstance(n, Path) else n for n in names if n is not None] or None
 
 
 class Settings(BaseModel):
@@ -97,6 +105,7 @@ class TrainSettings(RunSettings):
     """The settings of `perstep train`."""
 
     method: _Text = "graph"
+    judge: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
     temperature: float = Field(1.0, gt=0)
     samples: _Count = 4
     updates: int = Field(60, ge=0)
@@ -148,3 +157,9 @@ class Readout(RewardSettings):
 
     beta: float = Field(1.0, gt=0)
     reference: str | None = None
+
+
+def find_reward(name: str | Path) -> Path | None:
+    """Return the folder that holds a readout, given that folder or the run that trained it."""
+    folders = (Path(name), Path(name, "reward"))
+    return next((folder.resolve() for folder in folders if (folder / READOUT).is_file()), None)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep import Episode, Step
-from perstep.policies.encoding import Encoder, window, with_tokens
+from perstep.policies.encoding import Encoder, window
 from perstep.transforms.decisions import decisions
 from perstep.transforms.pairs import Pair
 
@@ -43,28 +43,29 @@ def test_a_window_fits_and_keeps_both_ends(size, room):
 
 def test_the_ids_are_those_that_the_policy_itself_saw(model_folder):
     played = perstep.run(env=f"{ROOT}/tests/games.py:Coins", model=model_folder, tasks=2)
-    bare = [e.model_copy(deep=True) for e in played]
-    for step in (step for episode in bare for step in episode.steps):
-        step.tokens = None
-    for own, made in zip(played, with_tokens(bare, tiny.engine())[0], strict=True):
-        assert [s.tokens.context for s in made.steps] == [s.tokens.context for s in own.steps]
-        ended = [[*s.tokens.action, tiny.END] for s in own.steps]
-        assert [s.tokens.action for s in made.steps] == ended
-    assert with_tokens(played, tiny.engine())[0] == played
+    for episode in played:
+        own = [(s.tokens.context, [*s.tokens.action, tiny.END]) for s in episode.steps]
+        for step in episode.steps:
+            step.tokens = None
+        made = Encoder(tiny.engine(), closed=True).steps(episode)
+        assert [(tokens.context, tokens.action) for tokens in made] == own
 
 
-def test_calls_are_written_out_and_a_step_that_is_too_long_is_kept_as_context(caplog):
+def test_calls_are_written_out_and_a_step_that_is_too_long_is_counted(caplog):
     call = {"function": {"name": "heat", "arguments": '{"to": 3}'}}
     steps = [Step(action={"role": "assistant", "tool_calls": [call]}), Step(action="#" * 3000)]
     engine = tiny.engine()
-    [episode], counts = with_tokens([Episode(steps=steps)], engine)
+    encoder = Encoder(engine, closed=True)
+    first, second = encoder.steps(Episode(steps=steps))
+    encoder.warn()
     said = '<tool_call>{"name": "heat", "arguments": {"to": 3}}</tool_call><|im_end|>'
-    assert engine.tokenizer.decode(episode.steps[0].tokens.action) == said
-    assert ([step.train for step in episode.steps], counts) == ([True, False], {"too_long": 1})
+    assert engine.tokenizer.decode(first.action) == said
+    assert (second, encoder.counts) == (None, {"too_long": 1})
     assert "1 steps were left out" in caplog.text
 
 
 def test_an_image_is_refused():
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
+    episode = Episode(messages=[picture], steps=[{"action": "up"}])
     with pytest.raises(perstep.InputError, match="not text"):
-        with_tokens([Episode(messages=[picture], steps=[{"action": "up"}])], tiny.engine())
+        Encoder(tiny.engine(), closed=True).steps(episode)

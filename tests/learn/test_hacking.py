@@ -65,15 +65,11 @@ def test_a_policy_that_learns_to_please_a_judge_is_warned_of(
     (tmp_path / "parts.py").write_text(
         "def flatterer(episodes):\n"
         "    return [(s, float(s.text == 'left')) for e in episodes for s in e.steps]\n"
-        "def judged(batch):\n"
-        "    return [step.feedback[0].score - 0.5 for step in batch.steps]\n"
-    )
-    (recipe := tmp_path / "a.toml").write_text(
-        'stages = [{judge = "parts.py:flatterer"}, {credit = "parts.py:judged"}, {learn="policy"}]'
     )
     env = {"name": f"{ROOT}/tests/games.py:Coins", "pay": 0, "prize": 0}
     small = {"updates": 20, "tasks": 4, "eval_episodes": 1, "learning_rate": 0.0015}
-    perstep.train(env=env, model=model_folder, method=str(recipe), out=tmp_path / "run", **small)
+    small |= {"judge": f"{tmp_path}/parts.py:flatterer", "checkpoint_every": 99}
+    perstep.train(env=env, model=model_folder, out=tmp_path / "run", **small)
     means = [row["flatterer_mean"] for row in RunFolder(tmp_path / "run").rows()]
     assert means[-1] > means[0]
     assert caplog.text.count("the scores from flatterer have risen") == 1

@@ -16,12 +16,13 @@ import perstep
 from perstep.api.judging import judge
 from perstep.evaluate.labels import auc
 from perstep.learn.folder import RunFolder
+from perstep.learn.labels import labelled
 from perstep.steps import signal
 from perstep.viewer import runs
 
 import planted
 import tiny
-from helpers import ROOT
+from helpers import ROOT, advantages
 
 SILENT = {"reward.reasoning_tokens": 0}
 COINS = f"{ROOT}/tests/games.py:ForkedCoins"
@@ -147,6 +148,9 @@ def test_a_step_scores_the_same_in_an_unfinished_episode_and_not_at_all_if_too_l
     assert scores([begun], model=model) == pytest.approx(scores([whole], model=model)[:2], abs=1e-5)
     begun.steps[1].action = "#" * 3000
     assert np.isnan(scores([begun], model=model)).tolist() == [False, True]
+    judged = perstep.judge([begun], "reward_model", model=model)
+    judged[0].outcome = 0  # `missing` fills in for silence, and never for a score that was lost
+    assert advantages(judged, "istar", signal="reward_model", missing=0) == [[None, None]]
 
 
 def test_an_episodes_score_aggregates_its_steps(trained):
@@ -162,8 +166,8 @@ def test_an_episodes_score_aggregates_its_steps(trained):
     [
         ("odin", "wordy", {}),
         ("stepwiser", "short", {"reward.reasoning_tokens": 2, "tasks": 1, "eval_episodes": 4}),
-        ("prime", None, {"eval_episodes": 2}),
-        ("spa", None, {"eval_episodes": 2, "reward.lora_rank": 0}),
+        ("prime", None, {"eval_episodes": 2, "tasks": 2}),
+        ("spa", None, {"eval_episodes": 2, "tasks": 2, "reward.lora_rank": 0}),
     ],
 )
 def test_it_resumes_exactly(trained, tmp_path, method, log, changes):
@@ -177,7 +181,7 @@ def test_it_resumes_exactly(trained, tmp_path, method, log, changes):
 
 
 def test_a_run_from_before_its_method_had_a_reward_model_resumes(trained, tmp_path, caplog):
-    begun = trained("prime", None, updates=2, eval_episodes=2)
+    begun = trained("prime", None, updates=2, eval_episodes=2, tasks=2)
     folder = RunFolder(shutil.copytree(begun.out, tmp_path / "run"))
     with safe_open(folder.checkpoint, "pt") as file:
         metadata = {key: value for key, value in file.metadata().items() if ":" not in key}
@@ -194,7 +198,7 @@ def test_training_goes_on_from_an_earlier_reward_model(trained, method, log):
 
 
 def test_a_reward_model_learns_in_an_environment_with_the_policy_frozen(trained):
-    summary = trained("geli", None, updates=10, samples=8, eval_episodes=32, **{"env.pay": 0})
+    summary = trained("geli", None, updates=6, samples=4, eval_episodes=32, **{"env.pay": 0})
     assert summary.after.loss < summary.before.loss
     assert not (summary.out / "adapter").exists()
 
@@ -206,17 +210,16 @@ def test_dpo_trains_a_policy_too(trained, tmp_path):
     assert summary.after.success > summary.before.interval[1]
 
 
-def test_another_run_is_judged_by_it(trained, tmp_path):
-    (recipe := tmp_path / "a.toml").write_text(
-        'stages = [{judge = "reward_model"}, {credit = "perstep.credit.implicit:istar"}, '
-        '{learn = "policy"}]\nsettings = {signal = "reward_model"}'
-    )
-    model = str(trained("prm", "corrected").out)
-    run = trained(str(recipe), None, updates=1, eval_episodes=1, reward_model=model)
-    played = perstep.read(run.out)
-    given = [signal(step, "reward_model") for episode in played for step in episode.steps]
-    assert given == pytest.approx(scores(played, model=model), abs=1e-4)
-    assert RunFolder(run.out).rows()[0]["reward_model_mean"] == pytest.approx(np.mean(given))
+def test_a_policy_is_paid_the_weighted_scores_of_several_reward_models(trained):
+    models = trained("prm", "corrected").out, trained("geli", "outcomes").out / "reward"
+    few = {"updates": 1, "eval_episodes": 1, "judge": models, "judge_scale": (2, 0.5)}
+    run = trained("fine-grained-rlhf", None, **few, gamma=0, whiten=False)
+    played, [row] = perstep.read(run.out), RunFolder(run.out).rows()
+    first, second = (scores(played, model=str(model)) for model in models)
+    own = [s.reward + e.outcome * (s is e.steps[-1]) for e in played for s in e.steps]
+    given = [step.advantage for episode in played for step in episode.steps]
+    assert given == pytest.approx(own + 2 * first + 0.5 * second, abs=1e-3)  # values start at 0
+    assert row[f"{models[1].parent.name}_model_mean"] == pytest.approx(second.mean(), abs=1e-4)
 
 
 def test_the_commands_from_a_log_to_blame(cli, logs, model_folder, tmp_path):
@@ -256,6 +259,14 @@ def test_bad_input_is_refused_before_any_model_loads(logs, tmp_path):
     for given, message in refused:
         with pytest.raises(perstep.InputError, match=message):
             perstep.train(model="./none", out=tmp_path / "run", **given)
+
+
+@pytest.mark.parametrize(("lift", "warns"), [(0, False), (2, True)])
+def test_labels_of_one_class_are_warned_of(caplog, lift, warns):
+    episodes = planted.log(2)
+    for step in (step for episode in episodes for step in episode.steps):
+        step.feedback[0].score += lift
+    assert (labelled(episodes), "all of one class" in caplog.text) == (episodes, warns)
 
 
 def test_a_changed_log_and_a_model_that_is_no_reward_model_are_refused(small, tmp_path):

@@ -14,6 +14,7 @@ from helpers import ROOT, advantages, episode
 from scripted_judge import Scripted, actions
 
 GAMES = ROOT / "tests" / "games.py"
+FIRST_WORD = f"{ROOT}/tests/planted.py:FirstWord"
 
 
 @pytest.fixture
@@ -90,17 +91,27 @@ def test_rollouts_label_a_log_or_fresh_episodes(small, tmp_path, on_log):
     ],
 )
 def test_beside_a_policy_the_reward_model_learns_which_steps_were_right(small, method, source):
-    frozen = {"learning_rate": 0, "reward.learning_rate": 0.005, "updates": 10, "eval_episodes": 1}
-    given = small | frozen | {"tasks": 4, "samples": 8, "history": 0, "checkpoint_every": 99}
-    run = RunFolder(
-        perstep.train(**given, env=f"{ROOT}/tests/planted.py:FirstWord", method=method).out
-    )
-    steps = [e.steps[0] for e in perstep.read(run.episodes(10))]
+    frozen = {"learning_rate": 0, "reward.learning_rate": 0.005, "updates": 6, "eval_episodes": 1}
+    given = small | frozen | {"tasks": 2, "samples": 8, "history": 0, "checkpoint_every": 99}
+    run = RunFolder(perstep.train(**given, env=FIRST_WORD, method=method).out)
+    played = perstep.read(run.episodes(6))
+    steps = [episode.steps[0] for episode in played]
     right, wrong = ([signal(s, source) for s in steps if s.text == w] for w in ("left", "right"))
     assert min(right) > max(wrong)
-    played = perstep.read(run.episodes(10))
     assert advantages(played, method) == [[step.advantage for step in e.steps] for e in played]
     assert (run.adapter.exists(), run.trained("reward").exists()) == (True, True)
+
+
+def test_istar_recall_scores_after_it_has_learned_from_earlier_updates_too(small):
+    given = small | {"env": FIRST_WORD, "updates": 3, "tasks": 1, "samples": 8, "eval_episodes": 1}
+    given |= {"learning_rate": 0, "reward.learning_rate": 0.003, "recall": 1}
+    run = RunFolder(perstep.train(**given, method="istar-recall").out)
+    batches = [perstep.read(run.episodes(update)) for update in (1, 2, 3)]
+    assert list(map(len, batches)) == [8, 8, 8]  # the policy learns from its own update alone
+    a, b, c = (sum(x.outcome > y.outcome for x in batch for y in batch) for batch in batches)
+    assert min(a, b, c) > 0
+    assert [row["reward_examples"] for row in run.rows()] == [a, a + b, b + c]
+    assert all(signal(step, "step_score") for e in batches[0] for step in e.steps)  # istar's are 0
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """Training a model, in an environment or on a log."""
 
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from perstep.config import Config, EnvGiven, gather, require_same, resolve
+from perstep.config import Config, EnvGiven, gather, require_same, require_same_method, resolve
 from perstep.console import stderr
 from perstep.episode import Episode
 from perstep.errors import InputError, needs_extras
@@ -13,6 +14,7 @@ from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.shelf import Shelf
 from perstep.policies.server import require_local
 from perstep.policies.spending import metered
+from perstep.recipes.schema import LearnStage
 from perstep.rollout.tasks import Tasks, split
 from perstep.settings import LogSettings, TrainSettings
 
@@ -24,6 +26,7 @@ def train(
     data: str | Path | None = None,
     model: str | Path | None = None,
     method: str | None = None,
+    judge: str | Path | Sequence[str | Path] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     **settings: Any,
@@ -36,11 +39,18 @@ def train(
         data: A log in any format that `read` takes, on which to train a reward model.
         model: A hub name, a model or adapter folder, or a run folder.
         method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        judge: One or more whose scores count as step rewards: a name, `file.py:name`, or the run
+            folder of a reward model.
         out: The run folder, which must be new. By default, the next free one under `runs/`.
         resume: Continue the run in `out` from its checkpoint, with its saved settings.
         **settings: Such as `updates` and `seed`; see docs/settings.md.
     """
-    named = {"env": env, "data": data, "model": model, "method": method}
+    if config and Path(config).is_dir():
+        raise InputError(
+            f"{config} is a folder, not a file of settings. To continue that run: "
+            f"perstep train --resume --out {config}"
+        )
+    named = {"env": env, "data": data, "model": model, "method": method, "judge": judge}
     given = gather(config, named | settings)
     if resume and not out:
         raise InputError("--resume needs --out, the run folder to continue")
@@ -50,7 +60,10 @@ def train(
         folder.require_free()
         if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")
-    resolved = resolve(LogSettings if "data" in saved | given else TrainSettings, saved | given)
+    kind = LogSettings if "data" in saved | given else TrainSettings
+    if saved:
+        require_same_method(kind, saved, given)
+    resolved = resolve(kind, saved | given)
     chosen, supply = resolved.settings, _supply(resolved)
     with needs_extras():
         from perstep.api import wiring
@@ -67,6 +80,11 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
     assert config.method
     settings, recipe = config.settings, config.method.recipe
     require_local(settings.model, "training")
+    if not any(isinstance(stage, LearnStage) for stage in recipe.stages):
+        raise InputError(
+            f"{recipe.name} has no learn stage, so it trains nothing. Give its judges as "
+            f"--judge {settings.method}, to `perstep train` or to `perstep judge LOG`."
+        )
     if settings.merge and not recipe.trains_policy:
         raise InputError(f"merge is for a policy, and {recipe.name} trains none")
     if not isinstance(settings, LogSettings):
@@ -89,8 +107,10 @@ def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:
     for stage in config.method.sifting()[0].stages(config.method_settings):
         episodes = stage(episodes)[0]
     if not episodes:
-        recipe = config.method.recipe
-        raise InputError(f"{log} has nothing for {recipe.name} to learn from. {recipe.summary}")
+        raise InputError(
+            f"{log} has nothing for {config.method.recipe.name} to learn from. Step labels suit "
+            "--method prm, pairs of steps ranking, and outcomes alone geli or implicit-prm."
+        )
     return episodes
 
 

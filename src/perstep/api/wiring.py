@@ -10,7 +10,6 @@ from perstep.config import Config
 from perstep.console import stderr
 from perstep.engine.core import Engine
 from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
-from perstep.engine.loading import find_reward
 from perstep.episode import Episode
 from perstep.errors import warning_once
 from perstep.evaluate.success import Evaluation, evaluate
@@ -18,7 +17,6 @@ from perstep.files import remove, write_lines
 from perstep.learn import POLICY, checkpoints
 from perstep.learn.fit import Fitting
 from perstep.learn.folder import RunFolder, Summary
-from perstep.learn.labels import LABELS
 from perstep.learn.learner import Learner, default_rate
 from perstep.learn.loop import Training
 from perstep.learn.shelf import Shelf
@@ -28,7 +26,8 @@ from perstep.policies.chat import open_chat
 from perstep.recipes.method import Lenders
 from perstep.recipes.schema import ModelSpec
 from perstep.rollout.tasks import Tasks
-from perstep.settings import Readout, RewardSettings, TrainSettings
+from perstep.settings import Readout, RewardSettings, TrainSettings, find_reward
+from perstep.steps import LABELS
 
 
 def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:

@@ -22,6 +22,10 @@ def train(
     data: Annotated[str | None, typer.Option(help="A log, to train a reward model on.")] = None,
     model: Model = None,
     method: MethodName = None,
+    judge: Annotated[
+        list[str] | None,
+        typer.Option(help="A judge or a reward model's run, to reward steps. Repeatable."),
+    ] = None,
     updates: Annotated[int | None, typer.Option(help="How many batches to learn from.")] = None,
     seed: Seed = None,
     out: Annotated[Path | None, typer.Option(help="A new folder.", show_default="runs/...")] = None,
@@ -38,6 +42,7 @@ def train(
         max_cost=max_cost,
         model=model,
         method=method,
+        judge=judge or None,
         updates=updates,
         seed=seed,
     )
@@ -59,3 +64,4 @@ def _show_fit(summary: Summary) -> None:
     stdout.print(table)
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
     say(f"To score a log: perstep judge LOG --judge reward_model --model {summary.out}")
+    say(f"To train a policy on it: perstep train --env ENV --judge {summary.out}")

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from perstep.engine.head import ValueHead
 from perstep.errors import InputError, explain
-from perstep.settings import Readout
+from perstep.settings import READOUT, Readout
 
-_READOUT, _HEAD = "readout.json", "head.safetensors"
+_HEAD = "head.safetensors"
 
 
 def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -75,29 +75,23 @@ def merge(adapter: Path, folder: Path) -> None:
 def save_readout(readout: Readout, head: ValueHead, folder: Path) -> None:
     """Write, beside a reward model, its head and how it is read."""
     save_file(head.state_dict(), folder / _HEAD)
-    (folder / _READOUT).write_text(readout.model_dump_json(indent=2) + "\n", "utf-8")
+    (folder / READOUT).write_text(readout.model_dump_json(indent=2) + "\n", "utf-8")
 
 
 def load_readout(name: str, width: int) -> tuple[Readout, ValueHead] | None:
     """Return what `save_readout` wrote beside a model, or None if it is no reward model."""
     folder = Path(locate(name))
-    if not (folder / _READOUT).is_file():
+    if not (folder / READOUT).is_file():
         return None
     try:
-        readout = Readout.model_validate_json((folder / _READOUT).read_bytes())
+        readout = Readout.model_validate_json((folder / READOUT).read_bytes())
         head = ValueHead(width, readout.heads)
         head.load_state_dict(load_file(folder / _HEAD))
     except ValidationError as error:
-        raise InputError(f"{folder / _READOUT}: {explain(error)}") from error
+        raise InputError(f"{folder / READOUT}: {explain(error)}") from error
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{folder / _HEAD} is damaged, or is another model's: {error}") from error
     return readout, head
-
-
-def find_reward(name: str) -> Path | None:
-    """Return the folder of a reward model, given that folder or the run that trained it."""
-    folders = (Path(name), Path(name, "reward"))
-    return next((folder.resolve() for folder in folders if (folder / _READOUT).is_file()), None)
 
 
 def locate(name: str) -> str:

@@ -8,8 +8,9 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.episode import Episode, Tokens
 from perstep.judges.learned.outputs import Inputs
-from perstep.learn.labels import Level, Sources, episode_pairs, step_pairs
+from perstep.learn.labels import Level, episode_pairs, step_pairs
 from perstep.learn.objectives import Loss
+from perstep.steps import Names
 
 
 class Examples:
@@ -47,7 +48,7 @@ class Examples:
         return self._numbers[id(episode)]
 
     def add_pairs(
-        self, episodes: Sequence[Episode], level: Level, labels: Sources
+        self, episodes: Sequence[Episode], level: Level, labels: Names
     ) -> tuple[Tensor, Tensor]:
         """Add every pair that has both its sides, and return the better and the worse units."""
         pairs: list[Sequence[int | None]]

@@ -19,7 +19,7 @@ from perstep.learn.folder import Figure, Fit
 from perstep.learn.learner import Learner
 from perstep.learn.objectives import Objective
 from perstep.learn.shelf import FEW
-from perstep.steps import signal
+from perstep.steps import LABELS, Names, signal
 from perstep.transforms.pairs import Pair
 
 SOURCE = "reward_model"
@@ -35,7 +35,7 @@ class Fitting:
     labelled: Callable[[], list[Episode]]
     learner: Learner
     objectives: Sequence[tuple[float, Objective]]
-    sources: labels.Sources = labels.LABELS
+    sources: Names = LABELS
     pairs_steps: bool = False  # whether it learns from pairs of steps
 
     @cached_property
@@ -54,8 +54,8 @@ class Fitting:
         figures = {name: figure for name, figure in found.items() if figure}
         if not (measured if self.objectives else figures):
             raise InputError(
-                f"the {len(episodes)} held-out episodes have nothing to measure the reward model "
-                "by: no labels, pairs or outcomes of the kind that the method learns from"
+                "the held-out tasks have nothing to measure the reward model by: no labels, "
+                "pairs or outcomes of the kind that the method learns from"
             )
         ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
         loss = measured.get("loss")

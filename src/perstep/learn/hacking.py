@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from perstep.episode import Episode
 from perstep.errors import log
@@ -55,11 +57,18 @@ def trend(values: Sequence[float]) -> float:
     if len(values) < FEWEST or math.isclose(min(values), max(values), abs_tol=1e-12):
         return 0.0
     time, y = np.linspace(-1, 1, len(values)), np.array(values) - fmean(values)
-    residuals = y - np.polyval(np.polyfit(time, y, 3), time)
+    residuals = y - _cubic_fit(len(values)) @ y
     noise = max(residuals @ residuals, 1e-12 * (y @ y))
     a = np.clip(residuals[1:] @ residuals[:-1] / noise, 0, 0.8)
     variance = noise / (len(values) - 4) * (1 + a) / (1 - a)
     return float(time @ y / math.sqrt(variance * (time @ time)))
+
+
+@cache
+def _cubic_fit(size: int) -> NDArray[np.float64]:
+    """Return the matrix that takes evenly spaced values to their least-squares cubic."""
+    powers = np.vander(np.linspace(-1, 1, size), 4)
+    return np.asarray(powers @ np.linalg.pinv(powers), dtype=np.float64)
 
 
 def _series(rows: Sequence[Mapping[str, Any]], key: str) -> list[float]:

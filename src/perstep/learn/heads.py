@@ -16,11 +16,11 @@ from perstep.episode import Episode, Tokens
 from perstep.errors import InputError, log
 from perstep.judges.learned.outputs import at_each, at_end, readout_of
 from perstep.learn.examples import Examples
-from perstep.learn.labels import LABELS, Level, Sources, step_labels_of, step_pairs, worth
+from perstep.learn.labels import Level, step_labels_of, step_pairs, worth
 from perstep.learn.objectives import Loss
 from perstep.learn.preference import length_loss, overlap, pair_loss
 from perstep.learn.whole import Measured, Whole, sums
-from perstep.steps import signal
+from perstep.steps import LABELS, Names, signal
 
 _Weight: TypeAlias = Annotated[float, Field(ge=0)]
 _RATE = 0.3  # for a head whose output is a logit
@@ -31,7 +31,7 @@ def step_labels(
     episodes: list[Episode],
     engine: Engine,
     *,
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
     soft_labels: bool = False,
     head_learning_rate: _Weight = _RATE,
 ) -> Loss:
@@ -55,7 +55,7 @@ def token_edits(
     episodes: list[Episode],
     engine: Engine,
     *,
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
     head_learning_rate: _Weight = _RATE,
 ) -> Loss:
     """The cross-entropy at each token of a pair: wrong where the better side changed it.
@@ -76,7 +76,7 @@ def ranking(
     engine: Engine,
     *,
     pair_level: Level = "step",
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
     head_learning_rate: _Weight = _RATE,
 ) -> Loss:
     """-log sigmoid(r_better - r_worse), an episode's r being its steps' mean. Bradley-Terry.

@@ -11,10 +11,11 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode
 from perstep.judges.learned.outputs import likelihood, reference_logprobs
 from perstep.learn.examples import Examples
-from perstep.learn.labels import LABELS, Level, Sources, succeeded
+from perstep.learn.labels import Level, succeeded
 from perstep.learn.objectives import Loss
 from perstep.learn.preference import Variant, pair_loss
 from perstep.learn.whole import Measured, Whole, sums
+from perstep.steps import LABELS, Names
 
 _Beta: TypeAlias = Annotated[float, Field(gt=0)]
 
@@ -41,7 +42,7 @@ def dpo(
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0,
     chosen_nll: Annotated[float, Field(ge=0)] = 0.0,
     pair_level: Level = "episode",
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
 ) -> Loss:
     """The mean of `pair_loss` at x = D(better) - D(worse). Rafailov et al. 2023, DPO.
 

@@ -1,30 +1,23 @@
 """What a reward model learns from: labels on steps, outcomes, and pairs. This needs no torch."""
 
 from collections.abc import Iterator, Sequence
-from itertools import permutations
+from itertools import compress, permutations
 from typing import Literal, TypeAlias
 
-from perstep.episode import Episode, Step, canonical
-from perstep.steps import signal
+from perstep.episode import Episode, canonical
+from perstep.errors import log
+from perstep.steps import LABELS, Names, listed, rating
 from perstep.transforms.filters import groups
 from perstep.transforms.pairs import Pair, pairs
 from perstep.transforms.verdicts import Rater
 
-Sources: TypeAlias = str | tuple[str, ...]
 Level: TypeAlias = Literal["step", "episode"]
-LABELS = ("human", "label")
 
 
-def label_of(of: Step | Episode, sources: Sources = LABELS) -> float | None:
-    """Return the score from the first of the sources that gives one. None is not a wrong step."""
-    given = (signal(of, source) for source in _names(sources))
-    return next((score for score in given if score is not None), None)
-
-
-def step_labels_of(episode: Episode, sources: Sources = LABELS) -> dict[int, float]:
+def step_labels_of(episode: Episode, sources: Names = LABELS) -> dict[int, float]:
     """Return the labels by place, of steps that are neither copies nor mere context."""
     steps = list(enumerate(episode.steps))[episode.shared :]
-    labels = {place: label_of(step, sources) for place, step in steps if step.train}
+    labels = {place: rating(step, sources) for place, step in steps if step.train}
     return {place: label for place, label in labels.items() if label is not None}
 
 
@@ -32,7 +25,7 @@ def worth(episode: Episode) -> float | None:
     """Return how well an episode ended: its return, or else its rating, or else its success."""
     if episode.status in ("failed", "open"):
         return None
-    known = (x for x in (episode.score, label_of(episode), episode.success) if x is not None)
+    known = (x for x in (episode.score, rating(episode), episode.success) if x is not None)
     return next(map(float, known), None)
 
 
@@ -41,9 +34,9 @@ def succeeded(episode: Episode) -> bool | None:
     return None if episode.status in ("failed", "open") else Rater().success(episode)
 
 
-def step_pairs(episodes: Sequence[Episode], sources: Sources = LABELS) -> list[Pair]:
+def step_pairs(episodes: Sequence[Episode], sources: Names = LABELS) -> list[Pair]:
     """Return a better and a worse step, wherever both follow one prompt. See `transforms.pairs`."""
-    own = next((source for source in _names(sources) if source not in LABELS), "label")
+    own = next((source for source in listed(sources) if source not in LABELS), "label")
     return list(pairs([e for e in episodes if e.status != "failed"], Rater(signal=own)))
 
 
@@ -54,9 +47,15 @@ def episode_pairs(episodes: Sequence[Episode]) -> Iterator[tuple[Episode, Episod
         yield from ((a, b) for (x, a), (y, b) in permutations(known, 2) if x > y + 1e-9)
 
 
-def labelled(episodes: list[Episode], *, labels: Sources = LABELS) -> list[Episode]:
+def labelled(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episode]:
     """Keep the episodes that have a label on some step."""
-    return [episode for episode in episodes if step_labels_of(episode, labels)]
+    given = [step_labels_of(episode, labels) for episode in episodes]
+    if len({label >= 0 for own in given for label in own.values()}) == 1:
+        log.warning(
+            "The labels are all of one class, so they cannot teach good from wrong. A wrong step's "
+            "must be below 0, and a good one's 0 or more: see label_range in docs/logs.md."
+        )
+    return list(compress(episodes, given))
 
 
 def ended(episodes: list[Episode]) -> list[Episode]:
@@ -65,7 +64,7 @@ def ended(episodes: list[Episode]) -> list[Episode]:
 
 
 def paired(
-    episodes: list[Episode], *, pair_level: Level = "episode", labels: Sources = LABELS
+    episodes: list[Episode], *, pair_level: Level = "episode", labels: Names = LABELS
 ) -> list[Episode]:
     """Keep the tasks that have a pair to learn from."""
     if pair_level == "step":
@@ -81,7 +80,3 @@ def task_name(episode: Episode) -> str:
     first = [step.context or step.action for step in episode.steps[:1]]
     names = (episode.task, episode.group, episode.messages or first)
     return canonical(next(name for name in names if name is not None))
-
-
-def _names(sources: Sources) -> Sequence[str]:
-    return [name.strip() for name in sources.split(",")] if isinstance(sources, str) else sources

@@ -60,7 +60,8 @@ class Learner:
         sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
         scored = sum(len(r.decisions()) for r in requests if not isinstance(r, ValueRequest))
         totals: Metrics = defaultdict(float)
-        for scores in self.engine.scorer.packs(requests):
+        packs = self.engine.scorer.packs(requests)
+        for scores in packs if torch.is_grad_enabled() else _joined(list(packs)):
             shares = []
             for (weight, loss), span in zip(losses, pairwise([0, *accumulate(sizes)]), strict=True):
                 share, metrics = loss.share(_within(scores, *span))
@@ -112,6 +113,11 @@ class Learner:
         state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
         self.engine.set_version(version)
+
+
+def _joined(packs: list[Scores]) -> list[Scores]:
+    """Without a gradient all scores fit in memory, which saves a loss over pairs its extra pass."""
+    return [Scores(*map(torch.cat, zip(*packs, strict=True)))] if packs else []
 
 
 def _within(scores: Scores, start: int, end: int) -> Scores:

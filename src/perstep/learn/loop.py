@@ -35,7 +35,7 @@ class Training:
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
-        summary, pace = self._start(), report.Pace(self.settings)
+        summary, pace = self._start(), report.Pace(self.settings, self.watched)
         rows = self.folder.rows()
         try:
             while summary.updates < self.settings.updates:

@@ -1,6 +1,6 @@
 """How a run is going: a line for each update, and a picture at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -19,8 +19,8 @@ _Panel: TypeAlias = tuple[str, str | None, Callable[[Any], float | None]]
 class Pace:
     """Turns rows of metrics into progress lines, with the time left at the recent rate."""
 
-    def __init__(self, settings: TrainSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: TrainSettings, judges: Sequence[str]) -> None:
+        self._settings, self._judges = settings, judges
         self._seconds: list[float] = []
 
     def line(self, row: dict[str, Any], summary: Summary) -> str:
@@ -33,8 +33,9 @@ class Pace:
                 "success    ?" if row["success"] is None else f"success {row['success']:4.0%}",
                 f"tokens saved {row['tokens_saved']:3.0%}",
             ]
-        learned = [key for key in row if key.replace("_loss", "_grad_norm") in row.keys() - {key}]
-        parts += [f"{spoken(key)} {row[key]:6.3f}" for key in learned]
+        models = [key.removesuffix("_grad_norm") for key in row if key.endswith("_grad_norm")]
+        parts += [f"{name} loss {row[f'{name}_loss']:6.3f}" for name in models]
+        parts += [f"{n} {row[f'{n}_mean']:5.2f}" for n in self._judges if f"{n}_mean" in row]
         parts += [f"time left {left // 60:.0f}:{int(left % 60):02}"]
         counted = ("branches", "failed", "overflowed")
         parts += [f"{row[key]} {key}" for key in counted if row.get(key)]
@@ -70,7 +71,8 @@ def plot(folder: RunFolder, summary: Summary) -> None:
     low, high = zip(*(result.interval for result in held_out.values()), strict=True)
     panels[0].fill_between(list(held_out), low, high, alpha=0.2, linewidth=0, label="95% interval")
     panels[0].set_ylim(0, 1.02)
-    panels[0].legend(frameon=False)
+    for axes in panels:
+        axes.legend(frameon=False)
     with replacing(folder.curve) as draft:
         figure.savefig(draft, format="png")
 

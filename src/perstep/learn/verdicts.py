@@ -13,8 +13,9 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode, Message
 from perstep.judges.learned.generative import Examiner
 from perstep.judges.learned.outputs import readout_of
-from perstep.learn.labels import LABELS, Sources, step_labels_of, task_name
+from perstep.learn.labels import step_labels_of, task_name
 from perstep.parts import Metrics
+from perstep.steps import LABELS, Names
 from perstep.transforms.decisions import decisions
 
 _Samples: TypeAlias = Annotated[int, Field(ge=2)]
@@ -25,7 +26,7 @@ def verdicts(
     episodes: list[Episode],
     engine: Engine,
     *,
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
     verdict_samples: _Samples = 4,
 ) -> tuple[list[Episode], Metrics]:
     """Sample verdicts on as many good steps as bad. One that matches the label earns 1.
@@ -49,7 +50,7 @@ def gains(
     episodes: list[Episode],
     engine: Engine,
     *,
-    labels: Sources = LABELS,
+    labels: Names = LABELS,
     verdict_samples: _Samples = 4,
 ) -> tuple[list[Episode], Metrics]:
     """Sample scores for the best and the worst step at each place of a task, and pay `gain_reward`.
@@ -82,7 +83,7 @@ def gain_reward(score: float, target: float, others: Sequence[float], rival: flo
     return 1 - abs(score - target) / 8 + comparison * abs(target - rival) / 8
 
 
-def _cases(examiner: Examiner, episode: Episode, labels: Sources) -> Iterator[tuple[int, _Case]]:
+def _cases(examiner: Examiner, episode: Episode, labels: Names) -> Iterator[tuple[int, _Case]]:
     given = step_labels_of(episode, labels)
     for decision in decisions(episode):
         if decision.place in given and (prompt := examiner.prompt(decision)):

@@ -8,7 +8,6 @@ from perstep.engine.core import Engine
 from perstep.engine.tree import Ids
 from perstep.episode import Episode, Message, Tokens, text_of, valid_text
 from perstep.errors import log
-from perstep.parts import Metrics
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
@@ -97,24 +96,6 @@ def written(message: Message) -> str:
     said = message | {"role": "assistant", "content": text_of({"content": message.get("content")})}
     [plain] = tool_text.as_plain_text([tool_text.with_object_arguments(said)], ())
     return valid_text(plain["content"])
-
-
-def with_tokens(episodes: list[Episode], engine: Engine) -> tuple[list[Episode], Metrics]:
-    """Give ids to each step that has none. One that is too long is kept as context only."""
-    limit = getattr(engine.settings, "max_context", None)
-    encoder, result = Encoder(engine, limit, closed=True), []
-    for episode in episodes:
-        steps = [
-            step if step.tokens else step.model_copy(update=_given(ids, step.train))
-            for step, ids in zip(episode.steps, encoder.steps(episode), strict=True)
-        ]
-        result.append(episode.model_copy(update={"steps": steps}))
-    encoder.warn()
-    return result, dict(encoder.counts)
-
-
-def _given(tokens: Tokens | None, train: bool) -> dict[str, object]:
-    return {"tokens": tokens, "train": train and tokens is not None}
 
 
 def _prefaced(prompt: list[Message], preface: str) -> list[Message]:

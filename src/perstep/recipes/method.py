@@ -1,6 +1,6 @@
 """A recipe with its parts loaded and its settings chosen, ready to become stages."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import takewhile
@@ -9,16 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 from pydantic import Field
 
 from perstep.credit.assign import assign
-from perstep.episode import Episode
-from perstep.errors import InputError, log, unknown
+from perstep.errors import InputError, unknown
 from perstep.judges import JUDGES
-from perstep.judges.feedback import add_feedback
 from perstep.learn import CRITIC, OBJECTIVES, POLICY
-from perstep.learn.hacking import mean_score
+from perstep.learn.paying import paying
 from perstep.parts import (
     RESOURCES,
     Location,
-    Metrics,
     Part,
     Setting,
     Stage,
@@ -37,7 +34,9 @@ from perstep.recipes.schema import (
     Recipe,
     RolloutStage,
     TransformStage,
+    short,
 )
+from perstep.recipes.stages import run_judge, run_learn, run_rollout, run_transform
 from perstep.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ Learners: TypeAlias = Mapping[str, "Learner"]
 """The models in training, by name."""
 
 _LENT_BY = {"engine": "a local --model", "rollouts": "--env and --model", "chat": "a --model"}
-_OF_A_RUN = TrainSettings.model_fields.keys() - {"method"}
+_OF_A_RUN = TrainSettings.model_fields.keys() - {"method", "judge"}
 _OF_A_MODEL = sorted(ModelSpec.model_fields.keys() - {"kind", "heads", "average"})
 
 
@@ -96,7 +95,7 @@ class Method:
     @property
     def fixed_judges(self) -> list[str]:
         """The sources of those of its judges that do not learn with the policy."""
-        return [_source(s) for s in self._stages if isinstance(s, JudgeStage) and not s.model]
+        return [s.name for s in self._stages if isinstance(s, JudgeStage) and not s.model]
 
     def choose(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every setting's value: the given ones, checked, and the defaults."""
@@ -137,16 +136,18 @@ class Method:
             own = _of_a_run(named.get(stage.uses or ""), None)
             bound = partial(self._bound, settings, lent | own)
             if isinstance(stage, JudgeStage):
-                stages.append(partial(_judge, bound(stage.judge), _source(stage)))
+                judge = self._bound({**settings, **stage.settings}, lent | own, stage.judge)
+                stages.append(partial(run_judge, judge, stage))
             elif isinstance(stage, TransformStage):
                 part, aloud = bound(stage.transform), not rollouts and not named
-                stages.append(partial(_transform, part, stage.transform, aloud=aloud))
+                stages.append(partial(run_transform, part, stage.transform, aloud=aloud))
             elif isinstance(stage, CreditStage):
-                estimator = bound(stage.credit)
-                stages.append(partial(assign, estimator=estimator, compares=stage.compares))
+                credit = partial(assign, estimator=bound(stage.credit), compares=stage.compares)
+                scales = stage.rewards and _scales(stage.rewards, settings["judge_scale"])
+                stages.append(partial(paying, credit, scales) if scales else credit)
             elif isinstance(stage, LearnStage) and named:
                 objectives = self._weighted(settings, stage)
-                stages.append(partial(_learn, named[stage.learn], stage.learn, objectives))
+                stages.append(partial(run_learn, named[stage.learn], stage.learn, objectives))
         return stages
 
     def first_objectives(self, settings: Mapping[str, Any]) -> list[tuple[float, Part]]:
@@ -160,11 +161,11 @@ class Method:
         """Return the stages that have a say in play, outermost first."""
         names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
         bound = partial(self._bound, settings, _of_a_run((learners or {}).get(POLICY), rollouts))
-        return [partial(_returning_episodes, bound(name), name) for name in names]
+        return [partial(run_rollout, bound(name), name) for name in names]
 
     def _weighted(self, settings: Mapping[str, Any], stage: LearnStage) -> list[tuple[float, Part]]:
         """An objective of weight 0 is never computed."""
-        weights = {name: settings[_short(name)] for name in stage.objectives}
+        weights = {name: settings[short(name)] for name in stage.objectives}
         return [(w, self._bound(settings, {}, name)) for name, w in weights.items() if w]
 
     def _bound(self, settings: Mapping[str, Any], lenders: Lenders, name: str) -> Part:
@@ -192,11 +193,15 @@ class Method:
         if isinstance(stage, LearnStage):
             for name, weight in stage.objectives.items():
                 self._add(name, load(name, "objective", OBJECTIVES), inputs=2)
-                self.offered[_short(name)] = Setting(Annotated[float, Field(ge=0)], weight)
+                self.offered[short(name)] = Setting(Annotated[float, Field(ge=0)], weight)
         elif isinstance(stage, CreditStage):
             self._add(stage.credit, load(stage.credit, "estimator"), inputs=1)
+            if stage.rewards:
+                self.offered["judge_scale"] = Setting(float | list[float], 0.1)
         elif isinstance(stage, JudgeStage):
             self._add(stage.judge, load(stage.judge, "judge", JUDGES), inputs=1)
+            asked = self._parts[stage.judge][1]
+            choose({key: asked[key] for key in asked if key in stage.settings}, stage.settings)
         elif isinstance(stage, RolloutStage):
             self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
         else:
@@ -208,6 +213,13 @@ class Method:
         self.offered |= {key: value for key, value in offered.items() if key not in RESOURCES}
         if "chat" in offered:
             self.offered["judge_model"] = Setting(Location | None, None)
+
+
+def _scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:
+    scales = given if isinstance(given, list) else [given] * len(sources)
+    if len(scales) != len(sources):
+        raise InputError(f"judge_scale takes one number, or one for each of {', '.join(sources)}")
+    return dict(zip(sources, scales, strict=True))
 
 
 def _can_judge(stage: AnyStage, lent: Collection[str]) -> bool:
@@ -226,55 +238,3 @@ def _of_a_run(learner: "Learner | None", rollouts: "Rollouts | None") -> dict[st
             "chat": lambda: open_chat(rollouts.settings.model),
         }
     return lenders
-
-
-def _source(stage: JudgeStage) -> str:
-    return stage.source or _short(stage.judge)
-
-
-def _judge(judge: Part, source: str, episodes: list[Episode]) -> tuple[list[Episode], Metrics]:
-    episodes, metrics = add_feedback(episodes, judge, source)
-    return episodes, metrics | mean_score(episodes, source)
-
-
-def _learn(
-    learner: "Learner", name: str, objectives: list[tuple[float, Part]], episodes: list[Episode]
-) -> tuple[list[Episode], Metrics]:
-    """The metrics of any model but the policy go by its name."""
-    episodes, metrics = learner.learn(episodes, objectives)
-    prefix = "" if name == POLICY else f"{name}_"
-    return episodes, {prefix + key: value for key, value in metrics.items()}
-
-
-def _short(name: str) -> str:
-    return name.rpartition(":")[2]
-
-
-def _returning_episodes(part: Part, name: str, given: Any) -> list[Episode]:
-    return _episodes(part(given), f"rollout stage {name}")
-
-
-def _episodes(result: Any, of: str) -> list[Episode]:
-    if not isinstance(result, list) or not all(isinstance(item, Episode) for item in result):
-        raise InputError(f"the {of} must return a list of episodes")
-    return result
-
-
-def _transform(
-    part: Part, name: str, episodes: list[Episode], *, aloud: bool
-) -> tuple[list[Episode], Metrics]:
-    """Run a transform, which may return counts of its own too, and count what it did."""
-    size, masked = len(episodes), _masked(episodes)
-    result = part(episodes)
-    result, own = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    result = _episodes(result, f"transform {name}")
-    changes = {"added": len(result) - size, "masked": _masked(result) - masked}
-    counts = {"dropped": max(0, size - len(result))} | {k: n for k, n in changes.items() if n > 0}
-    counts |= own
-    if aloud and (told := [f"{n:g} {what}" for what, n in counts.items() if n]):
-        log.warning("%s, of %d episodes: %s.", _short(name), size, ", ".join(told))
-    return result, {f"{_short(name)}_{what}": n for what, n in counts.items()}
-
-
-def _masked(episodes: Iterable[Episode]) -> int:
-    return sum(not all(step.train for step in episode.own_steps) for episode in episodes)

@@ -46,11 +46,17 @@ class RolloutStage(_Stage):
 
 
 class JudgeStage(_Stage):
-    """Add a judge's feedback, under its name or `source`, in place of any that it gave before."""
+    """Add a judge's feedback, in place of any that it gave before. `settings` hold here alone."""
 
     judge: str
     model: str | None = None
     source: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The source under which its feedback is kept."""
+        return self.source or short(self.judge)
 
 
 class TransformStage(_Stage):
@@ -61,9 +67,13 @@ class TransformStage(_Stage):
 
 
 class CreditStage(_Stage):
-    """Give each step an advantage. `compares` is the pool whose use is reported."""
+    """Give each step an advantage. `compares` is the pool whose use is reported.
+
+    The scores from the sources in `rewards` count as step rewards.
+    """
 
     credit: str
+    rewards: tuple[str, ...] = ()
     compares: Literal["group", "state"] = "group"
 
 
@@ -152,6 +162,11 @@ def find(name: str) -> Recipe:
             return recipe
     near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
     raise unknown("method", name, [*paths, *near], "`perstep methods` describes them.")
+
+
+def short(name: str) -> str:
+    """Return a part's name without its file or module."""
+    return name.rpartition(":")[2]
 
 
 def _spelling(name: str) -> str:

@@ -7,12 +7,11 @@ from pathlib import Path
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.loading import find_reward
 from perstep.engine.scoring import Request, SecondValueRequest, ValueRequest
 from perstep.episode import Episode, Tokens, canonical
 from perstep.errors import InputError, log
 from perstep.policies.encoding import Encoder
-from perstep.settings import ModelSettings, Readout
+from perstep.settings import ModelSettings, Readout, find_reward
 from perstep.transforms.pairs import Pair
 
 _UNREAD = (0,)  # a value comes before a token, so one more asks for the value after the last
@@ -97,6 +96,6 @@ def frozen(name: str, like: Engine) -> Engine:
     return _frozen(ModelSettings(**hardware | {"model": name}), written)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _frozen(settings: ModelSettings, written: int) -> Engine:
     return Engine.load(settings)

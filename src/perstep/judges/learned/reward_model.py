@@ -10,7 +10,7 @@ from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.learned.aggregation import Aggregate, aggregated
 from perstep.judges.learned.outputs import open_reward
-from perstep.judges.learned.scoring import Kind, kind_of, step_scores
+from perstep.judges.learned.scoring import kind_of, step_scores
 
 
 def reward_model(
@@ -37,17 +37,18 @@ def reward_model(
         if kind.odds and (wrong := [entry for entry in row if (entry.score or 0) < 0]):
             wrong[0].meta["shows"] = "cause"  # blame takes the first error, not what followed it
         yield from zip(episode.steps, row, strict=True)
-        yield episode, Feedback(source="", score=overall(row, kind, aggregate))
+        how = aggregate or kind.aggregate
+        yield episode, Feedback(source="", score=_overall(row, how), meta={"aggregate": how})
 
 
-def overall(row: Sequence[Feedback], kind: Kind, how: Aggregate | None = None) -> float | None:
+def _overall(row: Sequence[Feedback], how: Aggregate) -> float | None:
     """Return an episode's score, on the scale of its steps', or None unless all have one."""
     scores = [entry.score for entry in row if entry.score is not None]
     if not scores or len(scores) < len(row):
         return None
     if how == "product":
         return 2 * aggregated([(1 + score) / 2 for score in scores], how) - 1
-    return aggregated(scores, how or kind.aggregate)
+    return aggregated(scores, how)
 
 
 def _rescale(rows: Sequence[Sequence[Feedback]]) -> None:

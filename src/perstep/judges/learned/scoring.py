@@ -58,7 +58,7 @@ def _from_ids(read: _Read, engine: Engine, episodes: Sequence[Episode]) -> Itera
     steps = [tokens for episode in episodes for tokens in inputs.of_steps(episode)]
     inputs.warn()
     scores = iter(read(engine, [tokens for tokens in steps if tokens]))
-    return (next(scores) if tokens else _said(None) for tokens in steps)
+    return (next(scores) if tokens else _said(None, missing="too long") for tokens in steps)
 
 
 def _probabilities(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
@@ -94,7 +94,7 @@ def _verdicts(engine: Engine, episodes: Sequence[Episode]) -> Iterator[Feedback]
     answers = examiner.expected([prompt for prompt in prompts if prompt])
     engine.sampler.reset()  # what is sampled next must not depend on what was scored
     scores = (Feedback(source="", score=score, text=text) for score, text in answers)
-    return (next(scores) if prompt else _said(None) for prompt in prompts)
+    return (next(scores) if prompt else _said(None, missing="too long") for prompt in prompts)
 
 
 def _by_step(values: list[float], steps: Sequence[Tokens]) -> list[list[float]]:

@@ -1,0 +1,79 @@
+"""What a name after `--judge` stands for, and adding such judges to a method."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from perstep.errors import InputError, unknown
+from perstep.judges import JUDGES
+from perstep.learn import CRITIC
+from perstep.parts import RESOURCES, located, name_of
+from perstep.recipes.method import Method
+from perstep.recipes.schema import CreditStage, JudgeStage, Recipe, builtin, find
+from perstep.settings import find_reward
+
+
+def judges_of(name: str) -> Recipe:
+    """Return the recipe of one judge, of a trained reward model, or of a recipe's judges alone."""
+    if name in JUDGES or (":" in name and not name.endswith(".toml")):
+        return Recipe(name=name, stages=(JudgeStage(judge=name),))
+    if not name.endswith(".toml") and name not in judging_recipes():
+        if Path(name).is_dir():
+            return Recipe(name=name, stages=(_trained(Path(name).resolve()),))
+        hint = "Name your own as file.py:name, or a reward model by its run folder."
+        raise unknown("judge", name, [*JUDGES, *judging_recipes()], hint)
+    recipe = find(name)
+    judges = [stage for stage in recipe.stages if isinstance(stage, JudgeStage)]
+    if not (stages := tuple(s for s in judges if s.judge != CRITIC and not s.model)):
+        raise InputError(f"{name} has no judge that works outside its own run")
+    return recipe.model_copy(update={"stages": stages})
+
+
+@cache
+def judging_recipes() -> list[str]:
+    return [r.name for r in builtin() if any(getattr(s, "judge", "") in JUDGES for s in r.stages)]
+
+
+def full_name(name: str) -> str:
+    """Return a name under which the judge is found from any working folder."""
+    if name in JUDGES or name in judging_recipes():
+        return name
+    return name_of(name) if ".py:" in name else located(name)
+
+
+def with_judges(recipe: Recipe, names: Sequence[str]) -> Recipe:
+    """Return the recipe with these judges before its credit, which reads them as rewards."""
+    credits = [n for n, stage in enumerate(recipe.stages) if isinstance(stage, CreditStage)]
+    if not credits or not recipe.trains_policy:
+        raise InputError(
+            f"--judge rewards a policy's steps, and {recipe.name} gives those no credit. To label "
+            "a log, run `perstep judge` on it, and then train with --set labels=JUDGE."
+        )
+    before, (credit, *after) = list(recipe.stages[: credits[0]]), recipe.stages[credits[0] :]
+    assert isinstance(credit, CreditStage)
+    settings, paid = dict(recipe.settings), list(credit.rewards)
+    for added in map(judges_of, names):
+        stages = [stage for stage in added.stages if isinstance(stage, JudgeStage)]
+        if stages[-1].name in paid:
+            raise InputError(f"two judges are named {stages[-1].name}: rename one, or leave it out")
+        present = {stage.name for stage in before if isinstance(stage, JudgeStage)}
+        before += [stage for stage in stages if stage.name not in present]
+        settings = _of_its_judges(added) | settings
+        paid.append(stages[-1].name)
+    credit = credit.model_copy(update={"rewards": tuple(paid)})
+    return recipe.model_copy(update={"stages": (*before, credit, *after), "settings": settings})
+
+
+def _of_its_judges(recipe: Recipe) -> dict[str, object]:
+    """Leave out the settings that a recipe has for its credit and its run."""
+    offered = Method(recipe, learns=False, lent=RESOURCES).offered
+    return {key: value for key, value in recipe.settings.items() if key in offered}
+
+
+def _trained(folder: Path) -> JudgeStage:
+    """A model's scores go by the name of its run, so that several can judge one batch."""
+    if not find_reward(folder):
+        raise InputError(f"{folder} holds no reward model: train one with `perstep train --data`")
+    run = folder.parent if folder.name == "reward" else folder
+    fixed = {"reward_model": str(folder), "rescale": False}
+    return JudgeStage(judge="reward_model", source=f"{run.name}_model", settings=fixed, live=True)
