@@ -23,7 +23,7 @@ from perstep.evaluate.bootstrap import interval
 SEEDS, TUNING_SEEDS = range(5), range(100, 103)
 TUNED = Path(__file__).with_name("tuned.json")
 MOST_UPDATES = 120
-RATES = (1.4e-3, 2.8e-3, 5.6e-3)
+RATES = (1.4e-3, 2.8e-3, 5.6e-3, 1.1e-2)
 METHODS = {
     "grpo": {},
     "istar-recall": {"reward.learning_rate": 1e-3},

@@ -1,4 +1,4 @@
-"""Two agents of the OpenAI Agents SDK, on a task that a 135M model learns in minutes.
+"""Two agents of the OpenAI Agents SDK, on a task at which a 135M model improves in minutes.
 
     perstep train --agent examples/dispatch.py:run --updates 15 --set tasks=8 --set max_tokens=8
 

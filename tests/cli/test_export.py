@@ -282,3 +282,12 @@ def test_bad_input_is_named_and_writes_nothing(cli, line, cause):
     assert status == 2
     assert cause in errors
     assert [path.name for path in Path().iterdir()] == ["log.jsonl"]
+
+
+def test_a_judge_with_no_neutral_score_or_no_score_at_all_is_named(cli, tmp_path):
+    said = [{"source": "confidence", "score": -0.1}, {"source": "lost"}]
+    episode = {"messages": [{"role": "user", "content": "Hi"}], "outcome": 1}
+    episode["steps"] = [{"action": "a", "observation": "b", "feedback": said}] * 2
+    (tmp_path / "judged.jsonl").write_text(json.dumps(episode))
+    assert "confidence scores every step below" in cli("export judged.jsonl --as kto")[2]
+    assert "lost gave no step" in cli("export judged.jsonl --as kto --set signal=lost")[2]

@@ -97,7 +97,7 @@ def _settings(given: Mapping[str, Any]) -> tuple[ExportSettings, parts.Judge | N
         return ExportSettings.checked(given), None
     judge = parts.load(_USUAL_JUDGE if name == "auto" else str(name), "judge", JUDGES)
     if parts.resources_of(judge):
-        raise InputError(f"the judge {name} needs a live run, so it cannot judge a log")
+        raise InputError(f"the judge {name} needs a model: run `perstep judge` first")
     offered, ours = parts.settings_of(judge, inputs=1), ExportSettings.model_fields
     if strange := [key for key in given if key.partition(".")[0] not in {*ours, *offered}]:
         raise unknown("setting", strange[0], {*ours, *offered})

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import InputError, unknown
+from perstep.episode import Episode, Step
+from perstep.errors import InputError, log, unknown
 from perstep.formats.datasets import Row, UnfitError, characters
 from perstep.settings import Settings
-from perstep.steps import calls, signal
+from perstep.steps import LABELS, calls, signal
 from perstep.transforms.rows import KINDS
 from perstep.transforms.verdicts import Rater
 
@@ -65,12 +65,29 @@ def dataset(
     return rows
 
 
+def _against_all(steps: Sequence[Step], threshold: float) -> str | None:
+    """Return a judge that objects to every step, as one whose scores are log-probs does."""
+    for entry in steps[0].feedback if len(steps) > 1 else ():
+        scores = (signal(step, entry.source) for step in steps)
+        if entry.source not in LABELS and all(x is not None and x < threshold for x in scores):
+            return entry.source
+    return None
+
+
 def _rater(episodes: Sequence[Episode], kind: str, settings: RowSettings) -> Rater:
     """Settle `unrated=auto`, which guesses only where the data set would otherwise be of no use."""
     steps = [step for episode in episodes for step in episode.steps]
     if settings.signal and all(signal(step, settings.signal) is None for step in steps):
         sources = {entry.source for step in steps for entry in step.feedback}
+        if settings.signal in sources:
+            raise InputError(f"{settings.signal} gave no step of the log a score")
         raise unknown("signal", settings.signal, {"reward", *sources}, "No step of the log has it.")
+    if not settings.signal and (source := _against_all(steps, settings.threshold)):
+        log.warning(
+            "%s scores every step below the threshold of %g, so all count as wrong. Name the "
+            "judge to go by with --set signal=NAME, or set its threshold.",
+            *(source, settings.threshold),
+        )
     rate = Rater(settings.signal, settings.threshold)
     if settings.unrated != "auto":
         return replace(rate, unrated=settings.unrated)
