@@ -1,6 +1,6 @@
 """Judges against people's step labels, on held-out tasks.
 
-    python benchmarks/step_labels.py [DATA] [--json] [--quick]
+    python benchmarks/step_labels.py [DATA] [--json] [--quick | --full]
 
 DATA is a folder with `agentprocessbench-hotpotqa`, `big-bench-mistake` and `processbench`, each
 holding the files that its project published. A hash of its question puts each task in training
@@ -39,9 +39,9 @@ TRIVIAL = {
 }
 WITH_MODELS = {
     "stepwise, 135M": ("stepwise", {"model": SMALL}),
-    "stepwise, 360M": ("stepwise", {"model": LARGER}),
     "confidence, 135M": ("confidence", {"model": SMALL}),
 }
+SLOWER = {"stepwise, 360M": ("stepwise", {"model": LARGER})}
 
 
 def digest(text):
@@ -134,7 +134,7 @@ def judges_on(split, part, examples, with_models):
     few = episodes[: SUBSAMPLE[part]]
     # These judges see nothing after the step that they score, so the rest need not be read.
     short = [e.model_copy(update={"steps": e.steps[: reach(e)]}) for e in few]
-    for name, (judge, settings) in WITH_MODELS.items() if with_models else ():
+    for name, (judge, settings) in with_models.items():
         print(f"  {name}", file=sys.stderr)
         yield name, of(scores_of(short, judge, **settings), among=few)
 
@@ -178,11 +178,14 @@ def main():
     parser.add_argument("data", nargs="?", type=Path, default=beside)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--quick", action="store_true", help="leave out the language models")
+    parser.add_argument("--full", action="store_true", help="add the 360M model")
     given = parser.parse_args()
     if missing := [name for name in SETS if not (given.data / name).is_dir()]:
         parser.error(f"{given.data} has no folder {missing[0]}")
     logging.basicConfig(format="warning: %(message)s")
-    result = measure(given.data, with_models=not given.quick)
+    result = measure(
+        given.data, {} if given.quick else WITH_MODELS | (SLOWER if given.full else {})
+    )
     if given.json:
         print(json.dumps(result, indent=2))
         return

@@ -83,7 +83,7 @@ def cut_step(step: Step, cuts: Sequence[Cut]) -> Iterator[Step]:
         text = text_of(action)
         offset = step.text.find(text, done)
         done = offset + len(text)
-        changes = {
+        changes: dict[str, Any] = {
             "action": action,
             "feedback": list(_feedback(step, offset, done, is_last=stop is end)),
             "tokens": step.tokens and _tokens(step.tokens, start.tokens, stop.tokens),
