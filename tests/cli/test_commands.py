@@ -57,7 +57,7 @@ def test_text_from_a_log_is_shown_as_text(cli):
             "setting gamma: input should be less than or equal to 1",
         ),
         ("credit log.jsonl --set gamma", "KEY=VALUE"),
-        ("credit none.jsonl", "none.jsonl: no such file"),
+        ("credit none.jsonl", "none.jsonl: No such file"),
         ("credit bad.py", "bad.py, line 1: not valid JSON"),
         ("credit log.jsonl --out log.jsonl/x", "log.jsonl"),
         ("credit log.jsonl --out .", "is a folder"),
