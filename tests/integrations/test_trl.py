@@ -13,6 +13,8 @@ from PIL import Image
 
 import perstep
 from perstep.errors import InputError
+from perstep.integrations.rows import RowCredit
+from perstep.recipes.schema import builtin, find
 
 import tiny
 from helpers import ROOT
@@ -312,3 +314,14 @@ def test_another_version_of_trl_is_warned_of(tmp_path, monkeypatch, caplog):
 def test_what_a_recipe_leaves_to_trl_is_named(tmp_path, caplog, method, named):
     build(tmp_path, method=method)
     assert named in caplog.text
+
+
+@pytest.mark.parametrize("name", [recipe.name for recipe in builtin() if recipe.family == "credit"])
+def test_only_a_method_that_needs_values_is_refused_and_a_judge_left_out_is_named(name, caplog):
+    judges = {s.name for s in find(name).stages if hasattr(s, "judge") and (s.live or s.uses)}
+    if "value" in judges:
+        with pytest.raises(InputError, match="`perstep train`"):
+            RowCredit(name, {})
+    else:
+        RowCredit(name, {})
+        assert all(f"the judge {judge}" in caplog.text for judge in judges)

@@ -27,13 +27,21 @@ GROUPS = ["a", "b", "a", "b", "a"]
 REWARDS = [[0.5, 0.0, 1.0], [0.25], [-0.5, 0.0], [0.0, 2.0], [0.0, 1.0]]  # by turn
 
 
+def take_antlr():
+    """Unload ANTLR, of which verl's omegaconf needs an older version than math-verify has."""
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("antlr4")}
+
+
 @pytest.fixture(scope="module")
 def verl():
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr(sys, "path", [*sys.path, str(Path(sys.prefix, "verl"))])
+        patch.setattr(sys, "path", [str(Path(sys.prefix, "verl")), *sys.path])
+        ours = take_antlr()
         package = pytest.importorskip("verl", reason="no verl: see tests/integrations/verl.txt")
         for module in ("trainer.ppo.ray_trainer", "experimental.agent_loop.agent_loop"):
             import_module(f"verl.{module}")
+        take_antlr()
+        sys.modules.update(ours)
         yield package
         assert not import_module("ray").is_initialized()
 

@@ -28,7 +28,7 @@ class RowCredit:
         if not any(isinstance(stage, CreditStage) and not stage.live for stage in recipe.stages):
             raise InputError(f"the method {name} gives no advantages outside `perstep train`")
         for stage in recipe.stages:
-            if isinstance(stage, JudgeStage) and stage.live:
+            if isinstance(stage, JudgeStage) and stage.live and stage.name == "value":
                 raise InputError(
                     f"the method {name} runs only in `perstep train`: it needs {stage.judge}"
                 )
@@ -71,6 +71,8 @@ def _left_out(recipe: Recipe, method: Method) -> list[str]:
     for stage in recipe.stages:
         if isinstance(stage, LearnStage):
             names += sorted(stage.objectives.keys() - LearnStage(learn="policy").objectives.keys())
+        elif isinstance(stage, JudgeStage):
+            names += [f"the judge {stage.name}"] * bool(stage.live or stage.uses)
         elif stage.live:
-            names += stage.model_dump(exclude={"live"}).values()
+            names += stage.model_dump(include={"rollout", "transform", "credit"}).values()
     return names
