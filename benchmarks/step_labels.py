@@ -40,8 +40,8 @@ TRIVIAL = {
 WITH_MODELS = {
     "stepwise, 135M": ("stepwise", {"model": SMALL}),
     "confidence, 135M": ("confidence", {"model": SMALL}),
+    "stepwise, 360M": ("stepwise", {"model": LARGER}),
 }
-SLOWER = {"stepwise, 360M": ("stepwise", {"model": LARGER})}
 
 
 def digest(text):
@@ -147,7 +147,13 @@ def trivial_together(split):
     return measured(split["test"], chances, sees_outcome=True)
 
 
-def measure(data, with_models):
+def model_judges(name, which):
+    """The larger model is slow, and so is either on the first set's long search results."""
+    fast = {k: v for k, v in WITH_MODELS.items() if v[1]["model"] == SMALL and name != SETS[0]}
+    return {"none": {}, "fast": fast, "all": WITH_MODELS}[which]
+
+
+def measure(data, which):
     results, together = {"validation": {}, "test": {}}, {}
     for name in SETS:
         split = parts(perstep.judge(perstep.read(data / name), "formal"))
@@ -156,7 +162,7 @@ def measure(data, with_models):
             perstep.write(split["training"], examples := Path(folder, "training.jsonl"))
             for part, by_judge in results.items():
                 print(f"{name}, {part}", file=sys.stderr)
-                for judge, found in judges_on(split, part, examples, with_models):
+                for judge, found in judges_on(split, part, examples, model_judges(name, which)):
                     by_judge.setdefault(judge, {})[name] = found
     best = max(results["validation"], key=lambda judge: lead(results["validation"][judge]))
     return {
@@ -178,14 +184,12 @@ def main():
     parser.add_argument("data", nargs="?", type=Path, default=beside)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--quick", action="store_true", help="leave out the language models")
-    parser.add_argument("--full", action="store_true", help="add the 360M model")
+    parser.add_argument("--full", action="store_true", help="run both models on every set")
     given = parser.parse_args()
     if missing := [name for name in SETS if not (given.data / name).is_dir()]:
         parser.error(f"{given.data} has no folder {missing[0]}")
     logging.basicConfig(format="warning: %(message)s")
-    result = measure(
-        given.data, {} if given.quick else WITH_MODELS | (SLOWER if given.full else {})
-    )
+    result = measure(given.data, "none" if given.quick else "all" if given.full else "fast")
     if given.json:
         print(json.dumps(result, indent=2))
         return

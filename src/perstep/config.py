@@ -149,6 +149,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     if clash := offered.keys() & kind.model_fields:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
+    if kind is RunSettings and "data" in env:  # every row is played, whatever an update would take
+        defaults = {key: value for key, value in defaults.items() if key != "tasks"}
     values = _applicable(defaults, known) | values
     if misspelt := values.keys() - known:
         of_env = [f"env.{key}" for key in _DATA | settings_of(make_env)]

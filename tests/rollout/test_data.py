@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from perstep import InputError
+from perstep import InputError, run
 from perstep.config import resolve
 from perstep.rollout.data import read_rows
 from perstep.settings import RunSettings
@@ -188,3 +188,18 @@ def test_eval_data_gets_the_same_columns(tmp_path):
     settings = {f"env.{k}": v for k, v in (given | {"columns": {"gold": "answer"}}).items()}
     sides = resolve(RunSettings, {"env": scripted(None)} | settings).rows()
     assert [[row.data["gold"] for row in side] for side in sides] == [["007", "1.50"], ["true"]]
+
+
+def test_a_run_plays_every_row_whatever_the_environment_takes_in_an_update(tmp_path, model_folder):
+    class Few:
+        defaults = {"tasks": 2, "max_tokens": 1}  # noqa: RUF012
+
+        def reset(self, *, seed, options):
+            return "Go.", {}
+
+        def step(self, action):
+            return "", 0, True, False, {}
+
+    (tmp_path / "a.txt").write_text("a\nb\nc")
+    env = {"name": Few, "data": tmp_path / "a.txt"}
+    assert [len(run(env=e, model=model_folder)) for e in (env, Few)] == [3, 2]
