@@ -202,3 +202,11 @@ def test_no_logits_are_kept_for_the_backward_pass():
 def test_gradient_checkpointing_keeps_less():
     layers.checkpoint_layers(lean := tiny.model())
     assert saved_bytes(lean, 200) < saved_bytes(tiny.model(), 200) / 4
+
+
+def test_a_history_longer_than_a_pack_is_read_once_for_all_that_is_asked_of_it():
+    history = tuple(range(3, 203))
+    asked = [Request(history[:end], (7, 8, 9)) for end in range(100, 201, 10)]
+    scorer, roomy = tiny.engine(pack_tokens=32).scorer, tiny.engine().scorer
+    torch.testing.assert_close(scorer.logprobs(asked), roomy.logprobs(asked))
+    assert scorer.computed == len(history) + 2 * len(asked)

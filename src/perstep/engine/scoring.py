@@ -13,6 +13,7 @@ from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Tree, packs
 
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
+STRETCH = 2  # a pass without gradient keeps no activations, and so has room for this much more
 
 
 class Request(NamedTuple):
@@ -119,7 +120,8 @@ class Scorer:
         members = list(shared)
         budget = 0 if self.network.obstacle else self.pack_tokens
         enough = CPU_PACK if self.network.device.type == "cpu" else self.pack_tokens
-        for tree, paths in packs(list(shared.values()), budget, enough):
+        stretch = 0 if self.network.obstacle or torch.is_grad_enabled() else STRETCH
+        for tree, paths in packs(list(shared.values()), budget, enough, stretch):
             yield tree, {members[i]: path for i, path in paths.items()}
 
     def _forward(

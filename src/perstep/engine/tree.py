@@ -81,21 +81,23 @@ class Tree:
 
 
 def packs(
-    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize
+    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize, stretch: int = 0
 ) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
     """Cut sequences into trees, and yield each with the paths of its sequences by index.
 
     A sequence is never cut, so a tree passes `budget` only while it is a single chain. A tree of
-    `enough` tokens ends early where little of it would have to be computed again.
+    `enough` tokens ends early where little of it would have to be computed again. With `stretch`,
+    a tree may also hold that many times its longest sequence, so a long trunk keeps its branches.
     """
-    tree, paths = Tree(), dict[int, list[int]]()
+    tree, paths, longest = Tree(), dict[int, list[int]](), 0
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         missing = tree.missing(sequence)
         is_cheap = len(tree) >= enough and len(sequence) - missing <= len(tree) / 10
-        if is_cheap or len(tree) + missing > max(budget, len(sequence)):
+        longest = max(longest, len(sequence))
+        if is_cheap or len(tree) + missing > max(budget, len(sequence), stretch * longest):
             yield tree, paths
-            tree, paths = Tree(), {}
+            tree, paths, longest = Tree(), {}, len(sequence)
         paths[index] = tree.insert(sequence)
     if paths:
         yield tree, paths
