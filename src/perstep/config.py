@@ -34,7 +34,7 @@ from perstep.recipes.judging import full_name, with_judges
 from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin, find
 from perstep.rollout.data import read_rows
-from perstep.rollout.tasks import Row
+from perstep.rollout.tasks import Row, marked
 from perstep.settings import LogSettings, RunSettings, TrainSettings
 
 S = TypeVar("S", bound=RunSettings)
@@ -88,7 +88,7 @@ class Config(Generic[S]):
     def task_data(self) -> dict[str, Any]:
         """Return each row by the name that its episodes have in a log."""
         rows, held_out = self.rows()
-        return dict(rows) | {f"held-out/{name}": row for name, row in held_out}
+        return dict(rows + marked(held_out))
 
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""

@@ -1,5 +1,6 @@
 """One model with its sampler and its scorer."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -82,6 +83,11 @@ class Engine:
     def computed(self) -> int:
         """How many tokens have gone through the model."""
         return self.sampler.cache.computed + self.scorer.computed
+
+    def room(self, max_context: int | None = None) -> int:
+        """Return how many tokens a sequence may have: the model's own limit, or this if lower."""
+        own = getattr(self.network.config, "max_position_embeddings", None)
+        return min(max_context or sys.maxsize, own or sys.maxsize)
 
     def set_version(self, version: int) -> None:
         """Note that the weights have changed, which makes everything cached stale."""

@@ -91,6 +91,10 @@ class Scorer:
         """Return the log-prob of every decision, in order and without a gradient."""
         return self._gathered(requests, lambda scores: scores.logprobs)
 
+    def entropies(self, requests: Sequence[Request]) -> Tensor:
+        """Return the entropy at every decision, in order and without a gradient."""
+        return self._gathered(requests, lambda scores: scores.entropy)
+
     def values(self, requests: Sequence[Request]) -> Tensor:
         """Return the value before every decision, in order and without a gradient."""
         return self._gathered(requests, lambda scores: scores.values)

@@ -23,8 +23,8 @@ class Made(NamedTuple):
 class Toolbox(ABC):
     """One episode's tools. Any exception but a refusal means that they are broken."""
 
-    forks = False
-    has_state = False  # with it, `state` and `blank` work
+    forks = False  # only with it is `fork` called
+    has_state = False  # only with it are `state` and `blank` called
 
     def __init__(self) -> None:
         self.schemas: dict[str, Tool] = {}

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
-import torch
 
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Request
@@ -33,7 +32,7 @@ def surprises(
     """Return, by each step's `id`, where its most surprising tokens begin; and how many steps were
     too long for the model to read."""
     template = Template(engine.tokenizer)
-    room = getattr(engine.network.config, "max_position_embeddings", None) or np.inf
+    room = engine.room()
     asked: list[tuple[Step, Request]] = []
     for decision in (d for episode in episodes for d in decisions(episode)):
         before = content_of(Step(action=decision.opening))
@@ -43,7 +42,8 @@ def surprises(
             asked.append((decision.step, Request(template.encode(prompt, start=True), action)))
     read = [(step, r) for step, r in asked if len(r.context) + len(r.action) <= room]
     distinct = list(dict.fromkeys(request for _, request in read))  # so copies are cut alike
-    flat = _surprise(distinct, engine, by_entropy)
+    scorer = engine.scorer
+    flat = (scorer.entropies(distinct) if by_entropy else -scorer.logprobs(distinct)).tolist()
     level, values = np.quantile(flat, 1 - share) if flat else 0.0, iter(flat)
     rows = {request: list(islice(values, len(request.action))) for request in distinct}
     places = {}
@@ -55,14 +55,6 @@ def surprises(
 
 
 _NOTHING = {"role": "user", "content": ""}
-
-
-@torch.no_grad()
-def _surprise(requests: Sequence[Request], engine: Engine, by_entropy: bool) -> list[float]:
-    values = torch.empty(sum(len(request.action) for request in requests))
-    for scores in engine.scorer.packs(requests):
-        values[scores.places.cpu()] = (scores.entropy if by_entropy else -scores.logprobs).cpu()
-    return list(values.tolist())
 
 
 def _ends(ids: Ids, template: Template) -> tuple[str, list[int]]:

@@ -1,6 +1,5 @@
 """Token ids for steps that a model did not write itself. A step is found by its position alone."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -24,8 +23,7 @@ class Encoder:
     def __init__(self, engine: Engine, max_context: int | None = None, *, closed: bool) -> None:
         """`closed` ends each turn with the token that a policy must learn to write there."""
         self._template, self._closed = Template(engine.tokenizer), closed
-        own = getattr(engine.network.config, "max_position_embeddings", None)
-        self.limit = min(max_context or sys.maxsize, own or sys.maxsize)
+        self.limit = engine.room(max_context)
         self.counts: Counter[str] = Counter()
 
     def steps(self, episode: Episode, preface: str = "") -> list[Tokens | None]:

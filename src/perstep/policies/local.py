@@ -1,6 +1,5 @@
 """The policy that samples from the local engine."""
 
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
@@ -36,10 +35,7 @@ class LocalPolicy:
         self._batcher = Batcher(engine.sampler, rounds)
         self._template = Template(engine.tokenizer)
         self._spell = lru_cache(maxsize=1024)(self._spell_choices)
-        self.max_context = min(
-            settings.max_context or sys.maxsize,
-            getattr(engine.network.config, "max_position_embeddings", None) or sys.maxsize,
-        )
+        self.max_context = engine.room(settings.max_context)
         declared = engine.network.model.generation_config.eos_token_id
         self.stop_ids = {
             self._template.end_of_turn,

@@ -91,6 +91,11 @@ def _apart(rows: Sequence[Row], held_out: Sequence[Row]) -> list[Row]:
     trained = {canonical(row.data) for row in rows}
     if both := sum(canonical(row.data) in trained for row in held_out):
         raise InputError(f"{both} tasks of env.eval_data are in env.data too, so not held out")
+    return marked(held_out)
+
+
+def marked(held_out: Sequence[Row]) -> list[Row]:
+    """Return the rows of `env.eval_data` under names that no row of `env.data` has."""
     return [Row(f"held-out/{row.name}", row.data) for row in held_out]
 
 

@@ -1,7 +1,6 @@
 """Episodes as a model's ids, and the likelihood of texts after them. This imports torch."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from itertools import islice
 from typing import NamedTuple
 
@@ -145,16 +144,12 @@ class Reader:
         return ask_each(line, range(len(prompts)), "Forced answers")
 
     def _scores(self, requests: Sequence[Request]) -> Iterator[Score]:
-        """Without gradients a pack can be longer, so that a long history is still shared."""
-        scorer = copy(self.engine.scorer)
-        scorer.pack_tokens += max(len(request.context) for request in requests)
         counts = [len(request.decisions()) for request in requests]
         with torch.no_grad():
             table = torch.zeros(sum(counts), 2, dtype=torch.float64)
-            for pack in scorer.packs(requests):
+            for pack in self.engine.scorer.packs(requests):
                 columns = torch.stack([pack.logprobs, pack.entropy], 1)
                 table[pack.places.cpu()] = columns.cpu().double()
-        self.engine.scorer.computed = scorer.computed
         for rows in table.split(counts):
             yield Score(*(rows.sum(0) / max(len(rows), 1)).tolist())
 
