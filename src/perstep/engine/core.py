@@ -94,6 +94,13 @@ class Engine:
         self.version = version
         self.sampler.reset()
 
+    @torch.no_grad()
+    def restart(self) -> None:
+        """Take up the weights as they were loaded again."""
+        for name, weight in self.weights.items():
+            weight.copy_(self._start[name])
+        self.set_version(self.version + 1)
+
     def at_start(self) -> AbstractContextManager[None]:
         """Score with the weights as they were loaded."""
         return self._swapped(self._start)

@@ -90,6 +90,11 @@ class Learner:
             loss.moved()
         return totals | {"grad_norm": norm.item()}
 
+    def restart(self) -> None:
+        """Go back to the weights as they were loaded, and forget the optimiser's moments."""
+        self.engine.restart()
+        self._optimiser.state.clear()
+
     def state(self) -> dict[str, Tensor]:
         """Return the trainable weights and the optimiser's state, by name."""
         tensors = {"moments/value_head": self._head.moments}

@@ -31,8 +31,10 @@ from perstep.recipes.schema import (
     JudgeStage,
     LearnStage,
     ModelSpec,
+    OptimizeStage,
     Recipe,
     RolloutStage,
+    SearchStage,
     TransformStage,
     short,
 )
@@ -147,7 +149,7 @@ class Method:
                 stages.append(partial(paying, credit, scales) if scales else credit)
             elif isinstance(stage, LearnStage) and named:
                 objectives = self._weighted(settings, stage)
-                stages.append(partial(run_learn, named[stage.learn], stage.learn, objectives))
+                stages.append(partial(run_learn, named[stage.learn], stage, objectives))
         return stages
 
     def first_objectives(self, settings: Mapping[str, Any]) -> list[tuple[float, Part]]:
@@ -204,6 +206,10 @@ class Method:
             choose({key: asked[key] for key in asked if key in stage.settings}, stage.settings)
         elif isinstance(stage, RolloutStage):
             self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
+        elif isinstance(stage, SearchStage):
+            self._add(stage.search, load(stage.search, "search"), inputs=1)
+        elif isinstance(stage, OptimizeStage):
+            self._add(stage.optimize, load(stage.optimize, "optimizer"), inputs=1)
         else:
             self._add(stage.transform, load(stage.transform, "transform"), inputs=1)
 

@@ -15,7 +15,7 @@ from perstep.parts import Location
 from perstep.settings import RewardSettings, Settings
 
 _FOLDER = Path(__file__).parent
-_KINDS = ("rollout", "judge", "transform", "credit", "learn")
+_KINDS = ("rollout", "search", "optimize", "judge", "transform", "credit", "learn")
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z_]*$")]
 _TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints")
 
@@ -42,6 +42,20 @@ class RolloutStage(_Stage):
     """Have a say in which episodes are played, and how. Each such stage wraps the next."""
 
     rollout: str
+    live: Literal[True] = True
+
+
+class SearchStage(_Stage):
+    """Play by a search, which the judges that follow it steer."""
+
+    search: str
+    live: Literal[True] = True
+
+
+class OptimizeStage(_Stage):
+    """Improve a prompt or a memory, from what the judges before it say."""
+
+    optimize: str
     live: Literal[True] = True
 
 
@@ -78,9 +92,10 @@ class CreditStage(_Stage):
 
 
 class LearnStage(_Stage):
-    """Update a model on a weighted sum of objectives."""
+    """Update a model on a weighted sum of objectives: as it is, or with `restart` as it began."""
 
     learn: str
+    restart: bool = False
     live: Literal[True] = True
     objectives: dict[str, float] = Field(
         default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.06, "kl": 0.0}, min_length=1
@@ -94,6 +109,8 @@ def _kind(stage: Any) -> str | None:
 
 AnyStage = Annotated[
     Annotated[RolloutStage, Tag("rollout")]
+    | Annotated[SearchStage, Tag("search")]
+    | Annotated[OptimizeStage, Tag("optimize")]
     | Annotated[JudgeStage, Tag("judge")]
     | Annotated[TransformStage, Tag("transform")]
     | Annotated[CreditStage, Tag("credit")]

@@ -9,7 +9,8 @@ from perstep.judges.feedback import add_feedback
 from perstep.learn import POLICY
 from perstep.learn.hacking import mean_score
 from perstep.parts import Metrics, Part, describe
-from perstep.recipes.schema import JudgeStage, short
+from perstep.recipes.schema import JudgeStage, LearnStage, short
+from perstep.transforms.lessons import LEARNER
 
 if TYPE_CHECKING:
     from perstep.learn.learner import Learner
@@ -28,12 +29,23 @@ def run_judge(
 
 
 def run_learn(
-    learner: "Learner", name: str, objectives: list[tuple[float, Part]], episodes: list[Episode]
+    learner: "Learner",
+    stage: LearnStage,
+    objectives: list[tuple[float, Part]],
+    episodes: list[Episode],
 ) -> tuple[list[Episode], Metrics]:
     """The metrics of any model but the policy go by its name."""
-    episodes, metrics = learner.learn(episodes, objectives)
-    prefix = "" if name == POLICY else f"{name}_"
+    if stage.restart:
+        learner.restart()
+    metrics = learner.learn(meant_for(stage.learn, learner, episodes), objectives)[1]
+    prefix = "" if stage.learn == POLICY else f"{stage.learn}_"
     return episodes, {prefix + key: value for key, value in metrics.items()}
+
+
+def meant_for(name: str, learner: "Learner", episodes: list[Episode]) -> list[Episode]:
+    """An episode that names no learner is for the policy and for reward models."""
+    default = name if learner.engine.readout else POLICY
+    return [episode for episode in episodes if episode.meta.get(LEARNER, default) == name]
 
 
 def run_rollout(part: Part, name: str, given: Any) -> list[Episode]:

@@ -1,0 +1,1 @@
+"""Learning with a prompt or a memory in place of weights."""

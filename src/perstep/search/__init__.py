@@ -1,0 +1,1 @@
+"""Steering a frozen model: propose, score, select and revise, under one budget."""
