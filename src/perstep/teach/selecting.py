@@ -1,0 +1,53 @@
+"""Choosing which of the steps that were played are imitated, and how much."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perstep.episode import Episode
+from perstep.steps import LABELS, Names, listed
+from perstep.transforms.decisions import Decision
+from perstep.transforms.examples import examples
+from perstep.transforms.lessons import imitated, instead, is_lesson
+from perstep.transforms.verdicts import Rater
+
+
+def good_steps(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episode]:
+    """Imitate each good turn, and each correction. Wrong and unrated turns stay as context.
+
+    These are the turns that `export --as sft` takes. Where nothing is rated good and no outcome is
+    known, the episodes are demonstrations: every turn that is not wrong is good.
+    """
+    rate = _rater(list(filter(_was_played, episodes)), labels)
+    marked, corrections = [], []
+    for episode in episodes:
+        weights = [0.0] * len(episode.steps)
+        found = examples(episode, rate, Counter()) if _was_played(episode) else ()
+        for decision, reply, good, _ in found:
+            turn = _turn_of(decision)
+            if reply != decision.reply():
+                corrections.append(imitated(instead(episode, "good_steps", turn.start, reply)))
+            elif good:
+                weights[turn.start : turn.stop] = [1.0] * len(turn)
+        marked.append(imitated(episode, weights) if any(weights) else episode)
+    return marked + corrections
+
+
+def _was_played(episode: Episode) -> bool:
+    return episode.status != "failed" and not is_lesson(episode)
+
+
+def _rater(episodes: Sequence[Episode], labels: Names) -> Rater:
+    rate = Rater(signal=next((name for name in listed(labels) if name not in LABELS), "label"))
+    said = (rate.own(step) for episode in episodes for step in episode.steps)
+    is_rated = any(verdict and verdict.good for verdict in said)
+    has_outcomes = any(rate.success(episode) is not None for episode in episodes)
+    return rate if is_rated or has_outcomes else replace(rate, unrated="good")
+
+
+def _turn_of(decision: Decision) -> range:
+    """Return the places of a turn's pieces, up to this one."""
+    steps, start = decision.episode.steps, decision.place
+    while start and steps[start].continues and not steps[start - 1].observation:
+        start -= 1
+    return range(start, decision.place + 1)
