@@ -81,6 +81,15 @@ def _ends(file: IO[bytes]) -> bool:
     return len(rest) < 4096 and not rest.strip()
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return parse_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from error
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from perstep.errors import InputError, explain, unknown
+from perstep.files import read_json
 
 _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
 
 READOUT = "readout.json"
+GUIDANCE = "guidance.json"
 
 
 def _as_list(value: Any) -> Any:
@@ -64,6 +66,37 @@ class PolicySettings(Settings):
     stop: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
 
 
+class Lesson(Settings):
+    """Advice, and the state in which it was learned."""
+
+    state: str
+    text: _Text
+
+
+class Guidance(Settings):
+    """The words that `perstep optimize` improves.
+
+    Attributes:
+        instructions: Added to the system prompt.
+        tools: Descriptions by tool name, shown in place of the environment's.
+        lessons: At each step, the `recalled` whose states are most like the present one are added
+            to the system prompt, if they are at least as alike as `likeness`.
+    """
+
+    format: Literal[1] = 1
+    instructions: str = ""
+    tools: dict[str, str] = {}
+    lessons: tuple[Lesson, ...] = ()
+    recalled: _Count = 2
+    likeness: float = Field(0.5, ge=0, le=1)
+
+
+def _from_file(value: Any) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    return read_json(Path(value, GUIDANCE) if Path(value).is_dir() else Path(value))
+
+
 class RolloutSettings(Settings):
     """How episodes are played."""
 
@@ -71,6 +104,8 @@ class RolloutSettings(Settings):
     history: int | Literal["full"] = "full"
     concurrency: _Count = 64
     step_timeout: float = Field(60.0, gt=0)
+    instructions: str | None = None
+    guidance: Annotated[Guidance | None, BeforeValidator(_from_file)] = None
 
     @field_validator("history", mode="before")
     @classmethod

@@ -109,6 +109,8 @@ def _exact(
     assert isinstance(play.policy, LocalPolicy)
     if config.settings.history != 0:
         raise _InexactError("history=0")
+    if config.settings.instructions or config.settings.guidance:
+        raise _InexactError("a run without instructions or guidance")
     if not all(s.tokens and s.tokens.allowed and s.state for e in episodes for s in e.steps):
         raise _InexactError("a 'state' and 'choices' at every step")
     found, luck, horizon = [], [], config.settings.max_steps

@@ -9,6 +9,7 @@ from perstep.config import Config
 from perstep.errors import InputError
 from perstep.policies.spending import Prices, Usage, rough_tokens
 from perstep.rollout.environment import EnvError, Guarded
+from perstep.rollout.guidance import guide, instructed
 from perstep.rollout.play import opening
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
@@ -51,5 +52,9 @@ async def _opening_size(config: Config[RunSettings], task: Task) -> int:
             answer = await env.reset(task)
     except EnvError as error:
         raise InputError(f"task {task.name} cannot start: {error}") from error
-    shown = [opening(answer), answer.info.tools, answer.info.choices]
+    messages = instructed(opening(answer), config.settings.instructions)
+    shown = [
+        *guide(config.settings.guidance, messages, answer.info.tools or ()),
+        answer.info.choices,
+    ]
     return rough_tokens(json.dumps(list(filter(None, shown)), ensure_ascii=False))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from perstep.episode import Episode, Parent, Step
 from perstep.errors import InputError
+from perstep.rollout.guidance import NOTE
 from perstep.rollout.restore import REPLAY, sample_of
 
 
@@ -28,6 +29,7 @@ def sprout(point: Branch, name: str) -> Episode:
         )
     if steps is not None and steps < 1:
         raise InputError(f"a branch takes at least one step, not {steps}")
+    guidance = {NOTE: parent.meta[NOTE]} if NOTE in parent.meta else {}
     return Episode(
         id=name,
         task=parent.task,
@@ -38,7 +40,7 @@ def sprout(point: Branch, name: str) -> Episode:
         messages=parent.messages,
         tools=parent.tools,
         steps=[_copy(step) for step in parent.steps[:shared]],
-        meta={REPLAY: {"sample": sample_of(parent)}},
+        meta={REPLAY: {"sample": sample_of(parent)}} | guidance,
     )
 
 

@@ -19,6 +19,7 @@ from perstep.policies.spending import StopError, raise_if_stopped
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
+from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, converse, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
@@ -107,7 +108,7 @@ class Rollouts:
             env=self.env,
             seed=task.seed,
             steps=[],
-            meta={REPLAY: {"sample": sample}},
+            meta={REPLAY: {"sample": sample}} | note_of(self.settings),
         )
 
     def _play_all(

@@ -9,6 +9,7 @@ from perstep.episode import Episode, Message, Step, Tool, text_of
 from perstep.parts import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
+from perstep.rollout.guidance import NOTE, described, instructed, noted, recalled
 from perstep.rollout.remarks import Remark
 from perstep.settings import RolloutSettings
 from perstep.steps import action_message, observation_messages
@@ -17,9 +18,9 @@ OVERFLOW = "context overflow"
 
 
 def begin(episode: Episode, answer: Answer) -> None:
-    """Write what `reset` returned into the record."""
-    episode.messages = opening(answer)
-    episode.tools = answer.info.tools or []
+    """Write what `reset` returned into the record, with the guidance that is noted there."""
+    episode.messages = instructed(opening(answer), noted(episode))
+    episode.tools = described(answer.info.tools or [], noted(episode, "tools"))
     episode.feedback = list(answer.info.feedback)
     episode.meta = (answer.info.model_extra or {}) | episode.meta
 
@@ -52,7 +53,7 @@ async def play(
             _amend(episode, answers)
             return
         try:
-            await _take_step(episode, answers, env, act, settings.history)
+            await _take_step(episode, answers, env, act, settings)
         except ContextOverflowError as error:
             limit = f"{OVERFLOW}: {error}"
             break
@@ -111,15 +112,20 @@ def _limit(answers: Sequence[Answer], settings: RolloutSettings) -> str | None:
 
 
 async def _take_step(
-    episode: Episode, answers: list[Answer], env: Guarded, act: Act, history: int | Literal["full"]
+    episode: Episode, answers: list[Answer], env: Guarded, act: Act, settings: RolloutSettings
 ) -> None:
-    tools, choices = _latest(answers, "tools") or [], _latest(answers, "choices")
+    tools = described(_latest(answers, "tools") or [], noted(episode, "tools"))
+    choices, history = _latest(answers, "choices"), settings.history
     if choices == []:
         raise EnvError("info['choices'] is empty; give None for free text")
     if (context := answers[-1].info.context) == []:
         raise EnvError("info['context'] is empty; give None for the history so far")
+    context = context and instructed(context, noted(episode))
     messages = _shown(episode.messages, episode.steps, history, context)
+    messages = instructed(messages, lessons := recalled(settings.guidance, messages))
     step = await act(messages, tools, choices)
+    if lessons:
+        step.meta = step.meta | {NOTE: {"system": lessons}}
     step.state, step.agent = answers[-1].info.state_key, _latest(answers, "agent")
     append(episode, step, messages, tools)
     if history != "full" and len(episode.steps) > history + 1:  # where `past` would assume a window

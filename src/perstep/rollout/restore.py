@@ -12,6 +12,7 @@ from perstep.episode import Episode, Step, text_of
 from perstep.parts import Env
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
+from perstep.rollout.guidance import instructed, noted
 from perstep.rollout.play import action_of, opening
 from perstep.rollout.tasks import Task
 from perstep.steps import contexts, observation_messages
@@ -71,13 +72,14 @@ class Snapshots:
 async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list[Answer]:
     """Take an episode's first steps again from `reset`, checking each answer against the record."""
     answers = [await env.reset(task, sample_of(episode))]
-    _require_same("the opening", episode.messages, opening(answers[0]))
+    _require_same("the opening", episode.messages, instructed(opening(answers[0]), noted(episode)))
     taken = zip(episode.steps[: steps + 1], contexts(episode), strict=False)
     for number, (step, shown) in enumerate(taken, 1):
         info = answers[-1].info
         _require_same(f"the state before step {number}", step.state, info.state_key)
         if info.context is not None:
-            again = as_sampled(info.context, episode.steps[: number - 1])
+            guided = instructed(instructed(info.context, noted(episode)), noted(step))
+            again = as_sampled(guided, episode.steps[: number - 1])
             _require_same(f"the context of step {number}", shown, again)
         if number > steps:
             break
