@@ -16,7 +16,7 @@ from scripted_judge import Scripted, sensible, told, trusting
 GAME = f"{ROOT}/tests/games.py:AnnotatedCoins"
 LAST = ["calibrated", "to_label", "consensus"]  # they read other judges' scores
 NAMES = [name for name in JUDGES if name not in LAST] + LAST
-OBJECTING = {*RULES, "formal", "next_message", "reaction", "to_label", "root_cause"}
+OBJECTING = {*RULES, "formal", "next_message", "reaction", "to_label", "root_cause", "rewrite"}
 OF_THE_WHOLE = {"rubric", "aftermath", "investigator", "induced", "preference"}
 REPLAYING = {"monte_carlo", "prover"}
 

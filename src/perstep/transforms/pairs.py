@@ -35,7 +35,7 @@ def pairs(episodes: Sequence[Episode], rate: Rater) -> Iterator[Pair]:
 def corrections(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
     """Pair each correction with the action that it corrects."""
     for episode in episodes:
-        for decision in filter(_learnable, decisions(episode)):
+        for decision in filter(learnable, decisions(episode)):
             verdict = rate.own(decision.step)
             for rank, edit in verdict.edits if verdict else ():
                 yield Pair(
@@ -49,7 +49,7 @@ def alternatives(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
     A step's `meta["alternatives"]` lists them as {"text", "rating"}, as for PRM800K.
     """
     for episode in episodes:
-        for decision in filter(_learnable, decisions(episode)):
+        for decision in filter(learnable, decisions(episode)):
             listed, verdict = decision.step.meta.get("alternatives"), rate.own(decision.step)
             if isinstance(listed, list) and verdict and (verdict.good or verdict.edits):
                 chosen = decision.reply(verdict.edits[0][1] if verdict.edits else None)
@@ -67,8 +67,8 @@ def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
     """
     met: dict[bytes, dict[bytes, list[Decision]]] = {}
     for episode in episodes:
-        for key, decision in _keyed(episode):
-            if _learnable(decision):
+        for key, decision in keyed(episode):
+            if learnable(decision):
                 taken = met.setdefault(key, {})
                 taken.setdefault(_digest(gist(decision.reply())), []).append(decision)
     for taken in (actions for actions in met.values() if len(actions) > 1):
@@ -116,7 +116,7 @@ def _beats(best: _Option, other: _Option) -> str | None:
     return "outcomes of trials" if best.rating == other.rating == 0 and lead > 1e-9 else None
 
 
-def _keyed(episode: Episode) -> Iterator[tuple[bytes, Decision]]:
+def keyed(episode: Episode) -> Iterator[tuple[bytes, Decision]]:
     """Yield each decision under a digest of its task, agent, tools, prompt and opening."""
     task = episode.group if episode.task is None else episode.task
     before: list[Message] = []
@@ -143,5 +143,5 @@ def _is_rated_wrong(other: Any) -> bool:
     return is_text and isinstance(other.get("rating"), int | float) and other["rating"] < 0
 
 
-def _learnable(decision: Decision) -> bool:
+def learnable(decision: Decision) -> bool:
     return decision.step.train and decision.step.action is not None and not decision.is_copy

@@ -8,6 +8,7 @@ _MODULES = {
     "preference": "preference",
     "investigator": "investigator",
     "induced": "induced",
+    "rewriting": "rewrite",
 }
 
 JUDGES: dict[str, str] = {
