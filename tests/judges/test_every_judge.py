@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 import perstep
 from perstep.api import judging, panel
 from perstep.episode import Parent
-from perstep.judges import JUDGES, RULES
+from perstep.judges import JUDGES, RULES, STEERING
 from perstep.steps import is_missing, verdict_on
 
 from helpers import ROOT
@@ -16,7 +16,16 @@ from scripted_judge import Scripted, sensible, told, trusting
 GAME = f"{ROOT}/tests/games.py:AnnotatedCoins"
 LAST = ["calibrated", "to_label", "consensus"]  # they read other judges' scores
 NAMES = [name for name in JUDGES if name not in LAST] + LAST
-OBJECTING = {*RULES, "formal", "next_message", "reaction", "to_label", "root_cause", "rewrite"}
+OBJECTING = {
+    *RULES,
+    *STEERING,
+    "formal",
+    "next_message",
+    "reaction",
+    "to_label",
+    "root_cause",
+    "rewrite",
+}
 OF_THE_WHOLE = {"rubric", "aftermath", "investigator", "induced", "preference"}
 REPLAYING = {"monte_carlo", "prover"}
 

@@ -8,7 +8,7 @@ import typer
 from perstep import api
 from perstep.cli.options import AsJson, Env, Log, MaxCost, Out, Set, app, given, read_log
 from perstep.cli.text import say
-from perstep.judges import RULES, fitted, learned, llm, measured
+from perstep.judges import RULES, STEERING, fitted, learned, llm, measured
 
 _Model = Annotated[
     str | None,
@@ -19,6 +19,7 @@ DryRun = Annotated[
 ]
 _KINDS = {
     "Rules, in docs/blame.md": list(RULES),
+    "Rules that advise, in docs/revising.md": list(STEERING),
     "Language models, in docs/judges.md": list(llm.JUDGES),
     "Measurements, in docs/measured-judges.md": list(measured.JUDGES),
     "Fitted or published, in docs/fitted-judges.md": list(fitted.JUDGES),
