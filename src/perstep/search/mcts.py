@@ -1,0 +1,156 @@
+"""Monte Carlo tree search, in which what the judge says of a step is shown to the next tries."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.windows import joined
+from perstep.search.core import Search
+from perstep.search.moves import (
+    Count,
+    ask_about,
+    distinct,
+    finish,
+    is_faulty,
+    or_worst,
+    path_of,
+    ranked,
+)
+
+ValueBy: TypeAlias = Literal["step", "rollout", "outcome"]
+
+
+@dataclass(eq=False)
+class _Node:
+    episode: Episode
+    judged: Episode  # whose score is its value: itself, or its latest rollout
+    children: list["_Node"] = field(default_factory=list)
+    value: float | None = None
+    visits: int = 0
+    q: float | None = None
+
+    def back_up(self, value: float) -> None:
+        self.visits += 1
+        self.q = value if self.q is None else self.q + (value - self.q) / self.visits
+
+
+def uct(q: float | None, visits: int, parent_visits: int, exploration: float) -> float:
+    """Return Q + c sqrt(ln N / n) (Kocsis and Szepesvari 2006). What has no value comes last."""
+    if q is None:
+        return -math.inf
+    return q + exploration * math.sqrt(math.log(parent_visits) / visits)
+
+
+async def mcts(
+    search: Search,
+    *,
+    rounds: Count = 16,
+    branches: Count = 3,
+    exploration: Annotated[float, Field(ge=0)] = 0.5,
+    value_by: ValueBy = "step",
+    advise: bool = True,
+    rethink: bool = False,
+    threshold: float = 0.0,
+    finalists: Count = 1,
+) -> Episode:
+    """Each round, descend by UCT to a leaf, give it `branches` children, and back up their values.
+
+    A value is the judge's score of the child, or of one rollout from it, or that rollout's return.
+    With `advise`, each try is shown the judge's words on those before it (SWE-Search). With
+    `rethink`, a faulty step is written again from those words, and the new one takes its place
+    (RethinkMCTS). Each node's last step is left with its `visits` and its mean value `q`.
+    """
+    if value_by == "outcome" and not search.executes:
+        raise InputError("value_by=outcome needs an environment that is searched by the episode")
+    root, ended = _Node(search.root, search.root), []
+
+    async def attempt(leaf: _Node, shown: Sequence[_Node]) -> _Node:
+        [episode] = await search.propose(leaf.episode, advice=_advice(search, shown))
+        twins = (child for child in leaf.children if path_of(child.episode) == path_of(episode))
+        child = next(twins, None) or _Node(episode, episode)
+        child.judged = child.episode if value_by == "step" else await finish(search, child.episode)
+        if child.judged.status != "open":
+            ended.append(child.judged)
+        if value_by == "outcome" or child.judged.status == "failed":
+            child.value = child.judged.score
+        else:
+            [child.value] = await search.score([child.judged])
+        return child
+
+    has_words = value_by != "outcome"
+    for _ in range(rounds):
+        *_, leaf = path = _descend(root, exploration)
+        if leaf.episode.status != "open":
+            _back_up(path, leaf.value)
+            continue
+        for _ in range(branches):
+            child = await attempt(leaf, leaf.children if advise and has_words else ())
+            if rethink and has_words and await is_faulty(search, child.judged, threshold):
+                child = await attempt(leaf, [child])
+            if child not in leaf.children:
+                leaf.children.append(child)
+            _back_up([*path, child], child.value)
+
+    if not any(episode.status != "failed" for episode in ended):
+        return await finish(search, _descend(root, 0)[-1].episode)
+    if value_by == "outcome":
+        return max(ended, key=lambda episode: or_worst(episode.score))
+    sound = distinct(episode for episode in ended if episode.status != "failed")
+    return await _debate(search, (await ranked(search, sound))[:finalists])
+
+
+def _descend(root: _Node, exploration: float) -> list[_Node]:
+    path = [root]
+    while children := path[-1].children:
+        bounds = [uct(child.q, child.visits, path[-1].visits, exploration) for child in children]
+        path.append(children[bounds.index(max(bounds))])
+    return path
+
+
+def _back_up(path: Sequence[_Node], value: float | None) -> None:
+    """A value that is missing is no visit. The root's steps are not the search's to mark."""
+    if value is None:
+        return
+    for node in path:
+        node.back_up(value)
+    for node in path[1:]:
+        node.episode.steps[-1].meta |= {"visits": node.visits, "q": node.q}
+
+
+def _advice(search: Search, tries: Sequence[_Node]) -> str | None:
+    """Words on the step itself come first, and else those on the end of its rollout."""
+    notes = [
+        f"You tried:\n{node.episode.steps[-1].text}\nIts review:\n{words}"
+        for node in tries
+        if node.value is not None
+        if (
+            words := search.critique(node.judged, len(node.episode.steps) - 1)
+            or search.critique(node.judged)
+        )
+    ]
+    return "\n\n".join([*notes, "Take a better step."]) if notes else None
+
+
+async def _debate(search: Search, finalists: Sequence[Episode]) -> Episode:
+    """Hear a case for each finalist, which answers the cases before it, and then a verdict.
+
+    A verdict that names none leaves the judge's first choice.
+    """
+    if len(finalists) == 1:
+        return finalists[0]
+    numbers = [str(number) for number in range(1, len(finalists) + 1)]
+    cases: list[Block] = []
+    for number, node in zip(numbers, finalists, strict=True):
+        question = "Argue briefly that this attempt solves the task, and answer any rival's case."
+        cases.append(
+            Block("case", await ask_about(search, node, joined(cases) + question), by=number)
+        )
+    question = "Each case is for one attempt. Which is right? Reply with its number alone."
+    verdict = await ask_about(search, search.root, joined(cases) + question, numbers)
+    return dict(zip(numbers, finalists, strict=True)).get(verdict, finalists[0])
