@@ -30,7 +30,7 @@ class LocalPolicy:
     """Samples from the plain softmax. Of the model's generation defaults, only stops are used."""
 
     def __init__(self, engine: Engine, settings: PolicySettings, rounds: bool = True) -> None:
-        self._engine = engine
+        self.engine = engine
         self._settings = settings
         self._batcher = Batcher(engine.sampler, rounds)
         self._template = Template(engine.tokenizer)
@@ -48,6 +48,10 @@ class LocalPolicy:
         twin = copy(self)
         twin._settings = self._settings.model_copy(update=changes)
         return twin
+
+    def on(self, engine: Engine) -> "LocalPolicy":
+        """Return a policy with these sampling settings and another model."""
+        return LocalPolicy(engine, self._settings)
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         return self.resume(seed, ())
@@ -85,7 +89,7 @@ class LocalPolicy:
                 allowed = tuple(continuations(spelled, ids[:n]) for n in range(len(ids)))
                 requests.append(Request(context, ids, allowed, self._settings.temperature))
         owner = np.repeat(np.arange(len(requests)), [len(r.decisions()) for r in requests])
-        logprobs = self._engine.scorer.logprobs(requests).cpu().numpy()
+        logprobs = self.engine.scorer.logprobs(requests).cpu().numpy()
         return np.exp(np.bincount(owner, logprobs, len(requests)), dtype=np.float64)
 
     def _transcript(self, past: Sequence[Turn]) -> Transcript:
@@ -145,7 +149,7 @@ class LocalPolicy:
             logprobs=sample.logprobs,
             allowed=[list(ids) for ids in sample.allowed] or None,
             temperature=sample.temperature,
-            version=self._engine.version,
+            version=self.engine.version,
             cut=sample.cut,
         )
 
