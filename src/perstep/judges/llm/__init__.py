@@ -3,7 +3,7 @@
 _MODULES = {
     "hindsight": "hindsight principles",
     "first_error": "first_error root_cause",
-    "stepwise": "stepwise stand_in",
+    "stepwise": "stepwise stand_in critique",
     "rubric": "rubric aftermath",
     "preference": "preference",
     "investigator": "investigator",

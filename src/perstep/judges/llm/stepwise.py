@@ -1,19 +1,22 @@
 """Judges that read, for each step, the probability that a model answers yes."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from perstep.episode import Episode, Feedback
+from perstep.episode import Episode, Feedback, Message, text_of
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.asking import Asker, conversation, llm_judge
 from perstep.judges.llm.precedents import Precedents
-from perstep.judges.llm.render import Block, course
+from perstep.judges.llm.render import Block, course, opening
 from perstep.judges.llm.windows import abridged, joined, windows
-from perstep.steps import LABELS, Names, rating
+from perstep.steps import LABELS, Names, rating, spoken
 
 _QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
 _FORM = "Answer with one word: Yes or No."
+_WHY = "Tell the agent briefly what is wrong with that action, and what to do instead."
+YES, NO = "Yes", "No"
 
 
 @llm_judge
@@ -46,6 +49,53 @@ def stand_in(episodes: list[Episode], asker: Asker, *, labels: Names = LABELS) -
     return asker.over(episodes, judge)
 
 
+@llm_judge
+def critique(episodes: list[Episode], asker: Asker) -> list[Found]:
+    """Score each step as `stepwise` does, and where the answer is no, ask what to do instead.
+
+    Critics are trained on these very questions.
+    """
+
+    async def review(prompts: list[str]) -> Feedback:
+        chances = await asker.chances(prompts, YES, NO)
+        found = _worst(chances)
+        if found.score is not None and found.score < 0:
+            worst = min(zip(chances, prompts, strict=True))[1]
+            said = text_of(await asker.reply(why(conversation(worst))))
+            found.text = said[spoken(said)].strip() or None
+        return found
+
+    async def judge(episode: Episode) -> list[Found]:
+        asked = questions(asker, episode)
+        found = await asyncio.gather(*map(review, asked.values()))
+        return [(episode.steps[place], f) for place, f in zip(asked, found, strict=True)]
+
+    return asker.over(episodes, judge)
+
+
+def questions(asker: Asker, episode: Episode) -> dict[int, list[str]]:
+    """Return the question on each own step, or one on each part of a step that is too long."""
+    question, asked = asker.question(_QUESTION, _FORM), defaultdict[int, list[str]](list)
+    for place, record in _records(asker, episode, asker.room(question + _WHY)):
+        if place >= episode.shared:
+            asked[place].append(f"{record}\n{question}")
+    return asked
+
+
+def whole_questions(episode: Episode) -> Iterator[str]:
+    """Yield the question on each step as it is put to a model that has room for all of it."""
+    record = joined(opening(episode))
+    for block in course(episode):
+        record += str(block)
+        if block.tag == "action":
+            yield f"{record}\n{_QUESTION}\n{_FORM}"
+
+
+def why(asked: list[Message]) -> list[Message]:
+    """Return the conversation in which a critic has said no, and is asked for its advice."""
+    return [*asked, {"role": "assistant", "content": NO}, {"role": "user", "content": _WHY}]
+
+
 async def _ask(
     asker: Asker,
     episode: Episode,
@@ -62,7 +112,7 @@ async def _ask(
         for i, record in asked
     ]
     chances = defaultdict[int, list[float | None]](list)
-    for (i, _), chance in zip(asked, await asker.chances(prompts, "Yes", "No"), strict=True):
+    for (i, _), chance in zip(asked, await asker.chances(prompts, YES, NO), strict=True):
         chances[i].append(chance)
     return [(episode.steps[i], _worst(own)) for i, own in chances.items()]
 
