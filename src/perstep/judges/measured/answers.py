@@ -51,6 +51,14 @@ def is_right(text: str, answers: list[str]) -> bool:
     )
 
 
+def agree(answer: str, other: str) -> bool:
+    """Say whether two answers are shown to be the same."""
+    try:
+        return answer == other or (is_right(answer, [other]) and is_right(other, [answer]))
+    except CheckerError:
+        return False
+
+
 def graded(texts: Iterable[str], answers: list[str]) -> list[bool]:
     """Say which texts are right. One on which the checker broke is left out, with a warning."""
     verdicts = []

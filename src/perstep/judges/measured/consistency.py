@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from perstep.envs.workers import CheckerError
 from perstep.episode import Episode, text_of
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
-from perstep.judges.measured.answers import is_right, own_answer, words
+from perstep.judges.measured.answers import agree, own_answer, words
 from perstep.judges.measured.likelihood import LEAD, UNREAD, answer_levels, reading, unknown, values
 
 if TYPE_CHECKING:
@@ -79,18 +78,11 @@ def _clusters(group: Sequence[Episode]) -> list[list[tuple[Episode, str]]]:
     clusters: list[list[tuple[Episode, str]]] = []
     for episode in group:
         if answer := own_answer(episode):
-            home = next((cluster for cluster in clusters if _agree(answer, cluster[0][1])), None)
+            home = next((cluster for cluster in clusters if agree(answer, cluster[0][1])), None)
             if home is None:
                 clusters.append(home := [])
             home.append((episode, answer))
     return clusters
-
-
-def _agree(answer: str, founder: str) -> bool:
-    try:
-        return answer == founder or (is_right(answer, [founder]) and is_right(founder, [answer]))
-    except CheckerError:  # they are not shown to be equal
-        return False
 
 
 def _evidence(cluster: Sequence[tuple[Episode, str]]) -> float:
