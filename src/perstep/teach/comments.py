@@ -1,0 +1,44 @@
+"""Finding what was said in words about each step."""
+
+from collections.abc import Iterable, Iterator
+
+from perstep.envs.retry import AGAIN
+from perstep.episode import Episode, Message, text_of
+from perstep.steps import Names, listed, seen_messages
+from perstep.transforms.decisions import Decision, decisions
+from perstep.transforms.lessons import is_lesson
+from perstep.transforms.pairs import learnable
+from perstep.transforms.verdicts import Rater
+
+SHOWN = "observation"
+"""The name of a source that stands for what the policy was told after a step."""
+
+
+def played(episodes: Iterable[Episode]) -> list[Episode]:
+    """Return the episodes that are neither lessons nor broken, and have steps."""
+    return [e for e in episodes if e.steps and e.status != "failed" and not is_lesson(e)]
+
+
+def comment(decision: Decision, sources: Names = ()) -> str:
+    """Return what these sources, or all, said of a step. Words on an episode go to its last."""
+    names, episode, step = listed(sources), decision.episode, decision.step
+    entries = step.feedback + episode.feedback * (step is episode.steps[-1])
+    heard = (f for f in entries if f.target == "action" and (f.source in names or not names))
+    texts = [entry.text or "" for entry in heard]
+    if SHOWN in names:
+        texts.append(text_of(seen_messages(step)).removesuffix(AGAIN))
+    return "\n".join(dict.fromkeys(filter(None, map(str.strip, texts))))
+
+
+def commented(episodes: Iterable[Episode], sources: Names = ()) -> Iterator[tuple[Decision, str]]:
+    """Yield each decision that has a comment, with it."""
+    for episode in played(episodes):
+        for decision in filter(learnable, decisions(episode)):
+            if text := comment(decision, sources):
+                yield decision, text
+
+
+def correction(decision: Decision) -> Message | None:
+    """Return the turn with the most trusted edit of this step. Half a turn is no model."""
+    verdict = Rater().own(decision.step) if decision.ends_turn else None
+    return decision.reply(verdict.edits[0][1]) if verdict and verdict.edits else None

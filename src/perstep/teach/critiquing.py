@@ -1,0 +1,27 @@
+"""Feedback as a target: the policy learns to write it, and then to act on it."""
+
+from perstep.episode import Episode, Step
+from perstep.parts import Metrics
+from perstep.steps import Names
+from perstep.teach.comments import commented, correction
+from perstep.transforms.lessons import imitated, lesson
+
+CRITICISE = "Review your last reply. Say what is wrong with it."
+REVISE = "Now write that reply again, with this put right."
+
+
+def critiques(episodes: list[Episode], *, comments: Names = ()) -> tuple[list[Episode], Metrics]:
+    """Imitate each comment as the answer to a request for a review, and then any correction.
+
+    Feedback modelling in RLTF, and critique-and-revise tuning. The reply itself is only context.
+    """
+    made, revised = [], 0
+    for decision, text in commented(episodes, comments):
+        reply = Step(action=decision.reply(), observation=CRITICISE, train=False)
+        steps = [reply, Step(action=text)]
+        if edit := correction(decision):
+            steps = [reply, Step(action=text, observation=REVISE), Step(action=edit)]
+            revised += 1
+        taught = lesson(decision.episode, "critiques", steps, decision.prompt, decision.tools)
+        made.append(imitated(taught))
+    return episodes + made, {"revised": revised}

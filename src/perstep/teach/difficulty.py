@@ -1,0 +1,79 @@
+"""Another kind of feedback for each third of the prompts, by how hard they are. CDF."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from perstep.engine.core import Engine
+from perstep.envs.replies import words
+from perstep.episode import Episode, Feedback
+from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.preference import preference
+from perstep.judges.llm.rubric import recorded
+from perstep.parts import Chat, Metrics
+from perstep.rollout.points import uncertainty
+from perstep.steps import action_message
+from perstep.teach.critiquing import REVISE
+from perstep.teach.drafts import drafts, openings
+from perstep.transforms.lessons import excerpt, preferred
+
+_Ranked: TypeAlias = tuple[Episode, Episode]
+
+_CRITICISE = "In two or three sentences, tell the agent what is wrong with its reply, or missing."
+_REFINE = "Make this more correct, clear and helpful."
+_CRITIQUE_TOKENS = 256
+
+
+def by_difficulty(
+    episodes: list[Episode], engine: Engine, chat: Chat
+) -> tuple[list[Episode], Metrics]:
+    """Replace the batch by the starting policy's answers, in thirds by their perplexity.
+
+    An easy answer is criticised and the policy revises it. A medium one gets a comment that asks
+    `rewrite` to refine it. A hard one is compared with a second sample.
+    """
+    answers = filter(None, drafts(engine, openings(episodes)))
+    ranked = sorted(answers, key=lambda answer: uncertainty(answer.steps[0]))
+    low, high = (round(len(ranked) * third / 3) for third in (1, 2))
+    easy, medium, hard = ranked[:low], ranked[low:high], ranked[high:]
+    for answer in medium:
+        answer.steps[0].feedback = [Feedback(source="refinement", text=_REFINE)]
+    counts = {"easy": len(easy), "medium": len(medium), "hard": float(len(hard))}
+    pairs = [*_revised(easy, engine, chat), *_compared(hard, engine, chat)]
+    taught = partial(excerpt, by="by_difficulty")
+    return medium + [side for a, b in pairs for side in preferred(taught(a), taught(b))], counts
+
+
+def _revised(answers: Sequence[Episode], engine: Engine, chat: Chat) -> Iterator[_Ranked]:
+    """Put what the policy writes after a critique before its answer, both without the critique."""
+    asker = Asker(chat, "by_difficulty", judge_tokens=_CRITIQUE_TOKENS)
+
+    async def criticise(answer: Episode) -> str:
+        record = await recorded(asker, answer, _CRITICISE)
+        return words((record and await asker.reply(conversation(f"{record}\n{_CRITICISE}"))) or {})
+
+    said = zip(answers, asker.each(criticise, answers), strict=True)
+    criticised = [(answer, text) for answer, text in said if text]
+    asker.report(answers, [])
+    revisions = drafts(engine, [_told(answer, text) for answer, text in criticised])
+    for (answer, _), revised in zip(criticised, revisions, strict=True):
+        if revised and revised.steps[0].text != answer.steps[0].text:
+            yield answer.model_copy(update={"steps": revised.steps}), answer
+
+
+def _told(answer: Episode, critique: str) -> Episode:
+    said = [action_message(answer.steps[0]), {"role": "user", "content": f"{critique}\n\n{REVISE}"}]
+    return answer.model_copy(update={"messages": answer.messages + said})
+
+
+def _compared(answers: Sequence[Episode], engine: Engine, chat: Chat) -> Iterator[_Ranked]:
+    others = zip(answers, drafts(engine, answers, draw=1), strict=True)
+    pairs = [(a, b) for a, b in others if b and a.steps[0].text != b.steps[0].text]
+    seated = [
+        side.model_copy(update={"group": str(number), "id": f"{number}/{place}"})
+        for number, pair in enumerate(pairs)
+        for place, side in enumerate(pair)
+    ]
+    for (first, second), (_, verdict) in zip(pairs, preference(seated, chat), strict=True):
+        if verdict.score not in (None, 0.5):
+            yield (first, second) if verdict.score > 0.5 else (second, first)

@@ -1,0 +1,88 @@
+"""Learning one sentence of feedback where it applies, and nowhere else. C3PO."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from perstep.engine.core import Engine
+from perstep.envs.replies import words
+from perstep.episode import Episode, Feedback, text_of
+from perstep.errors import InputError
+from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.render import Block
+from perstep.parts import Chat, Metrics
+from perstep.teach.drafts import drafts, openings, seed_of
+from perstep.transforms.lessons import excerpt, imitated
+
+_Weight: TypeAlias = Annotated[float, Field(ge=0)]
+
+_APPLIES = "Does the rule bear on how this request is to be answered? Say one word: Yes or No."
+_INSIDE = (
+    "Write a new request, of the kind that this user might send, to which the rule applies. It "
+    "must not mention the rule. Give the request and nothing else."
+)
+_NEAR = (
+    "Write a request that looks much like this one, but to which the rule does not apply. Give "
+    "the request and nothing else."
+)
+_REQUEST_TOKENS = 256
+
+
+def scoped(
+    episodes: list[Episode],
+    engine: Engine,
+    chat: Chat,
+    *,
+    rule: Annotated[str, Field(pattern=r"\S")],
+    near_nll: _Weight = 0.1,
+    outside_nll: _Weight = 0.2,
+) -> tuple[list[Episode], Metrics]:
+    """Replace the batch by the starting policy's answers to prompts in, near and out of scope.
+
+    The batch's own prompts are sorted by whether the rule applies. For each, one more is written
+    inside the scope, and one just outside. Answers in scope get the rule as a comment, for
+    `rewrite`. The others are imitated, with weights that make the mean over examples
+    near_nll NLL(near) + outside_nll NLL(outside).
+    """
+    asker = Asker(chat, "scoped", judge_tokens=_REQUEST_TOKENS)
+    given = openings(episodes)
+    chances = asker.each(lambda p: asker.chances([_ask(rule, p, _APPLIES)], "Yes", "No"), given)
+    known = [(p, yes) for p, [yes] in zip(given, chances, strict=True) if yes is not None]
+    written = _written(asker, rule, given, _INSIDE)
+    scopes = {
+        "inside": written + [prompt for prompt, yes in known if yes > 0.5],
+        "near": _written(asker, rule, written, _NEAR),
+        "outside": [prompt for prompt, yes in known if yes <= 0.5],
+    }
+    asker.report(given, [])
+    if given and not written:
+        raise InputError("the judge model wrote no prompt for the rule: try another judge_model")
+    inside, near, outside = (list(filter(None, drafts(engine, own))) for own in scopes.values())
+    for draft in inside:
+        draft.steps[0].feedback = [Feedback(source="rule", text=rule)]
+    anchors = [
+        imitated(excerpt(draft, "scoped"), weight * (len(near) + len(outside)) / len(own))
+        for own, weight in ((near, near_nll), (outside, outside_nll))
+        for draft in own
+    ]
+    counts = {"inside": len(inside), "near": len(near), "outside": len(outside)}
+    return inside + anchors, counts | {"unsorted": float(len(given) - len(known))}
+
+
+def _written(asker: Asker, rule: str, prompts: Sequence[Episode], question: str) -> list[Episode]:
+    """Return the prompts, each with a new request in the place of its last message."""
+
+    async def write(prompt: Episode) -> Episode | None:
+        asked = [{"role": "user", "content": _ask(rule, prompt, question)}]
+        if not (request := words(await asker.reply(asked, seed_of(prompt)) or {})):
+            return None
+        messages = [*prompt.messages[:-1], {"role": "user", "content": request}]
+        return prompt.model_copy(update={"messages": messages, "id": None})
+
+    return list(filter(None, asker.each(write, prompts)))
+
+
+def _ask(rule: str, prompt: Episode, question: str) -> str:
+    request = Block("request", text_of(prompt.messages[-1]))
+    return f"A user gave an assistant a rule.\n{Block('rule', rule)}{request}\n{question}"
