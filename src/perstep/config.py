@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from perstep import envs
+from perstep.console import stderr
 from perstep.episode import canonical
 from perstep.errors import InputError, explain, needs_extras, unknown
 from perstep.files import read_toml
 from perstep.formats.reading import ReadSettings, take_reading
+from perstep.learn.folder import RunFolder
 from perstep.parts import (
     Env,
     Location,
@@ -152,6 +155,9 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     if kind is RunSettings and "data" in env:  # every row is played, whatever an update would take
         defaults = {key: value for key, value in defaults.items() if key != "tasks"}
     values = _applicable(defaults, known) | values
+    if "instructions" not in values and (asked := trained_under(values.get("model"))):
+        stderr.print(f"Using the instructions that the model was trained under: {asked!r}")
+        values["instructions"] = asked
     if misspelt := values.keys() - known:
         of_env = [f"env.{key}" for key in _DATA | settings_of(make_env)]
         raise unknown("setting", min(misspelt), [*known, *of_env])
@@ -162,6 +168,18 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         return Config(settings, make_env, env, method, chosen, data, reading)
     except ValidationError as error:
         raise InputError(f"setting {explain(error)}") from error
+
+
+def trained_under(model: object) -> str | None:
+    """Return the `instructions` of the run that made a model, given its folder or one within."""
+    if not isinstance(model, str | Path) or not os.path.isdir(model):  # noqa: PTH112 (never raises)
+        return None
+    path = Path(model).resolve()
+    for run in map(RunFolder, (path, path.parent, path.parent.parent)):
+        if path in (run.path, run.adapter, run.model, run.best) and run.metrics.is_file():
+            asked = gather(run.config if run.config.is_file() else None, {}).get("instructions")
+            return asked if isinstance(asked, str) else None
+    return None
 
 
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterable[str]) -> None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from perstep import threads
+from perstep.config import trained_under
 from perstep.console import stderr
 from perstep.errors import InputError, log, needs_extras
 from perstep.policies.server import is_server
@@ -87,6 +88,8 @@ def _local(settings: ServeSettings, recorder: Recorder) -> Iterator[Backend]:
         from perstep.engine.core import Engine
         from perstep.policies.local import LocalPolicy
         from perstep.serve.local import Local
+    if asked := trained_under(settings.model):
+        log.warning("The model was trained under %r: end each system prompt with that.", asked)
     policy = LocalPolicy(Engine.load(settings), settings, rounds=False)
     yield Local(policy, settings.model, recorder, settings.stop)
 
