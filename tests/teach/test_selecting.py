@@ -3,7 +3,7 @@
 import pytest
 
 from perstep import Episode
-from perstep.teach.selecting import good_steps
+from perstep.teach.selecting import good_steps, successes, successful
 from perstep.transforms.dataset import Account, RowSettings, dataset
 from perstep.transforms.lessons import is_lesson, weight_of
 
@@ -56,3 +56,29 @@ def test_a_judge_counts_once_it_is_named():
     log = [played(said("a", 1, "rule"), said("b", -1, "rule"), outcome=1)]
     assert taught(good_steps(log)) == ["a", "b"]
     assert taught(good_steps(log, labels="rule")) == ["a"]
+
+
+def test_each_task_gives_at_most_so_many_different_successes():
+    easy = [played(word, outcome=1, task="easy") for word in "aabcd"]
+    hard = [played("x", outcome=0), played("y", outcome=1), played("z", outcome=1, status="failed")]
+    kept, counts = successes(easy + hard, keep_per_task=2)
+    assert (taught(kept), len(kept), counts) == (["a", "b", "y"], 8, {"kept": 3, "tasks": 2})
+
+
+def test_a_successful_branch_is_imitated_from_its_start():
+    branch = played("a", "c", outcome=1, parent={"episode": "e", "shared": 1})
+    assert taught(successes([played("a", "b", outcome=0, id="e"), branch])[0]) == ["a", "c"]
+
+
+def test_a_rating_of_the_episode_comes_before_its_outcome():
+    def rated(word, outcome, score):
+        return played(word, outcome=outcome, feedback=[{"source": "rule", "score": score}])
+
+    log = [rated("a", 1, -1), rated("b", 0, 1), rated("c", None, 1), rated("d", 1, 0)]
+    assert taught(successes(log, labels="rule")[0]) == ["b", "c", "d"]
+    assert [episode.steps[0].text for episode in successful(log)] == ["a", "c", "d"]
+
+
+def test_a_round_with_no_success_says_so(caplog):
+    assert not taught(successes([played("a", outcome=0)])[0])
+    assert "No episode of a round succeeded" in caplog.text

@@ -2,6 +2,7 @@
 
 BUILTIN = {
     "agent": "perstep.serve.agent:AgentEnv",
+    "apis": "perstep.envs.apis:Apis",
     "code": "perstep.envs.code:Code",
     "dialogue": "perstep.envs.dialogue:Dialogue",
     "frozen-lake": "perstep.envs.frozen_lake:FrozenLake",

@@ -3,12 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
 
 from perstep.episode import Episode
-from perstep.steps import LABELS, Names, listed
+from perstep.errors import log
+from perstep.parts import Metrics
+from perstep.steps import LABELS, Names, action_message, listed, rating
 from perstep.transforms.decisions import Decision
 from perstep.transforms.examples import examples
-from perstep.transforms.lessons import imitated, instead, is_lesson
+from perstep.transforms.filters import groups
+from perstep.transforms.lessons import excerpt, imitated, instead, is_lesson
+from perstep.transforms.pairs import gist
 from perstep.transforms.verdicts import Rater
 
 
@@ -31,6 +38,44 @@ def good_steps(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episo
                 weights[turn.start : turn.stop] = [1.0] * len(turn)
         marked.append(imitated(episode, weights) if any(weights) else episode)
     return marked + corrections
+
+
+def successes(
+    episodes: list[Episode],
+    *,
+    keep_per_task: Annotated[int, Field(ge=1)] = 10,
+    labels: Names = LABELS,
+) -> tuple[list[Episode], Metrics]:
+    """Imitate, of each task, at most `keep_per_task` different successes. ReST-EM.
+
+    The cap keeps easy tasks from crowding out the hard ones. A branch is imitated from its start.
+    """
+    chosen, solved = list[Episode](), 0
+    for group in groups(filter(_was_played, episodes)):
+        distinct = {actions_of(e): e for e in group if e.steps and succeeded(e, labels)}
+        chosen += list(distinct.values())[:keep_per_task]
+        solved += bool(distinct)
+    if not chosen:
+        log.warning("No episode of a round succeeded, so none is imitated: raise samples.")
+    whole = {id(episode) for episode in chosen if not episode.shared}
+    marked = [imitated(episode) if id(episode) in whole else episode for episode in episodes]
+    branches = [imitated(excerpt(episode, "successes")) for episode in chosen if episode.shared]
+    return marked + branches, {"kept": len(chosen), "tasks": solved}
+
+
+def successful(episodes: list[Episode]) -> list[Episode]:
+    """Drop the episodes that broke, or are known not to have succeeded."""
+    return [e for e in episodes if e.status != "failed" and succeeded(e) is not False]
+
+
+def succeeded(episode: Episode, labels: Names = LABELS) -> bool | None:
+    """Say whether an episode did well: by its rating from `labels`, or else by its outcome."""
+    return score > 0 if (score := rating(episode, labels)) else episode.success
+
+
+def actions_of(episode: Episode) -> tuple[str, ...]:
+    """Return what an episode did, in a form that equal courses share."""
+    return tuple(gist(action_message(step)) for step in episode.steps)
 
 
 def _was_played(episode: Episode) -> bool:

@@ -1,0 +1,46 @@
+"""A policy and a reward model that teach each other. Mutual-Taught."""
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.parts import Metrics
+from perstep.rollout.groups import Branch, Rollouts
+from perstep.steps import signal
+from perstep.teach.comments import played
+from perstep.teach.selecting import actions_of
+from perstep.transforms.filters import groups
+from perstep.transforms.lessons import addressed, excerpt, preferred
+
+JUDGE, POLICY, REWARD = "reward_model", "policy", "reward"
+
+
+def best_over_worst(episodes: list[Episode]) -> list[Episode]:
+    """For the policy, pair each task's episodes that the reward model scores highest and lowest."""
+    scores = {id(e): score for e in played(episodes) if (score := signal(e, JUDGE)) is not None}
+    if scores and not any(scores.values()):
+        raise InputError(
+            "the reward model is untrained, and scores everything 0. Train one with --method "
+            "ranking, and start from it: --set reward.model=RUN"
+        )
+    pairs: list[Episode] = []
+    for group in groups(episode for episode in episodes if id(episode) in scores):
+        ranked = sorted(group, key=lambda episode: scores[id(episode)])
+        if scores[id(ranked[-1])] > scores[id(ranked[0])]:
+            pairs += _pair(ranked[-1], ranked[0], "best_over_worst", POLICY)
+    return episodes + pairs
+
+
+def after_over_before(episodes: list[Episode], rollouts: Rollouts) -> tuple[list[Episode], Metrics]:
+    """For the reward model, play each episode's task again, and prefer the updated policy's."""
+    before = played(episodes)
+    after = rollouts.branch([Branch(episode, 0) for episode in before], "after", keep=False)
+    pairs, unchanged = list[Episode](), 0
+    for new, old in zip(after, before, strict=True):
+        if actions_of(new) == actions_of(old):
+            unchanged += 1
+        elif played([new]):
+            pairs += _pair(new, old, "after_over_before", REWARD)
+    return episodes + after + pairs, {"unchanged": unchanged}
+
+
+def _pair(chosen: Episode, rejected: Episode, by: str, learner: str) -> list[Episode]:
+    return preferred(*(addressed(excerpt(side, by), learner) for side in (chosen, rejected)))
