@@ -192,7 +192,7 @@ def settings_of(part: Part, inputs: int = 0) -> dict[str, Setting]:
     }
 
 
-RESOURCES = ("engine", "rollouts", "chat")
+RESOURCES = ("engine", "rollouts", "chat", "memory")
 
 
 def resources_of(part: Part) -> list[str]:

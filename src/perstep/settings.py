@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
@@ -13,6 +13,9 @@ _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
 
 READOUT = "readout.json"
+RewardKind: TypeAlias = Literal[
+    "classifier", "ranking", "share", "implicit", "verdict", "gain", "tokens"
+]
 GUIDANCE = "guidance.json"
 
 
@@ -124,6 +127,20 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     max_cost: Annotated[float, Field(ge=0)] | None = None
 
 
+class OptimizeSettings(RunSettings):
+    """The settings of `perstep optimize`."""
+
+    prompt: _Text | None = None
+    improve: Literal["prompt", "tools", "both"] = "prompt"
+    score: _Text | None = None
+    budget: _Count = 400
+    tasks: _Count = 3
+    validation_tasks: int = Field(24, ge=2)
+    test_tasks: int = Field(100, ge=2)
+    judge_model: _Text | None = None
+    rewrite_tokens: int = Field(1024, ge=16)
+
+
 class AuditSettings(RunSettings):
     """The settings of `perstep audit --env`."""
 
@@ -145,6 +162,7 @@ class TrainSettings(RunSettings):
     samples: _Count = 4
     updates: int = Field(60, ge=0)
     epochs: _Count = 1
+    minibatches: _Count = 1
     lora_rank: int = Field(16, ge=0)
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     max_grad_norm: float = Field(1.0, gt=0)
@@ -174,7 +192,7 @@ class RewardSettings(Settings):
         reasoning_tokens: How much a generative model may write before its verdict.
     """
 
-    kind: Literal["classifier", "ranking", "share", "implicit", "verdict", "gain", "tokens"]
+    kind: RewardKind
     heads: Literal[1, 2] = 1
     average: bool = False
     privileged: bool = False

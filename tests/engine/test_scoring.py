@@ -51,7 +51,7 @@ def gradient(model):
 
 
 def assert_equal_to_stock(network, stock, requests, budget):
-    rows = [tiny.stock_logprobs(stock, *request)[request.decisions()] for request in requests]
+    rows = [tiny.stock_logprobs(stock, *request[:4])[request.decisions()] for request in requests]
     expected = torch.cat(rows)
     weights = torch.linspace(-1, 2, len(expected))
     (weights * expected).sum().backward()

@@ -41,7 +41,7 @@ class Table:
     def packs(self, requests):
         for start in range(0, len(requests), self.size):
             ids = torch.tensor([i for r in requests[start : start + self.size] for i in r.action])
-            yield Scores(ids, self.table[ids], *torch.zeros(3, len(ids)))
+            yield Scores(ids, self.table[ids], *torch.zeros(4, len(ids)))
 
     def logprobs(self, requests):
         return self.table.detach().clone()

@@ -45,7 +45,7 @@ def on_table(monkeypatch, objective, episodes, rows, **settings):
     engine = SimpleNamespace(network=SimpleNamespace(device="cpu"), scorer=scorer)
     loss = objective(episodes, engine, **settings)
     scores = read(table.requires_grad_(), loss.requests)
-    packs = (Scores(torch.tensor([i]), *[scores[i : i + 1]] * 4) for i in range(len(scores)))
+    packs = (Scores(torch.tensor([i]), *[scores[i : i + 1]] * 5) for i in range(len(scores)))
     total = sum(loss.share(pack)[0] for pack in packs)
     total.backward()
     return total.item(), table.grad.tolist()
@@ -205,7 +205,7 @@ def test_an_unlabelled_step_is_not_wrong_and_soft_labels_are_probabilities(model
         steps = [Step(action="up", label=label) for label in labels]
         loss = heads.step_labels([Episode(steps=steps)], engine, **settings)
         values = torch.zeros(len(loss.requests), requires_grad=True)
-        loss.share(Scores(torch.arange(len(values)), *[values] * 4))[0].backward()
+        loss.share(Scores(torch.arange(len(values)), *[values] * 5))[0].backward()
         return (0.5 - len(values) * values.grad).tolist()  # the targets
 
     engine = learner_of(model_folder, "classifier").engine
@@ -220,7 +220,7 @@ def test_redistribution_is_the_squared_miss_of_the_sum_plus_that_of_the_proxy(mo
     engine = learner_of(model_folder, "share").engine
     loss = heads.redistribution([Episode(steps=steps, outcome=4)], engine, proxy="smile")
     values = torch.tensor([0.5, 2.0, -0.5])
-    assert loss.share(Scores(torch.arange(3), *[values] * 4))[0] == (2 - 4) ** 2 + 0.25
+    assert loss.share(Scores(torch.arange(3), *[values] * 5))[0] == (2 - 4) ** 2 + 0.25
 
 
 def test_an_objective_refuses_a_model_of_another_kind(model_folder):

@@ -11,12 +11,17 @@ from perstep.episode import Episode
 from perstep.errors import InputError, needs_extras
 from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.learn.folder import RunFolder, Summary
-from perstep.learn.shelf import Shelf
+from perstep.learn.shelf import Shelf, with_tasks
 from perstep.policies.server import require_local
 from perstep.policies.spending import metered
-from perstep.recipes.schema import LearnStage
+from perstep.recipes.schema import CreditStage, LearnStage, RolloutStage, SearchStage
 from perstep.rollout.tasks import Tasks, split
 from perstep.settings import LogSettings, TrainSettings
+
+_SUITS = (
+    "On a log, comments suit --method self-distill, edits step-dpo, ratings step-kto, and outcomes "
+    "sft, dpo or kto; for a reward model, step labels suit prm, pairs ranking, and outcomes geli."
+)
 
 
 def train(
@@ -36,7 +41,8 @@ def train(
     Args:
         config: A TOML file of settings, which the other arguments override.
         env: A built-in name, `file.py:Name`, a class, or `{"name": ..., **its_settings}`.
-        data: A log in any format that `read` takes, on which to train a reward model.
+        data: A log in any format that `read` takes, to learn from. With `env` too, the
+            policy is measured by playing tasks that it has not learned from.
         model: A hub name, a model or adapter folder, or a run folder.
         method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
         judge: One or more whose scores count as step rewards: a name, `file.py:name`, or the run
@@ -89,28 +95,33 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
         raise InputError(f"merge is for a policy, and {recipe.name} trains none")
     if not isinstance(settings, LogSettings):
         return Tasks(settings.seed, *split(*config.rows(), settings.eval_episodes))
-    if recipe.trains_policy:
+    if any(isinstance(stage, RolloutStage | SearchStage) for stage in recipe.stages) or (
+        any(isinstance(stage, CreditStage) for stage in recipe.stages) and recipe.trains_policy
+    ):
         raise InputError(
-            f"{recipe.name} trains a policy, which needs --env and no --data. On a log, train a "
-            "reward model, as with --method prm. An environment's tasks are --set env.data=FILE."
+            f"{recipe.name} learns from what the policy plays, which needs --env and no --data. "
+            f"{_SUITS} An environment's tasks are --set env.data=FILE."
         )
+    episodes = _usable(config, settings.data)
     held_out = _usable(config, settings.eval_data) if settings.eval_data else []
-    shelf = Shelf(_usable(config, settings.data), held_out, settings)
-    stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*shelf.sizes))
+    if config.env and recipe.trains_policy and not held_out and not config.data:
+        shelf = Shelf(episodes, None, settings)  # the environment has other tasks without end
+        stderr.print(f"{shelf.sizes[0]:,} tasks to learn from.")
+    else:
+        shelf = Shelf(episodes, held_out, settings)
+        stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*shelf.sizes))
     return shelf
 
 
 def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:
     """Read a log, and pass it through those first stages of the method that need no model."""
     assert config.method
-    episodes = all_episodes(log, ReadSettings.checked(config.reading))
+    episodes = with_tasks(all_episodes(log, ReadSettings.checked(config.reading)))
     for stage in config.method.sifting()[0].stages(config.method_settings):
         episodes = stage(episodes)[0]
     if not episodes:
-        raise InputError(
-            f"{log} has nothing for {config.method.recipe.name} to learn from. Step labels suit "
-            "--method prm, pairs of steps ranking, and outcomes alone geli or implicit-prm."
-        )
+        name = config.method.recipe.name
+        raise InputError(f"{log} has nothing for {name} to learn from. {_SUITS}")
     return episodes
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from perstep.api.playing import rollouts_of
@@ -12,20 +12,21 @@ from perstep.engine.core import Engine
 from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
 from perstep.episode import Episode
 from perstep.errors import warning_once
-from perstep.evaluate.success import Evaluation, evaluate
+from perstep.evaluate.success import evaluate
 from perstep.files import remove, write_lines
 from perstep.learn import POLICY, checkpoints
 from perstep.learn.fit import Fitting
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.learner import Learner, default_rate
-from perstep.learn.loop import Training
+from perstep.learn.loop import Measure, Training
 from perstep.learn.shelf import Shelf
-from perstep.learn.sources import Logged, Played, Source
+from perstep.learn.sources import Logged, Played, Source, play_held_out
 from perstep.learn.update import through
 from perstep.policies.chat import open_chat
 from perstep.recipes.method import Lenders
 from perstep.recipes.schema import ModelSpec
-from perstep.rollout.tasks import Tasks
+from perstep.recipes.stages import meant_for
+from perstep.rollout.tasks import Task, Tasks, marked, unseen
 from perstep.settings import Readout, RewardSettings, TrainSettings, find_reward
 from perstep.steps import LABELS
 
@@ -71,7 +72,8 @@ def learners_of(config: Config[TrainSettings]) -> dict[str, Learner]:
     learners = {POLICY: _learner(run, run.seed)} if config.method.recipe.trains_policy else {}
     for name, spec in config.method.models(chosen).items():
         given = spec.model_dump(include=set(RewardSettings.model_fields))
-        readout = Readout(**given, beta=chosen.get("beta", 1.0))  # as its objective scales it
+        beta = chosen.get("beta", 1.0)  # as its objective scales it
+        readout = None if spec.kind == "language" else Readout(**given, beta=beta)
         learners[name] = _learner(_settings_of(spec, run), run.seed + len(learners), readout)
     return learners
 
@@ -97,7 +99,8 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
     if rollouts and isinstance(supply, Shelf):  # a judge may replay the log's episodes
         rollouts = replace(rollouts, task_data=config.task_data())
     lenders: Lenders = {"engine": engine, "chat": lambda: open_chat(settings.model)}
-    given = config.method_settings, learners, rollouts, lenders
+    memory: dict[str, Any] = {}
+    given = config.method_settings, learners, rollouts, {**lenders, "memory": lambda: memory}
     source: Source
     if isinstance(supply, Shelf):
         method = method.sifting()[1]
@@ -108,19 +111,36 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
         branches, samples = "rollouts" in method.resources, 1 if learns else settings.samples
         stages = method.stages(*given)
         source = Played(settings, supply, rollouts, engine(), stages, playing, branches, samples)
-    if learns:
-        fingerprint, watched = supply.fingerprint, method.fixed_judges
-        return Training(settings, folder, learners, source, _success(source), fingerprint, watched)
-    labelling, learning = method.labelling()
-    fitting = Fitting(
-        lambda: through(labelling.stages(*given), source.held_out())[0],
-        next(iter(learners.values())),
-        learning.first_objectives(config.method_settings),
-        config.method_settings.get("labels", LABELS),
-        config.method_settings.get("pair_level") == "step",
+    watched = method.fixed_judges if learns else []
+    measure: Measure
+    if isinstance(supply, Tasks) and learns:
+        measure = _success(source.held_out)
+    elif isinstance(supply, Shelf) and learns and rollouts:
+        tasks = _unseen(config, supply)
+        measure = _success(partial(play_held_out, tasks, rollouts, engine()))
+    else:
+        name, learner = next(iter(learners.items()))
+        labelling, learning = method.labelling()
+
+        def labelled() -> list[Episode]:
+            stages = labelling.stages(*given[:3], {**lenders, "memory": dict})
+            return meant_for(name, learner, through(stages, source.held_out())[0])
+
+        objectives = learning.first_objectives(config.method_settings, name)
+        chosen = config.method_settings
+        pairs_steps = chosen.get("pair_level") == "step"
+        measure = Fitting(labelled, learner, objectives, chosen.get("labels", LABELS), pairs_steps)
+    return Training(
+        settings, folder, learners, source, measure, supply.fingerprint, watched, memory
     )
-    return Training(settings, folder, learners, source, fitting, supply.fingerprint)
 
 
-def _success(source: Source) -> Callable[[], tuple[list[Episode], Evaluation]]:
-    return lambda: (episodes := source.held_out(), evaluate(episodes))
+def _unseen(config: Config[TrainSettings], shelf: Shelf) -> list[Task]:
+    """Return tasks of the environment that no episode which is learned from has played."""
+    rows, held_out = config.rows()
+    settings = config.settings
+    return unseen(shelf.learned, marked(held_out) or rows, settings.seed, settings.eval_episodes)
+
+
+def _success(play: Callable[[], list[Episode]]) -> Measure:
+    return lambda: (episodes := play(), evaluate(episodes))

@@ -12,6 +12,7 @@ from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Se
 from perstep.cli.text import columns, counted, figure, say, stdout
 from perstep.learn.folder import Fit, RunFolder, Summary, spoken
 from perstep.learn.report import evaluations
+from perstep.settings import find_reward
 
 
 @app.command()
@@ -19,7 +20,7 @@ def train(
     config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
     env: Env = None,
     agent: Agent = None,
-    data: Annotated[str | None, typer.Option(help="A log, to train a reward model on.")] = None,
+    data: Annotated[str | None, typer.Option(help="A log to learn from.")] = None,
     model: Model = None,
     method: MethodName = None,
     judge: Annotated[
@@ -63,5 +64,7 @@ def _show_fit(summary: Summary) -> None:
     say(f"\nOn {held_out}" + ", with 95% intervals. Chance is 0.5." * bool(first))
     stdout.print(table)
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
+    if not find_reward(summary.out):
+        return
     say(f"To score a log: perstep judge LOG --judge reward_model --model {summary.out}")
     say(f"To train a policy on it: perstep train --env ENV --judge {summary.out}")

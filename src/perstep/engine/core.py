@@ -42,6 +42,7 @@ class Engine:
             if weight.requires_grad
         }
         self._start = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
+        self.average: dict[str, Tensor] = {}  # of past weights; until `follow`, those at the start
 
     @classmethod
     def load(
@@ -99,11 +100,21 @@ class Engine:
         """Take up the weights as they were loaded again."""
         for name, weight in self.weights.items():
             weight.copy_(self._start[name])
+        self.average = {}
         self.set_version(self.version + 1)
 
     def at_start(self) -> AbstractContextManager[None]:
         """Score with the weights as they were loaded."""
         return self._swapped(self._start)
+
+    def on_average(self) -> AbstractContextManager[None]:
+        """Score with the moving average of the weights."""
+        return self._swapped(self.average or self._start)
+
+    def follow(self, rate: float) -> None:
+        """Move the average this share of the way to the present weights."""
+        past = (self.average or self._start).items()
+        self.average = {name: w.lerp(self.weights[name].detach().cpu(), rate) for name, w in past}
 
     def without_adapter(self) -> AbstractContextManager[None]:
         """Score with the model under the LoRA adapter."""

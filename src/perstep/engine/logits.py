@@ -14,7 +14,7 @@ from perstep.engine.tree import Ids
 
 CHUNK = 128  # rows of logits that exist at once
 _COLDEST = 1e-4  # stands in for a temperature of 0
-_NEVER = -1e30  # finite, so that 0 * log 0 is 0
+NEVER = -1e30  # finite, so that 0 * log 0 is 0
 
 Logits: TypeAlias = Callable[[list[int], list[int] | None], Tensor]
 """Slots, and token ids or None for all, to the logits of what follows each slot."""
@@ -45,8 +45,19 @@ class Chunk(NamedTuple):
         if self.columns:
             allowed = [set(read.allowed or ()) for read in self.reads]
             banned = [[token not in ids for token in self.columns] for ids in allowed]
-            scores = scores.masked_fill(torch.tensor(banned, device=scores.device), _NEVER)
+            scores = scores.masked_fill(torch.tensor(banned, device=scores.device), NEVER)
         return scores.log_softmax(-1)
+
+    def pick(self, logprobs: Tensor, tokens: Sequence[Ids], width: int) -> Tensor:
+        """Return a row for each member, with the log-probs of its tokens."""
+        column = self.columns.index if self.columns else int
+        places = [
+            [row * logprobs.shape[1] + column(token) for token in ids] + [-1] * (width - len(ids))
+            for row, ids in zip(self.rows, tokens, strict=True)
+        ]
+        index = torch.tensor(places, device=logprobs.device)
+        picked = logprobs.flatten().index_select(0, index.clamp(min=0).flatten())
+        return picked.view_as(index).masked_fill(index < 0, NEVER)
 
 
 def chunks(reads: Sequence[Read]) -> Iterator[Chunk]:
@@ -66,30 +77,40 @@ def chunks(reads: Sequence[Read]) -> Iterator[Chunk]:
             )
 
 
-def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[int]) -> Tensor:
-    """Return three rows: each token's log-prob, and its read's entropy and mean log-prob.
+def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[Ids], width: int = 1) -> Tensor:
+    """Return a row for each read: its entropy, its mean log-prob, and its tokens' log-probs.
 
-    The mean is over the allowed ids, and is 0 for free text. A chunk's logits are made again
-    in the backward pass, so memory follows `CHUNK` alone.
+    The mean is over the allowed ids, and is 0 for free text. Tokens are padded to `width` with
+    impossible ones. A chunk's logits are made again in the backward pass, which bounds memory.
     """
 
     def of_chunk(chunk: Chunk) -> Tensor:
         logprobs = chunk.logprobs(logits)
-        picked = [tokens[index] for index in chunk.members]
         entropy = -(logprobs.exp() * logprobs).sum(-1)
         mean = torch.zeros_like(entropy)
         if chunk.columns:
-            picked = [chunk.columns.index(token) for token in picked]
-            allowed = logprobs > _NEVER / 2
+            allowed = logprobs > NEVER / 2
             mean = logprobs.where(allowed, 0).sum(-1) / allowed.sum(-1)
-        flat = [row * logprobs.shape[1] + c for row, c in zip(chunk.rows, picked, strict=True)]
         of_reads = select(torch.stack([entropy, mean], 1), chunk.rows)
-        return torch.column_stack([select(logprobs.flatten(), flat), of_reads])
+        picked = chunk.pick(logprobs, [tokens[index] for index in chunk.members], width)
+        return torch.cat([of_reads, picked], 1)
 
     parts = list(chunks(reads))
     results = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in parts])
     members = [index for chunk in parts for index in chunk.members]
-    return select(results, sorted(range(len(members)), key=members.__getitem__)).T
+    return select(results, sorted(range(len(members)), key=members.__getitem__))
+
+
+def likeliest(logits: Logits, reads: Sequence[Read], k: int) -> list[Ids]:
+    """Return each read's `k` likeliest ids, or all of them if it allows fewer."""
+    found: dict[int, Ids] = {}
+    for chunk in chunks(reads):
+        logprobs = chunk.logprobs(logits)
+        best = logprobs.topk(min(k, logprobs.shape[1])).indices.tolist()
+        for member, row in zip(chunk.members, chunk.rows, strict=True):
+            ids = [chunk.columns[c] for c in best[row]] if chunk.columns else best[row]
+            found[member] = tuple(ids[: len(reads[member].allowed or ids)])
+    return [found[member] for member in range(len(reads))]
 
 
 def select(values: Tensor, rows: Sequence[int]) -> Tensor:

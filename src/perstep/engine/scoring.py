@@ -1,28 +1,46 @@
 """Log-probs of given actions, with gradients: the engine's learning half."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from perstep.engine.logits import Logits, Read, score, select
+from perstep.engine.logits import Logits, Read, likeliest, score, select
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Tree, packs
 
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
-STRETCH = 2  # a pass without gradient keeps no activations, and so has room for this much more
+STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to hold its branches
+STRETCH_UNLEARNED = 2  # a pass without gradient keeps no activations
 
 
 class Request(NamedTuple):
-    """An action to score after a context. `allowed` has the permitted ids at each of its tokens."""
+    """An action to score after a context. `allowed` has the permitted ids at each of its tokens.
+
+    `among` has, for each of its decisions, other ids whose log-probs are wanted too.
+    """
 
     context: Ids
     action: Ids
     allowed: tuple[Ids, ...] | None = None
     temperature: float = 1.0
+    among: tuple[Ids, ...] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        context: Sequence[int],
+        action: Sequence[int],
+        allowed: Sequence[Sequence[int]] | None,
+        temperature: float,
+    ) -> Self:
+        """Return the request for ids that are kept as lists."""
+        return cls(
+            tuple(context), tuple(action), tuple(map(tuple, allowed or ())) or None, temperature
+        )
 
     def decisions(self) -> list[int]:
         """Return where in the action the model had a choice. Other tokens have log-prob 0."""
@@ -49,6 +67,15 @@ class Scores(NamedTuple):
     entropy: Tensor
     mean_logprob: Tensor  # over the allowed ids; 0 for free text
     values: Tensor  # of a `ValueRequest`, whose other scores are 0
+    among: Tensor  # a row for each decision, padded with impossible ids to the longest of all
+
+
+class _Pack(NamedTuple):
+    places: list[int]  # those of the reads, and then those of the values
+    reads: list[Read]
+    tokens: list[Ids]  # for each read, the one that was taken and then `among`
+    logits: Logits
+    values: Tensor
 
 
 class Scorer:
@@ -64,47 +91,59 @@ class Scorer:
 
         Call `backward` on each pack's loss before taking the next, and memory holds one pack.
         """
+        width = max((len(ids) for request in requests for ids in request.among or ()), default=0)
+        for places, reads, tokens, logits, values in self._computed(requests):
+            rows = (
+                score(logits, reads, tokens, 1 + width) if reads else values.new_zeros(0, 3 + width)
+            )
+            rows, values = pad(rows, (0, 0, 0, len(values))), pad(values, (len(reads), 0))
+            index = torch.tensor(places, device=self.network.device)
+            yield Scores(index, rows[:, 2], rows[:, 0], rows[:, 1], values, rows[:, 3:])
+
+    @torch.no_grad()
+    def whole(self, requests: Sequence[Request]) -> Scores:
+        """Return the scores of every decision, in order and without a gradient."""
+        nothing = torch.empty(0, device=self.network.device)
+        packs = [*self.packs(requests)] or [Scores(nothing.long(), *[nothing] * 5)]
+        places, *columns = map(torch.cat, zip(*packs, strict=True))
+        return Scores(*(column[places.argsort()] for column in (places, *columns)))
+
+    def logprobs(self, requests: Sequence[Request]) -> Tensor:
+        return self.whole(requests).logprobs
+
+    def entropies(self, requests: Sequence[Request]) -> Tensor:
+        return self.whole(requests).entropy
+
+    def values(self, requests: Sequence[Request]) -> Tensor:
+        return self.whole(requests).values
+
+    @torch.no_grad()
+    def likeliest(self, requests: Sequence[Request], k: int) -> list[Ids]:
+        """Return the `k` likeliest ids at every decision, in order."""
+        found: dict[int, Ids] = {}
+        for pack in self._computed(requests):
+            found.update(zip(pack.places, likeliest(pack.logits, pack.reads, k), strict=True))
+        return [found[place] for place in range(len(found))]
+
+    def _computed(self, requests: Sequence[Request]) -> Iterator[_Pack]:
         decisions = [request.decisions() for request in requests]
         starts = [0, *accumulate(map(len, decisions))]
         for tree, paths in self._trees(requests, decisions):
             reads, tokens, places = [], [], list[int]()
             valued, value_places = list[tuple[int, int]](), list[int]()
             for member, path in paths.items():
-                context, action, allowed, temperature = request = requests[member]
+                context, action, allowed, temperature, among = request = requests[member]
                 slots = [path[len(context) + i - 1] for i in decisions[member]]
                 if isinstance(request, ValueRequest):
                     valued += [(slot, request.output) for slot in slots]
                     value_places += range(starts[member], starts[member + 1])
                     continue
-                for i, slot in zip(decisions[member], slots, strict=True):
+                for n, (i, slot) in enumerate(zip(decisions[member], slots, strict=True)):
                     reads.append(Read(slot, allowed[i] if allowed else None, temperature))
-                    tokens.append(action[i])
+                    tokens.append((action[i], *(among[n] if among else ())))
                 places += range(starts[member], starts[member + 1])
             self.computed += len(tree)
-            logits, values = self._forward(tree, reads, valued)
-            columns = score(logits, reads, tokens) if reads else values.new_zeros(3, 0)
-            logprobs, entropy, mean = pad(columns, (0, len(values)))
-            rows = torch.tensor(places + value_places, device=self.network.device)
-            yield Scores(rows, logprobs, entropy, mean, pad(values, (len(reads), 0)))
-
-    def logprobs(self, requests: Sequence[Request]) -> Tensor:
-        """Return the log-prob of every decision, in order and without a gradient."""
-        return self._gathered(requests, lambda scores: scores.logprobs)
-
-    def entropies(self, requests: Sequence[Request]) -> Tensor:
-        """Return the entropy at every decision, in order and without a gradient."""
-        return self._gathered(requests, lambda scores: scores.entropy)
-
-    def values(self, requests: Sequence[Request]) -> Tensor:
-        """Return the value before every decision, in order and without a gradient."""
-        return self._gathered(requests, lambda scores: scores.values)
-
-    @torch.no_grad()
-    def _gathered(self, requests: Sequence[Request], column: Callable[[Scores], Tensor]) -> Tensor:
-        result = torch.empty(sum(len(r.decisions()) for r in requests), device=self.network.device)
-        for scores in self.packs(requests):
-            result[scores.places] = column(scores)
-        return result
+            yield _Pack(places + value_places, reads, tokens, *self._forward(tree, reads, valued))
 
     def _trees(
         self, requests: Sequence[Request], decisions: Sequence[list[int]]
@@ -124,7 +163,8 @@ class Scorer:
         members = list(shared)
         budget = 0 if self.network.obstacle else self.pack_tokens
         enough = CPU_PACK if self.network.device.type == "cpu" else self.pack_tokens
-        stretch = 0 if self.network.obstacle or torch.is_grad_enabled() else STRETCH
+        stretch = STRETCH if torch.is_grad_enabled() else STRETCH_UNLEARNED
+        stretch = 0 if self.network.obstacle else stretch
         for tree, paths in packs(list(shared.values()), budget, enough, stretch):
             yield tree, {members[i]: path for i, path in paths.items()}
 

@@ -81,7 +81,7 @@ class Tree:
 
 
 def packs(
-    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize, stretch: int = 0
+    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize, stretch: float = 0
 ) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
     """Cut sequences into trees, and yield each with the paths of its sequences by index.
 

@@ -73,7 +73,8 @@ def value_loss(
         loss = batch.share(errors)
         return loss, {"value_loss": loss, "value_clip_fraction": batch.share(clipped)}
 
-    return Loss(batch.requests, share, engine.network.value_head.adapt, critic_learning_rate)
+    adapt = engine.network.value_head.adapt
+    return Loss(batch.requests, share, stepped=adapt, head_rate=critic_learning_rate)
 
 
 def _request(tokens: Tokens, level: _Level) -> ValueRequest:

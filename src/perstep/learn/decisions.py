@@ -24,8 +24,7 @@ class _Learned(NamedTuple):
 
 def request(tokens: Tokens) -> Request:
     """Return the request that scores an action under the distribution that it was drawn from."""
-    allowed = tuple(map(tuple, tokens.allowed)) if tokens.allowed else None
-    return Request(tuple(tokens.context), tuple(tokens.action), allowed, tokens.temperature)
+    return Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
 
 
 class Decisions:

@@ -1,16 +1,29 @@
 """Episodes and pairs as the ids that a loss is taken over."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from perstep.engine.core import Engine
 from perstep.episode import Episode, Tokens
-from perstep.judges.learned.outputs import Inputs
+from perstep.judges.learned.outputs import Inputs, privilege
 from perstep.learn.labels import Level, episode_pairs, step_pairs
 from perstep.learn.objectives import Loss
+from perstep.learn.whole import sums
 from perstep.steps import Names
+from perstep.transforms.decisions import Decision, decisions
+from perstep.transforms.lessons import Preference, preferences
+
+
+class Pairs(NamedTuple):
+    """The numbers of each pair's two units, and the chance that it is the wrong way round."""
+
+    better: Tensor
+    worse: Tensor
+    doubt: Tensor
 
 
 class Examples:
@@ -18,6 +31,7 @@ class Examples:
 
     def __init__(self, engine: Engine) -> None:
         self.inputs, self._device = Inputs(engine), engine.network.device
+        self._readout = engine.readout
         self.units: list[list[Tokens]] = []
         self._numbers: dict[int, int | None] = {}
 
@@ -47,21 +61,43 @@ class Examples:
             self._numbers[id(episode)] = self.add(filter(None, steps)) if is_whole else None
         return self._numbers[id(episode)]
 
-    def add_pairs(
-        self, episodes: Sequence[Episode], level: Level, labels: Names
-    ) -> tuple[Tensor, Tensor]:
-        """Add every pair that has both its sides, and return the better and the worse units."""
-        pairs: list[Sequence[int | None]]
+    def add_sides(self, pair: Preference) -> list[int | None]:
+        """Add two lessons. Those that are one step after one prompt share their context."""
+        first, second = ([d for d in decisions(side) if d.step.train] for side in pair[:2])
+        if len(first) == len(second) == 1 and _asks(first[0]) == _asks(second[0]):
+            both = self.inputs.sides([*first, *second], privilege(pair.chosen, self._readout))
+            return [self.add([side]) for side in both] or [None]
+        return [self.add_episode(pair.chosen), self.add_episode(pair.rejected)]
+
+    def add_pairs(self, episodes: Sequence[Episode], level: Level, labels: Names) -> Pairs:
+        """Add the marked pairs and those of `level`, if they have both their sides."""
+        found = [(self.add_sides(pair), pair.doubt) for pair in preferences(episodes)]
         if level == "step":
             sides = map(self.inputs.of_pair, step_pairs(episodes, labels))
-            pairs = [[self.add([side]) for side in both] for both in sides if both]
-        else:
-            pairs = [list(map(self.add_episode, both)) for both in episode_pairs(episodes)]
-        whole = [pair for pair in pairs if None not in pair]
+            found += [([self.add([side]) for side in both], 0.0) for both in sides if both]
+        elif level == "episode":
+            found += [(list(map(self.add_episode, both)), 0.0) for both in episode_pairs(episodes)]
+        return self.as_pairs(found)
+
+    def as_pairs(self, found: Sequence[tuple[Sequence[int | None], float]]) -> Pairs:
+        """Return as columns those of some units and doubts that have both their sides."""
+        whole = [(pair, doubt) for pair, doubt in found if None not in pair]
         if not whole:
             self.units.clear()
-        better, worse = torch.tensor(whole, dtype=torch.long, device=self._device).view(-1, 2).T
-        return better, worse
+        units = torch.tensor([pair for pair, _ in whole], dtype=torch.long, device=self._device)
+        better, worse = units.view(-1, 2).T
+        return Pairs(better, worse, self.column(doubt for _, doubt in whole))
+
+    def clusters(self, pairs: Pairs | None = None) -> list[int]:
+        """Number each step by its unit, or alike for all the units that pairs link."""
+        linked = DisjointSet(range(len(self.units)))
+        for both in zip(pairs.better.tolist(), pairs.worse.tolist(), strict=True) if pairs else ():
+            linked.merge(*both)
+        return [linked[number] for number, unit in enumerate(self.units) for _ in unit]
+
+    def sums(self, of_tokens: Tensor) -> Tensor:
+        """Return each unit's sum of a value for every token."""
+        return sums(of_tokens, self.token_counts)
 
     def column(self, values: Iterable[float]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.float32, device=self._device)
@@ -70,3 +106,7 @@ class Examples:
         """Return the loss with the counts of what it learns from, and of what did not fit."""
         self.inputs.warn()
         return loss._replace(counts={"examples": examples, **self.inputs.counts})
+
+
+def _asks(decision: Decision) -> tuple[object, ...]:
+    return decision.prompt, decision.tools, decision.opening

@@ -1,18 +1,24 @@
-"""Measuring a reward model on held-out tasks, by every figure that their labels allow."""
+"""Measuring a model on held-out episodes, by every figure that their labels allow.
+
+A reward model scores a step as it does in use. A language model scores it by its mean log-prob.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 
+from perstep.engine.core import Engine
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.intervals import rate
 from perstep.evaluate.labels import auc
 from perstep.judges.feedback import add_feedback
+from perstep.judges.learned.outputs import Inputs, likelihood
 from perstep.judges.learned.reward_model import reward_model
 from perstep.learn import labels
 from perstep.learn.folder import Figure, Fit
@@ -20,9 +26,8 @@ from perstep.learn.learner import Learner
 from perstep.learn.objectives import Objective
 from perstep.learn.shelf import FEW
 from perstep.steps import LABELS, Names, signal
+from perstep.transforms.lessons import is_lesson
 from perstep.transforms.pairs import Pair
-
-SOURCE = "reward_model"
 
 _Scored = tuple[str, float | None, bool]  # a task, a score, and whether the thing is good
 _Compared = tuple[str, float | None, float | None]  # a task, the better's score and the worse's
@@ -48,13 +53,13 @@ class Fitting:
         found = {
             "step_auc": _auc(self._steps(episodes)),
             "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
-            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes)),
-            "episode_auc": _auc(_outcomes(episodes)),
+            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self._source)),
+            "episode_auc": _auc(_outcomes(episodes, self._source)),
         }
         figures = {name: figure for name, figure in found.items() if figure}
         if not (measured if self.objectives else figures):
             raise InputError(
-                "the held-out tasks have nothing to measure the reward model by: no labels, "
+                "the held-out tasks have nothing to measure the model by: no labels, comments, "
                 "pairs or outcomes of the kind that the method learns from"
             )
         ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
@@ -62,11 +67,16 @@ class Fitting:
         return episodes, Fit(interval=ends, episodes=len(episodes), loss=loss, figures=figures)
 
     def _judged(self, episodes: list[Episode]) -> list[Episode]:
-        return add_feedback(episodes, lambda e: reward_model(e, self.learner.engine), SOURCE)[0]
+        judge = reward_model if self.learner.engine.readout else _fluency
+        return add_feedback(episodes, lambda e: judge(e, self.learner.engine), self._source)[0]
+
+    @property
+    def _source(self) -> str:
+        return "reward_model" if self.learner.engine.readout else "mean_logprob"
 
     def _steps(self, episodes: Sequence[Episode]) -> list[_Scored]:
         return [
-            (labels.task_name(episode), signal(episode.steps[place], SOURCE), label >= 0)
+            (labels.task_name(episode), signal(episode.steps[place], self._source), label >= 0)
             for episode in episodes
             for place, label in labels.step_labels_of(episode, self.sources).items()
         ]
@@ -74,9 +84,21 @@ class Fitting:
     def _step_pairs(self) -> list[_Compared]:
         pairs = labels.step_pairs(self._episodes, self.sources)
         sides = self._judged([side for pair in pairs for side in _sides(pair)])
-        scores = [signal(side.steps[0], SOURCE) for side in sides]
+        scores = [signal(side.steps[0], self._source) for side in sides]
         tasks = [labels.task_name(pair.decision.episode) for pair in pairs]
         return list(zip(tasks, scores[::2], scores[1::2], strict=True))
+
+
+def _fluency(episodes: list[Episode], engine: Engine) -> Iterator[tuple[Episode | Step, float]]:
+    """Score each step by the mean log-prob of its tokens, and an episode by its steps' mean."""
+    inputs, played = Inputs(engine), [episode for episode in episodes if not is_lesson(episode)]
+    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in played]
+    requests = [likelihood(tokens) for steps in encoded for _, tokens in steps if tokens]
+    runs = iter(engine.scorer.logprobs(requests).split([len(r.action) for r in requests]))
+    for episode, steps in zip(played, encoded, strict=True):
+        scored = [(step, next(runs).mean().item()) for step, tokens in steps if tokens]
+        yield from scored
+        yield from [(episode, fmean(score for _, score in scored))] if scored else ()
 
 
 def _sides(pair: Pair) -> list[Episode]:
@@ -88,14 +110,14 @@ def _sides(pair: Pair) -> list[Episode]:
     return [shared.model_copy(update={"steps": [step]}) for step in steps]
 
 
-def _episode_pairs(episodes: Sequence[Episode]) -> list[_Compared]:
+def _episode_pairs(episodes: Sequence[Episode], source: str) -> list[_Compared]:
     pairs = labels.episode_pairs(episodes)
-    return [(labels.task_name(a), signal(a, SOURCE), signal(b, SOURCE)) for a, b in pairs]
+    return [(labels.task_name(a), signal(a, source), signal(b, source)) for a, b in pairs]
 
 
-def _outcomes(episodes: Sequence[Episode]) -> list[_Scored]:
+def _outcomes(episodes: Sequence[Episode], source: str) -> list[_Scored]:
     ended = ((e, labels.succeeded(e)) for e in episodes)
-    return [(labels.task_name(e), signal(e, SOURCE), won) for e, won in ended if won is not None]
+    return [(labels.task_name(e), signal(e, source), won) for e, won in ended if won is not None]
 
 
 def _auc(items: Sequence[_Scored]) -> Figure | None:

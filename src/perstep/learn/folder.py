@@ -27,7 +27,7 @@ class Figure(BaseModel):
 
 
 class Fit(Evaluation):
-    """How well a reward model fits held-out tasks. `interval` is that of the first figure."""
+    """How well a model fits held-out tasks. `interval` is that of the first figure."""
 
     success: None = None
     loss: float | None

@@ -85,7 +85,7 @@ def ranking(
     Chen et al. 2024, ODIN.
     """
     heads, examples = readout_of(engine, "ranking").heads, Examples(engine)
-    better, worse = examples.add_pairs(episodes, pair_level, labels)
+    better, worse, _ = examples.add_pairs(episodes, pair_level, labels)
     counts, lengths = examples.step_counts, examples.column(examples.token_counts)
     requests = [at_end(tokens, head) for head in range(heads) for tokens in examples.steps]
 
@@ -142,11 +142,7 @@ def _cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
 
 
 def _of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
-    def moved() -> None:
-        loss.moved()
-        engine.network.value_head.adapt()
-
-    return loss._replace(moved=moved, head_rate=rate)
+    return loss._replace(stepped=engine.network.value_head.adapt, head_rate=rate)
 
 
 def _at_right_angles(loss: Loss, engine: Engine) -> Loss:

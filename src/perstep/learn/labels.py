@@ -7,11 +7,14 @@ from typing import Literal, TypeAlias
 from perstep.episode import Episode, canonical
 from perstep.errors import log
 from perstep.steps import LABELS, Names, listed, rating
+from perstep.transforms.decisions import decisions
+from perstep.transforms.examples import Example
 from perstep.transforms.filters import groups
-from perstep.transforms.pairs import Pair, pairs
+from perstep.transforms.lessons import is_lesson, preferences
+from perstep.transforms.pairs import Pair, gist, learnable, pairs
 from perstep.transforms.verdicts import Rater
 
-Level: TypeAlias = Literal["step", "episode"]
+Level: TypeAlias = Literal["step", "episode", "marked"]
 
 
 def step_labels_of(episode: Episode, sources: Names = LABELS) -> dict[int, float]:
@@ -36,8 +39,25 @@ def succeeded(episode: Episode) -> bool | None:
 
 def step_pairs(episodes: Sequence[Episode], sources: Names = LABELS) -> list[Pair]:
     """Return a better and a worse step, wherever both follow one prompt. See `transforms.pairs`."""
-    own = next((source for source in listed(sources) if source not in LABELS), "label")
-    return list(pairs([e for e in episodes if e.status != "failed"], Rater(signal=own)))
+    played = [e for e in episodes if e.status != "failed" and not is_lesson(e)]
+    return list(pairs(played, rater(sources)))
+
+
+def rater(sources: Names = LABELS) -> Rater:
+    """Return who rates steps: people, and after them the first judge among the sources."""
+    return Rater(signal=next((name for name in listed(sources) if name not in LABELS), "label"))
+
+
+def rated_replies(episode: Episode, sources: Names = LABELS) -> Iterator[Example]:
+    """Yield each step that was itself called good or wrong, and each correction as a good one."""
+    rate = rater(sources)
+    for decision in decisions(episode) if episode.status != "failed" else ():
+        verdict = rate.own(decision.step) if learnable(decision) else None
+        if verdict and verdict.good is not None:
+            yield Example(decision, decision.reply(), verdict.good, verdict.by)
+            edited = (decision.reply(edit) for _, edit in verdict.edits)
+            changed = (reply for reply in edited if gist(reply) != gist(decision.reply()))
+            yield from (Example(decision, reply, True, verdict.by) for reply in changed)
 
 
 def episode_pairs(episodes: Sequence[Episode]) -> Iterator[tuple[Episode, Episode]]:
@@ -63,14 +83,20 @@ def ended(episodes: list[Episode]) -> list[Episode]:
     return [episode for episode in episodes if episode.steps and worth(episode) is not None]
 
 
+def rated(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episode]:
+    """Keep the episodes that are known to be good or bad, or that have such a step."""
+    return [e for e in episodes if succeeded(e) is not None or any(rated_replies(e, labels))]
+
+
 def paired(
     episodes: list[Episode], *, pair_level: Level = "episode", labels: Names = LABELS
 ) -> list[Episode]:
     """Keep the tasks that have a pair to learn from."""
+    found = [pair.chosen for pair in preferences(episodes)]
     if pair_level == "step":
-        found = [pair.decision.episode for pair in step_pairs(episodes, labels)]
-    else:
-        found = [better for better, _ in episode_pairs(episodes)]
+        found += [pair.decision.episode for pair in step_pairs(episodes, labels)]
+    elif pair_level == "episode":
+        found += [better for better, _ in episode_pairs(episodes)]
     tasks = set(map(task_name, found))
     return [episode for episode in episodes if task_name(episode) in tasks]
 

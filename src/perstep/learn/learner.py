@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores, ValueRequest
 from perstep.episode import Episode
+from perstep.learn.labels import task_name
 from perstep.learn.objectives import Loss, Objective
 from perstep.parts import Metrics
 from perstep.settings import TrainSettings
@@ -36,15 +38,26 @@ class Learner:
     def learn(
         self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
     ) -> tuple[list[Episode], Metrics]:
-        """Take one step for each epoch. Metrics are from before the first, but clip fractions."""
+        """Take a step for each minibatch of each epoch. What is held fixed is found before any.
+
+        Metrics are the first epoch's, but clip fractions.
+        """
         self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
-        losses = [(weight, objective(episodes, self.engine)) for weight, objective in objectives]
-        head_rate = max((loss.head_rate for _, loss in losses), default=0.0)
-        self._optimiser.param_groups[1]["lr"] = head_rate
-        epochs = [self._step(losses) for _ in range(self.settings.epochs)]
+        batches = [
+            [(weight, objective(part, self.engine)) for weight, objective in objectives]
+            for part in minibatches(episodes, self.settings.minibatches)
+        ]
+        every = [loss for batch in batches for _, loss in batch]
+        self._optimiser.param_groups[1]["lr"] = max((x.head_rate for x in every), default=0.0)
+        epochs = [
+            _mean([self._step(batch, every) for batch in batches])
+            for _ in range(self.settings.epochs)
+        ]
         self.engine.set_version(self.engine.version + 1)
         clipped = {k: v for k, v in epochs[-1].items() if k.endswith("clip_fraction")}
-        counts = {name: n for _, loss in losses for name, n in loss.counts.items()}
+        counts: Metrics = {}
+        for loss in every:
+            counts |= {name: counts.get(name, 0) + n for name, n in loss.counts.items()}
         return episodes, counts | epochs[0] | clipped
 
     @torch.no_grad()
@@ -60,8 +73,8 @@ class Learner:
         sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
         scored = sum(len(r.decisions()) for r in requests if not isinstance(r, ValueRequest))
         totals: Metrics = defaultdict(float)
-        packs = self.engine.scorer.packs(requests)
-        for scores in packs if torch.is_grad_enabled() else _joined(list(packs)):
+        scorer, learns = self.engine.scorer, torch.is_grad_enabled() or not any(sizes)
+        for scores in scorer.packs(requests) if learns else [scorer.whole(requests)]:
             shares = []
             for (weight, loss), span in zip(losses, pairwise([0, *accumulate(sizes)]), strict=True):
                 share, metrics = loss.share(_within(scores, *span))
@@ -76,7 +89,7 @@ class Learner:
                 totals["entropy"] += scores.entropy.sum().item() / scored
         return dict(totals)
 
-    def _step(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+    def _step(self, losses: Sequence[tuple[float, Loss]], every: Sequence[Loss]) -> Metrics:
         if not (totals := self._pass(losses)):
             return {}
         weights = self.engine.weights.values()
@@ -87,6 +100,8 @@ class Learner:
         torch.autograd.graph.increment_version(weights)  # the fused step does not say it wrote
         self._optimiser.zero_grad()
         for _, loss in losses:
+            loss.stepped()
+        for loss in every:
             loss.moved()
         return totals | {"grad_norm": norm.item()}
 
@@ -98,6 +113,7 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """Return the trainable weights and the optimiser's state, by name."""
         tensors = {"moments/value_head": self._head.moments}
+        tensors |= {f"average/{name}": weight for name, weight in self.engine.average.items()}
         for name, weight in self._weights.items():
             tensors[f"weight/{name}"] = weight.detach()
             tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
@@ -115,14 +131,28 @@ class Learner:
         self._head.moments.copy_(saved["value_head"].pop("moments"))
         for name, weight in self._weights.items():
             weight.copy_(saved[name].pop("weight"))
+        self.engine.average = {
+            n: own.pop("average") for n, own in saved.items() if "average" in own
+        }
         state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
         self.engine.set_version(version)
 
 
-def _joined(packs: list[Scores]) -> list[Scores]:
-    """Without a gradient all scores fit in memory, which saves a loss over pairs its extra pass."""
-    return [Scores(*map(torch.cat, zip(*packs, strict=True)))] if packs else []
+def minibatches(episodes: list[Episode], count: int) -> list[list[Episode]]:
+    """Deal the tasks out in turn. A task stays whole, and with it its pairs."""
+    if count == 1 or not episodes:
+        return [episodes]
+    turns: dict[str, int] = {}
+    dealt: dict[int, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        dealt[turns.setdefault(task_name(episode), len(turns) % count)].append(episode)
+    return list(dealt.values())
+
+
+def _mean(steps: Sequence[Metrics]) -> Metrics:
+    names = dict.fromkeys(name for metrics in steps for name in metrics)
+    return {name: fmean(metrics[name] for metrics in steps if name in metrics) for name in names}
 
 
 def _within(scores: Scores, start: int, end: int) -> Scores:

@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from perstep.console import stderr
 from perstep.engine import loading
@@ -20,6 +20,8 @@ from perstep.learn.learner import Learner
 from perstep.learn.sources import Source
 from perstep.settings import TrainSettings
 
+Measure: TypeAlias = Callable[[], tuple[list[Episode], Evaluation]]
+
 
 @dataclass(frozen=True)
 class Training:
@@ -29,9 +31,10 @@ class Training:
     folder: RunFolder
     learners: Mapping[str, Learner]  # the first is the one that is evaluated
     source: Source
-    evaluate: Callable[[], tuple[list[Episode], Evaluation]]
+    evaluate: Measure
     fingerprint: str | None = None  # of the tasks
     watched: Sequence[str] = ()  # the judges that a policy could exploit
+    memory: dict[str, Any] = field(default_factory=dict)  # as stages hold it during an update
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
@@ -79,7 +82,8 @@ class Training:
 
     def _advance(self, summary: Summary) -> tuple[Summary, dict[str, Any]]:
         started, number = perf_counter(), summary.updates + 1
-        memory = json.loads(summary.memory)
+        (memory := self.memory).clear()
+        memory |= json.loads(summary.memory)
         episodes, row = self.source.update(number, memory)
         native.write(episodes, self.folder.episodes(number))
         summary = summary.model_copy(update={"updates": number, "memory": _as_json(memory)})

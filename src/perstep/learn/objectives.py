@@ -28,6 +28,7 @@ class Loss(NamedTuple):
     requests: list[Request]
     share: Callable[[Scores], tuple[Tensor, dict[str, Tensor]]]
     moved: Callable[[], None] = lambda: None  # called after each change to the weights
+    stepped: Callable[[], None] = lambda: None  # and before that, if this loss had a part in it
     head_rate: float = 0.0  # the learning rate of the value head, for a loss that reads it
     counts: Mapping[str, float] = MappingProxyType({})  # of the batch, for the metrics
 

@@ -12,7 +12,7 @@ _FLAT = 1e-2  # added to a variance: a head starts at zero, where no correlation
 
 
 def pair_loss(
-    margin: Tensor, beta: float = 1.0, variant: Variant = "sigmoid", smoothing: float = 0.0
+    margin: Tensor, beta: float = 1.0, variant: Variant = "sigmoid", smoothing: float | Tensor = 0.0
 ) -> Tensor:
     """Return each pair's loss, from x, the better side's lead. Rafailov et al. 2023, DPO.
 
@@ -30,6 +30,29 @@ def pair_loss(
             return (margin - 1 / (2 * beta)).square()
         case "robust":
             return ((1 - smoothing) * right - smoothing * wrong) / (1 - 2 * smoothing)
+
+
+def unpaired_loss(
+    ratio: Tensor, good: Tensor, level: Tensor, beta: float, good_weight: float, bad_weight: float
+) -> Tensor:
+    """Return w (1 - s(±beta (D - z))), + for a good example. Ethayarajh et al. 2024, KTO.
+
+    z = max(0, level), with no gradient, is what D comes to for a reply to another prompt.
+    """
+    lead = beta * (ratio - level.detach().clamp(min=0))
+    return torch.where(good, good_weight * (-lead).sigmoid(), bad_weight * lead.sigmoid())
+
+
+def stressed(logprobs: Tensor, ratios: Tensor, rewards: Tensor, focus: float) -> Tensor:
+    """Return a reply's log-prob as a winner and as a loser. Xu et al. 2025, Full-Step-DPO.
+
+    That is Σ log p s(∓g) softmax(±focus r), where g is a token's log-ratio, with no gradient, and r
+    its step's reward. So a winner's best steps and a loser's worst ones count most.
+    """
+    sign = logprobs.new_tensor([[1], [-1]])
+    return (
+        logprobs * (-sign * ratios.detach()).sigmoid() * (sign * focus * rewards).softmax(1)
+    ).sum(1)
 
 
 def correlation(lengths: Tensor, scores: Tensor) -> Tensor:

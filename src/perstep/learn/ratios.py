@@ -46,7 +46,7 @@ class Ratios:
 
     def moved(self) -> None:
         """Note that the weights have changed."""
-        self._drift = None
+        self._old, self._drift = losses.known(self._old, self.sampled), None
 
     def rebase(self) -> Tensor:
         """Take the present weights for the old policy, and return log(p_old / p_sampler)."""

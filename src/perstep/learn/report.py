@@ -34,6 +34,7 @@ class Pace:
                 f"tokens saved {row['tokens_saved']:3.0%}",
             ]
         models = [key.removesuffix("_grad_norm") for key in row if key.endswith("_grad_norm")]
+        parts += [f"loss {row['loss']:6.3f}"] if "loss" in row and "success" not in row else []
         parts += [f"{name} loss {row[f'{name}_loss']:6.3f}" for name in models]
         parts += [f"{n} {row[f'{n}_mean']:5.2f}" for n in self._judges if f"{n}_mean" in row]
         parts += [f"time left {left // 60:.0f}:{int(left % 60):02}"]
@@ -52,7 +53,7 @@ def evaluations(folder: RunFolder, summary: Summary) -> dict[int, Evaluation]:
 
 
 def plot(folder: RunFolder, summary: Summary) -> None:
-    """Draw, against updates, success and return, or a reward model's first figure and its loss."""
+    """Draw, against updates, success and return, or on a log the first figure and the loss."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -84,7 +85,8 @@ def _panels(first: Evaluation, rows: list[dict[str, Any]]) -> list[_Panel]:
             ("Mean return", "score", attrgetter("score")),
         ]
     name = next(iter(first.figures), "no_figure")
-    key = next((key for row in rows for key in row if key.endswith("_loss")), None)
+    losses = sorted({key for row in rows for key in row if key.endswith("loss")}, key=len)
+    key = next(iter(losses), None)
     return [
         (spoken(name), None, lambda fit: fit.headline),
         ("Loss", key, attrgetter("loss")),

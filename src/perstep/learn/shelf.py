@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perstep.episode import Episode
+from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
 from perstep.learn.labels import task_name
 from perstep.rollout.tasks import Row, Tasks, split
 from perstep.settings import TrainSettings
+from perstep.transforms.lessons import is_lesson
 
 FEW = 5  # tasks; resampling fewer than this gives no interval
 
@@ -19,29 +20,31 @@ class Shelf:
     """An update takes `tasks` tasks, and of each at most `samples` episodes."""
 
     def __init__(
-        self, episodes: Sequence[Episode], others: Sequence[Episode], settings: TrainSettings
+        self, episodes: Sequence[Episode], others: Sequence[Episode] | None, settings: TrainSettings
     ) -> None:
-        """Hold out the `others`, or if there are none, a fifth of the tasks."""
+        """Hold out the `others`: if there are none, a fifth of the tasks, and for None, nothing."""
         self._settings = settings
-        self._by_task, apart = _by_task(episodes), _by_task(others)
+        self._by_task, apart = _by_task(episodes), _by_task(others or ())
+        splits = others is not None and not apart
         if both := len(self._by_task.keys() & apart.keys()):
             raise InputError(f"{both} tasks of eval_data are in data too, so not held out")
-        if not apart and len(self._by_task) < 2:
+        if splits and len(self._by_task) < 2:
             raise InputError(
                 "the log needs two different tasks or more to learn from, so one can be held "
                 "out; give its episodes a `task`, or name another log as eval_data"
             )
         training, self._held_out = _rows(self._by_task), _rows(apart)
-        if not apart:
+        if splits:
             each = min(settings.samples, len(episodes) / len(training))
             training, self._held_out = split(training, [], math.ceil(settings.eval_episodes / each))
         self._by_task |= apart
         self._tasks = Tasks(settings.seed, training, self._held_out)
         self.fingerprint = self._tasks.fingerprint
         self.sizes = len(training), len(self._held_out)
-        if len(self._held_out) < FEW:
+        self.learned = {row.name for row in training}
+        if others is not None and len(self._held_out) < FEW:
             log.warning("Fewer than %d tasks are held out, so the figures will say little.", FEW)
-        if large := sum(len(group) > settings.samples for group in self._by_task.values()):
+        if large := sum(len(_played(group)) > settings.samples for group in self._by_task.values()):
             log.warning(
                 f"{large} tasks have more episodes than samples = {settings.samples}, "
                 "so each visit draws that many of them."
@@ -58,9 +61,24 @@ class Shelf:
         return [episode for row in self._held_out for episode in self._drawn(row.name, rng)]
 
     def _drawn(self, name: str, rng: np.random.Generator) -> list[Episode]:
-        episodes = self._by_task[name]
+        """All of a task's lessons come along, so that no pair is parted."""
+        episodes = _played(self._by_task[name])
         places = rng.permutation(len(episodes))[: self._settings.samples]
-        return [episodes[place] for place in sorted(places)]
+        return [*(episodes[p] for p in sorted(places)), *filter(is_lesson, self._by_task[name])]
+
+
+def with_tasks(episodes: Sequence[Episode]) -> list[Episode]:
+    """Name each unnamed task after how it opens, so that lessons made from it stay with it."""
+
+    def named(episode: Episode) -> Episode:
+        digest = hashlib.sha256(valid_text(task_name(episode)).encode()).hexdigest()
+        return episode.model_copy(update={"task": f"task-{digest[:16]}"})
+
+    return [named(e) if e.task is None and e.group is None else e for e in episodes]
+
+
+def _played(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if not is_lesson(episode)]
 
 
 def _by_task(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:

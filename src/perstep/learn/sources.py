@@ -14,7 +14,7 @@ from perstep.parts import Part, Stage
 from perstep.rollout.counting import require_some
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.plan import Plan
-from perstep.rollout.tasks import Tasks
+from perstep.rollout.tasks import Task, Tasks
 from perstep.settings import TrainSettings
 
 Updated: TypeAlias = tuple[list[Episode], dict[str, Any]]
@@ -51,12 +51,8 @@ class Played:
             return update(plan, self.stages, self.engine)
 
     def held_out(self) -> list[Episode]:
-        """Play the held-out tasks, with the same random draws each time."""
         tasks = self.tasks.held_out(max(1, self.settings.eval_episodes // self.held_out_samples))
-        self.engine.sampler.reset()
-        episodes = self.rollouts.collect(tasks, self.held_out_samples, "held-out")
-        require_some(episodes)
-        return episodes
+        return play_held_out(tasks, self.rollouts, self.engine, self.held_out_samples)
 
 
 @dataclass(frozen=True)
@@ -76,3 +72,13 @@ class Logged:
 
     def held_out(self) -> list[Episode]:
         return self.shelf.held_out()
+
+
+def play_held_out(
+    tasks: Sequence[Task], rollouts: Rollouts, engine: Engine, samples: int = 1
+) -> list[Episode]:
+    """Play the tasks, with the same random draws each time."""
+    engine.sampler.reset()
+    episodes = rollouts.collect(tasks, samples, "held-out")
+    require_some(episodes)
+    return episodes

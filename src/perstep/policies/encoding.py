@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from perstep.engine.core import Engine
 from perstep.engine.tree import Ids
-from perstep.episode import Episode, Message, Tokens, text_of, valid_text
+from perstep.episode import Episode, Message, Step, Tokens, text_of, valid_text
 from perstep.errors import log
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
 from perstep.transforms.decisions import Decision, decisions
+from perstep.transforms.lessons import is_cut
 from perstep.transforms.pairs import Pair
 
 
@@ -23,6 +24,7 @@ class Encoder:
     def __init__(self, engine: Engine, max_context: int | None = None, *, closed: bool) -> None:
         """`closed` ends each turn with the token that a policy must learn to write there."""
         self._template, self._closed = Template(engine.tokenizer), closed
+        self._vocabulary = engine.network.config.vocab_size
         self.limit = engine.room(max_context)
         self.counts: Counter[str] = Counter()
 
@@ -35,10 +37,29 @@ class Encoder:
 
     def pair(self, pair: Pair, preface: str = "") -> list[Tokens]:
         """Return both sides after one and the same context, or neither if either is too long."""
-        contexts = self._contexts(pair.decision.episode, preface)
-        context = next(ids for decision, ids in contexts if decision.place == pair.decision.place)
-        sides = [self._action(pair.decision, side) for side in (pair.chosen, pair.rejected)]
-        return self._fitted(context, sides)
+        return self.replies(pair.decision, [pair.chosen, pair.rejected], preface)
+
+    def replies(self, at: Decision, replies: Sequence[Message], preface: str = "") -> list[Tokens]:
+        """Return each reply after the decision's context, or none if any is too long."""
+        return self._fitted(self._context(at, preface), [self._action(at, r) for r in replies])
+
+    def sides(self, alike: Sequence[Decision], preface: str = "") -> list[Tokens]:
+        """Return steps that had the same prompt after one context, or none if any is too long."""
+        actions = [self._action(decision, decision.reply()) for decision in alike]
+        return self._fitted(self._context(alike[0], preface), actions)
+
+    def after(self, decision: Decision, prompt: list[Message], action: Ids) -> Tokens | None:
+        """Return the very same action after another prompt, or None if it is too long."""
+        context = Transcript(self._template).context(_prefaced(prompt, ""), decision.tools)
+        context += self._template.encode(written(decision.opening) if decision.opening else "")
+        return next(iter(self._fitted(context, [action])), None)
+
+    def as_sampled(self, step: Step, encoded: Tokens) -> Tokens:
+        """Return a step's recorded ids if they spell the same prompt, and so are this model's."""
+        own, spell = step.tokens, self._template.decode
+        if not own or max(own.context + own.action) >= self._vocabulary:
+            return encoded
+        return own if spell(tuple(own.context)) == spell(tuple(encoded.context)) else encoded
 
     def warn(self) -> None:
         if windowed := self.counts["windowed"]:
@@ -49,6 +70,10 @@ class Encoder:
             )
         if too_long := self.counts["too_long"]:
             log.warning("%d steps were left out: too long for %d tokens.", too_long, self.limit)
+
+    def _context(self, at: Decision, preface: str) -> Ids:
+        contexts = self._contexts(at.episode, preface)
+        return next(ids for decision, ids in contexts if decision.place == at.place)
 
     def _contexts(self, episode: Episode, preface: str) -> Iterator[tuple[Decision, Ids]]:
         transcript, context = Transcript(self._template), Ids()
@@ -65,7 +90,8 @@ class Encoder:
 
     def _action(self, decision: Decision, reply: Message) -> Ids:
         ids = self._piece(decision, reply)
-        ends = not ids or (self._closed and decision.ends_turn)
+        was_cut = is_cut(decision.step) and reply == decision.reply()
+        ends = not ids or (self._closed and decision.ends_turn and not was_cut)
         return ids + (self._template.end_of_turn,) * ends
 
     def _fitted(self, context: Ids, actions: Sequence[Ids]) -> list[Tokens]:

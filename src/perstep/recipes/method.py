@@ -51,7 +51,12 @@ Lenders: TypeAlias = Mapping[str, Callable[[], Any]]
 Learners: TypeAlias = Mapping[str, "Learner"]
 """The models in training, by name."""
 
-_LENT_BY = {"engine": "a local --model", "rollouts": "--env and --model", "chat": "a --model"}
+_LENT_BY = {
+    "memory": "`perstep train`",
+    "engine": "a local --model",
+    "rollouts": "--env and --model",
+    "chat": "a --model",
+}
 _OF_A_RUN = TrainSettings.model_fields.keys() - {"method", "judge"}
 _OF_A_MODEL = sorted(ModelSpec.model_fields.keys() - {"kind", "heads", "average"})
 
@@ -152,9 +157,9 @@ class Method:
                 stages.append(partial(run_learn, named[stage.learn], stage, objectives))
         return stages
 
-    def first_objectives(self, settings: Mapping[str, Any]) -> list[tuple[float, Part]]:
-        """Return the weighted objectives of its first stage, or none if that does not learn."""
-        stages = (stage for stage in self._stages[:1] if isinstance(stage, LearnStage))
+    def first_objectives(self, settings: Mapping[str, Any], of: str) -> list[tuple[float, Part]]:
+        """Return the weighted objectives of its first stage, if that trains the model `of`."""
+        stages = (s for s in self._stages[:1] if isinstance(s, LearnStage) and s.learn == of)
         return [weighted for stage in stages for weighted in self._weighted(settings, stage)]
 
     def rollout_stages(

@@ -12,7 +12,7 @@ from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
 from perstep.learn import POLICY
 from perstep.parts import Location
-from perstep.settings import RewardSettings, Settings
+from perstep.settings import RewardKind, RewardSettings, Settings
 
 _FOLDER = Path(__file__).parent
 _KINDS = ("rollout", "search", "optimize", "judge", "transform", "credit", "learn")
@@ -23,6 +23,7 @@ _TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints"
 class ModelSpec(RewardSettings):
     """A model that a recipe trains besides the policy. What is not given is the run's."""
 
+    kind: Literal["language"] | RewardKind  # type: ignore[assignment]
     model: Location | None = None
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     lora_rank: Annotated[int, Field(ge=0)] | None = None

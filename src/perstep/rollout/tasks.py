@@ -1,7 +1,7 @@
 """Which tasks are played when. Each answer depends on the seed and the update alone."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +92,15 @@ def _apart(rows: Sequence[Row], held_out: Sequence[Row]) -> list[Row]:
     if both := sum(canonical(row.data) in trained for row in held_out):
         raise InputError(f"{both} tasks of env.eval_data are in env.data too, so not held out")
     return marked(held_out)
+
+
+def unseen(learned: Collection[str], rows: Sequence[Row], seed: int, count: int) -> list[Task]:
+    """Return tasks that have none of these names: some of the rows, or if there are none, seeds."""
+    rest = [row for row in rows if row.name not in learned]
+    if rows and not rest:
+        raise InputError("every task of env.data is learned from: name others as env.eval_data")
+    tasks = Tasks(seed, held_out=rest).held_out(count + len(learned))
+    return [task for task in tasks if task.name not in learned][:count]
 
 
 def marked(held_out: Sequence[Row]) -> list[Row]:

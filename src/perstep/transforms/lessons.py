@@ -53,13 +53,19 @@ def lesson(
 def excerpt(episode: Episode, by: str, start: int = 0, stop: int | None = None) -> Episode:
     """Return the steps from `start` to `stop` as a lesson. Those before them are its context."""
     context = (step.model_copy(update={"train": False}) for step in episode.steps[:start])
-    return lesson(episode, by, [*context, *episode.steps[start:stop]])
+    made = lesson(episode, by, [*context, *episode.steps[start:stop]])
+    following = episode.steps[len(made.steps) :][:1]
+    if made.steps and following and following[0].continues and not made.steps[-1].observation:
+        made.steps[-1].meta["cut"] = True  # the turn goes on
+    return made
 
 
 def instead(episode: Episode, by: str, place: int, action: str | Message) -> Episode:
     """Return, as a lesson, the episode up to `place` with another action there."""
     made = excerpt(episode, by, place, place + 1)
-    made.steps[place].action, made.steps[place].observation = action, None
+    goes_on = {} if is_cut(episode.steps[place]) else made.steps[place].meta
+    changed = {"action": action, "observation": None, "meta": goes_on}
+    made.steps[place] = made.steps[place].model_copy(update=changed)
     return made
 
 

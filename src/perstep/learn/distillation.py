@@ -1,0 +1,110 @@
+"""Learning from a teacher: the same model, told what was said of a step before it takes it."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Request, Scores
+from perstep.episode import Episode
+from perstep.learn import divergences
+from perstep.learn.examples import Examples
+from perstep.learn.objectives import Loss
+from perstep.learn.whole import Measured
+from perstep.steps import Names
+from perstep.teach.notes import notes
+from perstep.teach.teacher import Teacher, Tutorial, teaching, tutorials
+
+
+def distill(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    comments: Names = (),
+    teacher: Teacher = "average",
+    teacher_rate: Annotated[float, Field(gt=0, le=1)] = 0.05,
+    reverse_kl: Annotated[float, Field(ge=0, le=1)] = 0.5,
+    top_k: Annotated[int, Field(ge=0)] = 100,
+) -> Loss:
+    """The mean `divergence` from the teacher, over the tokens that words are about.
+
+    It is over the student's `top_k` ids and one bucket for the rest, or with 0 the sampled token.
+    """
+    examples = Examples(engine)
+    said = (note for episode in episodes for note in notes(episode, comments))
+    taught = list(tutorials(said, examples.inputs, engine))
+    requests = _with_likeliest([t.student for t in taught], engine, top_k)
+    with teaching(engine, teacher):
+        asked = zip(taught, requests, strict=True)
+        wanted = engine.scorer.whole([t.teacher._replace(among=r.among) for t, r in asked])
+    mask = examples.column(within for t in taught for within in t.mask)
+    old = examples.column(logprob for t in taught for logprob in _sampled(t, engine))
+    width = wanted.among.shape[-1]
+
+    def share(scores: Scores) -> Measured:
+        places = scores.places
+        if not len(places):
+            return scores.logprobs.sum(), {}
+        if top_k:
+            both = map(divergences.with_rest, (scores.among[:, :width], wanted.among[places]))
+            apart = divergences.divergence(*both, reverse=reverse_kl)
+        else:
+            apart = divergences.sampled_divergence(scores.logprobs, wanted.logprobs[places])
+        weights = mask[places] / mask.sum().clamp(min=1)
+        gap = weights * (wanted.logprobs[places] - scores.logprobs).abs()
+        factor = divergences.off_policy(scores.logprobs, old[places])
+        return (weights * factor * apart).sum(), {"teacher_gap": gap.sum()}
+
+    def stepped() -> None:
+        if teacher == "average":
+            engine.follow(teacher_rate)
+
+    return examples.counted(Loss(requests, share, stepped=stepped), len(taught))
+
+
+def gated_distill(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    comments: Names = (),
+    gate_sharpness: Annotated[float, Field(gt=0)] = 5.0,
+) -> Loss:
+    """The mean over steps of their tokens' mean `gated` loss, by the sign of the words' score."""
+    examples = Examples(engine)
+    said = (note for episode in episodes for note in notes(episode, comments) if note.score)
+    taught = list(tutorials(said, examples.inputs, engine))
+    wanted = engine.scorer.logprobs([t.teacher for t in taught])
+    direction = examples.column(np.sign(t.note.score or 0) for t in taught for _ in t.mask)
+    weights = examples.column(m / max(1, sum(t.mask)) / len(taught) for t in taught for m in t.mask)
+
+    def share(scores: Scores) -> Measured:
+        places = scores.places
+        each = divergences.gated(scores.logprobs, wanted[places], direction[places], gate_sharpness)
+        return (weights[places] * each).sum(), {}
+
+    return examples.counted(Loss([t.student for t in taught], share), len(taught))
+
+
+def _with_likeliest(requests: Sequence[Request], engine: Engine, k: int) -> list[Request]:
+    """Ask for the `k` likeliest ids at each decision. Few allowed ids need no pass to find them."""
+    if not k:
+        return list(requests)
+    is_few = [bool(r.allowed) and max(map(len, r.allowed or ())) <= k for r in requests]
+    free = [request for request, few in zip(requests, is_few, strict=True) if not few]
+    found = iter(engine.scorer.likeliest(free, k))
+    return [
+        r._replace(
+            among=tuple(r.allowed[i] if few and r.allowed else next(found) for i in r.decisions())
+        )
+        for r, few in zip(requests, is_few, strict=True)
+    ]
+
+
+def _sampled(tutorial: Tutorial, engine: Engine) -> list[float]:
+    """Return the log-probs of a step that the present weights wrote. A log is taken as it is."""
+    tokens, decided = tutorial.tokens, tutorial.student.decisions()
+    logprobs = tokens.logprobs if tokens.version == engine.version else None
+    return [logprobs[i] if logprobs else math.nan for i in decided]

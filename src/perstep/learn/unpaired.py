@@ -1,0 +1,99 @@
+"""KTO: learning from examples that are each good or bad, with nothing to compare them to."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import cycle
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+from torch import Tensor
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Request
+from perstep.episode import Episode
+from perstep.learn.examples import Examples
+from perstep.learn.implicit import Beta, Reference, anchored, on_ratios
+from perstep.learn.labels import rated_replies, succeeded, task_name
+from perstep.learn.objectives import Loss
+from perstep.learn.preference import unpaired_loss
+from perstep.learn.whole import Measured
+from perstep.policies.encoding import window
+from perstep.steps import LABELS, Names
+
+_Weight: TypeAlias = Annotated[float, Field(ge=0)]
+
+
+def kto(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    beta: Beta = 0.1,
+    good_weight: _Weight = 1.0,
+    bad_weight: _Weight = 1.0,
+    labels: Names = LABELS,
+    reference: Reference = "start",
+) -> Loss:
+    """The mean of `unpaired_loss` over rated steps. A correction is a good example too."""
+    examples, known = Examples(engine), []
+    for episode in episodes:
+        for decision, reply, good, _ in rated_replies(episode, labels):
+            if encoded := examples.inputs.replies(decision, [reply]):
+                examples.add(encoded)
+                known.append((task_name(episode), good))
+    return _loss(examples, known, engine, reference, beta, good_weight, bad_weight)
+
+
+def outcome_kto(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    beta: Beta = 0.1,
+    good_weight: _Weight = 1.0,
+    bad_weight: _Weight = 1.0,
+    reference: Reference = "start",
+) -> Loss:
+    """The mean of `unpaired_loss` over whole episodes, which are good if they succeeded."""
+    examples = Examples(engine)
+    known = [
+        (task_name(episode), good)
+        for episode in episodes
+        if (good := succeeded(episode)) is not None and examples.add_episode(episode) is not None
+    ]
+    return _loss(examples, known, engine, reference, beta, good_weight, bad_weight)
+
+
+def _loss(
+    examples: Examples,
+    known: Sequence[tuple[str, bool]],
+    engine: Engine,
+    reference: Reference,
+    *weights: float,
+) -> Loss:
+    good = examples.column(good for _, good in known).bool()
+    strays = list(_mismatched(examples, [task for task, _ in known]))
+    anchor = anchored(engine, strays, reference)
+
+    @cache
+    def level() -> Tensor:
+        return (engine.scorer.logprobs(strays) - anchor).sum() / len(known)
+
+    def loss(ratios: Tensor, logprobs: Tensor) -> Measured:
+        return unpaired_loss(examples.sums(ratios), good, level(), *weights).mean(), {}
+
+    inner = on_ratios(examples, engine, loss, reference)
+
+    def moved() -> None:
+        inner.moved()
+        level.cache_clear()
+
+    return examples.counted(inner._replace(moved=moved), len(known))
+
+
+def _mismatched(examples: Examples, tasks: Sequence[str]) -> Iterator[Request]:
+    """Give each example's contexts the actions of the nearest one before it of another task."""
+    for number, unit in enumerate(examples.units):
+        before = range(number - 1, number - len(tasks), -1)
+        other = next((examples.units[n] for n in before if tasks[n] != tasks[number]), [])
+        for own, stray in zip(unit, cycle(other)):
+            context = window(tuple(own.context), examples.inputs.limit - len(stray.action))
+            yield Request(context, tuple(stray.action))

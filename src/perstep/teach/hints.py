@@ -1,0 +1,60 @@
+"""Choosing what a teacher is told, and about which steps."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode, Feedback
+from perstep.judges.finding import Found
+from perstep.steps import signal
+from perstep.teach.notes import notes
+from perstep.transforms.filters import groups
+
+
+def solved(episodes: list[Episode]) -> Iterator[Found]:
+    """Tell each step the actions of another attempt that succeeded, or failing that its comments.
+
+    Hübotter et al. 2026, SDPO.
+    """
+    for group in groups(episodes):
+        for episode in group:
+            if other := next((e for e in group if e.success and e is not episode), None):
+                actions = "\n".join(step.text for step in other.steps)
+                yield episode, Feedback(source="", text=f"An attempt that succeeded:\n{actions}")
+            else:
+                said = list(notes(episode))
+                yield from ((n.decision.step, Feedback(source="", text=n.text)) for n in said)
+
+
+def unsuccessful(episodes: list[Episode]) -> list[Episode]:
+    """Keep the episodes that ended and are not known to have succeeded."""
+    return [e for e in episodes if e.status in ("done", "truncated") and not e.success]
+
+
+def culprits(
+    episodes: list[Episode],
+    *,
+    blamed_by: str = "hindsight",
+    most_blamed: Annotated[int, Field(ge=1)] = 3,
+) -> list[Episode]:
+    """Learn only from each episode's worst steps, and among equals from the first. HINT-SD."""
+
+    def narrowed(episode: Episode) -> Episode:
+        scores = [signal(step, blamed_by) or 0.0 for step in episode.steps]
+        own = (n for n in range(episode.shared, len(scores)) if scores[n] < 0)
+        worst = sorted(own, key=scores.__getitem__)[:most_blamed]
+        steps = [
+            s if n in worst else s.model_copy(update={"train": False})
+            for n, s in enumerate(episode.steps)
+        ]
+        return episode.model_copy(update={"steps": steps})
+
+    return list(map(narrowed, episodes))
+
+
+def inherited(episodes: list[Episode]) -> Iterator[Found]:
+    """Label every step with how its episode ended: 1 for a success, and -1 for a failure."""
+    for episode in (e for e in episodes if e.success is not None and e.status != "failed"):
+        label = Feedback(source="", score=1 if episode.success else -1, kind="label")
+        yield from ((step, label) for step in episode.own_steps)

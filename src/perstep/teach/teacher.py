@@ -1,0 +1,67 @@
+"""One action under two contexts: the student's, and a teacher's that also holds a note."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby, pairwise
+from typing import Literal, NamedTuple, TypeAlias
+
+from perstep.engine.core import Engine
+from perstep.engine.scoring import Request
+from perstep.episode import Tokens, text_of
+from perstep.judges.learned.outputs import Inputs
+from perstep.policies.template import Template
+from perstep.steps import action_message
+from perstep.teach.notes import Note
+
+Teacher: TypeAlias = Literal["current", "start", "average"]
+
+
+class Tutorial(NamedTuple):
+    """Two requests for the same ids. `mask` says which of their decisions the note is about."""
+
+    note: Note
+    tokens: Tokens
+    student: Request
+    teacher: Request
+    mask: list[bool]
+
+
+def tutorials(notes: Iterable[Note], inputs: Inputs, engine: Engine) -> Iterator[Tutorial]:
+    """A step that this model wrote keeps its ids, its allowed ids and its temperature."""
+    template = Template(engine.tokenizer)
+    for _, alike in groupby(notes, lambda note: id(note.decision.episode)):
+        of_episode = list(alike)
+        steps = inputs.of_steps(of_episode[0].decision.episode)
+        for note in of_episode:
+            if not (encoded := steps[note.decision.place]):
+                continue
+            tokens = inputs.as_sampled(note.decision.step, encoded)
+            student = Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
+            told = inputs.after(note.decision, note.prompt, student.action)
+            if told and (decided := student.decisions()):
+                within = _within(note, student.action, template)
+                teacher = student._replace(context=tuple(told.context))
+                yield Tutorial(note, tokens, student, teacher, [within[i] for i in decided])
+
+
+def teaching(engine: Engine, teacher: Teacher) -> AbstractContextManager[None]:
+    """Within this block, the engine scores with the teacher's weights."""
+    return {"current": nullcontext, "start": engine.at_start, "average": engine.on_average}[
+        teacher
+    ]()
+
+
+def _within(note: Note, action: Sequence[int], template: Template) -> list[bool]:
+    """Say which tokens a span touches. Tool calls are spelt otherwise, so they count whole."""
+    if not note.spans:
+        return [True] * len(action)
+    content = text_of({"content": action_message(note.decision.step).get("content")})
+    lead = max(0, template.decode(tuple(action)).find(content))
+    ends = [len(template.decode(tuple(action[:n]))) - lead for n in range(len(action) + 1)]
+    spans = [
+        (min(a, len(content)), b if b <= len(content) else ends[-1] + 1) for a, b in note.spans
+    ]
+    return [
+        any(start < b and max(end, start + 1) > a for a, b in spans)
+        for start, end in pairwise(ends)
+    ]
