@@ -5,6 +5,7 @@ import json
 import pytest
 
 import perstep
+from perstep.learn.labels import step_pairs
 from perstep.steps import calls, is_missing
 from perstep.transforms.pairs import pairs
 from perstep.transforms.verdicts import Rater
@@ -76,3 +77,10 @@ def test_a_tool_call_is_rewritten_as_a_call():
     assert '"order": "int"' in prompt
     [made] = calls(episode.steps[1].feedback[-1].edit)
     assert made[:2] == ("refund", {"order": 8, "if": "a < b"})
+
+
+@pytest.mark.parametrize("score", [-1, None])
+def test_training_finds_the_edit_by_the_judges_name(score):
+    episode, _ = rewrite(faulted({"score": score, "text": "Wrong order."}))
+    [pair] = step_pairs([episode], "rewrite")
+    assert pair.chosen["content"] == "Refund order 8."

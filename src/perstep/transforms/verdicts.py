@@ -55,12 +55,12 @@ class Rater:
         """Return what was said of this very step, if anything."""
         if self.signal is None:
             return self._ranked(step.feedback, RANKS)
+        edits = _edits([entry for entry in step.feedback if entry.source == self.signal])
         if verdict := self._ranked(step.feedback, RANKS[:2]):
-            return verdict
+            return verdict._replace(edits=verdict.edits or edits * (verdict.good is False))
         value = signal(step, self.signal)
         if value is None or value == self.threshold:
-            return None
-        edits = _edits([entry for entry in step.feedback if entry.source == self.signal])
+            return Verdict(False, self.signal, edits) if edits else None
         return Verdict(value > self.threshold, self.signal, edits * (value < self.threshold))
 
     def _ranked(self, feedback: Sequence[Feedback], ranks: Sequence[str]) -> Verdict | None:

@@ -1,0 +1,69 @@
+"""A value model that learns to mirror the reward that DPO implies. Chen et al. 2024, SVPO."""
+
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from perstep.engine.core import Engine
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.judges.learned.outputs import at_end, likelihood, readout_of, reference_logprobs
+from perstep.learn.examples import Examples
+from perstep.learn.implicit import Beta
+from perstep.learn.objectives import Loss
+from perstep.learn.preference import pair_loss
+from perstep.learn.whole import Measured, Whole, sums
+from perstep.transforms.lessons import preferences
+
+_MARGIN = "implied_margin"  # in the meta of a pair's chosen side
+_Weight = Annotated[float, Field(ge=0)]
+
+
+def implied(episodes: list[Episode], engine: Engine, *, beta: Beta = 0.1) -> list[Episode]:
+    """Note on each pair the policy's own margin, beta (D(chosen) - D(rejected))."""
+    examples, margins = Examples(engine), dict[int, float]()
+    pairs = [(pair.chosen, examples.add_sides(pair)) for pair in preferences(episodes)]
+    if requests := list(map(likelihood, examples.steps)):
+        ratios = engine.scorer.logprobs(requests) - reference_logprobs(engine, requests)
+        rewards = (beta * examples.sums(ratios)).tolist()
+        for chosen, sides in pairs:
+            if len(known := [rewards[side] for side in sides if side is not None]) == 2:
+                margins[id(chosen)] = known[0] - known[1]
+    return [
+        e.model_copy(update={"meta": e.meta | {_MARGIN: margins[id(e)]}}) if id(e) in margins else e
+        for e in episodes
+    ]
+
+
+def mirror(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    gap_weight: _Weight = 0.25,
+    head_learning_rate: _Weight = 0.3,
+) -> Loss:
+    """-log sigmoid(v) + gap_weight (v - m)², v being the chosen side's lead in value.
+
+    m is the policy's margin, as `implied` noted it. A side's value is its steps' mean.
+    """
+    readout_of(engine, "ranking")
+    examples, marked = Examples(engine), list(preferences(episodes))
+    found = [
+        (examples.add_sides(p), p.chosen.meta[_MARGIN]) for p in marked if _MARGIN in p.chosen.meta
+    ]
+    if marked and not found:
+        raise InputError("mirror needs the transform perstep.learn.mirroring:implied before it")
+    better, worse, targets = examples.as_pairs(found)
+    counts = examples.step_counts
+
+    def of_values(values: Tensor) -> Measured:
+        scores = sums(values, counts) / examples.column(counts)
+        lead = scores.index_select(0, better) - scores.index_select(0, worse)
+        gap = (lead - targets).square().mean()
+        metrics = {"pair_accuracy": (lead > 0).float().mean(), "gap": gap}
+        return pair_loss(lead).mean() + gap_weight * gap, metrics
+
+    loss = Whole(engine, list(map(at_end, examples.steps)), "values", of_values).loss()
+    loss = loss._replace(stepped=engine.network.value_head.adapt, head_rate=head_learning_rate)
+    return examples.counted(loss, len(better))

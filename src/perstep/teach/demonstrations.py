@@ -1,0 +1,144 @@
+"""Pairs of a demonstrated step and what the policy itself would have written there."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import combinations
+from random import Random
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field
+
+from perstep.engine.core import Engine
+from perstep.episode import Episode, Step, canonical
+from perstep.errors import InputError
+from perstep.judges.learned.outputs import Inputs, likelihood
+from perstep.parts import ContextOverflowError
+from perstep.policies.chat import ask_each
+from perstep.policies.local import LocalPolicy
+from perstep.settings import PolicySettings
+from perstep.teach.pairing import Taught, contrast, played, taught
+from perstep.transforms.decisions import Decision
+from perstep.transforms.lessons import imitated, instead, is_cut
+from perstep.transforms.pairs import keyed, learnable
+
+_Count: TypeAlias = Annotated[int, Field(ge=1)]
+_Round: TypeAlias = list[dict[str, Any]]
+"""The replies that one policy drew at a prompt, as plain data."""
+
+MIX = (0.7, 0.2, 0.1)
+
+
+def expert_steps(
+    episodes: list[Episode], engine: Engine, *, draws: _Count = 1, draw_tokens: _Count = 256
+) -> Taught:
+    """Prefer each of an expert's steps to the policy's own there. Deng et al. 2024, StepAgent."""
+    steps = [decision for _, decision in _demonstrated(episodes)]
+    rounds = drawn(steps, engine, draws, draw_tokens)
+    lessons = [
+        side
+        for decision, replies in zip(steps, rounds, strict=True)
+        for reply in replies
+        for side in _pair(decision, None, reply)
+    ]
+    return taught(episodes, lessons, too_long=rounds.count([]))
+
+
+def demonstrations(
+    episodes: list[Episode],
+    engine: Engine,
+    memory: dict[str, Any],
+    *,
+    warm_until: Annotated[float, Field(gt=0)] = 1.0,
+    draws: _Count = 10,
+    draw_tokens: _Count = 256,
+    draw_every: _Count = 10,
+    comparisons: _Count = 32,
+) -> Taught:
+    """Imitate demonstrations until their loss is low, and then prefer them to the policy's samples.
+
+    Of the pairs, 70% set a demonstration over the newest samples, 20% over older ones, and 10% a
+    later round's sample over an earlier round's. Shaikh et al. 2024, DITTO.
+    """
+    steps = _demonstrated(episodes)
+    if "demonstrations" not in memory:
+        if (nll := _nll(played(episodes), engine)) >= warm_until:
+            return [imitated(e) if e.status != "failed" else e for e in episodes], {"nll": nll}
+        memory["demonstrations"] = {"updates": 0, "rounds": {}}
+    kept = memory["demonstrations"]
+    number, kept["updates"] = kept["updates"], kept["updates"] + 1
+    era = str(number // draw_every)
+    due = {key: decision for key, decision in steps if era not in kept["rounds"].get(key, ())}
+    fresh = drawn(list(due.values()), engine, draws, draw_tokens)
+    for key, replies in zip(due, fresh, strict=True):
+        kept["rounds"].setdefault(key, {})[era] = replies
+    history = [(decision, list(kept["rounds"][key].values())) for key, decision in steps]
+    lessons = _mixed(history, comparisons, Random(number))
+    return taught(episodes, lessons, too_long=fresh.count([]))
+
+
+def drawn(steps: Sequence[Decision], engine: Engine, draws: int, tokens: int) -> list[_Round]:
+    """Return the policy's replies at each step, at temperature 1: none where it has no room."""
+    policy = LocalPolicy(engine, PolicySettings(max_tokens=tokens))
+
+    async def draw(asked: tuple[Decision, int]) -> Step | None:
+        decision, number = asked
+        digest = hashlib.sha256(canonical([engine.version, number]).encode()).digest()
+        try:
+            with policy.conversation(int.from_bytes(digest[:8])) as act:
+                return await act(decision.prompt, decision.tools, None)
+        except ContextOverflowError:
+            return None
+
+    asked = [(step, n * draws + k) for n, step in enumerate(steps) for k in range(draws)]
+    replies = ask_each(draw, asked, "Sampling beside the demonstrations") if asked else []
+    return [
+        [{"action": s.action, "cut": is_cut(s)} for s in replies[start : start + draws] if s]
+        for start in range(0, len(replies), draws)
+    ]
+
+
+def _demonstrated(episodes: Sequence[Episode]) -> list[tuple[str, Decision]]:
+    """Return each step to learn from, under a name that its prompt has in every update."""
+    steps = [(key.hex(), d) for e in played(episodes) for key, d in keyed(e) if learnable(d)]
+    if any(decision.step.continues for _, decision in steps):
+        raise InputError("the policy writes whole turns, so demonstrations must not be split")
+    return steps
+
+
+def _nll(episodes: Sequence[Episode], engine: Engine) -> float:
+    """Return the mean negative log-likelihood of a demonstrated token."""
+    inputs = Inputs(engine)
+    steps = (pair for e in episodes for pair in zip(e.steps, inputs.of_steps(e), strict=True))
+    requests = [likelihood(tokens) for step, tokens in steps if step.train and tokens]
+    if not requests:
+        raise InputError("no demonstrated step fits the model's context")
+    return -engine.scorer.logprobs(requests).mean().item()
+
+
+def _mixed(
+    history: Sequence[tuple[Decision, Sequence[_Round]]], size: int, random: Random
+) -> list[Episode]:
+    """Draw the three kinds of pair in their shares. The newest fill in for a kind that has none."""
+    newest = [(d, [None], rounds[-1]) for d, rounds in history if rounds[-1]]
+    older = [(d, [None], old) for d, rounds in history for old in rounds[:-1] if old]
+    between = [(d, b, a) for d, rounds in history for a, b in combinations(rounds, 2) if a and b]
+    sizes = [round(share * size) for share in MIX[1:]]
+    lessons = []
+    for kind, count in zip((newest, older, between), (size - sum(sizes), *sizes), strict=True):
+        pool: Sequence[tuple[Decision, Sequence[Any], _Round]] = kind or newest
+        for decision, better, worse in random.choices(pool, k=count) if pool else ():
+            lessons += _pair(decision, random.choice(better), random.choice(worse))
+    return lessons
+
+
+def _pair(at: Decision, better: dict[str, Any] | None, worse: dict[str, Any]) -> list[Episode]:
+    """Return two replies as a pair. None stands for the demonstrated one."""
+
+    def side(reply: dict[str, Any] | None) -> Episode:
+        if reply is None:
+            return at.episode
+        made = instead(at.episode, "demonstrations", at.place, reply["action"])
+        made.steps[-1].meta["cut"] = reply["cut"]
+        return made
+
+    return contrast(side(better), side(worse), "demonstrations", at.place, 1)

@@ -1,0 +1,54 @@
+"""A judge of long texts, which keeps a memory of the facts that their parts have stated."""
+
+import asyncio
+from functools import cache
+
+from pydantic import BaseModel
+
+from perstep.episode import Episode
+from perstep.judges.finding import FAULT, Found
+from perstep.judges.llm.answers import Prose, undecided, verdict
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.windows import abridged, joined
+
+_QUESTION = "Does the passage contradict the task, or one of the facts that earlier passages gave?"
+_FORM = (
+    'End with one line of JSON: {"contradiction": "what it contradicts, and how" or null, '
+    '"facts": ["each new fact that the passage states, in a few words", ...]}'
+)
+
+
+class _Reading(BaseModel):
+    contradiction: Prose
+    facts: list[Prose] = []
+
+
+@llm_judge
+def facts(episodes: list[Episode], asker: Asker) -> list[Found]:
+    """Score -1 each step that contradicts the task, or the facts noted from the steps before it.
+
+    Only those notes are shown of the earlier steps, so a text of any length can be checked.
+    """
+    question = asker.question(_QUESTION, _FORM)
+
+    @cache  # branches share their first steps
+    def reading(record: str) -> asyncio.Task[list[_Reading]]:
+        return asyncio.create_task(asker.answers(f"{record}\n{question}", _Reading))
+
+    async def judge(episode: Episode) -> list[Found]:
+        head, room = asker.head(episode, asker.room(question))
+        known, found = list[str](), list[Found]()
+        for place, step in enumerate(episode.steps):
+            whole = [Block("facts", "\n".join(known)), Block("passage", step.text)]
+            if (shown := abridged(whole, room, asker.chat.count)) != whole:
+                asker.note("had facts or a step shortened to fit the context", episode)
+            read = await reading(head + joined(shown))
+            known += read[-1].facts if read else ()
+            if place >= episode.shared and not read:
+                found.append((step, undecided()))
+            elif place >= episode.shared and (clash := read[-1].contradiction):
+                found.append((step, verdict(FAULT, clash, cause="contradiction")))
+        return found
+
+    return asker.over(episodes, judge)

@@ -1,0 +1,64 @@
+"""Improving the best of several actions from a judge's words."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.engine.core import Engine
+from perstep.episode import Episode, Feedback, Message, Parent, Step
+from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.rewriting import rewritten
+from perstep.policies.local_chat import LocalChat
+from perstep.steps import Names, action_message, listed
+from perstep.teach.pairing import Taught, families
+from perstep.transforms.decisions import Decision
+from perstep.transforms.pairs import gist
+
+
+def refined(
+    episodes: list[Episode],
+    engine: Engine,
+    *,
+    sibling_value: Names = "principles",
+    refine_below: float = 1.0,
+    refine_tokens: Annotated[int, Field(ge=16)] | None = None,
+) -> Taught:
+    """Where the best action at a prompt falls short, let the policy rewrite it from its critique.
+
+    Each rewrite is added as a branch of one step that was never executed, for a judge to rate.
+    """
+    asker = Asker(LocalChat(engine), "refined", judge_tokens=refine_tokens)
+    best = [family[0] for family in families(episodes, sibling_value)]
+    weak = [sibling.decision for sibling in best if sibling.value < refine_below]
+
+    async def refine(decision: Decision) -> Message | None:
+        words = _words(decision, sibling_value)
+        return await rewritten(asker, decision.episode, decision.place, words) if words else None
+
+    made = [
+        _branch(decision, action)
+        for decision, action in zip(weak, asker.each(refine, weak), strict=True)
+        if action and gist(action) != gist(action_message(decision.step))
+    ]
+    asker.report(episodes, [])
+    return episodes + made, {"rewrites": len(made), "unwritten": len(weak) - len(made)}
+
+
+def _words(decision: Decision, sources: Names) -> list[Feedback]:
+    step, episode = decision.step, decision.episode
+    said = step.feedback + episode.feedback * (step is episode.steps[-1])
+    return [feedback for feedback in said if feedback.text and feedback.source in listed(sources)]
+
+
+def _branch(decision: Decision, action: Message) -> Episode:
+    """One that replaces a last step has ended as its parent did, with no known outcome."""
+    episode, place = decision.episode, decision.place
+    asked = decision.step.model_dump(include={"state", "agent", "context", "tools", "continues"})
+    changes = {
+        "id": f"{episode.id}/refined/{place}",
+        "parent": Parent(episode=str(episode.id), shared=place),
+        "steps": [*episode.steps[:place], Step(action=action, **asked)],
+        "status": episode.status if place + 1 == len(episode.steps) else "open",
+        "feedback": [],
+    }
+    return episode.model_copy(update=changes | dict.fromkeys(["outcome", "success", "reason"]))
