@@ -1,0 +1,91 @@
+"""A second model that learns to turn a frozen generator's drafts into better ones."""
+
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode, Step
+from perstep.rollout.branches import Branch, advised
+from perstep.rollout.groups import Rollouts
+from perstep.rollout.points import origin
+from perstep.teach.critics import seed_of
+from perstep.teach.revising import advice
+from perstep.transforms.decisions import decisions
+from perstep.transforms.filters import groups
+from perstep.transforms.lessons import LEARNER, addressed, imitated, lesson
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+CORRECTOR = "corrector"  # the recipe's model
+
+
+def corrections(
+    episodes: list[Episode], engine: "Engine", rollouts: Rollouts | None = None
+) -> list[Episode]:
+    """Let the corrector redo one step of each failure, and play on. Without an env, do nothing."""
+    if not rollouts:
+        return episodes
+    from perstep.policies.local import LocalPolicy
+
+    corrector, points = LocalPolicy(engine, rollouts.settings), []
+    for episode in episodes:
+        if episode.steps and episode.score is not None and not episode.success:
+            place = seed_of(episode) % len(episode.steps)
+            told = advice(episode.steps[place])
+            points.append(Branch(episode, place, advice=told, policy=corrector))
+    return episodes + rollouts.branch(points, f"c{len(episodes)}", keep=False)
+
+
+def improving_pairs(
+    episodes: list[Episode], *, closeness: Annotated[float, Field(ge=0)] = 1.0
+) -> list[Episode]:
+    """Teach, for each episode that another beats, the other's action where the two part.
+
+    Welleck et al. 2022, Self-Correction. The other is the one with the most gain in return
+    + closeness x the likeness of the two actions' words. These lessons replace any earlier ones.
+    """
+    pool = [episode for episode in episodes if episode.meta.get(LEARNER) != CORRECTOR]
+    made = []
+    for group in groups(episode for episode in pool if episode.score is not None):
+        for worse in group:
+            if found := list(_improvements(worse, group, closeness)):
+                _, place, better = max(found, key=lambda improvement: improvement[0])
+                made.append(_lesson(worse, place, better, group))
+    return pool + made
+
+
+def _lesson(worse: Episode, place: int, better: Step, group: Sequence[Episode]) -> Episode:
+    """A step that was itself a correction has advice in its prompt, and its parent's has none."""
+    by_id = {episode.id: episode for episode in group}
+    at = list(decisions(origin(worse, place, by_id)))[place]
+    prompt = advised(at.prompt, advice(worse.steps[place]))
+    target = better.model_copy(update={"context": None, "observation": None})
+    taught = lesson(worse, "improving_pairs", [target], prompt, at.tools)
+    return addressed(imitated(taught), CORRECTOR)
+
+
+def _improvements(
+    worse: Episode, group: Sequence[Episode], closeness: float
+) -> Iterator[tuple[float, int, Step]]:
+    for better in group:
+        gain = (better.score or 0.0) - (worse.score or 0.0)
+        if gain > 0 and (place := _parting(worse, better)) is not None:
+            words = (episode.steps[place].text.split() for episode in (worse, better))
+            yield (
+                gain + closeness * SequenceMatcher(None, *words).ratio(),
+                place,
+                better.steps[place],
+            )
+
+
+def _parting(one: Episode, other: Episode) -> int | None:
+    """Return where two episodes first act differently, unless chance has parted them by then."""
+    for place, (a, b) in enumerate(zip(one.steps, other.steps, strict=False)):
+        if a.text != b.text:
+            return place if one.messages == other.messages else None
+        if a.observation != b.observation:
+            break
+    return None

@@ -1,0 +1,121 @@
+"""A critic's turn: it passes an episode's steps one by one, and advises on the first that it stops.
+
+It reads what the judge `critique` reads: no outcome, reference, feedback or later step.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+from zlib import crc32
+
+from pydantic import Field
+
+from perstep.episode import Episode, Message, Step, text_of
+from perstep.errors import log
+from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.stepwise import NO, YES, questions, whole_questions, why
+from perstep.parts import Act, Metrics, Policy
+from perstep.policies.chat import ask_each
+from perstep.settings import PolicySettings
+from perstep.steps import Names
+from perstep.teach.comments import comment, played
+from perstep.transforms.decisions import decisions
+from perstep.transforms.lessons import addressed, exchange, imitated
+from perstep.transforms.verdicts import Rater
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+CRITIC = "critic"  # the recipe's model, and the agent of its steps
+REVIEW = "review"  # in a review's meta: the episode that it is `of`, and the `step` that it stopped
+
+CriticTokens: TypeAlias = Annotated[int, Field(ge=1)]
+
+
+def critic_lessons(
+    episodes: list[Episode], *, comments: Names = ()
+) -> tuple[list[Episode], Metrics]:
+    """Add the critic's lessons: yes to a good step, and to a wrong one no, with what was said.
+
+    Paul et al. 2023, REFINER. A comment on an unrated step objects, unless a success ends there.
+    """
+    taught = [
+        (said, addressed(imitated(exchange(episode, "critic_lessons", prompt, said)), CRITIC))
+        for episode in played(episodes)
+        for prompt, said in _answers(episode, comments)
+    ]
+    yes, no = (sum(said == word for said, _ in taught) for word in (YES, NO))
+    if no and not yes:
+        log.warning("No step is rated good or in a success, so the critic learns only to object.")
+    counts: Metrics = {"passed": yes, "objections": no, "explained": len(taught) - yes - no}
+    return episodes + [made for _, made in taught], counts
+
+
+def reviews(
+    episodes: list[Episode],
+    engine: "Engine",
+    *,
+    review_samples: Annotated[int, Field(ge=1)] = 4,
+    critic_tokens: CriticTokens = 64,
+) -> list[Episode]:
+    """Add, for each scored episode, a group of reviews: episodes of the critic, with its ids."""
+    critic, asker = voice_of(engine, critic_tokens)
+    scored = [e for e in episodes if e.own_steps and e.score is not None]
+    asked = {episode.id: questions(asker, episode) for episode in scored}
+    asker.report(scored, ())
+    cases = [(e, asked[e.id], n) for e in scored for n in range(review_samples)]
+    return episodes + ask_each(partial(_review, critic), cases, "Reviewing")
+
+
+def is_review(episode: Episode) -> bool:
+    return REVIEW in episode.meta and all(step.agent == CRITIC for step in episode.steps)
+
+
+def voice_of(engine: "Engine", tokens: int) -> tuple[Policy, Asker]:
+    """Return a model in training as a writer of up to so many tokens, and what fits its prompts."""
+    from perstep.policies.local import LocalPolicy
+    from perstep.policies.local_chat import LocalChat
+
+    asker = Asker(LocalChat(engine), CRITIC, judge_tokens=tokens)
+    return LocalPolicy(engine, PolicySettings(max_tokens=tokens)), asker
+
+
+async def answer(act: Act, prompt: list[Message], *choices: str) -> Step:
+    """Return a critic's reply as a step that records its own prompt."""
+    step = await act(prompt, [], choices or None)
+    step.context, step.agent = prompt, CRITIC
+    return step
+
+
+def seed_of(episode: Episode, number: int = 0) -> int:
+    """Return a seed for a draw about an episode. The run's name, which opens its id, is left out."""
+    return crc32(repr([episode.seed, str(episode.id).split("/", 1)[-1], number]).encode())
+
+
+async def _review(critic: Policy, case: tuple[Episode, dict[int, list[str]], int]) -> Episode:
+    episode, asked, number = case
+    steps, stopped = [], None
+    with critic.conversation(seed_of(episode, number)) as act:
+        for place, prompt in ((p, conversation(q)) for p, parts in asked.items() for q in parts):
+            steps.append(await answer(act, prompt, YES, NO))
+            if steps[-1].text == NO:
+                steps.append(await answer(act, why(prompt)))
+                stopped = place
+                break
+    group, about = f"{episode.id}/{REVIEW}", {REVIEW: {"of": episode.id, "step": stopped}}
+    made = Episode(id=f"{group}/{number}", task=episode.task, group=group, steps=steps, meta=about)
+    return addressed(made, CRITIC)
+
+
+def _answers(episode: Episode, sources: Names) -> Iterator[tuple[list[Message], str]]:
+    rater = Rater()
+    rows = zip(decisions(episode), rater(episode), whole_questions(episode), strict=True)
+    for decision, (good, _, edits), question in [*rows][episode.shared :]:
+        step, words = decision.step, comment(decision, sources)
+        if words and not rater.own(step) and not (good and step is episode.steps[-1]):
+            good = False
+        if good is not None:
+            yield conversation(question), YES if good else NO
+        said = [words, *(f"Do this instead:\n{text_of(edit)}" for _, edit in edits[:1])]
+        if good is False and any(said):
+            yield why(conversation(question)), "\n".join(filter(None, said))

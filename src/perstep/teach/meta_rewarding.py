@@ -1,0 +1,130 @@
+"""One model answers, grades its answers, and compares its own gradings. Meta-Rewarding."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import permutations
+from statistics import fmean, pvariance
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from pydantic import Field
+
+from perstep.episode import Episode, Message, Step
+from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.render import Block, course
+from perstep.judges.llm.windows import abridged, joined
+from perstep.parts import Metrics, Policy
+from perstep.policies.chat import ask_each
+from perstep.steps import action_message
+from perstep.teach.comments import played
+from perstep.teach.critics import CriticTokens, answer, seed_of, voice_of
+from perstep.transforms.filters import groups
+from perstep.transforms.lessons import excerpt, lesson, preferred
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+_BY = "meta_rewarding"
+_GRADES = "12345"
+_ASSESS = "How well did the agent do its task? Give your reasons briefly."
+_GRADE: Message = {"role": "user", "content": "Now grade it from 1 (useless) to 5 (flawless)."}
+_COMPARE = "Which assessment of the agent's work is the more accurate? Answer A or B."
+
+
+class Graded(NamedTuple):
+    """An episode as its judge read it, and judgements of it: each some reasons and a grade."""
+
+    episode: Episode
+    record: str
+    judgements: list[list[Step]]
+
+    @property
+    def grades(self) -> list[int]:
+        return [int(grade.text) for _, grade in self.judgements]
+
+
+def meta_rewarding(
+    episodes: list[Episode],
+    engine: "Engine",
+    *,
+    judgements: Annotated[int, Field(ge=2)] = 4,
+    length_control: Annotated[float, Field(ge=0, lt=0.5)] = 0.3,
+    critic_tokens: CriticTokens = 64,
+) -> tuple[list[Episode], Metrics]:
+    """Add for each task a pair of answers, and a pair of judgements of its most disputed answer.
+
+    Wu et al. 2024. No outcome, reward or label is read.
+    """
+    judge, asker = voice_of(engine, critic_tokens)
+    room = asker.room(_COMPARE + _ASSESS, replies=2)
+
+    async def pairs(group: list[Episode]) -> tuple[list[Episode], list[Episode]]:
+        graded = await asyncio.gather(
+            *(_graded(judge, e, _record(asker, e, room), judgements) for e in group)
+        )
+        disputed = max(graded, key=lambda one: pvariance(one.grades))
+        return _answer_pair(graded, length_control), await _judgement_pair(asker, disputed)
+
+    found = ask_each(pairs, groups(sound := played(episodes)), "Grading")
+    asker.report(sound, ())
+    answers, judged = ([side for both in found for side in both[i]] for i in (0, 1))
+    counts: Metrics = {"answer_pairs": len(answers) // 2, "judgement_pairs": len(judged) // 2}
+    return episodes + answers + judged, counts
+
+
+def controlled(scores: Sequence[float], lengths: Sequence[int], rho: float) -> tuple[int, int]:
+    """Return the shortest of the top scores and the longest of the bottom ones, by index.
+
+    Each tier is the share `rho` of the range of the scores.
+    """
+    band, places = rho * (max(scores) - min(scores)), range(len(scores))
+    top = (i for i in places if scores[i] >= max(scores) - band)
+    bottom = (i for i in places if scores[i] <= min(scores) + band)
+    return min(top, key=lengths.__getitem__), max(bottom, key=lengths.__getitem__)
+
+
+def _record(asker: Asker, episode: Episode, room: int) -> str:
+    """The record ends with the last action, since what follows may well be the verdict."""
+    head, room = asker.head(episode, room)
+    whole = [b for b in course(episode) if b.tag == "action" or b.step != len(episode.steps) - 1]
+    if (shown := abridged(whole, room, asker.chat.count)) != whole:
+        asker.note("were shortened to fit the context", episode)
+    return head + joined(shown)
+
+
+async def _graded(judge: Policy, episode: Episode, record: str, count: int) -> Graded:
+    async def judgement(number: int) -> list[Step]:
+        prompt = conversation(f"{record}\n{_ASSESS}")
+        with judge.conversation(seed_of(episode, number)) as act:
+            reasons = await answer(act, prompt)
+            asked = [*prompt, action_message(reasons), _GRADE]
+            return [reasons, await answer(act, asked, *_GRADES)]
+
+    return Graded(episode, record, await asyncio.gather(*map(judgement, range(count))))
+
+
+def _answer_pair(graded: Sequence[Graded], rho: float) -> list[Episode]:
+    scores = [fmean(one.grades) for one in graded]
+    said = [[step.text for step in one.episode.steps] for one in graded]
+    best, worst = controlled(scores, [sum(map(len, texts)) for texts in said], rho)
+    if scores[best] == scores[worst] or said[best] == said[worst]:
+        return []
+    return preferred(*(excerpt(graded[i].episode, _BY) for i in (best, worst)))
+
+
+async def _judgement_pair(asker: Asker, graded: Graded) -> list[Episode]:
+    """Every two judgements meet in both orders, which cancels a liking for either position."""
+    texts = [f"{reasons.text}\nGrade: {grade.text} of 5" for reasons, grade in graded.judgements]
+    bouts = list(permutations(range(len(texts)), 2))
+    shown = [[Block("assessment_A", texts[a]), Block("assessment_B", texts[b])] for a, b in bouts]
+    prompts = [f"{graded.record}{joined(both)}\n{_COMPARE}" for both in shown]
+    wins = [0.0] * len(texts)
+    for (a, b), chance in zip(bouts, await asker.chances(prompts, "A", "B"), strict=True):
+        if chance is None:
+            return []  # the asker has counted the failure
+        wins[a], wins[b] = wins[a] + chance, wins[b] + 1 - chance
+    best, worst = wins.index(max(wins)), wins.index(min(wins))
+    if texts[best] == texts[worst]:
+        return []
+    return preferred(
+        *(lesson(graded.episode, _BY, graded.judgements[i], (), ()) for i in (best, worst))
+    )
