@@ -88,7 +88,7 @@ async def answer(act: Act, prompt: list[Message], *choices: str) -> Step:
 
 
 def seed_of(episode: Episode, number: int = 0) -> int:
-    """Return a seed for a draw about an episode. The run's name, which opens its id, is left out."""
+    """Return a seed for a draw about an episode, whatever the run name that opens its id."""
     return crc32(repr([episode.seed, str(episode.id).split("/", 1)[-1], number]).encode())
 
 
