@@ -9,8 +9,8 @@ import ctypes
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import ContextVar
-from functools import cache
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any, TypeVar
@@ -73,8 +73,8 @@ _caller: ContextVar[Inbox] = ContextVar("caller")
 
 
 async def on_caller(function: Callable[[], T]) -> T:
-    """Call `function` on the thread that is waiting in `run`."""
-    return await _caller.get().call(function)
+    """Call `function` on the thread that is waiting in `run`, in the present context."""
+    return await _caller.get().call(partial(copy_context().run, function))
 
 
 class LoopBlockedError(Exception):

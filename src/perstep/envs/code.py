@@ -100,6 +100,10 @@ class Code:
         reward = self.partial_credit * (self.passed - before)
         return observation, reward, ended, False, info | {"feedback": feedback}
 
+    @property
+    def side_effects(self) -> bool:
+        return self.sandbox.kind == "none"
+
     def fork(self) -> Self:
         return copy(self)
 

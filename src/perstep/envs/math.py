@@ -80,6 +80,10 @@ class Math:
         info = {"outcome": float(right), "answer": answer, "feedback": verdict}
         return verdict, 0.0, True, False, info
 
+    @property
+    def side_effects(self) -> bool:
+        return self.sandbox.kind == "none"
+
     def fork(self) -> Self:
         return copy(self)
 

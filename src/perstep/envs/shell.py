@@ -61,6 +61,7 @@ class Shell:
     """The outcome is 1 once every check passes. Checks run on a copy, and are never shown."""
 
     defaults: ClassVar[dict[str, Any]] = {"max_tokens": 256, "max_steps": 10, "step_timeout": 3600}
+    side_effects = True  # a fork has its own folder, but no command can be vouched for
 
     def __init__(
         self,

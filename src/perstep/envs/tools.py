@@ -77,6 +77,7 @@ class Tools:
     """
 
     defaults: ClassVar[dict[str, Any]] = {"max_steps": 20, "max_tokens": 256, "step_timeout": 300}
+    side_effects = True  # copying a tool does not copy what it calls
 
     def __init__(
         self,

@@ -1,12 +1,16 @@
 """The share of episodes that succeed, and how sure it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel
 
 from perstep.episode import Episode
 from perstep.evaluate.intervals import rate
+
+SEARCH = "search"  # in an episode's meta: whether its search chose it, and what that spent
+SPENT = ("tokens", "judge_tokens", "calls", "seconds", "ran_out")
 
 
 class Evaluation(BaseModel):
@@ -28,6 +32,7 @@ class Evaluation(BaseModel):
 
 def evaluate(episodes: Sequence[Episode]) -> Evaluation:
     """Measure success. Failed episodes are counted, and are neither wins nor losses."""
+    episodes = list(results(episodes))
     scored = [episode for episode in episodes if verdict(episode) is not None]
     numbers: dict[object, int] = {}
     tasks = [numbers.setdefault(task_of(e, i), len(numbers)) for i, e in enumerate(scored)]
@@ -42,6 +47,21 @@ def evaluate(episodes: Sequence[Episode]) -> Evaluation:
         failed=failed,
         unscored=len(episodes) - len(scored) - failed,
     )
+
+
+def searched(episode: Episode) -> dict[str, Any]:
+    """Return what the search that made an episode noted in it, if one did."""
+    note = episode.meta.get(SEARCH)
+    return note if isinstance(note, dict) and isinstance(note.get("chosen"), bool) else {}
+
+
+def results(episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Leave out what a search tried and dropped. What it chose counts from its first step."""
+    for episode in episodes:
+        if not (note := searched(episode)):
+            yield episode
+        elif note["chosen"]:
+            yield episode.model_copy(update={"parent": None})
 
 
 def verdict(episode: Episode) -> bool | None:

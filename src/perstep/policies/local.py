@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from perstep.engine import budget
 from perstep.engine.batching import Batcher
 from perstep.engine.core import Engine
 from perstep.engine.sampling import Sample, continuations
@@ -21,6 +22,7 @@ from perstep.parts import Act, ContextOverflowError, Turn
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
+from perstep.policies.writing import Prompt
 from perstep.settings import PolicySettings
 
 GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its context
@@ -28,6 +30,8 @@ GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its co
 
 class LocalPolicy:
     """Samples from the plain softmax. Of the model's generation defaults, only stops are used."""
+
+    prefills = True
 
     def __init__(self, engine: Engine, settings: PolicySettings, rounds: bool = True) -> None:
         self.engine = engine
@@ -52,6 +56,10 @@ class LocalPolicy:
     def on(self, engine: Engine) -> "LocalPolicy":
         """Return a policy with these sampling settings and another model."""
         return LocalPolicy(engine, self._settings)
+
+    def eager(self) -> "LocalPolicy":
+        """Return a policy like this one, whose samples join the batch between any two tokens."""
+        return LocalPolicy(self.engine, self._settings, rounds=False)
 
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         return self.resume(seed, ())
@@ -78,6 +86,27 @@ class LocalPolicy:
         transcript, given = self._transcript(past), self._template.encode(start)
         with self._batcher.seat() as write:
             return await self._act(transcript, write, seed, messages, tools, None, given, watch)
+
+    async def write(self, prompt: Prompt) -> Step:
+        """Go on from the very ids of the pieces that have begun, within one `max_tokens`."""
+        given, written = self._begun(prompt.begun)
+        given += self._template.encode(prompt.start)
+        policy = self.but(max_tokens=max(1, self._settings.max_tokens - written))
+        asked = prompt.messages, list(prompt.tools), prompt.choices
+        transcript, seed = self._transcript(prompt.past), (prompt.seed, len(prompt.past))
+        with self._batcher.seat() as write:
+            return await policy._act(transcript, write, seed, *asked, given, prompt.pause)
+
+    def _begun(self, pieces: Sequence[Step]) -> tuple[Ids, int]:
+        """Return the ids of a reply so far, and how many of them were sampled."""
+        given, written = Ids(), 0
+        for piece in pieces:
+            if tokens := piece.tokens:
+                before = tokens.context[len(tokens.context) - piece.meta.get(GIVEN, 0) :]
+                given, written = (*before, *tokens.action), written + len(tokens.action)
+            else:
+                given += self._template.encode(piece.text)
+        return given, written
 
     def odds(self, prompts: Iterable[tuple[list[Message], Sequence[str]]]) -> NDArray[np.float64]:
         """Return the probability of each distinct choice after each list of messages, in order."""
@@ -116,7 +145,7 @@ class LocalPolicy:
         tools: list[Tool],
         choices: Sequence[str] | None,
         given: Ids = (),
-        watch: Callable[[str], None] | None = None,
+        watch: Callable[[str], bool | None] | None = None,
     ) -> Step:
         context = transcript.context(messages, tools) + given
         spelled = self._spell(tuple(choices)) if choices else {}
@@ -128,10 +157,12 @@ class LocalPolicy:
             seed,
             max_tokens=min(self._settings.max_tokens, room),
             temperature=self._settings.temperature,
-            ends=lambda action: self._ends(given + action, watch),
+            ends=lambda action: call.is_late or self._ends(given + action, watch),
             choices=list(spelled) or None,
         )
-        await write(sample)
+        async with budget.writing(self.engine.network, context, sample.max_tokens) as call:
+            await write(sample)
+            call.wrote = sample.action
         body = given + self._body(sample.action)
         text = spelled[sample.action] if spelled else self._before_stop(self._template.decode(body))
         message = {"role": "assistant", "content": text}
@@ -153,13 +184,12 @@ class LocalPolicy:
             cut=sample.cut,
         )
 
-    def _ends(self, action: Ids, watch: Callable[[str], None] | None) -> bool:
+    def _ends(self, action: Ids, watch: Callable[[str], bool | None] | None) -> bool:
         if action[-1] in self.stop_ids:
             return True
         text = self._template.decode(action) if self._settings.stop or watch else ""
-        if watch:
-            watch(self._before_stop(text))
-        return any(stop in text for stop in self._settings.stop)
+        is_stopped = any(stop in text for stop in self._settings.stop)
+        return bool(watch and watch(self._before_stop(text))) or is_stopped
 
     def _before_stop(self, text: str) -> str:
         return min([text, *(text.partition(stop)[0] for stop in self._settings.stop)], key=len)

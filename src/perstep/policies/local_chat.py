@@ -14,9 +14,11 @@ from perstep.threads import on_caller
 class LocalChat:
     """Replies that are awaited together are sampled together, and share what they begin with."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, policy: LocalPolicy | None = None) -> None:
+        """Give the `policy` that samples from this engine at the same time, if there is one."""
         self._tokenizer = engine.tokenizer
-        self._policy = LocalPolicy(engine, PolicySettings())
+        plain = PolicySettings()
+        self._policy = policy.but(**plain.model_dump()) if policy else LocalPolicy(engine, plain)
         self.max_context: int | None = self._policy.max_context
 
     def count(self, text: str) -> int:

@@ -1,24 +1,50 @@
 """Where a branch leaves an episode, and the record that it starts with."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, Parent, Step
+from perstep.episode import Episode, Message, Parent, Step, Tool
 from perstep.errors import InputError
+from perstep.parts import Act, Policy
 from perstep.rollout.guidance import NOTE
+from perstep.rollout.play import advised, as_advised
 from perstep.rollout.restore import REPLAY, sample_of
+
+__all__ = ["Branch", "advised", "copy_of", "led_by", "sprout"]
 
 
 class Branch(NamedTuple):
-    """Keep the first `shared` steps of `episode`, and play on: to the end, or for `steps` steps."""
+    """Keep the first `shared` steps of `episode`, and play on: to the end, or for `steps` steps.
+
+    The first new step alone is shown `advice`, and is written by `policy` if that is given.
+    """
 
     episode: Episode
     shared: int
     steps: int | None = None
+    advice: str | None = None
+    policy: Policy | None = None
+
+
+def led_by(point: Branch, act: Act, seed: int) -> Act:
+    """Return what acts on a branch: first as its point says, and from then on as `act` does."""
+
+    async def first(
+        messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
+    ) -> Step:
+        shown = advised(messages, point.advice)
+        if not point.policy:
+            return as_advised(await act(shown, tools, choices), messages, point.advice)
+        with point.policy.conversation(seed) as other:
+            return as_advised(await other(shown, tools, choices), messages, point.advice)
+
+    acts: list[Act] = [first]
+    return lambda *prompt: (acts.pop() if acts else act)(*prompt)
 
 
 def sprout(point: Branch, name: str) -> Episode:
     """Return the branch as it is before its first step: copies, and no verdict."""
-    parent, shared, steps = point
+    parent, shared, steps = point[:3]
     last = len(parent.steps) - (parent.status != "open")
     if parent.id is None or parent.seed is None:
         raise InputError("only an episode with an id and a seed can be branched from")
@@ -39,11 +65,12 @@ def sprout(point: Branch, name: str) -> Episode:
         parent=Parent(episode=parent.id, shared=shared),
         messages=parent.messages,
         tools=parent.tools,
-        steps=[_copy(step) for step in parent.steps[:shared]],
+        steps=[copy_of(step) for step in parent.steps[:shared]],
         meta={REPLAY: {"sample": sample_of(parent)}} | guidance,
     )
 
 
-def _copy(step: Step) -> Step:
+def copy_of(step: Step) -> Step:
+    """Return a step to which feedback and notes can be added, leaving the original as it is."""
     own = {"feedback": list(step.feedback), "meta": dict(step.meta), "advantage": None}
     return step.model_copy(update=own)

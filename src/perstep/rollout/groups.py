@@ -16,7 +16,7 @@ from perstep.episode import Episode, valid_text
 from perstep.errors import InputError, log
 from perstep.parts import Env, Metrics, ModelError, Policy
 from perstep.policies.spending import StopError, raise_if_stopped
-from perstep.rollout.branches import Branch, sprout
+from perstep.rollout.branches import Branch, led_by, sprout
 from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.rollout.guidance import note_of
@@ -25,10 +25,10 @@ from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, 
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
 
-__all__ = ["Branch", "Rollouts", "counts", "episode_ids", "require_some"]
+__all__ = ["Branch", "Job", "Rollouts", "counts", "episode_ids", "require_some"]
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     episode: Episode
     task: Task
     point: Branch | None = None
@@ -65,7 +65,7 @@ class Rollouts:
         self._rows.update({(t.name, t.seed): t for t in tasks if t.data is not None})
         ids = episode_ids(self.prefix, label, len(tasks), samples)
         jobs = [
-            _Job(self._blank(name, task, sample), task)
+            Job(self._blank(name, task, sample), task)
             for name, (task, sample) in zip(ids, product(tasks, range(samples)), strict=True)
             if name not in skip
         ]
@@ -84,9 +84,7 @@ class Rollouts:
             episode = sprout(point, f"{home}/{label}/{numbers[home]}")
             numbers[home] += 1
             bare = Task(str(parent.task), parent.seed or 0, self.task_data.get(str(parent.task)))
-            jobs.append(
-                _Job(episode, self._rows.get((parent.task, parent.seed), bare), point, keep)
-            )
+            jobs.append(Job(episode, self._rows.get((parent.task, parent.seed), bare), point, keep))
         return self._play_all(jobs, label)
 
     @contextmanager
@@ -100,6 +98,12 @@ class Rollouts:
             if not nested and (forks := self._snapshots.drain()):
                 self._run(self._close(forks))
 
+    def seeds(self, name: str | None) -> tuple[int, int]:
+        """Return the seeds of the policy and of a fork's chance, for the episode of this id."""
+        place = str(name).removeprefix(self.prefix)
+        digest = hashlib.sha256(f"{self.settings.seed}/{place}".encode()).digest()
+        return int.from_bytes(digest[:8]), int.from_bytes(digest[8:12]) // 2
+
     def _blank(self, name: str, task: Task, sample: int) -> Episode:
         return Episode(
             id=name,
@@ -112,7 +116,7 @@ class Rollouts:
         )
 
     def _play_all(
-        self, jobs: list[_Job], label: str, ended: Callable[[Episode], None] | None = None
+        self, jobs: list[Job], label: str, ended: Callable[[Episode], None] | None = None
     ) -> list[Episode]:
         """Keep `concurrency` episodes going. If some are replays, start them in waves.
 
@@ -125,7 +129,7 @@ class Rollouts:
         waves = [jobs[i : i + width] for i in range(0, len(jobs), width)] if replays else [jobs]
         stops: list[StopError] = []
 
-        async def work(queue: Iterator[_Job], start: asyncio.Barrier) -> None:
+        async def work(queue: Iterator[Job], start: asyncio.Barrier) -> None:
             for job in queue:
                 try:
                     await self._play(job, start)
@@ -138,7 +142,7 @@ class Rollouts:
                 if stops:
                     return
 
-        async def work_together(wave: list[_Job]) -> None:
+        async def work_together(wave: list[Job]) -> None:
             queue, start = iter(wave), asyncio.Barrier(len(wave) if replays else 1)
             running = [asyncio.create_task(work(queue, start)) for _ in wave[:width]]
             try:
@@ -173,11 +177,9 @@ class Rollouts:
                 "step_timeout; a method that blocks must be a plain one"
             ) from error
 
-    async def _play(self, job: _Job, start: asyncio.Barrier) -> None:
+    async def _play(self, job: Job, start: asyncio.Barrier) -> None:
         episode, _, point, keeps = job
-        place = str(episode.id).removeprefix(self.prefix)
-        digest = hashlib.sha256(f"{self.settings.seed}/{place}".encode()).digest()
-        seed, chance = int.from_bytes(digest[:8]), int.from_bytes(digest[8:12]) // 2
+        seed, chance = self.seeds(episode.id)
         pause_at = point.shared + point.steps if point and point.steps else None
         keeps &= self._snapshots.wanted
         if keeps:
@@ -193,6 +195,7 @@ class Rollouts:
                 async with _in_step(start):
                     turns = past(episode, self.settings.history)
                     act = stack.enter_context(converse(self.policy, seed, turns))
+                    act = led_by(point, act, seed) if point else act
                     guarded = Guarded(self.make_env, self.settings.step_timeout)
                     env = await stack.enter_async_context(guarded)
                     answers, redrawn = await self._enter(job, env, chance)
@@ -207,7 +210,7 @@ class Rollouts:
         if redrawn and episode.own_steps:
             episode.own_steps[0].meta[REPLAY] = {"seed": chance}
 
-    async def _enter(self, job: _Job, env: Guarded, chance: int) -> tuple[list[Answer], bool]:
+    async def _enter(self, job: Job, env: Guarded, chance: int) -> tuple[list[Answer], bool]:
         """Bring `env` to where play starts. Return its answers, and whether chance was redrawn."""
         if not (point := job.point):
             return [await env.reset(job.task, sample_of(job.episode))], False

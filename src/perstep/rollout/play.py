@@ -15,6 +15,27 @@ from perstep.settings import RolloutSettings
 from perstep.steps import action_message, observation_messages
 
 OVERFLOW = "context overflow"
+ADVICE = "advice"  # in a step's meta: what it alone was told
+
+
+class RefusedError(Exception):
+    """The policy takes no action, for this reason. The episode ends there, truncated."""
+
+
+def advised(messages: Sequence[Message], advice: str | None) -> list[Message]:
+    """Return the messages with advice at their end, as the user's. Roles still alternate."""
+    if not advice:
+        return list(messages)
+    if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
+        return [*messages[:-1], messages[-1] | {"content": f"{text_of(messages[-1])}\n\n{advice}"}]
+    return [*messages, {"role": "user", "content": advice}]
+
+
+def as_advised(step: Step, messages: Sequence[Message], advice: str | None) -> Step:
+    """Record in a step that it was written after these messages and this advice."""
+    if advice:
+        step.context, step.meta = advised(messages, advice), step.meta | {ADVICE: advice}
+    return step
 
 
 def begin(episode: Episode, answer: Answer) -> None:
@@ -44,7 +65,7 @@ async def play(
 
     `keep` is awaited in each new state from which play could go on.
     """
-    limit = None
+    limit, is_refused = None, False
     while not (answers[-1].terminated or (limit := _limit(answers, settings))):
         await keep()
         if len(episode.steps) == pause_at:
@@ -57,6 +78,9 @@ async def play(
         except ContextOverflowError as error:
             limit = f"{OVERFLOW}: {error}"
             break
+        except RefusedError as error:
+            limit, is_refused = str(error) or "refused", True
+            break
         except (EnvError, ModelError) as error:
             _salvage(episode, answers, error.remarks if isinstance(error, EnvError) else ())
             raise
@@ -66,6 +90,8 @@ async def play(
     _amend(episode, answers + last_word)
     if limit:
         episode.status, episode.reason = "truncated", limit
+    if is_refused:  # it counts, even if the environment gave no verdict
+        episode.success = bool(episode.success)
 
 
 def converse(policy: Policy, seed: int, turns: Sequence[Turn]) -> AbstractContextManager[Act]:
@@ -100,7 +126,8 @@ def action_of(step: Step) -> Sampled:
 
 def append(episode: Episode, step: Step, messages: list[Message], tools: list[Tool]) -> None:
     """Add a step, with what it was shown where the record does not already say that."""
-    step.context = None if messages == [*episode.messages, *_messages(episode.steps)] else messages
+    if step.context is None and messages != [*episode.messages, *_messages(episode.steps)]:
+        step.context = messages
     step.tools = None if tools == episode.tools else tools
     episode.steps.append(step)
 
@@ -129,10 +156,10 @@ async def _take_step(
     step.state, step.agent = answers[-1].info.state_key, _latest(answers, "agent")
     append(episode, step, messages, tools)
     if history != "full" and len(episode.steps) > history + 1:  # where `past` would assume a window
-        step.context = messages
+        step.context = step.context or messages
 
     answers.append(answer := await env.step(action_of(step)))
-    step.observation, step.feedback = answer.observation, answer.info.feedback
+    step.observation, step.feedback = answer.observation, step.feedback + answer.info.feedback
     step.meta = step.meta | (answer.info.model_extra or {})
 
 

@@ -13,7 +13,7 @@ from perstep.parts import Env
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
 from perstep.rollout.guidance import instructed, noted
-from perstep.rollout.play import action_of, opening
+from perstep.rollout.play import ADVICE, action_of, advised, opening
 from perstep.rollout.tasks import Task
 from perstep.steps import contexts, observation_messages
 
@@ -80,7 +80,8 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
         if info.context is not None:
             guided = instructed(instructed(info.context, noted(episode)), noted(step))
             again = as_sampled(guided, episode.steps[: number - 1])
-            _require_same(f"the context of step {number}", shown, again)
+            told = step.meta.get(ADVICE) if shown != again else None
+            _require_same(f"the context of step {number}", shown, advised(again, told))
         if number > steps:
             break
         if (seed := _noted(step, "seed")) is not None:

@@ -8,8 +8,8 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from difflib import get_close_matches
 from functools import cache
 from threading import Lock
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import openai
 from pydantic import ValidationError
 
+from perstep.engine import budget
 from perstep.errors import InputError, explain, log
 from perstep.files import parse_json
 from perstep.parts import ContextOverflowError, ModelError
@@ -35,6 +36,7 @@ Body = dict[str, Any]
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0  # seconds
 DEAD_AFTER = 20  # calls in a row that spent their retries
 _TEMPLATE_TOKENS = 256  # room for what a server adds to the messages
+_FOR_EVER = 1e9  # seconds
 _NO_KEY = "none"  # the client insists on one
 _starting = Lock()
 _started_loop = cache(new_loop)
@@ -114,7 +116,7 @@ class Server:
             if not paid:
                 await self._turn(0)
                 return await self._send(url, body, shape)
-            async with spending.spend(self.model, self.options.prices, self._most(body)) as call:
+            async with self._paying(self._most(body)) as call:
                 call.free = True
                 await self._turn(60 / (self.options.calls_per_minute or float("inf")))
                 call.free = False
@@ -126,6 +128,22 @@ class Server:
                 call.usage, call.answered = answer.used, True
         self._answers, self._given_up = self._answers + 1, 0
         return answer
+
+    @asynccontextmanager
+    async def _paying(self, most: Usage | None) -> AsyncIterator[spending.Call]:
+        """Keep to `max_cost`, and to a search's budget, which pays for all that is billed."""
+        async with budget.writing(None, (), sum(most or ())) as share:
+            limit = asyncio.timeout(min(share.deadline - time.monotonic(), _FOR_EVER))
+            try:
+                async with limit, spending.spend(self.model, self.options.prices, most) as call:
+                    try:
+                        yield call
+                    finally:
+                        share.used = sum(call.usage or ()) or share.used * (not call.free)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                share.deadline = 0  # the loop's clock may be a tick ahead
 
     async def _turn(self, spacing: float) -> None:
         while (wait := self._not_before - time.monotonic()) > 0:

@@ -32,6 +32,7 @@ class Dialect:
 
     gives_tokens: ClassVar[bool] = False
     uncut: ClassVar[Body] = {}
+    prefill: ClassVar[Body | None] = None  # the fields that make it go on from the last message
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -50,6 +51,10 @@ class _Vllm(Dialect):
     gives_tokens = True
     uncut: ClassVar[Body] = _UNCUT | {"top_k": -1, "repetition_penalty": 1.0}
     asks: ClassVar[Body] = {"return_token_ids": True}
+    prefill: ClassVar[Body | None] = {
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    }
 
     def constraint(self, choices: Sequence[str]) -> Body:
         return {"structured_outputs": {"choice": list(choices)}}
@@ -95,6 +100,7 @@ class _LlamaCpp(Dialect):
 
     gives_tokens = True
     uncut: ClassVar[Body] = {"samplers": ["temperature"], "dynatemp_range": 0.0, "mirostat": 0}
+    prefill: ClassVar[Body | None] = {}
 
     def constraint(self, choices: Sequence[str]) -> Body:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)

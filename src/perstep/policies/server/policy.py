@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import copy
 from itertools import count
+from typing import Any, Self
 
 from perstep.episode import Message, Step, Tool
-from perstep.errors import log
+from perstep.errors import InputError, log
 from perstep.parts import Act, ContextOverflowError, ModelError, Turn
 from perstep.policies import spending
 from perstep.policies.server import choices as picking
@@ -14,6 +16,7 @@ from perstep.policies.server.asking import request
 from perstep.policies.server.client import Server
 from perstep.policies.server.dialects import Dialect, Sampled, dialect_of
 from perstep.policies.spending import Usage, step_meta
+from perstep.policies.writing import Prompt
 from perstep.settings import PolicySettings
 
 CHOICE_TRIES = 3
@@ -26,6 +29,15 @@ class ServerPolicy:
         self.server, self._settings = server, settings
         self._dialect = Dialect(server) if spending.is_dry_run() else dialect_of(server)
 
+    @property
+    def prefills(self) -> bool:
+        return self._dialect.prefill is not None
+
+    def but(self, **changes: Any) -> Self:
+        twin = copy(self)
+        twin._settings = self._settings.model_copy(update=changes)
+        return twin
+
     def conversation(self, seed: int) -> AbstractContextManager[Act]:
         return self.resume(seed, ())
 
@@ -36,30 +48,42 @@ class ServerPolicy:
         async def act(
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
         ) -> Step:
-            turn = next(turns)
-            own_seed = int.from_bytes(hashlib.sha256(f"{seed}/{turn}".encode()).digest()[:4])
-            if choices:
-                return await self._choose(messages, choices, own_seed)
-            sampled = await self._write(messages, tools, own_seed)
-            message = sampled.completion.choices[0].said(f"call_{turn}_")
-            for stop in self._settings.stop:  # not every server heeds them
-                message["content"] = message["content"].partition(stop)[0]
-            return self._step(message, [sampled])
+            return await self._turn(Prompt(messages, tools, choices, seed), next(turns))
 
         yield act
 
-    async def _write(self, messages: list[Message], tools: list[Tool], seed: int) -> Sampled:
-        settings = self._settings
+    async def write(self, prompt: Prompt) -> Step:
+        return await self._turn(prompt, len(prompt.past))
+
+    async def _turn(self, prompt: Prompt, turn: int) -> Step:
+        seed = int.from_bytes(hashlib.sha256(f"{prompt.seed}/{turn}".encode()).digest()[:4])
+        if prompt.choices:
+            return await self._choose(prompt.messages, prompt.choices, seed)
+        sampled = await self._write(prompt, seed)
+        message = sampled.completion.choices[0].said(f"call_{turn}_")
+        for stop in self._settings.stop:  # not every server heeds them
+            message["content"] = message["content"].partition(stop)[0]
+        step = self._step(message | {"content": prompt.opening + message["content"]}, [sampled])
+        return step.model_copy(update={"tokens": None}) if prompt.opening else step
+
+    async def _write(self, prompt: Prompt, seed: int) -> Sampled:
+        settings, prefill = self._settings, self._dialect.prefill if prompt.opening else {}
+        if prefill is None:
+            raise InputError(
+                f"this search goes on from the middle of a reply, which {self.server.model} cannot "
+                "do. A local model can, and so can vLLM, SGLang and llama.cpp."
+            )
+        begun = [{"role": "assistant", "content": prompt.opening}] * bool(prompt.opening)
         body = request(
             self.server,
-            messages,
-            tools,
+            [*prompt.messages, *begun],
+            prompt.tools,
             seed=seed,
             temperature=settings.temperature,
             max_tokens=settings.max_tokens,
             stop=settings.stop,
         )
-        return await self._dialect.sample(body, {})
+        return await self._dialect.sample(body | prefill, {})
 
     async def _choose(self, messages: list[Message], choices: Sequence[str], seed: int) -> Step:
         """Have the server enforce the choices, or else list them, and ask again after a miss."""

@@ -1,0 +1,186 @@
+"""Playing tasks by a search: all at once, so that they share the engine's batches and its cache."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Container, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, cast
+
+from perstep.engine.budget import Budget
+from perstep.episode import Episode, Parent
+from perstep.errors import InputError, log, needs_extras
+from perstep.evaluate.success import SEARCH, SPENT
+from perstep.parts import ModelError, Policy, describe, located
+from perstep.policies.server import is_server
+from perstep.policies.spending import raise_if_stopped
+from perstep.policies.writing import Writer
+from perstep.rollout.branches import copy_of
+from perstep.rollout.counting import counts
+from perstep.rollout.environment import EnvError
+from perstep.rollout.groups import Job, Rollouts
+from perstep.rollout.plan import Plan
+from perstep.rollout.tasks import Task
+from perstep.search.blinding import blind
+from perstep.search.core import SearchSettings
+from perstep.search.episodes import Episodes, require_safe
+from perstep.search.replies import Steered
+from perstep.search.scoring import step_score
+from perstep.search.session import Result, Session, Team, reason
+from perstep.settings import ModelSettings, PolicySettings
+from perstep.threads import on_caller
+
+
+@dataclass(frozen=True)
+class Searches(Rollouts):
+    """Rollouts whose `collect` returns each search's tree, and last the episode that it chose.
+
+    That episode has the id that plain play would give it, and the others have ids under that.
+    """
+
+    team: Team = field(kw_only=True)
+    _trees: dict[str | None, list[Episode]] = field(default_factory=dict)
+
+    def collect(
+        self,
+        tasks: Sequence[Task],
+        samples: int,
+        label: str,
+        ended: Callable[[Episode], None] | None = None,
+        skip: Container[str | None] = (),
+    ) -> list[Episode]:
+        def each(chosen: Episode) -> None:
+            for episode in [*self._trees[chosen.id], chosen] if ended else ():
+                cast("Callable[[Episode], None]", ended)(episode)
+
+        check_environment(self.make_env, self.team.settings)
+        found = super().collect(tasks, samples, label, each, skip)
+        trees = [[*self._trees.pop(chosen.id), chosen] for chosen in found]
+        cost = Counter[str](counts([node for tree in trees for node in tree[:-1]]))
+        for chosen in found:
+            cost.update({f"search_{k}": chosen.meta[SEARCH][k] for k in SPENT if k != "seconds"})
+        for name, amount in cost.items():
+            self.spent[name] = self.spent.get(name, 0) + amount
+        return [episode for tree in trees for episode in tree]
+
+    async def _play(self, job: Job, start: asyncio.Barrier) -> None:
+        if job.point:
+            return await super()._play(job, start)
+        results: list[Result] = []
+        if self.team.settings.level == "episode":
+            tree = await self._by_episode(job, results)
+        else:
+            steered = Steered(self.team, str(job.episode.id), results.append)
+            await Rollouts._play(replace(self, policy=steered), job, start)
+            tree = [n for turn, r in enumerate(results) for n in _drafts(job.episode, turn, r)]
+        spent = {key: round(sum(result.report[key] for result in results), 3) for key in SPENT}
+        job.episode.meta[SEARCH] = job.episode.meta.get(SEARCH, {}) | {"chosen": True} | spent
+        self._trees[job.episode.id] = tree
+        return None
+
+    async def _by_episode(self, job: Job, results: list[Result]) -> list[Episode]:
+        """Write the chosen node into the job's episode, and return the others."""
+        episode, name = job.episode, job.episode.id
+        level = Episodes(self, episode, job.task, self.team.settings.reveal)
+        try:
+            async with level.opened():
+                results.append(await Session(self.team, level, self.seeds(name)[0]).run())
+        except EnvError as caught:
+            results.append(Result([], None, caught, dict.fromkeys(SPENT, 0)))
+        nodes, chosen, error, _ = results[0]
+        if isinstance(error, EnvError | ModelError):
+            raise_if_stopped()
+            episode.status, episode.reason = "failed", reason(error)
+            log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
+        elif error:
+            episode.status, episode.reason, episode.success = "truncated", reason(error), False
+            if furthest := max(nodes, key=lambda node: len(node.steps), default=None):
+                episode.steps = list(map(copy_of, furthest.steps))
+                episode.parent = Parent(episode=str(furthest.id), shared=len(furthest.steps))
+        elif chosen:
+            vars(episode).update(vars(chosen) | {"id": name})
+            for node in (node for node in nodes if node.parent):
+                if node.parent and node.parent.episode == chosen.id:
+                    node.parent = Parent(episode=str(name), shared=node.shared)
+        return [node for node in nodes if node is not chosen]
+
+
+def _drafts(played: Episode, turn: int, result: Result) -> list[Episode]:
+    """Return the replies that were not sent, as open branches of the episode that was played."""
+    own = played.model_dump(include={"task", "group", "env", "seed", "messages"}) | {
+        "status": "open"
+    }
+    before, at_fork = played.steps[:turn], Parent(episode=str(played.id), shared=turn)
+    sent = result.chosen if result.chosen and len(result.chosen.steps) == turn + 1 else None
+    return [
+        node.model_copy(
+            update=own
+            | {"steps": [*map(copy_of, before), *node.steps[turn:]]}
+            | {"parent": at_fork if node.shared <= turn else node.parent}
+        )
+        for node in result.nodes
+        if node is not sent
+    ]
+
+
+def check_environment(make_env: Callable[[], Any], settings: SearchSettings) -> None:
+    """Refuse a search by the episode where that is not safe, before any action is taken."""
+    if settings.level == "episode":
+        try:
+            with needs_extras():
+                env = make_env()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"the environment cannot start: {describe(error)}") from error
+        require_safe(env, settings.side_effects)
+
+
+def searching(rollouts: Rollouts, team: Team, policy: Policy) -> Rollouts:
+    """Return rollouts that play by the team's search. A class wraps `policy` in its own way."""
+
+    async def judge(episode: Episode) -> list[float | None]:
+        [judged] = await team.panel.judged([blind(episode, team.settings.reveal)], Budget())
+        return [step_score(step, team.panel.sources[-1]) for step in judged.steps]
+
+    if inspect.isclass(getattr(team.strategy, "func", team.strategy)):
+        return replace(rollouts, policy=cast("Any", team.strategy)(policy, judge))
+    return Searches(**{f.name: getattr(rollouts, f.name) for f in fields(Rollouts)}, team=team)
+
+
+def play_by_search(team: Team, policy: Policy, plan: Plan) -> list[Episode]:
+    """The stage of a training run. What the later stages borrow still plays plainly."""
+    return plan.play(rollouts=searching(plan.rollouts, team, policy))
+
+
+def writers_of(
+    policy: Writer, settings: PolicySettings
+) -> Callable[[str | None], Awaitable[Writer]]:
+    """Return what gives the policy, or another model with the same settings, opened once."""
+    opened: dict[str | None, Writer] = {None: policy}
+    lock = asyncio.Lock()
+
+    async def writer(name: str | None) -> Writer:
+        if name not in opened:
+            async with lock:
+                if name not in opened:
+                    opened[name] = await on_caller(partial(open_writer, str(name), settings))
+        return opened[name]
+
+    return writer
+
+
+def open_writer(name: str, settings: PolicySettings) -> Writer:
+    """Open the model at a URL, or a local one on the hardware that `settings` name, if they do."""
+    if is_server(name):
+        from perstep.policies.server.client import connect
+        from perstep.policies.server.policy import ServerPolicy
+
+        return ServerPolicy(connect(name), settings)
+    with needs_extras():
+        from perstep.engine.core import Engine
+        from perstep.policies.local import LocalPolicy
+    hardware = settings.model_dump(include=set(ModelSettings.model_fields))
+    engine = Engine.load(ModelSettings(**hardware | {"model": located(name)}))
+    return LocalPolicy(engine, settings, rounds=False)

@@ -1,0 +1,192 @@
+"""The reply level: a search for one reply, whose steps are its paragraphs. None is executed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, pairwise
+from random import Random
+from typing import Any
+
+from perstep.episode import Episode, Message, Step, Tokens, Tool
+from perstep.evaluate.success import SEARCH
+from perstep.parts import Act, ContextOverflowError, ModelError, Turn
+from perstep.policies.writing import Prompt
+from perstep.rollout.branches import copy_of
+from perstep.rollout.echoes import news
+from perstep.rollout.play import append
+from perstep.search.blinding import blind_step
+from perstep.search.core import OutOfBudgetError, RefusedError, Reveal
+from perstep.search.episodes import begun
+from perstep.search.session import Order, Result, Session, Team, reason
+from perstep.transforms.decisions import decisions
+from perstep.transforms.pieces import Cut, content_of, cut_step, paragraphs
+
+
+class Replies:
+    """Where there are tools or choices, a reply is one step."""
+
+    executes = False
+
+    def __init__(self, prompt: Prompt, opening: list[Message], name: str, reveal: Reveal) -> None:
+        self._prompt, tools = prompt, list(prompt.tools)
+        self.root = Episode(id=name, group=name, tools=tools, steps=[], status="open")
+        self.root.messages = opening
+        for turn in prompt.past:
+            notes = turn.step.meta.get(SEARCH, {}).get("notes", ())
+            self.root.steps.append(blind_step(turn.step, reveal, notes))
+        if self.root.steps and not self.root.steps[-1].observation:
+            self.root.steps[-1].observation = news(prompt.messages)
+
+    async def grow(
+        self, node: Episode, name: str, order: Order
+    ) -> tuple[Episode, Exception | None]:
+        kept = list(map(copy_of, node.steps[: order.keep]))
+        child = self.root.model_copy(update={"id": name, "steps": kept, "feedback": [], "meta": {}})
+        goal = order.keep + order.steps if order.steps else None
+        try:
+            while child.status == "open" and (goal is None or len(child.steps) < goal):
+                await self._extend(child, order, goal)
+        except (OutOfBudgetError, ContextOverflowError, ModelError) as error:
+            return child, error
+        return child, None
+
+    def record(self, node: Episode) -> Episode:
+        return node
+
+    async def _extend(self, child: Episode, order: Order, goal: int | None) -> None:
+        """Add what one call writes: a local model's next paragraph, or all that a server says."""
+        earlier = child.steps[len(self.root.steps) :]
+        prompt = self._prompt._replace(seed=order.seed + len(earlier), begun=earlier)
+        prompt = begun(prompt, order.start * (len(child.steps) == order.keep))
+        is_whole, pauses = bool(prompt.tools or prompt.choices), list[str]()
+
+        def pause(text: str) -> bool:
+            pauses.extend([text] * _breaks_after(len(prompt.opening), text))
+            return bool(pauses)
+
+        step = await order.write(prompt._replace(pause=None if is_whole else pause), True)
+        if order.action:
+            pieces, goes_on = [step], not is_whole and step.text.endswith("\n\n")
+        elif is_whole:
+            pieces, goes_on = [step], False
+        else:
+            said = content_of(step)[len(prompt.opening) - len(prompt.start) :]
+            step.action = {"role": "assistant", "content": said}
+            pieces, goes_on = [step] if step.tokens and pauses else _paragraphs(step), bool(pauses)
+        if goal and order.prefills and len(child.steps) + len(pieces) > goal:
+            pieces, goes_on = pieces[: goal - len(child.steps)], True
+        for piece in pieces:
+            piece.continues = len(child.steps) > len(self.root.steps)
+            piece.context = piece.context or step.context
+            if piece.continues:
+                child.steps.append(piece)
+            else:
+                append(child, piece, prompt.messages, list(prompt.tools))
+        child.status = "open" if goes_on else "done"
+
+
+def _breaks_after(place: int, text: str) -> bool:
+    return "\n" in text[place:] and any(cut > place for cut in paragraphs(text + "."))
+
+
+def _paragraphs(step: Step) -> list[Step]:
+    """The first has the call's usage. Ids are not cut, since nothing says where."""
+    if not (cuts := paragraphs(content_of(step))):
+        return [step]
+    pieces = list(cut_step(step.model_copy(update={"tokens": None}), list(map(Cut, cuts))))
+    for number, piece in enumerate(pieces):
+        piece.meta = {
+            key: value for key, value in step.meta.items() if key != "usage" or not number
+        }
+    return pieces
+
+
+async def reply(
+    team: Team, prompt: Prompt, opening: list[Message] | None = None, name: str = "reply"
+) -> tuple[Step | None, Result]:
+    """Search for one reply. Return it as one step, if there is one, and the whole search.
+
+    `opening` is what came before the prompt's past turns.
+    """
+    opening = (opening or prompt.past[0].messages) if prompt.past else prompt.messages
+    level = Replies(prompt, opening, name, team.settings.reveal)
+    result = await Session(team, level, prompt.seed).run()
+    if not result.chosen:
+        return None, result
+    step = _joined(result.chosen, len(level.root.steps))
+    score = result.chosen.meta[SEARCH].get("score")
+    notes = sorted(step.meta.keys() - blind_step(step, "nothing").meta.keys())
+    found = {"score": score} if score is not None else {}
+    step.meta[SEARCH] = result.report | found | ({"notes": notes} if notes else {})
+    return step, result
+
+
+def failure(result: Result) -> Exception:
+    """Return what to raise for a search that has no reply."""
+    assert result.error
+    is_spent = isinstance(result.error, OutOfBudgetError)
+    return RefusedError(reason(result.error)) if is_spent else result.error
+
+
+def _joined(node: Episode, past: int) -> Step:
+    """Return a reply's pieces as one step. Verdicts on pieces, and on the whole, go with it."""
+    first, *later = pieces = node.steps[past:]
+    step, start = copy_of(first), len(first.text)
+    if later:
+        step.action, step.tokens = list(decisions(node))[-1].reply(), _chained(pieces)
+        step.feedback = [f.model_copy(update={"span": f.span or (0, start)}) for f in step.feedback]
+        step.train = all(piece.train for piece in pieces)
+    for piece in later:
+        for entry in piece.feedback:
+            low, high = entry.span or (0, len(piece.text))
+            step.feedback.append(entry.model_copy(update={"span": (start + low, start + high)}))
+        step.meta |= {key: value for key, value in piece.meta.items() if key != "given_tokens"}
+        start += len(piece.text)
+    sources = {entry.source for entry in step.feedback}
+    step.feedback += [entry for entry in node.feedback if entry.source not in sources]
+    return step
+
+
+def _chained(pieces: Sequence[Step]) -> Tokens | None:
+    """Return the ids of the whole, if each piece was drawn after exactly the ids before it."""
+    tokens = [piece.tokens for piece in pieces if piece.tokens]
+    if len(tokens) < len(pieces) or any(
+        b.context != a.context + a.action or a.temperature != b.temperature
+        for a, b in pairwise(tokens)
+    ):
+        return None
+    action = list(chain.from_iterable(t.action for t in tokens))
+    logprobs = list(chain.from_iterable(t.logprobs or () for t in tokens))
+    whole = {"action": action, "logprobs": logprobs if len(logprobs) == len(action) else None}
+    return tokens[0].model_copy(update=whole | {"cut": tokens[-1].cut})
+
+
+class Steered:
+    """The policy that searches for each reply. `searched` is told of each search as it ends."""
+
+    def __init__(
+        self, team: Team, name: str = "reply", searched: Callable[[Result], Any] = lambda _: None
+    ) -> None:
+        self._team, self._name, self._searched = team, name, searched
+
+    def conversation(self, seed: int) -> AbstractContextManager[Act]:
+        return self.resume(seed, ())
+
+    @contextmanager
+    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+        turns, opening = list(past), list[Message]()
+
+        async def act(
+            messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
+        ) -> Step:
+            own_seed = Random(f"{seed}/{len(turns)}").getrandbits(63)
+            prompt = Prompt(messages, tools, choices, own_seed, tuple(turns))
+            opening.extend(() if turns else messages)
+            name = f"{self._name}/{len(turns) + 1}"
+            step, result = await reply(self._team, prompt, opening, name)
+            self._searched(result)
+            if not step:
+                raise failure(result)
+            turns.append(Turn(step.context or messages, tools, step))
+            return step
+
+        yield act

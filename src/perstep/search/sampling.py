@@ -1,0 +1,31 @@
+"""The plainest searches: draw several, and keep the one that the judge likes best."""
+
+from itertools import count
+
+from perstep.episode import Episode
+from perstep.search.core import Search
+from perstep.search.moves import Count, best, distinct
+
+USUAL = 4
+
+
+async def best_of_n(search: Search, *, branches: Count | None = None) -> Episode:
+    """Draw whole episodes independently: `branches` of them, or else until the budget ends.
+
+    Under a budget each is finished and judged before the next begins, so at most one is wasted.
+    """
+    if not any(search.settings.limits):
+        return await best(search, await search.propose(search.root, branches or USUAL, steps=None))
+    drawn: list[Episode] = []
+    for _ in range(branches) if branches else count():
+        drawn += await search.propose(search.root, steps=None)
+        await search.score(drawn)
+    return await best(search, drawn)
+
+
+async def step_best_of_n(search: Search, *, branches: Count = USUAL) -> Episode:
+    """At each step draw `branches` candidates, and go on from the best alone."""
+    node = search.root
+    while node.status == "open":
+        node = await best(search, distinct(await search.propose(node, branches)))
+    return node

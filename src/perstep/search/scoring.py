@@ -1,0 +1,176 @@
+"""Asking a search's judges, which are plain functions, and making one number of their verdicts."""
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Sequence
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from statistics import fmean
+from typing import Any, NamedTuple, TypeVar
+
+from perstep.console import quiet
+from perstep.engine.budget import Budget
+from perstep.episode import Episode, Feedback, Message, Step
+from perstep.errors import InputError
+from perstep.judges.finding import Found
+from perstep.judges.learned.aggregation import Aggregate, aggregated
+from perstep.parts import Chat, Stage
+from perstep.search.lockstep import SETTLING
+from perstep.steps import is_missing, verdict_on
+from perstep.threads import Worker, on_caller
+
+T = TypeVar("T")
+
+ENVIRONMENT = "perstep.search.scoring:environment"
+
+_search_context: ContextVar[Context] = ContextVar("search_context")
+
+
+class Panelist(NamedTuple):
+    """A judge, the source of its feedback, and what it borrows: an `engine`, a `chat` or None."""
+
+    source: str
+    judge: Stage
+    borrows: str | None = None
+
+
+class Panel:
+    """The judges of all the searches of a run.
+
+    One that borrows no model is called once for all the searches that wait. One that borrows a
+    model is called once a search, so that its tokens are charged to the right budget.
+    """
+
+    def __init__(self, judges: Sequence[Panelist]) -> None:
+        self._judges = judges
+        self.sources = [judge.source for judge in judges]
+        self._waiting: dict[str, list[tuple[list[Episode], asyncio.Future[list[Episode]]]]] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+
+    async def judged(self, episodes: list[Episode], budget: Budget) -> list[Episode]:
+        """Return copies with every judge's feedback."""
+        if not self._judges:
+            raise InputError("this search needs a judge: name one with --judge")
+        for judge in self._judges:
+            if not judge.borrows:
+                episodes = await self._together(judge, episodes)
+                continue
+            with budget.charged():
+                if judge.borrows == "chat":
+                    episodes = await _on_a_thread(judge, episodes)
+                else:
+                    episodes = await on_caller(partial(_quietly, judge, episodes))
+        return episodes
+
+    async def _together(self, judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+        if judge.source not in self._waiting:
+            self._waiting[judge.source] = []
+            self._calls.add(call := asyncio.create_task(self._call(judge)))
+            call.add_done_callback(self._calls.discard)
+        answer: asyncio.Future[list[Episode]] = asyncio.get_running_loop().create_future()
+        self._waiting[judge.source].append((episodes, answer))
+        return await asyncio.shield(answer)
+
+    async def _call(self, judge: Panelist) -> None:
+        """Those that come while the judge is at work make its next batch."""
+        waiting = self._waiting[judge.source]
+        while waiting:
+            for _ in range(SETTLING):
+                await asyncio.sleep(0)
+            batch, waiting[:] = list(waiting), []
+            everything = [episode for episodes, _ in batch for episode in episodes]
+            try:
+                copies = iter(await on_caller(partial(_quietly, judge, everything)))
+            except Exception as error:
+                for _, answer in batch:
+                    answer.set_exception(error)
+            else:
+                for episodes, answer in batch:
+                    answer.set_result([next(copies) for _ in episodes])
+        del self._waiting[judge.source]
+
+
+class Relayed:
+    """A judge's model, whose calls are made for the search that asked, on that one's budget.
+
+    So the judges of many searches can wait on threads of their own, and yet share one batch.
+    """
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self.max_context = chat, chat.max_context
+
+    def count(self, text: str) -> int:
+        return self._chat.count(text)
+
+    async def reply(self, messages: list[Message], **options: Any) -> Message:
+        return await _relay(self._chat.reply(messages, **options))
+
+    async def odds(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        return await _relay(self._chat.odds(prompts, choices))
+
+
+def _relay(call: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    return asyncio.create_task(call, context=_search_context.get().copy())
+
+
+async def _on_a_thread(judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+    context, worker = copy_context(), Worker()
+    context.run(_search_context.set, copy_context())
+    try:
+        return await worker.call(partial(context.run, _quietly, judge, episodes))
+    finally:
+        worker.close()
+
+
+def _quietly(judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+    quiet.set(True)
+    return judge.judge(episodes)[0]
+
+
+def step_score(step: Step, source: str) -> float | None:
+    return verdict_on(step, source, silence=None)
+
+
+def number(node: Episode, first: int, source: str, how: Aggregate | None) -> float | None:
+    """Return a node's score, from the judge's on the whole or on the steps from `first`.
+
+    Without `how`, that on the whole counts, or else the latest value, or else the worst step.
+    Silence throughout is no objection, and so 0. A verdict that was lost leaves no score.
+    """
+    steps = node.steps[first:]
+    on_steps = [entry for step in steps for entry in step.feedback if entry.source == source]
+    on_whole = [f for f in node.feedback if f.source == source and f.kind != "value"]
+    scores = [score for step in steps if (score := step_score(step, source)) is not None]
+    whole = [f for f in on_whole if f.score is not None]
+    is_whole_wanted = not (how and scores) or any(f.meta.get("aggregate") == how for f in whole)
+    if whole and is_whole_wanted and not (first and "aggregate" in whole[0].meta):
+        return fmean(entry.score or 0.0 for entry in whole)
+    if any(is_missing(step, source) for step in steps):
+        return None
+    if not scores:
+        return None if on_steps or on_whole else 0.0
+    how = how or (whole and whole[0].meta.get("aggregate")) or None
+    if how == "product" and whole:  # a reward model's, of scores that are 2p - 1
+        return 2 * aggregated([(1 + score) / 2 for score in scores], how) - 1
+    if how == "product" and min(scores) < 0:
+        raise InputError(f"aggregate = 'product' needs scores from 0 up; {source} gave one below")
+    return aggregated(scores, how or ("last" if on_steps[-1].kind == "value" else "min"))
+
+
+def environment(episodes: list[Episode]) -> Iterator[Found]:
+    """Score by the environment's own signals, as far as `reveal` shows them.
+
+    A step has the mean score of the environment's feedback, or else its reward, and the last step
+    the outcome too. An episode has its return, or while that is unknown its steps' sum.
+    """
+    for episode in episodes:
+        total = 0.0
+        for step in episode.steps:
+            said = [entry for entry in step.feedback if entry.source == "env"]
+            given = [entry.score for entry in said if entry.score is not None]
+            total += (score := fmean(given) if given else step.reward)
+            score += (episode.outcome or 0) if step is episode.steps[-1] else 0
+            text = "\n".join(entry.text for entry in said if entry.text)
+            yield step, Feedback(source="", score=score, text=text or None)
+        yield episode, Feedback(source="", score=total if episode.score is None else episode.score)
