@@ -10,7 +10,9 @@ from typing import NamedTuple
 from perstep.episode import Feedback, text_of
 from perstep.steps import contexts
 
-BUDGET = 8  # the tokens of this many plain episodes, at their mean on the tuning seed
+# The budget is what this many plain episodes of one task cost, at the mean on the tuning seed.
+# They are counted as in any search, so a prefix that they share is paid for once.
+BUDGET = 8
 TUNING_SEED, HELD_OUT_SEED = 100, 0
 
 THINGS = "apples coins books stamps shells cards pens marbles".split()
