@@ -16,7 +16,7 @@ from perstep.rollout.tasks import Tasks
 from perstep.steps import Call, calls
 from perstep.teach.selecting import good_steps, successes
 from perstep.teach.synthesising import demonstrations, like_the_seeds
-from perstep.transforms.lessons import weight_of
+from perstep.transforms.lessons import is_cut, weight_of
 
 from helpers import play
 from players import rollouts_in
@@ -65,6 +65,11 @@ def test_a_step_that_never_passes_is_context_for_its_correction(shop):
     assert counts["refused"] == len(refused) > 0
     assert all(text_of(step.observation).startswith("Error: ") for step in refused)
     assert [bool(weight_of(step)) for step in steps] == ["sloppy" not in s.text for s in steps]
+
+
+def test_a_teachers_reply_that_fills_its_room_is_not_taught_as_ended(shop):
+    log, _ = demonstrated(shop(), lambda _, seed: "word " * (100 if seed % 2 else 1))
+    assert {(len(e.steps[0].text), is_cut(e.steps[0])) for e in log} == {(500, True), (5, False)}
 
 
 def test_an_agent_that_calls_nothing_fails(shop):

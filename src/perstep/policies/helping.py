@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
 
-from perstep.episode import Message, Step, Tool
+from perstep.episode import Message, Step, Tool, text_of
 from perstep.parts import Act, Chat
 from perstep.settings import PolicySettings
 
 
 @dataclass(frozen=True)
 class ChatPolicy:
-    """A teacher that plays. Its steps have no ids, so any model can learn from their text."""
+    """A teacher that plays. Its steps have no ids, so any model can learn from their text.
+
+    A reply that fills `max_tokens` is taken as cut short, so that its end is not learned.
+    """
 
     chat: Chat
     settings: PolicySettings
@@ -32,6 +35,7 @@ class ChatPolicy:
                 temperature=self.settings.temperature,
                 max_tokens=self.settings.max_tokens,
             )
-            return Step(action=reply)
+            is_cut = not choices and self.chat.count(text_of(reply)) >= self.settings.max_tokens
+            return Step(action=reply, meta={"cut": True} if is_cut else {})
 
         yield act

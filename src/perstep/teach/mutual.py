@@ -43,4 +43,5 @@ def after_over_before(episodes: list[Episode], rollouts: Rollouts) -> tuple[list
 
 
 def _pair(chosen: Episode, rejected: Episode, by: str, learner: str) -> list[Episode]:
-    return preferred(*(addressed(excerpt(side, by), learner) for side in (chosen, rejected)))
+    pair = preferred(excerpt(chosen, by), excerpt(rejected, by))
+    return [addressed(side, learner) for side in pair]

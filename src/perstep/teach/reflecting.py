@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _Form: TypeAlias = Annotated[str, Field(pattern=r"^$|\{reflection\}")]
 _FORM = "<think>{reflection}</think>\n"
+_ADVICE = "Your last step was wrong. Take the step that puts it right, given this thought: "
 _SECOND_THOUGHTS = (
     "That last step was a mistake. I will take another way.",
     "This is not leading to the goal, so I should change course.",
@@ -93,17 +94,17 @@ def corrections(
         elif wrong + 1 == len(failure.steps):
             counts["too_late"] += 1
         elif _can_splice(failure.steps[: wrong + 2], (), counts):
-            points.append(Branch(failure, wrong + 1, advice=_said(failure.steps[wrong], labels)))
+            advice = _ADVICE + _said(failure.steps[wrong], labels)
+            points.append(Branch(failure, wrong + 1, advice=advice))
     teaching = replace(rollouts, policy=ChatPolicy(chat, rollouts.settings))
     lessons = []
-    for point, branch in zip(points, teaching.branch(points, "corrected", keep=False), strict=True):
+    for branch in teaching.branch(points, "corrected", keep=False):
         if not (branch.success and branch.own_steps):
             counts["unrecovered"] += 1
             continue
-        astray = branch.steps[: branch.shared]
-        onward = [step.model_copy(update={"context": None}) for step in branch.own_steps[:1]]
-        onward += branch.own_steps[1:]
-        lessons.append(_recovery(branch, astray, point.advice or "", onward, reflection))
+        astray, onward = branch.steps[: branch.shared], branch.own_steps
+        onward[0].context = None  # it holds the advice, which was for the teacher
+        lessons.append(_recovery(branch, astray, _said(astray[-1], labels), onward, reflection))
     return episodes + lessons, dict(counts)
 
 

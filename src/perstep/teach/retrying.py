@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from typing import Annotated, NamedTuple, TypeAlias
 
@@ -55,10 +55,10 @@ def best_retries(
     """
     own = _attempts(episodes)
     retries = [attempt for attempt in own if attempt.place]
-    if judge_model:
-        teacher = ChatPolicy(open_chat(str(judge_model)), rollouts.settings)
-        rollouts = replace(rollouts, policy=teacher)
-    points = [Branch(a.episode, a.place, 1) for a in retries for _ in range(branches)]
+    teacher = ChatPolicy(open_chat(str(judge_model)), rollouts.settings) if judge_model else None
+    points = [
+        Branch(a.episode, a.place, 1, policy=teacher) for a in retries for _ in range(branches)
+    ]
     drawn = rollouts.branch(points, "retry", keep=False)
     rivals = (_attempts(drawn[at : at + branches]) for at in range(0, len(drawn), branches))
     best = [max(some, key=lambda attempt: attempt.score) for some in rivals if some]
@@ -76,9 +76,8 @@ def passing_over_failing(episodes: list[Episode]) -> list[Episode]:
         failing = [attempt for attempt in attempts if not attempt.passed]
         passing = _distinct([attempt for attempt in attempts if attempt.passed])
         for wrong, right in zip(failing, cycle(passing), strict=False):
-            pairs += preferred(
-                *(instead(wrong.episode, "verified", wrong.place, a.reply) for a in (right, wrong))
-            )
+            there = partial(instead, wrong.episode, "verified", wrong.place)
+            pairs += preferred(there(right.reply), there(wrong.reply))
     return episodes + pairs
 
 
