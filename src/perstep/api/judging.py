@@ -159,9 +159,9 @@ def audit(
 
 
 def scores(episode: Episode, source: str) -> list[float]:
-    """Return the score of each of a source's verdicts. One that is only text counts as 0."""
+    """Return the score of each of a source's verdicts. Mere text, or an edit, counts as 0."""
     entries = feedback_from(episode, source)
-    return [entry.score or 0.0 for entry in entries if entry.score is not None or entry.text]
+    return [f.score or 0.0 for f in entries if f.score is not None or f.text or f.edit]
 
 
 def feedback_from(episode: Episode, source: str) -> list[Feedback]:
