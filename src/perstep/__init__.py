@@ -1,8 +1,9 @@
 """Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
 
-from perstep.api import assign_credit, judge, read, run, train, write
+from perstep.api import assign_credit, judge, optimize, read, run, train, write
 from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
+from perstep.rollout.guidance import guide
 
 __all__ = [
     "Episode",
@@ -10,7 +11,9 @@ __all__ = [
     "InputError",
     "Step",
     "assign_credit",
+    "guide",
     "judge",
+    "optimize",
     "read",
     "run",
     "train",

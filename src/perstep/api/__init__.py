@@ -2,7 +2,8 @@
 
 from perstep.api.judging import judge_log as judge
 from perstep.api.logs import assign_credit, read, write
+from perstep.api.optimizing import optimize
 from perstep.api.running import run
 from perstep.api.training import train
 
-__all__ = ["assign_credit", "judge", "read", "run", "train", "write"]
+__all__ = ["assign_credit", "judge", "optimize", "read", "run", "train", "write"]

@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 
-from perstep.cli import audit, credit, evaluate, export, judge, run, serve, train, view  # noqa: F401
+from perstep.cli import audit, credit, evaluate, export, judge, optimize, run, serve, train, view  # noqa: F401
 from perstep.cli.options import app
 from perstep.console import stderr
 from perstep.errors import InputError, log

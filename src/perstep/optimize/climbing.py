@@ -1,0 +1,159 @@
+"""Methods that keep revising the best prompt so far, and differ in what the rewriter is told."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.judges.llm.criteria import MOST_CRITERIA
+from perstep.judges.llm.options import Prompt
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.windows import joined
+from perstep.optimize import evidence
+from perstep.optimize.evidence import failures, traces
+from perstep.optimize.notebook import digest
+from perstep.optimize.person import pick
+from perstep.optimize.rewriter import instructing, quoted
+from perstep.optimize.study import Candidate, Study
+from perstep.optimize.trees import Count, history
+from perstep.rollout.tasks import Task
+
+_FACT = re.compile(r"`[^`\n]+`|https?://[^\s)>]*[\w/]|\d+(?:[.,:]\d+)*")
+_LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
+_GOVERN = (
+    "This is a revision of the original, which is given above. Repair it. Restore each fact of the "
+    "original that it lost or garbled, unless the evidence shows that fact to be wrong. Merge what "
+    "it says twice, and cut what is idle, to at most {words} words. Keep what it rightly added."
+)
+_CONTRAST = (
+    "The agent failed at this task, and then succeeded when it tried again. What did it do "
+    "differently? State that as one short rule for other tasks, without this task's answer."
+)
+_ROUTE = (
+    "Arrange these rules as a decision tree, written as a nested list. Each branch begins with "
+    '"If" and a feature that can be seen in a task before it is solved, and holds the rules for '
+    "such tasks. Put rules for every task first. Merge rules that say the same."
+)
+_POOL = (
+    "Group these complaints by their cause. For each of the commonest, at most {most}, write "
+    "one general criterion that a good agent meets. Write one criterion a line, and nothing else."
+)
+
+
+def setbacks(study: Study) -> Iterator[tuple[Candidate, list[Task], list[Episode]]]:
+    """Yield the best candidate so far, with each batch on which it goes wrong and its episodes."""
+    while True:
+        parent, tasks = study.best, study.batch()
+        if failures(played := study.play(parent.guidance, tasks)):
+            yield parent, tasks, played
+
+
+def replay(study: Study, *, remembered: Count = 4, images: Annotated[int, Field(ge=0)] = 0) -> None:
+    """Critique in the light of past critiques, and then rewrite in the light of past prompts.
+
+    The second step is shown no episode. Reinforced prompt optimisation, and UniAPO.
+    """
+    critiques: list[Block] = []
+    for parent, _, played in setbacks(study):
+        failed = failures(played)
+        shown = list(evidence.pictures(failed))[:images]
+        past = critiques[-remembered:]
+        critique = study.rewriter.critique(parent.guidance, [*past, *traces(failed)], shown)
+        critiques.append(Block("earlier_critique", critique))
+        told = [*history(study.pool[-remembered:]), *past, Block("critique", critique)]
+        if child := study.rewriter.rewrite(parent.guidance, played, told):
+            study.validate(child, parent, critique)
+
+
+def govern(study: Study, *, max_growth: Annotated[int, Field(ge=0)] = 200) -> None:
+    """Revise, and have a second pass restore lost facts and cut bloat before scoring. SkillEvo."""
+    _require_prompt(study)
+    original = study.original.instructions
+    most = len(original.split()) + max_growth
+    for parent, _, played in setbacks(study):
+        if draft := study.rewriter.rewrite(parent.guidance, played, traces(failures(played))):
+            lost = [Block("lost", fact) for fact in lost_facts(original, draft.instructions)]
+            question = f"<original>\n{original}\n</original>\n\n{quoted(draft.instructions)}"
+            told = [*evidence.complaints(played), *lost]
+            repaired = study.rewriter.ask(question + _GOVERN.format(words=most), told)
+            if 0 < len(repaired.split()) <= most:
+                study.validate(instructing(draft, repaired), parent)
+
+
+def lost_facts(before: str, after: str) -> list[str]:
+    """Return the lines of `before` with a number, an address or code that `after` lacks."""
+    kept = set(_FACT.findall(_LIST_MARK.sub("", after)))
+    lines = _LIST_MARK.sub("", before).splitlines()
+    return [line.strip() for line in lines if set(_FACT.findall(line)) - kept]
+
+
+def contrast(study: Study, *, retries: Count = 2) -> None:
+    """Draw a rule from each failure and its successful retry, and route the rules. ContraPrompt."""
+    _require_prompt(study)
+    kept: list[str] = []
+    for parent, tasks, played in setbacks(study):
+        rules = []
+        for task, first in zip(tasks, played[:: study.settings.samples], strict=True):
+            if first.success is False and (won := _retry(study, parent, task, first, retries)):
+                rules.append(study.rewriter.ask(_CONTRAST, traces([first, won])))
+        if rules := [rule for rule in rules if rule]:
+            routed = study.rewriter.ask(_ROUTE, [Block("rule", rule) for rule in kept + rules])
+            child = instructing(study.original, study.original.instructions, routed)
+            if study.validate(child, parent).score > parent.score:
+                kept += rules
+
+
+def _retry(
+    study: Study, parent: Candidate, task: Task, last: Episode, retries: int
+) -> Episode | None:
+    for draw in range(1, retries + 1):
+        said = evidence.complaints([last]) or [
+            Block("last_action", s.text) for s in last.steps[-1:]
+        ]
+        hint = f"Your last attempt at this task failed. Try another way.\n{joined(said)}"
+        guidance = instructing(parent.guidance, parent.guidance.instructions, hint)
+        if (last := study.play(guidance, [task], draw)[0]).success:
+            return last
+    return None
+
+
+def pool(
+    study: Study,
+    *,
+    complaints: Prompt = None,
+    max_criteria: Annotated[int, Field(ge=1, le=MOST_CRITERIA)] = 6,
+    approve: bool = False,
+) -> None:
+    """Turn all the complaints so far into a few criteria, and add those to the prompt.
+
+    The best are also written out for a judge to grade by. System-level feedback.
+    """
+    _require_prompt(study)
+    pooled = [Block("feedback", line) for line in (complaints or "").splitlines() if line.strip()]
+    for parent, _, played in setbacks(study):
+        if not (pooled := pooled + evidence.complaints(played)):
+            continue
+        written = study.rewriter.ask(_POOL.format(most=max_criteria), pooled)
+        lines = dict.fromkeys(map(str.strip, _LIST_MARK.sub("", written).splitlines()))
+        criteria = [line for line in lines if line][:max_criteria]
+        if criteria := _approved(study, criteria) if approve else criteria:
+            listed = "".join(f"\n- {criterion}" for criterion in criteria)
+            asked = f"Before each reply, check it against these criteria, and mend it:{listed}"
+            child = instructing(study.original, study.original.instructions, asked)
+            if study.validate(child, parent) is study.best or len(study.pool) == 2:
+                study.notebook.write("criteria.txt", "\n".join(criteria))
+
+
+def _approved(study: Study, criteria: Sequence[str]) -> list[str]:
+    def keeps(line: str) -> bool:
+        return study.notebook.answer(digest(line), lambda: pick(line, "Keep it?", "yn")) == "y"
+
+    return list(filter(keeps, criteria))
+
+
+def _require_prompt(study: Study) -> None:
+    if study.settings.improve != "prompt":
+        raise InputError("this method improves the prompt alone: leave improve as it is")
