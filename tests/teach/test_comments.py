@@ -80,6 +80,12 @@ def test_instructions_that_ask_for_no_feedback_get_a_warning(caplog):
     assert "no <feedback>" in caplog.text
 
 
+@pytest.mark.parametrize("transform", [conditioned, critiques])
+def test_a_source_that_said_nothing_is_named(transform, caplog):
+    transform([chat(said("a", "No."))], comments="humn,human,observation")
+    assert caplog.messages == ["No comment is from 'humn'. Sources: human."]
+
+
 def test_a_good_piece_of_a_turn_is_not_taught_as_its_end():
     pieces = [said("one", score=1), said("two", "No.", -1) | {"continues": True}]
     batch, _ = conditioned([chat(*pieces)])

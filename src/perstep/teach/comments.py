@@ -1,9 +1,10 @@
 """Finding what was said in words about each step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from perstep.envs.retry import AGAIN
 from perstep.episode import Episode, Message, text_of
+from perstep.errors import log
 from perstep.steps import Names, listed, seen_messages
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.lessons import is_lesson
@@ -30,8 +31,17 @@ def comment(decision: Decision, sources: Names = ()) -> str:
     return "\n".join(dict.fromkeys(filter(None, map(str.strip, texts))))
 
 
-def commented(episodes: Iterable[Episode], sources: Names = ()) -> Iterator[tuple[Decision, str]]:
+def warn_of_silence(episodes: Sequence[Episode], sources: Names) -> None:
+    """Name each source that said nothing at all, since it may be misspelt."""
+    lists = (own for e in episodes for own in (e.feedback, *(step.feedback for step in e.steps)))
+    heard = {entry.source for entries in lists for entry in entries if entry.text}
+    for name in sorted(set(listed(sources)) - heard - {SHOWN}):
+        log.warning("No comment is from %r. Sources: %s.", name, ", ".join(sorted(heard)) or "none")
+
+
+def commented(episodes: Sequence[Episode], sources: Names = ()) -> Iterator[tuple[Decision, str]]:
     """Yield each decision that has a comment, with it."""
+    warn_of_silence(episodes, sources)
     for episode in played(episodes):
         for decision in filter(learnable, decisions(episode)):
             if text := comment(decision, sources):

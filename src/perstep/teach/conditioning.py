@@ -12,7 +12,7 @@ from perstep.judges.llm.render import as_data
 from perstep.parts import Metrics
 from perstep.rollout.guidance import instructed, noted
 from perstep.steps import Names, signal
-from perstep.teach.comments import comment, commented, correction, played
+from perstep.teach.comments import comment, commented, correction, played, warn_of_silence
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import imitated, lesson
 from perstep.transforms.pairs import learnable
@@ -28,6 +28,7 @@ def conditioned(episodes: list[Episode], *, comments: Names = ()) -> tuple[list[
 
     That feedback takes the place of what was asked for. It opens with the verdict, if one is known.
     """
+    warn_of_silence(episodes, comments)
     made, counts = [], dict.fromkeys(("good", "wrong", "silent"), 0.0)
     for episode in played(episodes):
         places: dict[str, set[int]] = {}
