@@ -7,7 +7,7 @@ from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.moves import Count, best, is_faulty, path_of
+from perstep.search.moves import Count, best, path_of
 
 
 async def greedy(
@@ -30,7 +30,7 @@ async def greedy(
             [child] = await search.propose(node)
             twin = next((other for other in tried if path_of(other) == path_of(child)), child)
             tried.append(twin)
-            if twin is child and not await is_faulty(search, child, threshold):
+            if twin is child and not await _is_faulty(search, child, threshold):
                 path.append(child)
         elif backtracks and node is not search.root:
             backtracks -= 1
@@ -38,3 +38,11 @@ async def greedy(
         else:
             path.append(await best(search, tried))
     return node
+
+
+async def _is_faulty(search: Search, node: Episode, threshold: float) -> bool:
+    """A step without a score passes. Where no step has one, the node's own stands for it."""
+    [whole] = await search.score([node])
+    steps = search.step_scores(node)[len(search.root.steps) :]
+    score = steps[-1] if any(score is not None for score in steps) else whole
+    return score is not None and score < threshold

@@ -7,20 +7,18 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.episode import Episode, text_of
 from perstep.errors import InputError
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
-from perstep.search.core import Search
+from perstep.search.core import OutOfBudgetError, Search
 from perstep.search.moves import (
     Count,
     ask_about,
     distinct,
     finish,
-    is_faulty,
     or_worst,
     path_of,
-    ranked,
 )
 
 ValueBy: TypeAlias = Literal["step", "rollout", "outcome"]
@@ -66,43 +64,45 @@ async def mcts(
     `rethink`, a faulty step is written again from those words, and the new one takes its place
     (RethinkMCTS). Each node's last step is left with its `visits` and its mean value `q`.
     """
-    if value_by == "outcome" and not search.executes:
-        raise InputError("value_by=outcome needs an environment that is searched by the episode")
+    is_judged = value_by != "outcome"
+    if not is_judged and not (search.executes and search.settings.reveal == "outcome"):
+        raise InputError("value_by = 'outcome' needs level = 'episode' and reveal = 'outcome'")
     root, ended = _Node(search.root, search.root), []
+
+    async def evaluate(episode: Episode) -> float | None:
+        value = (await search.score([episode]))[0] if is_judged else episode.score
+        if episode.status != "open":
+            ended.append((or_worst(value), episode))
+        return value
 
     async def attempt(leaf: _Node, shown: Sequence[_Node]) -> _Node:
         [episode] = await search.propose(leaf.episode, advice=_advice(search, shown))
         twins = (child for child in leaf.children if path_of(child.episode) == path_of(episode))
         child = next(twins, None) or _Node(episode, episode)
         child.judged = child.episode if value_by == "step" else await finish(search, child.episode)
-        if child.judged.status != "open":
-            ended.append(child.judged)
-        if value_by == "outcome" or child.judged.status == "failed":
-            child.value = child.judged.score
-        else:
-            [child.value] = await search.score([child.judged])
+        child.value = await evaluate(child.judged)
         return child
 
-    has_words = value_by != "outcome"
-    for _ in range(rounds):
-        *_, leaf = path = _descend(root, exploration)
-        if leaf.episode.status != "open":
-            _back_up(path, leaf.value)
-            continue
-        for _ in range(branches):
-            child = await attempt(leaf, leaf.children if advise and has_words else ())
-            if rethink and has_words and await is_faulty(search, child.judged, threshold):
-                child = await attempt(leaf, [child])
-            if child not in leaf.children:
-                leaf.children.append(child)
-            _back_up([*path, child], child.value)
-
-    if not any(episode.status != "failed" for episode in ended):
-        return await finish(search, _descend(root, 0)[-1].episode)
-    if value_by == "outcome":
-        return max(ended, key=lambda episode: or_worst(episode.score))
-    sound = distinct(episode for episode in ended if episode.status != "failed")
-    return await _debate(search, (await ranked(search, sound))[:finalists])
+    try:
+        for _ in range(rounds):
+            *_, leaf = path = _descend(root, exploration)
+            if leaf.episode.status != "open":
+                _back_up(path, leaf.value)
+                continue
+            for _ in range(branches):
+                child = await attempt(leaf, leaf.children if advise else ())
+                if rethink and child.value is not None and child.value < threshold:
+                    child = await attempt(leaf, [child])
+                if child not in leaf.children:
+                    leaf.children.append(child)
+                _back_up([*path, child], child.value)
+        if value_by == "step":
+            await evaluate(await finish(search, _descend(root, 0)[-1].episode))
+    except OutOfBudgetError:
+        if not ended:
+            raise
+    ended.sort(key=lambda pair: -pair[0])
+    return await _debate(search, distinct(episode for _, episode in ended)[:finalists])
 
 
 def _descend(root: _Node, exploration: float) -> list[_Node]:
@@ -124,17 +124,14 @@ def _back_up(path: Sequence[_Node], value: float | None) -> None:
 
 
 def _advice(search: Search, tries: Sequence[_Node]) -> str | None:
-    """Words on the step itself come first, and else those on the end of its rollout."""
-    notes = [
-        f"You tried:\n{node.episode.steps[-1].text}\nIts review:\n{words}"
-        for node in tries
-        if node.value is not None
-        if (
-            words := search.critique(node.judged, len(node.episode.steps) - 1)
-            or search.critique(node.judged)
-        )
-    ]
-    return "\n\n".join([*notes, "Take a better step."]) if notes else None
+    """Tell of each try that drew words: those on its own step, or else on its rollout's last."""
+    told = []
+    for node in tries:
+        *before, step = node.episode.steps
+        if words := search.critique(node.judged, len(before)) or search.critique(node.judged):
+            parts = {"You tried": step.text, "Result": text_of(step.observation), "Review": words}
+            told.append("\n".join(f"{name}: {text}" for name, text in parts.items() if text))
+    return "\n\n".join([*told, "Take a better step."]) if told else None
 
 
 async def _debate(search: Search, finalists: Sequence[Episode]) -> Episode:

@@ -36,27 +36,12 @@ async def ranked(search: Search, nodes: Sequence[Episode]) -> list[Episode]:
 
 
 async def best(search: Search, nodes: Sequence[Episode]) -> Episode:
-    """Return the best node, and one that broke only if all did."""
-    sound = [node for node in nodes if node.status != "failed"]
-    return (await ranked(search, sound))[0] if sound else nodes[0]
+    return (await ranked(search, nodes))[0]
 
 
 async def finish(search: Search, node: Episode) -> Episode:
     """Return the node if it has ended, and else one branch of it that is played to its end."""
     return (await search.propose(node, steps=None))[0] if node.status == "open" else node
-
-
-async def is_faulty(search: Search, node: Episode, threshold: float) -> bool:
-    """Say whether the last step scores below the threshold. A judge's silence is no objection.
-
-    Where the judge scores only whole episodes, that score stands for the step.
-    """
-    if node.status == "failed":
-        return True
-    [whole] = await search.score([node])
-    steps = search.step_scores(node)
-    score = steps[-1] if any(score is not None for score in steps) else whole
-    return score is not None and score < threshold
 
 
 def or_worst(score: float | None) -> float:

@@ -1,0 +1,56 @@
+"""HELiX: act on what all hypotheses that fit the feedback agree on, or else explore."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from perstep.episode import Episode
+from perstep.judges.llm.render import Block
+from perstep.search.core import Search
+from perstep.search.moves import Count, ask_about, distinct, together
+
+_GRADES = tuple("0123456789")
+_SUPPOSE = (
+    "State one hypothesis, unlike any above, about what would solve the task. "
+    "It must fit all the feedback that the agent has had."
+)
+_GRADE = "If that hypothesis is true, how good is that next action? Reply with one digit, 0 to 9."
+
+
+async def helix(search: Search, *, width: Count = 3) -> Episode:
+    """At each turn, draw `width` hypotheses and an action under each, and grade every pair.
+
+    An action is graded without what came of it.
+    """
+    node, steps = search.root, 1 if search.executes else None
+    while node.status == "open":
+        held: list[Block] = []
+        for _ in range(width):
+            question = "".join(map(str, held)) + _SUPPOSE
+            held.append(Block("hypothesis", await ask_about(search, node, question)))
+        drawn = await together(search.propose(node, steps=steps, advice=h.text) for h in held)
+        tries = distinct(one for [one] in drawn)
+        rows = await together(_grades(search, node, h, tries) for h in held if tries[1:])
+        node = tries[decide([row for row in rows if row])]
+    return node
+
+
+def decide(table: Sequence[Sequence[float]]) -> int:
+    """Return the action (a column) that is best under every hypothesis (a row), if one is.
+
+    Otherwise return the one with the highest grade of all. Between equal grades, it is the one
+    that stands furthest above the rest of its row. With no row, it is the first.
+    """
+    cells = [(row, action) for row in table for action in range(len(row))]
+    agreed = [(row, a) for row, a in cells if all(other[a] == max(other) for other in table)]
+    hopes = [(row[a], row[a] - fmean(row), -a) for row, a in agreed or cells]
+    return -max(hopes)[2] if hopes else 0
+
+
+async def _grades(
+    search: Search, node: Episode, hypothesis: Block, tries: Sequence[Episode]
+) -> list[float] | None:
+    """A hypothesis has no say unless all of its grades can be read."""
+    actions = ("".join(step.text for step in one.steps[len(node.steps) :]) for one in tries)
+    questions = (f"{hypothesis}{Block('next', action)}{_GRADE}" for action in actions)
+    grades = await together(ask_about(search, node, question, _GRADES) for question in questions)
+    return list(map(float, grades)) if set(grades) <= set(_GRADES) else None
