@@ -1,14 +1,16 @@
 """Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
 
-from perstep.api import assign_credit, judge, optimize, read, run, train, write
+from perstep.api import assign_credit, judge, optimize, read, run, steer, train, write
 from perstep.episode import Episode, Feedback, Step
 from perstep.errors import InputError
 from perstep.rollout.guidance import guide
+from perstep.rollout.play import RefusedError
 
 __all__ = [
     "Episode",
     "Feedback",
     "InputError",
+    "RefusedError",
     "Step",
     "assign_credit",
     "guide",
@@ -16,6 +18,7 @@ __all__ = [
     "optimize",
     "read",
     "run",
+    "steer",
     "train",
     "write",
 ]

@@ -33,9 +33,9 @@ from perstep.parts import (
     name_of,
     settings_of,
 )
-from perstep.recipes.judging import full_name, with_judges
+from perstep.recipes.judging import full_name, steered_by, with_judges
 from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin, find
+from perstep.recipes.schema import LearnStage, builtin, find
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Row, marked
 from perstep.settings import LogSettings, RunSettings, TrainSettings
@@ -64,6 +64,13 @@ FREE_ON_RESUME = frozenset(
         "updates",
     }
 )
+
+
+class SearchRunSettings(RunSettings):
+    """The settings of `perstep run --search`."""
+
+    search: str
+    judge: str | None = None
 
 
 @dataclass(frozen=True)
@@ -149,10 +156,15 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         for table in (key for key in method.recipe.models if isinstance(values.get(key), Mapping)):
             values = {f"{table}.{k}": v for k, v in values.pop(table).items()} | values
         offered, defaults, values = method.offered, method.run_defaults | defaults, values | names
+    elif issubclass(kind, SearchRunSettings):
+        method, names = _search(values.get("search"), values.get("judge"))
+        offered, defaults, values = method.offered, method.run_defaults | defaults, values | names
     if clash := offered.keys() & kind.model_fields:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
-    if kind is RunSettings and "data" in env:  # every row is played, whatever an update would take
+    if (
+        kind in (RunSettings, SearchRunSettings) and "data" in env
+    ):  # every row is played, whatever an update would take
         defaults = {key: value for key, value in defaults.items() if key != "tasks"}
     values = _applicable(defaults, known) | values
     if "instructions" not in values and (asked := trained_under(values.get("model"))):
@@ -203,9 +215,19 @@ def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method
     """Return the method with any added judges, and names for both that hold in any folder."""
     name = str(given.get("method", kind.model_fields["method"].default))
     recipe, judges = find(name), TrainSettings.checked({"judge": given.get("judge")}).judge
+    if recipe.search and not any(isinstance(stage, LearnStage) for stage in recipe.stages):
+        raise InputError(f"{recipe.name} trains nothing: use it with `perstep run --search`")
     method = located(name) if name.endswith(".toml") else name_of(recipe.name)
     names = {"method": method, "judge": list(map(full_name, judges)) if judges else None}
     return Method(with_judges(recipe, judges) if judges else recipe, learns=True), names
+
+
+def _search(search: Any, judge: Any) -> tuple[Method, dict[str, Any]]:
+    """Return the search with its judges, and names for both that hold in any folder."""
+    name, by = (v and (name_of(v) if callable(v) else str(v)) for v in (search, judge))
+    recipe = steered_by(name, by)
+    names = {"search": located(name) if name.endswith(".toml") else name_of(recipe.name)}
+    return Method(recipe, learns=True), names | ({"judge": full_name(by)} if by else {})
 
 
 def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:

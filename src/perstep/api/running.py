@@ -1,6 +1,7 @@
 """Playing episodes without learning."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,14 +10,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perstep.api.estimate import Estimate, extremes
 from perstep.api.playing import rollouts_of, server_of
-from perstep.config import FREE_ON_RESUME, Config, EnvGiven, flatten, gather, resolve
+from perstep.api.steering import team_of
+from perstep.config import (
+    FREE_ON_RESUME,
+    Config,
+    EnvGiven,
+    SearchRunSettings,
+    flatten,
+    gather,
+    resolve,
+)
 from perstep.console import stderr
 from perstep.episode import Episode, canonical
 from perstep.errors import InputError, needs_extras, warning_once
+from perstep.evaluate.success import results
+from perstep.parts import Part
 from perstep.policies.spending import StopError, metered, require_prices
+from perstep.recipes.method import search_settings
 from perstep.rollout import journal
 from perstep.rollout.groups import episode_ids, require_some
 from perstep.rollout.tasks import Task, Tasks
+from perstep.search.driver import check_environment, searching
 from perstep.settings import RunSettings
 
 if TYPE_CHECKING:
@@ -44,6 +58,8 @@ def run(
     model: str | Path | None = None,
     out: str | Path | None = None,
     resume: bool = False,
+    search: str | Part | None = None,
+    judge: str | Path | Part | None = None,
     **settings: Any,
 ) -> list[Episode]:
     """Play episodes without learning.
@@ -53,9 +69,12 @@ def run(
         model: A hub name, a model or adapter folder, a run folder, or a server's URL.
         out: A new file for the log. It gets each episode as soon as that ends.
         resume: Play only the episodes that `out` lacks, and those that failed.
+        search: Play by this search, and return its trees too; see docs/steering.md.
+        judge: What steers the search, in place of its own judges.
         **settings: Such as `tasks`, `samples` and `seed`; see docs/settings.md.
     """
-    config, log = _configured(env, model, settings), _log(out, resume)
+    config = _configured(env, model, settings | {"search": search, "judge": judge})
+    log = _log(out, resume)
     with metered(config.settings.max_cost), ExitStack() as stack:
         if log:
             stack.enter_context(journal.locked(log))
@@ -63,14 +82,14 @@ def run(
         ids = planned.ids
         ended = _finished(log, planned) if resume else {}
         if resume:
-            stderr.print(f"{len(ended)} of {len(ids)} episodes are done already.")
+            stderr.print(f"{len(ended.keys() & ids)} of {len(ids)} episodes are done already.")
         if log:
             stack.enter_context(_saying_what_is_kept(log, ended, len(ids)))
         keep = stack.enter_context(journal.appending(log, ids, ended)) if log else None
-        if len(ended) < len(ids):
+        if set(ids) - ended.keys():
             ended |= {episode.id: episode for episode in _play(planned, set(ended), keep)}
-    episodes = [ended[name] for name in ids]
-    require_some(episodes)
+    episodes = journal.in_order(ended, ids)
+    require_some(list(results(episodes)))
     return episodes
 
 
@@ -85,6 +104,10 @@ def estimate(
     """Check all that `run` would, and say what it would use. Nothing is paid for or written."""
     config, log = _configured(env, model, settings), _log(out, resume)
     chosen = config.settings
+    if config.method:
+        raise InputError(
+            "what a search will use cannot be foreseen: bound it with budget_tokens or --max-cost"
+        )
     with metered(chosen.max_cost, dry_run=True):
         planned = _plan(config)
         done = len(_finished(log, planned)) if resume else 0
@@ -96,7 +119,8 @@ def estimate(
 
 
 def _configured(env: EnvGiven, model: Any, settings: dict[str, Any]) -> Config[RunSettings]:
-    return resolve(RunSettings, gather(None, {"env": env, "model": model} | settings))
+    given = gather(None, {"env": env, "model": model} | settings)
+    return resolve(SearchRunSettings if given.keys() & {"search", "judge"} else RunSettings, given)
 
 
 def _log(out: str | Path | None, resume: bool) -> Path | None:
@@ -110,9 +134,11 @@ def _log(out: str | Path | None, resume: bool) -> Path | None:
 def _finished(log: Path | None, planned: _Run) -> journal.Ended:
     """Return the episodes of an earlier start of this run that need not be played again."""
     episodes = journal.read(log) if log else []
-    if {episode.id for episode in episodes} - set(planned.ids):
+    ids = set(planned.ids)
+    if not all(journal.owner(episode.id, ids) for episode in episodes):
         raise InputError(f"cannot resume {log}: {_difference(episodes[0], planned)}")
-    return {episode.id: episode for episode in episodes if episode.status != "failed"}
+    done = {str(episode.id) for episode in episodes if episode.status != "failed"} & ids
+    return {episode.id: episode for episode in episodes if journal.owner(episode.id, done)}
 
 
 def _difference(earlier: Episode, planned: _Run) -> str:
@@ -132,12 +158,17 @@ def _plan(config: Config[RunSettings]) -> _Run:
     rows, _ = config.rows()
     amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
     tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
+    if config.method and not inspect.isclass(config.method.strategy):
+        check_environment(config.make_env, search_settings(config.method_settings))
     server = server_of(chosen)
     if server:
         require_prices(server.model, server.options.prices)
         config = _without_options(config, server)
     free = {*FREE_ON_RESUME}
     settings = config.settings.model_dump(mode="json", exclude_defaults=True, exclude=free)
+    settings |= {
+        key: value for key, value in config.flat().items() if key in config.method_settings
+    }
     return _Run(config, tasks, server, f"{_fingerprint(config, tasks)}/", settings)
 
 
@@ -171,6 +202,9 @@ def _play(
                 from perstep.engine.hardware import explaining_memory
             stack.enter_context(explaining_memory())
         rollouts = replace(rollouts_of(config, planned.server), prefix=planned.prefix)
+        if method := config.method:
+            team, policy = team_of(method, config.method_settings, config.settings, rollouts.policy)
+            rollouts = searching(rollouts, team, policy)
         return rollouts.collect(planned.tasks, config.settings.samples, LABEL, ended, done)
 
 
@@ -179,6 +213,6 @@ def _saying_what_is_kept(log: Path, ended: journal.Ended, total: int) -> Iterato
     try:
         yield
     except (StopError, KeyboardInterrupt):
-        if kept := sum(episode.status != "failed" for episode in ended.values()):
+        if kept := sum(episode.status != "failed" for episode in results(ended.values())):
             stderr.print(f"{log} has {kept} of {total} episodes. To go on, add --resume.")
         raise

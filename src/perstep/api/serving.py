@@ -5,20 +5,24 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from perstep import threads
+from perstep.api.steering import Steering
 from perstep.config import trained_under
 from perstep.console import stderr
 from perstep.errors import InputError, log, needs_extras
 from perstep.policies.server import is_server
+from perstep.policies.spending import metered
 from perstep.serve import hosts
 from perstep.serve.endpoint import Backend, Server
 from perstep.serve.journal import Journal
+from perstep.serve.local import Local
 from perstep.serve.recorder import Recorder
 from perstep.settings import ModelSettings, PolicySettings
 
@@ -42,13 +46,19 @@ def serve(
     ready: Callable[[Server], None],
 ) -> int:
     """Answer until Ctrl-C, SIGTERM or the server's `should_exit`. Return the number of episodes."""
-    settings, token = ServeSettings.checked(given), _token(host)
+    steering, token = None, _token(host)
+    if given.keys() & {"search", "judge"}:
+        steering, settings = Steering.opened(ServeSettings, given)
+    else:
+        settings = ServeSettings.checked(given)
     with hosts.listen(host, port, PORT) as listener:
         journal = Journal(out)
         try:
             if journal.is_recovered:
                 log.warning("The last server of %s was killed. Its episodes go on from here.", out)
+            backend: Callable[..., AbstractContextManager[Backend]]
             backend = _proxy if is_server(settings.model) else _local
+            backend = partial(_steered, steering) if steering else backend
             with backend(settings, Recorder(journal)) as answering:
                 server = Server(answering, listener, host, token)
                 with _signals_stop(server):
@@ -87,11 +97,17 @@ def _local(settings: ServeSettings, recorder: Recorder) -> Iterator[Backend]:
     with needs_extras():
         from perstep.engine.core import Engine
         from perstep.policies.local import LocalPolicy
-        from perstep.serve.local import Local
     if asked := trained_under(settings.model):
         log.warning("The model was trained under %r: end each system prompt with that.", asked)
     policy = LocalPolicy(Engine.load(settings), settings, rounds=False)
     yield Local(policy, settings.model, recorder, settings.stop)
+
+
+@contextmanager
+def _steered(steering: Steering, settings: ServeSettings, recorder: Recorder) -> Iterator[Backend]:
+    name = getattr(getattr(steering.policy, "server", None), "model", settings.model)
+    with metered():
+        yield Local(steering, name, recorder, settings.stop)
 
 
 async def _listen(server: Server, journal: Journal, idle_seconds: float) -> None:

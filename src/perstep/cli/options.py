@@ -31,6 +31,13 @@ MethodName = Annotated[
     str | None,
     typer.Option(help="A name from `perstep methods`, or a recipe file.", show_default="graph"),
 ]
+Search = Annotated[
+    str | None, typer.Option(help="Steer the model: a search such as best-of-n, or file.py:name.")
+]
+Judge = Annotated[
+    str | None,
+    typer.Option(help="What steers the search: a judge, a reward model's run, or file.py:name."),
+]
 Seed = Annotated[int | None, typer.Option(help="Decides tasks and draws.", show_default="0")]
 Set = Annotated[
     list[str] | None,

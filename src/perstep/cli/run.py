@@ -8,7 +8,7 @@ import typer
 from perstep import api
 from perstep.api.running import estimate
 from perstep.cli import show
-from perstep.cli.options import Agent, Env, MaxCost, Model, Seed, Set, app, given
+from perstep.cli.options import Agent, Env, Judge, MaxCost, Model, Search, Seed, Set, app, given
 
 
 @app.command()
@@ -18,6 +18,8 @@ def run(
     model: Model = None,
     tasks: Annotated[int | None, typer.Option(help="How many tasks.", show_default="16")] = None,
     samples: Annotated[int | None, typer.Option(help="Episodes a task.", show_default="1")] = None,
+    search: Search = None,
+    judge: Judge = None,
     seed: Seed = None,
     out: Annotated[Path | None, typer.Option(help="A new file for the log.")] = None,
     resume: Annotated[
@@ -38,6 +40,8 @@ def run(
         model=model,
         tasks=tasks,
         samples=samples,
+        search=search,
+        judge=judge,
         seed=seed,
     )
     if dry_run:

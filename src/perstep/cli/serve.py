@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.cli.options import Model, Set, app, given
+from perstep.cli.options import Judge, Model, Search, Set, app, given
 from perstep.cli.text import counted, say
 
 if TYPE_CHECKING:
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 @app.command()
 def serve(
     model: Model = None,
+    search: Search = None,
+    judge: Judge = None,
     out: Annotated[Path | None, typer.Option(help="A new file for the log.")] = None,
     host: Annotated[
         str, typer.Option(help="The address to listen on. Any but loopback needs PERSTEP_TOKEN.")
@@ -32,6 +34,7 @@ def serve(
         say(f"Serving at {server.url}v1 (Ctrl-C stops)")
         say(f"Recording to {out}" if out else "Give --out FILE to keep the episodes.")
 
-    count = serving.serve(given(pairs, model=model), out, host, port, announce)
+    settings = given(pairs, model=model, search=search, judge=judge)
+    count = serving.serve(settings, out, host, port, announce)
     episodes = counted(count, "episode")
     say(f"Wrote {episodes} to {out}" if out and count else f"Served {episodes}.")

@@ -11,7 +11,9 @@ from rich.text import Text
 from perstep.api.estimate import Estimate
 from perstep.cli.text import columns, excerpt, figure, say, stdout
 from perstep.episode import Episode, canonical, text_of
-from perstep.evaluate.success import evaluate
+from perstep.evaluate.facts import gather
+from perstep.evaluate.report import spent_by
+from perstep.evaluate.success import evaluate, results
 from perstep.formats import native
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.report import evaluations
@@ -39,12 +41,15 @@ def training(summary: Summary) -> None:
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
 
 
-def played(episodes: Sequence[Episode], out: Path | None) -> None:
+def played(log: Sequence[Episode], out: Path | None) -> None:
+    episodes = list(results(log))
     if not out:
         _transcript(next(e for e in episodes if e.steps and e.status != "failed"))
     count, result = counts(episodes), evaluate(episodes)
     say(", ".join(f"{n} {name.replace('_', ' ')}" for name, n in count.items() if n))
     say(f"success {result}, mean return {figure(result.score)}")
+    if spent := spent_by(gather(episodes)):
+        say(f"search: {spent}; {len(log) - len(episodes):,} other nodes")
     say(f"Wrote {out}" if out else "Give --out FILE to keep the episodes.")
     if out and count["failed"]:
         say("To play the failed episodes again, add --resume.")

@@ -22,7 +22,13 @@ _GAP: _Line = ("", "")
 def summary(report: Report, settings: EvalSettings) -> None:
     """Print one log's figures, leaving out whatever the log cannot tell."""
     sections = _success(report), _trials(report), _by_turn(report), _cost(report)
-    _print(*sections, _errors(report), _signals(report, settings), _notes(_caveats(report)))
+    _print(
+        *sections,
+        _searches(report),
+        _errors(report),
+        _signals(report, settings),
+        _notes(_caveats(report)),
+    )
 
 
 def comparison(change: Comparison, reports: Mapping[str, Report], names: Mapping[str, str]) -> None:
@@ -88,6 +94,11 @@ def _cost(report: Report) -> Iterator[_Line]:
             "Tokens",
             f"{text} an episode" + f", known for {episodes:,}" * (episodes < report.episodes),
         )
+
+
+def _searches(report: Report) -> Iterator[_Line]:
+    if spent := report.search:
+        yield "Search", str(spent)
 
 
 def _errors(report: Report) -> Iterator[_Line]:
@@ -189,6 +200,7 @@ def _beside(reports: Mapping[str, Report]) -> Iterator[_Line]:
             "mean turns": _mean(report.turns),
             "mean tokens in": _mean(report.input_tokens),
             "mean tokens out": _mean(report.output_tokens),
+            "mean search tokens": report.search and f"{report.search.tokens:,.0f}",
             "errors": f"{report.tool_errors:,}"
             if report.tool_errors or report.tool_calls
             else None,

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from perstep.episode import Episode, Message, Step
 from perstep.errors import unknown
 from perstep.evaluate.intervals import Floats, Ints
-from perstep.evaluate.success import task_of, verdict
+from perstep.evaluate.success import SPENT, results, searched, task_of, verdict
 from perstep.steps import Call, calls, errors, signal
 
 # What is unknown is NaN. `solved` is a turn, from 1, and infinite if there is none.
 _NUMBERS = "success outcome solved input_tokens output_tokens".split()
+_NUMBERS += [f"search_{name}" for name in SPENT]
 _COUNTS = "task shared steps turns calls errors retries recoveries".split()
 _ROW = np.dtype([(name, float) for name in _NUMBERS] + [(name, np.intp) for name in _COUNTS])
 
@@ -68,7 +69,7 @@ def gather(
     missing, offered = {*facts.signals, solved} - {None}, {"reward"}
 
     def rows() -> Iterator[tuple[float, ...]]:
-        for place, episode in enumerate(episodes):
+        for place, episode in enumerate(results(episodes)):
             if missing:
                 offered.update(_signals_in(episode))
                 missing.difference_update(offered)
@@ -87,17 +88,25 @@ def _row(episode: Episode, place: int, facts: Facts, solved: str | None) -> dict
     for name, column in facts.signals.items():
         values = (None if episode.status == "failed" else signal(s, name) for s in steps)
         column.extend(math.nan if value is None else value for value in values)
-    return _tool_use(steps, facts) | {
-        "task": facts.tasks.setdefault(task_of(episode, place), len(facts.tasks)),
-        "success": verdict(episode),
-        "outcome": None if episode.status == "failed" else episode.outcome,
-        "solved": _solved(episode, solved),
-        "shared": episode.shared,
-        "steps": len(steps),
-        "turns": sum(index == 0 or not step.continues for index, step in enumerate(steps)),
-        "input_tokens": _tokens(episode, "input_tokens", "context"),
-        "output_tokens": _tokens(episode, "output_tokens", "action"),
+    note = searched(episode)
+    spent = {
+        f"search_{n}": note[n] if isinstance(note.get(n), int | float) else None for n in SPENT
     }
+    return (
+        _tool_use(steps, facts)
+        | spent
+        | {
+            "task": facts.tasks.setdefault(task_of(episode, place), len(facts.tasks)),
+            "success": verdict(episode),
+            "outcome": None if episode.status == "failed" else episode.outcome,
+            "solved": _solved(episode, solved),
+            "shared": episode.shared,
+            "steps": len(steps),
+            "turns": sum(index == 0 or not step.continues for index, step in enumerate(steps)),
+            "input_tokens": _tokens(episode, "input_tokens", "context"),
+            "output_tokens": _tokens(episode, "output_tokens", "action"),
+        }
+    )
 
 
 def _solved(episode: Episode, name: str | None) -> float | None:

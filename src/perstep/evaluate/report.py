@@ -12,6 +12,7 @@ from perstep.evaluate.autocorrelation import TurnTest, turn_test
 from perstep.evaluate.calibration import Calibration, calibration
 from perstep.evaluate.facts import Facts, gather
 from perstep.evaluate.intervals import Floats, Interval, rate
+from perstep.evaluate.success import SPENT
 from perstep.evaluate.trials import pass_at_k, pass_hat_k, usual_ks
 from perstep.formats.reading import ReadSettings
 
@@ -53,6 +54,21 @@ class Recovery(BaseModel):
     retries_without_error: int
 
 
+class Spent(BaseModel):
+    """The mean of what searches spent on an episode, and how often their budget ran out."""
+
+    tokens: float
+    judge_tokens: float
+    calls: float
+    seconds: float
+    ran_out: int
+
+    def __str__(self) -> str:
+        judge = f" ({self.judge_tokens:,.0f} the judge's)" * bool(self.judge_tokens)
+        ran_out = f"; the budget ended {self.ran_out:,} searches" * bool(self.ran_out)
+        return f"{self.tokens:,.0f} tokens{judge} and {self.calls:,.0f} calls an episode{ran_out}"
+
+
 class Report(BaseModel):
     """What `perstep eval --json` prints. The docs define each key."""
 
@@ -87,6 +103,7 @@ class Report(BaseModel):
     turns_of_failures: Spread | None
     input_tokens: Spread | None
     output_tokens: Spread | None
+    search: Spent | None
     tool_calls: int
     tool_errors: int
     calls_by_tool: dict[str, int]
@@ -122,12 +139,22 @@ def report(facts: Facts, settings: EvalSettings) -> Report:
         **_by_trial(facts, settings.k),
         **_by_turn(facts),
         **_effort(facts),
+        search=spent_by(facts),
         recovery=_recovery(facts),
         calibration=calibration(facts, name, settings.truth, settings.bins, settings.seed)
         if name
         else None,
         turn_test=_turn_test(facts, settings) if settings.metric else None,
     )
+
+
+def spent_by(facts: Facts) -> Spent | None:
+    """Return what the log's searches spent, if it has any."""
+    known = ~np.isnan([facts[f"search_{name}"] for name in SPENT]).any(axis=0)
+    if not known.any():
+        return None
+    means = {name: facts[f"search_{name}"][known].mean() for name in SPENT}
+    return Spent(**means | {"ran_out": int(facts["search_ran_out"][known].sum())})
 
 
 def _by_trial(facts: Facts, ks: Iterable[int]) -> dict[str, Any]:

@@ -18,8 +18,8 @@ class LocalChat:
         """Give the `policy` that samples from this engine at the same time, if there is one."""
         self._tokenizer = engine.tokenizer
         plain = PolicySettings()
-        self._policy = policy.but(**plain.model_dump()) if policy else LocalPolicy(engine, plain)
-        self.max_context: int | None = self._policy.max_context
+        self.policy = policy.but(**plain.model_dump()) if policy else LocalPolicy(engine, plain)
+        self.max_context: int | None = self.policy.max_context
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -34,12 +34,12 @@ class LocalChat:
         temperature: float = 0.0,
         max_tokens: int = 256,
     ) -> Message:
-        policy = self._policy.but(temperature=temperature, max_tokens=max_tokens)
+        policy = self.policy.but(temperature=temperature, max_tokens=max_tokens)
         with policy.conversation(seed) as act:
             return action_message(await act(messages, list(tools), choices))
 
     async def odds(
         self, prompts: Sequence[list[Message]], choices: Sequence[str]
     ) -> list[list[float] | None]:
-        flat = await on_caller(partial(self._policy.odds, [(p, choices) for p in prompts]))
+        flat = await on_caller(partial(self.policy.odds, [(p, choices) for p in prompts]))
         return list(flat.reshape(len(prompts), len(choices)).tolist())

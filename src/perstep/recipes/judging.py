@@ -9,8 +9,9 @@ from perstep.judges import JUDGES
 from perstep.learn import CRITIC
 from perstep.parts import RESOURCES, located, name_of
 from perstep.recipes.method import Method
-from perstep.recipes.schema import CreditStage, JudgeStage, Recipe, builtin, find
-from perstep.settings import find_reward
+from perstep.recipes.schema import CreditStage, JudgeStage, Recipe, SearchStage, builtin, find
+from perstep.search.scoring import ENVIRONMENT
+from perstep.settings import PolicySettings, RolloutSettings, find_reward
 
 
 def judges_of(name: str) -> Recipe:
@@ -62,6 +63,39 @@ def with_judges(recipe: Recipe, names: Sequence[str]) -> Recipe:
         paid.append(stages[-1].name)
     credit = credit.model_copy(update={"rewards": tuple(paid)})
     return recipe.model_copy(update={"stages": (*before, credit, *after), "settings": settings})
+
+
+def steered_by(search: str | None, judge: str | None) -> Recipe:
+    """Return a search alone with its judges, or with `judge` in their place."""
+    if not search:
+        raise InputError("--judge steers a --search. To judge a log, run `perstep judge`.")
+    recipe = _search(search)
+    assert recipe.search
+    stage, judges = recipe.search
+    settings, judges = dict(recipe.settings), [own for own in judges if not own.model]
+    if judge:
+        added = judges_of(ENVIRONMENT if judge == "environment" else judge)
+        judges = [own for own in added.stages if isinstance(own, JudgeStage)]
+        settings = _of_its_judges(added) | settings
+    bare = Recipe(name=recipe.name, stages=(stage, *judges))
+    offered = {*Method(bare, learns=True).offered}
+    known = {*offered, *PolicySettings.model_fields, *RolloutSettings.model_fields}
+    if not judge and len(bare.stages) == len(recipe.stages):
+        known = set(settings)  # so that a misspelt one is named
+    return bare.model_copy(update={"settings": {k: settings[k] for k in settings if k in known}})
+
+
+def _search(name: str) -> Recipe:
+    if ":" in name and not name.endswith(".toml"):
+        return Recipe(name=name, stages=(SearchStage(search=name),))
+    try:
+        if (recipe := find(name)).search:
+            return recipe
+    except InputError:
+        if name.endswith(".toml"):
+            raise
+    searches = [recipe.name for recipe in builtin() if recipe.search]
+    raise unknown("search", name, searches, "Name your own as file.py:name, or by a recipe file.")
 
 
 def _of_its_judges(recipe: Recipe) -> dict[str, object]:

@@ -1,10 +1,11 @@
 """A recipe with its parts loaded and its settings chosen, ready to become stages."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, cast
 
 from pydantic import Field
 
@@ -25,6 +26,7 @@ from perstep.parts import (
     settings_of,
 )
 from perstep.policies.chat import open_chat
+from perstep.policies.writing import Writer
 from perstep.recipes.schema import (
     AnyStage,
     CreditStage,
@@ -39,7 +41,11 @@ from perstep.recipes.schema import (
     short,
 )
 from perstep.recipes.stages import run_judge, run_learn, run_rollout, run_transform
-from perstep.settings import TrainSettings
+from perstep.search.core import SearchSettings
+from perstep.search.driver import play_by_search, writers_of
+from perstep.search.scoring import ENVIRONMENT, Panel, Panelist, Relayed
+from perstep.search.session import Team
+from perstep.settings import PolicySettings, TrainSettings
 
 if TYPE_CHECKING:
     from perstep.learn.learner import Learner
@@ -79,6 +85,7 @@ class Method:
         self._parts: dict[str, tuple[Part, dict[str, Setting]]] = {}
         self.offered: dict[str, Setting] = {}
         self.run_defaults: dict[str, Any] = {}
+        self._search = recipe.search if learns else None
         for stage in self._stages:
             self._take(stage)
         for name, spec in recipe.models.items() if learns else ():
@@ -139,7 +146,8 @@ class Method:
         named = learners or {}
         lent = _of_a_run(named.get(POLICY), rollouts) | dict(lenders or {})
         stages: list[Stage] = []
-        for stage in self._stages:
+        steering = {id(judge) for judge in self._search[1]} if self._search else set()
+        for stage in (stage for stage in self._stages if id(stage) not in steering):
             own = _of_a_run(named.get(stage.uses or ""), None)
             bound = partial(self._bound, settings, lent | own)
             if isinstance(stage, JudgeStage):
@@ -167,8 +175,60 @@ class Method:
     ) -> list[Part]:
         """Return the stages that have a say in play, outermost first."""
         names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
-        bound = partial(self._bound, settings, _of_a_run((learners or {}).get(POLICY), rollouts))
-        return [partial(run_rollout, bound(name), name) for name in names]
+        lent = _of_a_run((learners or {}).get(POLICY), rollouts)
+        parts = [partial(run_rollout, self._bound(settings, lent, name), name) for name in names]
+        if not self._search:
+            return parts
+        policy = cast("Any", rollouts.policy).eager()
+        lent = {"engine": lambda: policy.engine} | lent
+        team = self.team(settings, policy, rollouts.settings, lent, learners)
+        return [*parts, partial(play_by_search, team, policy)]
+
+    @property
+    def strategy(self) -> Part:
+        assert self._search
+        return self._parts[self._search[0].search][0]
+
+    def team(
+        self,
+        settings: Mapping[str, Any],
+        policy: Writer,
+        sampling: PolicySettings,
+        lenders: Lenders,
+        learners: Learners | None = None,
+    ) -> Team:
+        """Return its search, with the judges that steer it. With none, what is revealed does."""
+        assert self._search
+        (search, judges), shared = self._search, search_settings(settings)
+        if not judges and shared.reveal != "nothing":
+            judges = [JudgeStage(judge=ENVIRONMENT)]
+        panel = []
+        for stage in judges:
+            own = _of_a_run((learners or {}).get(stage.uses or ""), None)
+            panel.append(self._panelist(stage, {**settings, **stage.settings}, {**lenders, **own}))
+        strategy = self._bound(settings, {}, search.search)
+        return Team(strategy, shared, Panel(panel), writers_of(policy, sampling))
+
+    def _panelist(
+        self, stage: JudgeStage, settings: Mapping[str, Any], lenders: Lenders
+    ) -> Panelist:
+        if stage.judge == ENVIRONMENT and settings["reveal"] == "nothing":
+            raise InputError("the judge environment needs reveal = 'feedback' or 'outcome'")
+        asked = self._parts[stage.judge][1]
+        wanted = [key for key in RESOURCES if key in asked]
+        needed = [key for key in wanted if asked[key].default is not None] or wanted[:1]
+        if len(needed) > 1 or set(needed) - {"engine", "chat"}:
+            raise InputError(
+                f"{stage.name} borrows {' and '.join(needed)}, and so cannot steer a search: that "
+                "takes a judge that borrows one model at most, and never the environment"
+            )
+        judge: Any = self._bound(
+            settings, {k: lenders[k] for k in needed if k in lenders}, stage.judge
+        )
+        if chat := judge.keywords.get("chat"):
+            judge = partial(judge, chat=Relayed(chat))
+        borrows = next((key for key in ("chat", "engine") if key in judge.keywords), None)
+        return Panelist(stage.name, partial(run_judge, judge, stage), borrows)
 
     def _weighted(self, settings: Mapping[str, Any], stage: LearnStage) -> list[tuple[float, Part]]:
         """An objective of weight 0 is never computed."""
@@ -212,7 +272,13 @@ class Method:
         elif isinstance(stage, RolloutStage):
             self._add(stage.rollout, load(stage.rollout, "rollout stage"), inputs=1)
         elif isinstance(stage, SearchStage):
-            self._add(stage.search, load(stage.search, "search"), inputs=1)
+            part = load(stage.search, "search")
+            if not inspect.isclass(part) and not inspect.iscoroutinefunction(part):
+                raise InputError(f"the search {stage.search} must be an `async def`")
+            self._add(stage.search, part, inputs=1 + inspect.isclass(part))
+            self._add(ENVIRONMENT, load(ENVIRONMENT, "judge"), inputs=1)
+            for name, field in SearchSettings.model_fields.items():
+                self.offered[name] = Setting(field.rebuild_annotation(), field.default)
         elif isinstance(stage, OptimizeStage):
             self._add(stage.optimize, load(stage.optimize, "optimizer"), inputs=1)
         else:
@@ -224,6 +290,11 @@ class Method:
         self.offered |= {key: value for key, value in offered.items() if key not in RESOURCES}
         if "chat" in offered:
             self.offered["judge_model"] = Setting(Location | None, None)
+
+
+def search_settings(settings: Mapping[str, Any]) -> SearchSettings:
+    """Return those of a method's chosen settings that every search has."""
+    return SearchSettings.checked({key: settings[key] for key in SearchSettings.model_fields})
 
 
 def _scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from difflib import get_close_matches
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -140,9 +141,11 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _plays_first(self) -> Self:
-        plays = [isinstance(stage, RolloutStage) for stage in self.stages]
-        if plays != sorted(plays, reverse=True):
-            raise ValueError("rollout stages must come before all others")
+        ranks = [{RolloutStage: 0, SearchStage: 1}.get(type(stage), 2) for stage in self.stages]
+        if ranks != sorted(ranks):
+            raise ValueError("rollout stages must come before all others, and then any search")
+        if ranks.count(1) > 1:
+            raise ValueError("a recipe has one search stage at most")
         return self
 
     @model_validator(mode="after")
@@ -152,6 +155,15 @@ class Recipe(Settings):
         if strange := {s.uses for s in self.stages if s.uses} - {POLICY, *self.models}:
             raise ValueError(f"a stage names the model {min(strange)!r}, which [models] lacks")
         return self
+
+    @property
+    def search(self) -> tuple[SearchStage, list[JudgeStage]] | None:
+        """Its search stage, if it has one, and the judges directly after it, which steer it."""
+        for place, stage in enumerate(self.stages):
+            if isinstance(stage, SearchStage):
+                later = takewhile(lambda s: isinstance(s, JudgeStage), self.stages[place + 1 :])
+                return stage, [judge for judge in later if isinstance(judge, JudgeStage)]
+        return None
 
     @property
     def trains_policy(self) -> bool:

@@ -1,7 +1,7 @@
 """A log that grows as episodes end, so that a killed run can go on."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
@@ -27,12 +27,25 @@ def read(path: Path) -> list[Episode]:
     return list(native.read(path)) if path.exists() and not _is_blank(path) else []
 
 
+def owner(name: str | None, ids: Container[str]) -> str | None:
+    """Return the one of `ids` that is this id, or under which a search made it."""
+    while name and name not in ids:
+        name = name.rpartition("/")[0]
+    return name or None
+
+
+def in_order(ended: Ended, ids: Sequence[str]) -> list[Episode]:
+    """Return the episodes in the order of `ids`, each after the tree of its search."""
+    places = {name: place for place, name in enumerate(ids)}
+    return sorted(ended.values(), key=lambda e: places[str(owner(e.id, places))])
+
+
 @contextmanager
 def appending(path: Path, ids: Sequence[str], ended: Ended) -> Iterator[Callable[[Episode], None]]:
     """Yield what adds an episode to `ended` and to the log. Afterwards the log is put in order."""
 
     def rewrite() -> None:
-        native.write([ended[name] for name in ids if name in ended], path)
+        native.write(in_order(ended, ids), path)
 
     def add(episode: Episode) -> None:
         with writing:

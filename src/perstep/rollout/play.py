@@ -31,6 +31,15 @@ def advised(messages: Sequence[Message], advice: str | None) -> list[Message]:
     return [*messages, {"role": "user", "content": advice}]
 
 
+def unadvised(turn: Turn) -> list[Message]:
+    """Return what a step was shown, less any advice that was for it alone."""
+    if not turn.step.context or not isinstance(advice := turn.step.meta.get(ADVICE), str):
+        return turn.messages
+    *before, last = turn.messages
+    said = text_of(last).removesuffix(advice).removesuffix("\n\n")
+    return [*before, last | {"content": said}] if said else before
+
+
 def as_advised(step: Step, messages: Sequence[Message], advice: str | None) -> Step:
     """Record in a step that it was written after these messages and this advice."""
     if advice:

@@ -13,6 +13,7 @@ from perstep.episode import Episode, Parent
 from perstep.errors import InputError, log, needs_extras
 from perstep.evaluate.success import SEARCH, SPENT
 from perstep.parts import ModelError, Policy, describe, located
+from perstep.policies.chat import open_chat
 from perstep.policies.server import is_server
 from perstep.policies.spending import raise_if_stopped
 from perstep.policies.writing import Writer
@@ -28,7 +29,7 @@ from perstep.search.episodes import Episodes, require_safe
 from perstep.search.replies import Steered
 from perstep.search.scoring import step_score
 from perstep.search.session import Result, Session, Team, reason
-from perstep.settings import ModelSettings, PolicySettings
+from perstep.settings import PolicySettings
 from perstep.threads import on_caller
 
 
@@ -165,22 +166,18 @@ def writers_of(
         if name not in opened:
             async with lock:
                 if name not in opened:
-                    opened[name] = await on_caller(partial(open_writer, str(name), settings))
+                    opened[name] = await on_caller(partial(_open_writer, str(name), settings))
         return opened[name]
 
     return writer
 
 
-def open_writer(name: str, settings: PolicySettings) -> Writer:
-    """Open the model at a URL, or a local one on the hardware that `settings` name, if they do."""
-    if is_server(name):
+def _open_writer(name: str, settings: PolicySettings) -> Writer:
+    """A local model is the one that judges of that name have, so it is in memory once."""
+    if is_server(located(name)):
         from perstep.policies.server.client import connect
         from perstep.policies.server.policy import ServerPolicy
 
         return ServerPolicy(connect(name), settings)
-    with needs_extras():
-        from perstep.engine.core import Engine
-        from perstep.policies.local import LocalPolicy
-    hardware = settings.model_dump(include=set(ModelSettings.model_fields))
-    engine = Engine.load(ModelSettings(**hardware | {"model": located(name)}))
-    return LocalPolicy(engine, settings, rounds=False)
+    policy: Writer = cast("Any", open_chat(located(name))).policy
+    return policy.but(**settings.model_dump(include=set(PolicySettings.model_fields)))

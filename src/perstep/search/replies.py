@@ -12,7 +12,7 @@ from perstep.parts import Act, ContextOverflowError, ModelError, Turn
 from perstep.policies.writing import Prompt
 from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
-from perstep.rollout.play import append
+from perstep.rollout.play import append, unadvised
 from perstep.search.blinding import blind_step
 from perstep.search.core import OutOfBudgetError, RefusedError, Reveal
 from perstep.search.episodes import begun
@@ -26,10 +26,10 @@ class Replies:
 
     executes = False
 
-    def __init__(self, prompt: Prompt, opening: list[Message], name: str, reveal: Reveal) -> None:
+    def __init__(self, prompt: Prompt, name: str, reveal: Reveal) -> None:
         self._prompt, tools = prompt, list(prompt.tools)
         self.root = Episode(id=name, group=name, tools=tools, steps=[], status="open")
-        self.root.messages = opening
+        self.root.messages = unadvised(prompt.past[0]) if prompt.past else prompt.messages
         for turn in prompt.past:
             notes = turn.step.meta.get(SEARCH, {}).get("notes", ())
             self.root.steps.append(blind_step(turn.step, reveal, notes))
@@ -56,7 +56,8 @@ class Replies:
         """Add what one call writes: a local model's next paragraph, or all that a server says."""
         earlier = child.steps[len(self.root.steps) :]
         prompt = self._prompt._replace(seed=order.seed + len(earlier), begun=earlier)
-        prompt = begun(prompt, order.start * (len(child.steps) == order.keep))
+        start = order.start * (len(child.steps) == order.keep)
+        prompt = begun(prompt, start or prompt.start * (not earlier))
         is_whole, pauses = bool(prompt.tools or prompt.choices), list[str]()
 
         def pause(text: str) -> bool:
@@ -100,15 +101,9 @@ def _paragraphs(step: Step) -> list[Step]:
     return pieces
 
 
-async def reply(
-    team: Team, prompt: Prompt, opening: list[Message] | None = None, name: str = "reply"
-) -> tuple[Step | None, Result]:
-    """Search for one reply. Return it as one step, if there is one, and the whole search.
-
-    `opening` is what came before the prompt's past turns.
-    """
-    opening = (opening or prompt.past[0].messages) if prompt.past else prompt.messages
-    level = Replies(prompt, opening, name, team.settings.reveal)
+async def reply(team: Team, prompt: Prompt, name: str = "reply") -> tuple[Step | None, Result]:
+    """Search for one reply. Return it as one step, if there is one, and the whole search."""
+    level = Replies(prompt, name, team.settings.reveal)
     result = await Session(team, level, prompt.seed).run()
     if not result.chosen:
         return None, result
@@ -173,16 +168,15 @@ class Steered:
 
     @contextmanager
     def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
-        turns, opening = list(past), list[Message]()
+        turns = list(past)
 
         async def act(
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
         ) -> Step:
             own_seed = Random(f"{seed}/{len(turns)}").getrandbits(63)
             prompt = Prompt(messages, tools, choices, own_seed, tuple(turns))
-            opening.extend(() if turns else messages)
             name = f"{self._name}/{len(turns) + 1}"
-            step, result = await reply(self._team, prompt, opening, name)
+            step, result = await reply(self._team, prompt, name)
             self._searched(result)
             if not step:
                 raise failure(result)

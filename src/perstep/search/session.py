@@ -256,8 +256,9 @@ class Session:
             self._scores[id(node)] = node, score
 
     async def _paid(self, work: Awaitable[T]) -> T:
+        """A call is left to end, since a batch that others share must not lose it midway."""
         with self._budget.charged():
-            return await work
+            return await asyncio.shield(work)
 
     def _kept(self, node: Episode, keep: int | None) -> int:
         self._own(node, self.root)

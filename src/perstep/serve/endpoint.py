@@ -17,7 +17,8 @@ from perstep.errors import InputError, log
 from perstep.files import parse_json
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.records import Object
-from perstep.parts import ContextOverflowError, describe
+from perstep.parts import ContextOverflowError, ModelError, describe
+from perstep.rollout import play
 from perstep.serve import completions, hosts, responses
 from perstep.serve.ask import Ask, Dialect, RefusedError
 from perstep.serve.notes import Note
@@ -125,6 +126,10 @@ def refusal(error: Exception) -> RefusedError:
         return RefusedError(f"the context is full: {error}", code="context_length_exceeded")
     if isinstance(error, InputError):
         return RefusedError(str(error))
+    if isinstance(error, play.RefusedError):
+        return RefusedError(str(error), code="refused")
+    if isinstance(error, ModelError):
+        return RefusedError(str(error), 502)
     log.warning("A request failed: %s", describe(error))
     return RefusedError(describe(error), 500)
 

@@ -1,17 +1,18 @@
-"""The backend that samples from the local engine. This imports torch."""
+"""The backend whose replies are made here: by the local engine, or by a search."""
 
 import asyncio
 import json
 import random
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, Protocol, Self
 
 from fastapi import Response
 
-from perstep.episode import Step
+from perstep.episode import Message, Step, Tool
 from perstep.formats.records import Object
-from perstep.policies.local import LocalPolicy
+from perstep.parts import Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
 from perstep.serve.ask import Ask, RefusedError, Reply
@@ -25,12 +26,28 @@ from perstep.steps import action_message
 _CALL = "<tool_call>"
 
 
+class Replier(Protocol):
+    """See `LocalPolicy`."""
+
+    def but(self, **changes: Any) -> Self: ...
+
+    async def reply(
+        self,
+        past: Sequence[Turn],
+        messages: list[Message],
+        tools: list[Tool],
+        seed: tuple[int, int],
+        start: str = "",
+        watch: Callable[[str], None] | None = None,
+    ) -> Step: ...
+
+
 class Local:
     """Requests join the engine's batch between any two tokens."""
 
-    def __init__(self, policy: LocalPolicy, model: str, recorder: Recorder, stop: Sequence[str]):
+    def __init__(self, policy: Replier, model: str, recorder: Recorder, stop: Sequence[str]):
         self._policy, self._model, self._recorder, self._stop = policy, model, recorder, stop
-        self._warnings = Warnings("the local engine does not offer it")
+        self._warnings = Warnings("perstep's sampling does not offer it")
 
     async def answer(self, ask: Ask) -> Response:
         options = Options.of(ask)
@@ -86,7 +103,8 @@ def _reply(step: Step) -> Reply:
     """Return a step as a reply, having given its calls ids that no other request's calls have."""
     for call in action_message(step).get("tool_calls", ()):
         call["id"] = f"call_{secrets.token_hex(8)}"
-    return Reply(action_message(step), action_of(step).usage, bool(step.tokens and step.tokens.cut))
+    is_cut = step.tokens.cut if step.tokens else step.meta.get("finish_reason") == "length"
+    return Reply(action_message(step), action_of(step).usage, is_cut)
 
 
 def _certain(text: str, stop: Sequence[str], has_tools: bool) -> str:

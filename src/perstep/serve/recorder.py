@@ -8,7 +8,7 @@ from perstep.episode import Episode, Message, Step
 from perstep.errors import log
 from perstep.formats.records import Object
 from perstep.rollout.echoes import as_sampled, gist, news
-from perstep.rollout.play import append, past
+from perstep.rollout.play import append, past, unadvised
 from perstep.serve.ask import Ask, RefusedError
 from perstep.serve.journal import Journal
 from perstep.serve.notes import Note, reply_key
@@ -31,7 +31,8 @@ class Recorder:
         found = self._journal.find(reply_key(previous, 0))
         if not found or not (episode := self._journal.load(found[0])):
             return False
-        shown, _, step = past(episode)[found[1]]
+        turn = past(episode)[found[1]]
+        shown, step = unadvised(turn), turn.step
         own = int(bool(ask.body.get("instructions")))  # they are not carried over
         earlier = shown[1:] if step.meta.get("instructions") else shown
         ask.messages[own:own] = [*earlier, action_message(step)]

@@ -79,7 +79,7 @@ def readout_of(engine: Engine, *kinds: str) -> Readout:
     return engine.readout
 
 
-def open_reward(name: str, like: Engine) -> Engine:
+def open_reward(name: str, like: Engine | ModelSettings) -> Engine:
     """Return the reward model in a folder, or in the run that trained it."""
     if not (folder := find_reward(name)):
         raise InputError(
@@ -89,9 +89,10 @@ def open_reward(name: str, like: Engine) -> Engine:
     return frozen(str(folder), like)
 
 
-def frozen(name: str, like: Engine) -> Engine:
+def frozen(name: str, like: Engine | ModelSettings) -> Engine:
     """Return another model, on the same device. It is loaded again only if its folder changes."""
-    hardware = like.settings.model_dump(include=set(ModelSettings.model_fields))
+    settings = like if isinstance(like, ModelSettings) else like.settings
+    hardware = settings.model_dump(include=set(ModelSettings.model_fields))
     written = Path(name).stat().st_mtime_ns if Path(name).exists() else 0
     return _frozen(ModelSettings(**hardware | {"model": name}), written)
 
