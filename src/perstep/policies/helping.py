@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from random import Random
+
+import numpy as np
 
 from perstep.episode import Message, Step, Tool, text_of
 from perstep.parts import Act, Chat
@@ -22,7 +23,7 @@ class ChatPolicy:
 
     @contextmanager
     def conversation(self, seed: int) -> Iterator[Act]:
-        draws = Random(seed)
+        draws = np.random.default_rng(seed)
 
         async def act(
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
@@ -31,7 +32,7 @@ class ChatPolicy:
                 messages,
                 tools=tools,
                 choices=choices,
-                seed=draws.getrandbits(31),
+                seed=int(draws.integers(2**31)),
                 temperature=self.settings.temperature,
                 max_tokens=self.settings.max_tokens,
             )

@@ -1,23 +1,21 @@
 """Judges that play on from each step in the environment, with the policy or with a prover."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from statistics import fmean
 from typing import Annotated
 
-import numpy as np
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, Message, Step, Tool
+from perstep.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.gaps import broken, unscored
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
 from perstep.judges.rollouts import continuations, earned, playable
-from perstep.parts import Act, Chat
+from perstep.parts import Chat
+from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Rollouts
-from perstep.settings import PolicySettings
 
 Count = Annotated[int, Field(ge=1)]
 
@@ -50,7 +48,7 @@ def prover(
 
     PAV, measured and not predicted. After the step that ends an episode, V is the outcome.
     """
-    proving = replace(rollouts, policy=_Prover(chat, rollouts.settings))
+    proving = replace(rollouts, policy=ChatPolicy(chat, rollouts.settings))
     states = playable(episodes)
     played = continuations(states, episodes, proving, prover_rollouts, "prover")
     values = {
@@ -71,30 +69,3 @@ def prover(
                 yield step, Feedback(source="prover", score=step.reward + after - before, meta=meta)
     yield from unscored(unknown, "prover", "no rollout before them, or none after, has a score")
     yield from broken(episodes, "prover")
-
-
-@dataclass(frozen=True)
-class _Prover:
-    """A helper model as a policy."""
-
-    chat: Chat
-    settings: PolicySettings
-
-    @contextmanager
-    def conversation(self, seed: int) -> Iterator[Act]:
-        seeds = np.random.default_rng(seed)
-
-        async def act(
-            messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
-        ) -> Step:
-            reply = await self.chat.reply(
-                messages,
-                tools=tools,
-                choices=choices,
-                seed=int(seeds.integers(2**31)),
-                temperature=self.settings.temperature,
-                max_tokens=self.settings.max_tokens,
-            )
-            return Step(action=reply)
-
-        yield act
