@@ -33,6 +33,7 @@ class Tally:
     """Keep count through four gains and losses, in free text. Only the last total is marked."""
 
     defaults = {"max_tokens": 12}  # noqa: RUF012
+    side_effects = False
 
     def reset(self, *, seed, options):
         rng = random.Random(seed)
