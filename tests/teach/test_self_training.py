@@ -85,10 +85,11 @@ def test_mutual_taught_gives_each_model_its_own_pairs(train, tmp_path):
 
 
 def test_agent_r_splices_where_the_actor_finds_fault(train):
-    _, log = train("agent-r", env=CORRIDOR, samples=6)
+    _, log = train("agent-r", env=CORRIDOR, samples=1, rounds=2)
     lessons = [episode for episode in log if episode.meta.get("lesson") == "recovery"]
     assert lessons
-    assert any(f.source == "actor" for e in log for step in e.steps for f in step.feedback)
+    searched = [e.steps[-1] for e in log if "visits" in e.steps[-1].meta and not e.success]
+    assert {feedback.source for step in searched for feedback in step.feedback} == {"actor"}
     for lesson in lessons:
         first = next(place for place, step in enumerate(lesson.steps) if weight_of(step))
         assert first > 0
