@@ -1,6 +1,7 @@
 """Each recipe that builds pairs trains, on the pairs that set it apart."""
 
 import json
+import math
 import shutil
 from collections import Counter
 from random import Random
@@ -14,7 +15,7 @@ from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import is_lesson, preferences
 
 from helpers import ROOT
-from scripted_judge import Scripted, sensible, told
+from scripted_judge import Scripted, sensible, told, trusting
 
 GAME = f"{ROOT}/tests/games.py:ForkedCoins"
 CRITIQUE = "Keep right."
@@ -32,10 +33,14 @@ def answering(prompt, _):
     return "\n".join(json.dumps(line | {"reason": CRITIQUE}) for line in said)
 
 
+def doubting(prompt):
+    return trusting(prompt, "left")
+
+
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.policies.chat._open", lambda _: Scripted(answering))
+    monkeypatch.setattr("perstep.policies.chat._open", lambda _: Scripted(answering, doubting))
     monkeypatch.setattr("perstep.teach.refining.LocalChat", lambda _: Scripted(answering))
 
     def run(method, out="run", **settings):
@@ -162,3 +167,57 @@ def test_dittos_pairs_are_70_20_10():
         ("demonstration", "old"): 4,
         ("new", "old"): 2,
     }
+
+
+def nodes_of(folder):
+    return {e.id: e for e in perstep.read(folder.episodes(1)) if not is_lesson(e)}
+
+
+def test_mcts_dpo_doubts_a_pair_by_its_visits(train):
+    folder = train("mcts-dpo", rounds=8)
+    nodes = nodes_of(folder)
+    for *both, doubt in pairs_of(folder):
+        won, lost = (nodes[side.meta["origin"]].steps[len(side.steps) - 1].meta for side in both)
+        assert won["q"] > lost["q"]
+        assert doubt == min(0.5, lost["visits"] / (lost["visits"] + won["visits"]))
+
+
+def test_mcts_dpo_can_value_steps_by_a_verifier(train):
+    found = pairs_of(train("mcts-dpo", judge="stepwise", value_by="step", rounds=2))
+    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+
+
+def test_sport_goes_on_from_the_verifiers_best(train):
+    found = pairs_of(train("sport", branches=8))
+    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+    assert {step.text for pair in found for step in pair.rejected.steps[:-1]} == {"right"}
+    assert all(side.steps[-1].observation for pair in found for side in pair[:2])
+
+
+def test_sports_verifier_can_be_replaced(train):
+    folder = train("sport", judge="stepwise", sibling_value="stepwise")
+    said = {f.source for e in nodes_of(folder).values() for s in e.steps for f in s.feedback}
+    assert said == {"stepwise"}
+    assert {learned(pair.chosen)[0] for pair in pairs_of(folder)} == {"right"}
+
+
+def test_long_form_dpo_rescues_a_fork_that_has_only_weak_parts(train):
+    folder = train("long-form-dpo", rounds=3, branches=1, tasks=4)
+    found = pairs_of(folder)
+    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+    assert any("/refined/" in pair.chosen.meta["origin"] for pair in found)
+
+
+def test_svpos_value_model_is_told_the_policys_margins_and_steers_a_search(train):
+    folder = train("svpo", rounds=4, epochs=3)
+    margins = [pair.chosen.meta["implied_margin"] for pair in pairs_of(folder)]
+    assert sum(margins) > 0
+    gap = sum(margin**2 for margin in margins) / len(margins)  # a new head gives 0
+    assert folder.rows()[0]["reward_gap"] == pytest.approx(gap, rel=1e-3)
+    assert folder.rows()[0]["reward_loss"] == pytest.approx(math.log(2) + 0.25 * gap)
+    sides = [side for pair in pairs_of(folder) for side in pair[:2]]
+    judged = perstep.judge(sides, "reward_model", model=str(folder.trained("reward")))
+    scores = [side.steps[-1].feedback[0].score for side in judged]
+    assert sum(scores[::2]) > sum(scores[1::2])
+    steered = perstep.run(env=GAME, model=folder.path, search="beam", judge=folder.path, tasks=1)
+    assert {f.source for step in steered[0].steps for f in step.feedback} == {"run_model"}

@@ -43,8 +43,10 @@ def full_name(name: str) -> str:
 
 
 def with_judges(recipe: Recipe, names: Sequence[str]) -> Recipe:
-    """Return the recipe with these judges before its credit, which reads them as rewards."""
+    """Return the recipe with these judges as its credit's rewards, or else steering its search."""
     credits = [n for n, stage in enumerate(recipe.stages) if isinstance(stage, CreditStage)]
+    if recipe.search and not credits:
+        return _resteered(recipe, list(map(judges_of, names)))
     if not credits or not recipe.trains_policy:
         raise InputError(
             f"--judge rewards a policy's steps, and {recipe.name} gives those no credit. To label "
@@ -83,6 +85,18 @@ def steered_by(search: str | None, judge: str | None) -> Recipe:
     if not judge and len(bare.stages) == len(recipe.stages):
         known = set(settings)  # so that a misspelt one is named
     return bare.model_copy(update={"settings": {k: settings[k] for k in settings if k in known}})
+
+
+def _resteered(recipe: Recipe, added: Sequence[Recipe]) -> Recipe:
+    assert recipe.search
+    search, replaced = recipe.search
+    stages, settings = list(recipe.stages), dict(recipe.settings)
+    start = stages.index(search) + 1
+    judges = [stage for one in added for stage in one.stages if isinstance(stage, JudgeStage)]
+    stages[start : start + len(replaced)] = judges
+    for one in added:
+        settings = _of_its_judges(one) | settings
+    return recipe.model_copy(update={"stages": tuple(stages), "settings": settings})
 
 
 def _search(name: str) -> Recipe:

@@ -1,6 +1,5 @@
 """Pairs of a demonstrated step and what the policy itself would have written there."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import combinations
 from random import Random
@@ -9,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Step, canonical
+from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.judges.learned.outputs import Inputs, likelihood
 from perstep.parts import ContextOverflowError
@@ -33,7 +32,7 @@ def expert_steps(
 ) -> Taught:
     """Prefer each of an expert's steps to the policy's own there. Deng et al. 2024, StepAgent."""
     steps = [decision for _, decision in _demonstrated(episodes)]
-    rounds = drawn(steps, engine, draws, draw_tokens)
+    rounds = _drawn(steps, engine, draws, draw_tokens)
     lessons = [
         side
         for decision, replies in zip(steps, rounds, strict=True)
@@ -68,7 +67,7 @@ def demonstrations(
     number, kept["updates"] = kept["updates"], kept["updates"] + 1
     era = str(number // draw_every)
     due = {key: decision for key, decision in steps if era not in kept["rounds"].get(key, ())}
-    fresh = drawn(list(due.values()), engine, draws, draw_tokens)
+    fresh = _drawn(list(due.values()), engine, draws, draw_tokens)
     for key, replies in zip(due, fresh, strict=True):
         kept["rounds"].setdefault(key, {})[era] = replies
     history = [(decision, list(kept["rounds"][key].values())) for key, decision in steps]
@@ -76,15 +75,14 @@ def demonstrations(
     return taught(episodes, lessons, too_long=fresh.count([]))
 
 
-def drawn(steps: Sequence[Decision], engine: Engine, draws: int, tokens: int) -> list[_Round]:
+def _drawn(steps: Sequence[Decision], engine: Engine, draws: int, tokens: int) -> list[_Round]:
     """Return the policy's replies at each step, at temperature 1: none where it has no room."""
     policy = LocalPolicy(engine, PolicySettings(max_tokens=tokens))
 
     async def draw(asked: tuple[Decision, int]) -> Step | None:
         decision, number = asked
-        digest = hashlib.sha256(canonical([engine.version, number]).encode()).digest()
         try:
-            with policy.conversation(int.from_bytes(digest[:8])) as act:
+            with policy.conversation(engine.version << 32 | number) as act:
                 return await act(decision.prompt, decision.tools, None)
         except ContextOverflowError:
             return None
@@ -122,10 +120,11 @@ def _mixed(
     newest = [(d, [None], rounds[-1]) for d, rounds in history if rounds[-1]]
     older = [(d, [None], old) for d, rounds in history for old in rounds[:-1] if old]
     between = [(d, b, a) for d, rounds in history for a, b in combinations(rounds, 2) if a and b]
+    kinds: list[Sequence[tuple[Decision, Sequence[Any], _Round]]] = [newest, older, between]
     sizes = [round(share * size) for share in MIX[1:]]
     lessons = []
-    for kind, count in zip((newest, older, between), (size - sum(sizes), *sizes), strict=True):
-        pool: Sequence[tuple[Decision, Sequence[Any], _Round]] = kind or newest
+    for kind, count in zip(kinds, (size - sum(sizes), *sizes), strict=True):
+        pool = kind or newest
         for decision, better, worse in random.choices(pool, k=count) if pool else ():
             lessons += _pair(decision, random.choice(better), random.choice(worse))
     return lessons

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise, permutations, repeat
 from random import Random
 from statistics import fmean
 from typing import Annotated, Any, TypeAlias
@@ -19,7 +19,7 @@ from perstep.judges.llm.rubric import recorded
 from perstep.judges.rollouts import continuations
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import is_missing
-from perstep.teach.pairing import ROUNDING, Margin, Taught, contrast, played, said, taught
+from perstep.teach.pairing import Margin, Taught, contrast, leads, played, said, taught
 
 _Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Heat: TypeAlias = Annotated[Sequence[Annotated[float, Field(gt=0)]], Field(min_length=1)]
@@ -124,7 +124,7 @@ def step_negatives(
         falls = {
             n: before - after
             for n, (before, after) in enumerate(pairwise(values))
-            if before is not None and after is not None and before > after + ROUNDING
+            if before is not None and after is not None and leads(before, after)
         }
         if falls:
             pit = max(falls, key=lambda n: round(falls[n], 9))
@@ -153,18 +153,16 @@ def against_expert(
     states = [(episode, place) for episode in experts for place in _own(episode)]
     tries = continuations(states, episodes, rollouts, 1, "explore")
     ranked = [
-        (place, *sorted([expert, own], key=_return, reverse=True))
+        (place, better, worse)
         for (expert, place), tried in zip(states, tries, strict=True)
         for own in tried
-        if abs(_return(expert) - _return(own)) > pair_margin + ROUNDING
+        for better, worse in permutations([expert, own])
+        if leads(better.score, worse.score, pair_margin)
     ]
-    kept = [(place, a, b) for place, a, b in ranked if not place]
-    split = [(n, a, b) for n, a, b in ranked if n and said(a, n, n + 1) != said(b, n, n + 1)]
-    after = [(side, place + 1) for place, *sides in split for side in sides]
-    values = _values(after, rollouts, value_rollouts)
-    for pair, first, second in zip(split, values[::2], values[1::2], strict=True):
-        if first is not None and second is not None and first - second > pair_margin + ROUNDING:
-            kept.append(pair)
+    split = [(n, a, b) for n, a, b in ranked if n and _differ(a, b, n)]
+    values = _values([(e, n + 1) for n, a, b in split for e in (a, b)], rollouts, value_rollouts)
+    clear = map(leads, values[::2], values[1::2], repeat(pair_margin))
+    kept = [*(pair for pair in ranked if not pair[0]), *compress(split, clear)]
     lessons = [side for n, a, b in kept for side in contrast(a, b, "against_expert", n)]
     return taught(episodes, lessons, without_outcome=len(played(episodes)) - len(experts))
 
@@ -191,14 +189,12 @@ def _improvements(episodes: Sequence[Episode]) -> list[tuple[Episode, Episode]]:
 
 def _better(branches: Sequence[Episode], parent: Episode) -> list[Episode]:
     """Return the branches that left the parent by another action and beat it, the best first."""
-    found = [
-        branch
-        for branch in branches
-        if None not in (branch.score, parent.score)
-        and _return(branch) > _return(parent) + ROUNDING
-        and said(branch, n := branch.shared, n + 1) != said(parent, n, n + 1)
-    ]
+    found = [e for e in branches if leads(e.score, parent.score) and _differ(e, parent, e.shared)]
     return sorted(found, key=_return, reverse=True)
+
+
+def _differ(first: Episode, second: Episode, place: int) -> bool:
+    return said(first, place, place + 1) != said(second, place, place + 1)
 
 
 def _heated(

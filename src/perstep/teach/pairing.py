@@ -18,8 +18,6 @@ from perstep.transforms.verdicts import Rater
 Taught: TypeAlias = tuple[list[Episode], Metrics]
 Margin: TypeAlias = Annotated[float, Field(ge=0)]
 
-ROUNDING = 1e-9
-
 
 class Sibling(NamedTuple):
     """One of the different actions that were taken at a prompt."""
@@ -45,7 +43,7 @@ def siblings(
     taken = {"worst": slice(-1, None), "runner_up": slice(1), "rest": slice(None)}[rejected]
     lessons = []
     for best, *others in families(episodes, sibling_value):
-        beaten = [other for other in others if best.value - other.value > pair_margin + ROUNDING]
+        beaten = [other for other in others if leads(best.value, other.value, pair_margin)]
         for loser in beaten[taken]:
             share = loser.visits / (loser.visits + max(1, best.visits))
             doubt = min(0.5, share) if visit_smoothing else 0.0
@@ -87,6 +85,11 @@ def contrast(
     if said(better, start, stop) == said(worse, start, stop):
         return []
     return preferred(excerpt(better, by, start, stop), excerpt(worse, by, start, stop))
+
+
+def leads(first: float | None, second: float | None, margin: float = 0.0) -> bool:
+    """Say whether both values are known, and the first is ahead by over a margin and rounding."""
+    return first is not None and second is not None and first - second > margin + 1e-9
 
 
 def said(episode: Episode, start: int, stop: int | None) -> list[str]:

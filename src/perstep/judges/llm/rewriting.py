@@ -52,8 +52,7 @@ async def rewrites(asker: Asker, episode: Episode) -> list[Found]:
         elif gist(edit) == gist(action_message(step)):
             asker.note("have a step that was rewritten with no change", episode)
         else:
-            said = edit if calls(edit) else text_of(edit)
-            found.append((step, Feedback(source="", edit=said)))
+            found.append((step, Feedback(source="", edit=edit if calls(edit) else text_of(edit))))
     return found
 
 
