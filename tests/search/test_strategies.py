@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 from collections import Counter
 from copy import copy
 from functools import partial
@@ -9,16 +10,19 @@ from string import ascii_lowercase
 
 import pytest
 
+import perstep
 from perstep.episode import Feedback, text_of
 from perstep.judges import JUDGES
 from perstep.parts import load
 from perstep.policies.spending import StopError
+from perstep.recipes.method import Method
 from perstep.recipes.schema import find
 from perstep.search.helix import decide
 from perstep.search.mcts import uct
 from perstep.search.voting import weights
 
-from helpers import vectors
+from games import ForkedCoins
+from helpers import ROOT, vectors
 from searching import Writer, played, replied
 
 AGGREGATES = {"prod": "product"}
@@ -349,3 +353,31 @@ def test_each_finds_the_good_reply_by_its_paragraphs(recipe):
 
     texts = {reply(recipe, Writer(say), judge, branches=8, seed=s)[0].text for s in range(4)}
     assert texts == {"good\n\ngood"}
+
+
+@pytest.mark.parametrize(
+    "recipe", [*JUDGED, "majority-vote", "logictrack", "swe-search", "rethink-mcts", "helix", "bes"]
+)
+def test_each_recipe_plays_with_a_model_and_its_own_judge(recipe, model_folder):
+    offered = Method(find(recipe), learns=True).offered
+    small = {"branches": 2, "rounds": 1, "goal_depth": 1, "width": 1, "judge_tokens": 16}
+    settings = {key: value for key, value in small.items() if key in offered}
+    episodes = perstep.run(env=ForkedCoins, model=model_folder, search=recipe, tasks=1, **settings)
+    assert (episodes[-1].status, len(episodes[-1].steps)) == ("done", 3)
+    assert episodes[-1].meta["search"]["calls"] >= 3
+
+
+def test_the_benchmarks_judges_know_only_what_is_shown():
+    tasks = runpy.run_path(str(ROOT / "benchmarks" / "search_tasks.py"))
+
+    def scores(judge, opening, *turns):
+        steps = [perstep.Step(action=action, observation=seen) for action, seen in turns]
+        episode = perstep.Episode(messages=opening, steps=steps)
+        return [feedback.score for _, feedback in tasks[judge]([episode])]
+
+    view = "Holes: left. Goal: left up."
+    turns = [(move, view) for move in ("left", "up", "down")]
+    assert scores("moves", [{"role": "user", "content": view}], *turns) == [-1, 1, 0]
+    opening = [*tasks["EXAMPLE"], {"role": "user", "content": "You have 5 pens. You lose 2."}]
+    sums = ["5 - 2 = 3", "3 + 1 = 4", "4 - 1 = 2", "9 - 1 = 8", "7"]  # it cannot fault the second
+    assert scores("sums", opening, *((s, "You lose 1.") for s in sums)) == [1, 1, -1, -0.5, -1]
