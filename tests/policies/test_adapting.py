@@ -136,3 +136,22 @@ def test_nothing_is_left_behind_even_by_an_exception_under_the_update(path, monk
 def test_it_needs_a_local_model():
     with pytest.raises(perstep.InputError, match="needs a local --model"):
         Adapting(Repeater(), by_word)
+
+
+class Stubborn:
+    """Refuses every call, four times over."""
+
+    def reset(self, *, seed, options):
+        self.left = 4
+        return "Call it.", {"choices": ["left", "right"]}
+
+    def step(self, action):
+        self.left -= 1
+        return "That is wrong.", 0, not self.left, False, {}
+
+
+def test_under_run_a_refused_reply_is_not_given_again(model_folder):
+    given = {"env": Stubborn, "model": model_folder, "tasks": 4, "dtype": "float32"}
+    for episode in perstep.run(search="rosa", beta=0.02, **given):
+        assert [step.meta["updates"] for step in episode.steps][:2] == [0, 1]
+        assert episode.steps[0].text != episode.steps[1].text

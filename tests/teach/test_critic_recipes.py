@@ -4,6 +4,7 @@ import pytest
 
 import perstep
 from perstep.episode import text_of
+from perstep.evaluate.success import results
 from perstep.learn.folder import RunFolder
 from perstep.learn.learner import Learner
 from perstep.teach.critics import is_review
@@ -103,7 +104,7 @@ def test_a_critic_trained_on_a_log_judges_in_its_words(train, tmp_path):
     assert (good.text, bad.text) == (None, "go left")
 
 
-def test_a_corrector_learns_from_a_frozen_generator_and_then_from_its_own_tries(train):
+def test_a_corrector_learns_from_a_frozen_generator_and_from_itself(train, model_folder):
     row, batch = train("self-correction", samples=8, learning_rate=0.003)
     first, second = train.learned
     assert {episode.steps[0].text for episode in first + second} == {"left"}
@@ -113,6 +114,9 @@ def test_a_corrector_learns_from_a_frozen_generator_and_then_from_its_own_tries(
     assert versions == {(False, 0), (True, 1)}
     assert "grad_norm" not in row
     assert train.summary.after.loss < train.summary.before.loss
+    fixing = {"search": "corrector", "corrector": train.out / "corrector"}
+    [fixed] = results(perstep.run(env=Call, model=model_folder, tasks=1, **fixing))
+    assert ["Your draft" in text_of(step.context) for step in fixed.steps] == [True, True]
 
 
 def test_meta_rewarding_learns_from_pairs_of_answers_and_of_judgements(train):

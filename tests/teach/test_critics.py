@@ -13,6 +13,7 @@ from perstep.transforms.lessons import LEARNER, is_lesson, preferences, weight_o
 
 from players import rollouts_in, roots
 from scripted_judge import Scripted, actions, judged, told
+from searching import Writer, played, replied
 
 
 class Voice:
@@ -215,6 +216,23 @@ def test_episodes_that_chance_parted_teach_a_corrector_nothing():
     log = [scored(0, "go", "a"), scored(1, "go", "b")]
     log[1].steps[0].observation = "luck"
     assert correctors.improving_pairs(log) == log
+
+
+def test_a_corrector_rewrites_a_whole_reply_and_then_its_own():
+    policy, fixer = Writer(["a\n\nb"]), Writer(["c", "d"])
+    settings = {"models": {"fixer": fixer}, "corrector": "fixer", "rounds": 2}
+    step, _ = replied(correctors.corrected, policy, **settings)
+    assert step.text == "d"
+    assert [text_of(prompt.messages) for prompt in fixer.prompts] == [
+        f"Go.\n\n{revising.advice(perstep.Step(action=draft))}" for draft in ("a\n\nb", "c")
+    ]
+
+
+def test_a_corrector_rewrites_every_step_of_an_episode():
+    models = {"fixer": Writer(["run", "open"])}
+    settings = {"models": models, "corrector": "fixer", "side_effects": False}
+    chosen = played(correctors.corrected, Doors, Writer(["walk", "wait"]), **settings).one
+    assert ([step.text for step in chosen.steps], chosen.outcome) == (["run", "open"], 1)
 
 
 @pytest.mark.parametrize(("rho", "pair"), [(0, (0, 3)), (0.3, (1, 2))])

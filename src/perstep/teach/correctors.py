@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from perstep.episode import Episode, Step
+from perstep.parts import Location
 from perstep.rollout.branches import Branch, advised
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.points import origin
+from perstep.search.core import Search
 from perstep.teach.critics import seed_of
 from perstep.teach.revising import advice
 from perstep.transforms.decisions import decisions
@@ -37,6 +39,22 @@ def corrections(
             told = advice(episode.steps[place])
             points.append(Branch(episode, place, advice=told, policy=corrector))
     return episodes + rollouts.branch(points, f"c{len(episodes)}", keep=False)
+
+
+async def corrected(
+    search: Search, *, corrector: Location, rounds: Annotated[int, Field(ge=1)] = 1
+) -> Episode:
+    """Let the policy draft each turn, and the corrector rewrite it `rounds` times over."""
+    node, turn = search.root, 1 if search.executes else None
+    while node.status == "open":
+        keep = len(node.steps)
+        [node] = await search.propose(node, steps=turn)
+        for _ in range(rounds):
+            told = advice(Step(action=[*decisions(node)][-1].reply()))
+            [node] = await search.propose(
+                node, keep=keep, steps=turn, advice=told, model=str(corrector)
+            )
+    return node
 
 
 def improving_pairs(
@@ -73,12 +91,9 @@ def _improvements(
     for better in group:
         gain = (better.score or 0.0) - (worse.score or 0.0)
         if gain > 0 and (place := _parting(worse, better)) is not None:
-            words = (episode.steps[place].text.split() for episode in (worse, better))
-            yield (
-                gain + closeness * SequenceMatcher(None, *words).ratio(),
-                place,
-                better.steps[place],
-            )
+            old, new = (episode.steps[place].text.split() for episode in (worse, better))
+            likeness = SequenceMatcher(None, old, new).ratio()
+            yield gain + closeness * likeness, place, better.steps[place]
 
 
 def _parting(one: Episode, other: Episode) -> int | None:

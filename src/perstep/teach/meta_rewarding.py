@@ -108,7 +108,7 @@ def _answer_pair(graded: Sequence[Graded], rho: float) -> list[Episode]:
     best, worst = controlled(scores, [sum(map(len, texts)) for texts in said], rho)
     if scores[best] == scores[worst] or said[best] == said[worst]:
         return []
-    return preferred(*(excerpt(graded[i].episode, _BY) for i in (best, worst)))
+    return preferred(excerpt(graded[best].episode, _BY), excerpt(graded[worst].episode, _BY))
 
 
 async def _judgement_pair(asker: Asker, graded: Graded) -> list[Episode]:
@@ -122,9 +122,8 @@ async def _judgement_pair(asker: Asker, graded: Graded) -> list[Episode]:
         if chance is None:
             return []  # the asker has counted the failure
         wins[a], wins[b] = wins[a] + chance, wins[b] + 1 - chance
-    best, worst = wins.index(max(wins)), wins.index(min(wins))
-    if texts[best] == texts[worst]:
+    ends = wins.index(max(wins)), wins.index(min(wins))
+    if texts[ends[0]] == texts[ends[1]]:
         return []
-    return preferred(
-        *(lesson(graded.episode, _BY, graded.judgements[i], (), ()) for i in (best, worst))
-    )
+    chosen, rejected = (lesson(graded.episode, _BY, graded.judgements[i], (), ()) for i in ends)
+    return preferred(chosen, rejected)

@@ -125,8 +125,8 @@ def advice_pairs(episodes: list[Episode]) -> list[Episode]:
     for cases in rivals.values():
         best, worst = (pick(cases, key=lambda case: case.gain) for pick in (max, min))
         if best.gain > worst.gain and _words(best.review) != _words(worst.review):
-            sides = (lesson(c.review, "advice_pairs", c.review.steps[-1:]) for c in (best, worst))
-            pairs += preferred(*sides)
+            sides = [lesson(c.review, "advice_pairs", c.review.steps[-1:]) for c in (best, worst)]
+            pairs += preferred(sides[0], sides[1])
     return episodes + pairs
 
 
