@@ -70,9 +70,10 @@ def remedies(episodes: list[Episode], *, remedy_file: Location | None = None) ->
 
 
 def _tried(step: Step, own: list[Remedy]) -> Iterator[tuple[Remedy, str]]:
+    """A text environment's errors come in the user's role, so the role is set aside."""
     if seen := steps.seen_messages(step):
         yield from ((remedy, text_of(seen)) for remedy in own)
-    if failed := steps.errors(step):
+    if failed := [message for message in seen if steps.is_error(message | {"role": "tool"})]:
         yield from ((remedy, text_of(failed)) for remedy in _USUAL)
 
 

@@ -41,7 +41,7 @@ def syntax(episodes: list[Episode]) -> Iterator[Found]:
             goes_on = not decision.ends_turn or (
                 is_last and episode.status == "open" and not step.observation
             )
-            for code, start in [] if is_faulted else blocks(text, PYTHON):
+            for code, start in [] if is_faulted or decision.is_copy else blocks(text, PYTHON):
                 if len(code) > LONGEST:
                     too_long.append(step)
                 elif error := dead_end(code, partial=goes_on and start + len(code) == len(text)):

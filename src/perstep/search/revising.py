@@ -1,0 +1,102 @@
+"""Strategies that draft, hear what is wrong, and write again. Each returns its latest draft."""
+
+import asyncio
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from perstep.envs.corpus import corpus_index
+from perstep.episode import Episode, Step, text_of
+from perstep.errors import InputError
+from perstep.parts import Location
+from perstep.search.core import Search
+from perstep.search.faults import Fault, advice, did, faults, shown, through_edit
+from perstep.search.moves import Count, ask_about, finish
+from perstep.steps import calls
+
+Rounds: TypeAlias = Annotated[int, Field(ge=0)]
+
+AGAIN = "Answer again in full, with these put right. Do not mention the draft."
+_ONWARD = "Go on from the last sound step, with this put right. Do not mention the draft."
+_EXPLAIN = "A check found fault with {}. Say briefly what is wrong there, and how to put it right."
+
+
+async def refine(search: Search, *, rounds: Rounds = 3, threshold: float = 0.0) -> Episode:
+    """Detect, critique, refine: rewrite the whole draft until no judge objects.
+
+    Every judge reads every draft, so a revision that breaks what had passed is caught. Where a
+    judge gives only a score, a critique is asked for, so a draft that passes costs none.
+    """
+    draft = await finish(search, search.root)
+    for _ in range(rounds):
+        if not (found := await faults(search, draft, threshold)):
+            break
+        if not any(fault.text for fault in found):
+            place = found[0].place
+            question = _EXPLAIN.format("its work" if place is None else f"step {place + 1}")
+            found[0] = found[0]._replace(text=await ask_about(search, draft, question))
+        told = advice(search, draft, found, AGAIN)
+        [draft] = await search.propose(search.root, steps=None, advice=told)
+    return draft
+
+
+async def correct(search: Search, *, rounds: Rounds = 5, threshold: float = 0.0) -> Episode:
+    """StepCo: keep the steps before the first faulty one, and write the rest again.
+
+    It stops when no step is faulty, or when a revision repeats the draft before it.
+    """
+    draft = await finish(search, search.root)
+    for _ in range(rounds):
+        if not (found := await faults(search, draft, threshold)):
+            break
+        before, draft = draft, await _from_fault(search, draft, found, steps=None)
+        if did(search, draft) == did(search, before):
+            break
+    return draft
+
+
+async def check_early(
+    search: Search, *, rounds: Rounds = 5, threshold: float = 0.0, check_every: Count = 1
+) -> Episode:
+    """Judge the steps as they are written, and go back to a fault before more is built on it."""
+    node = search.root
+    while rounds and node.status == "open":
+        [node] = await search.propose(node, steps=check_every)
+        while rounds and (found := await faults(search, node, threshold)):
+            node, rounds = await _from_fault(search, node, found, check_every), rounds - 1
+    return await finish(search, node)
+
+
+async def refeed(search: Search, *, documents: Location, passages: Count = 3) -> Episode:
+    """ReFeed: search with the question and a draft as the query, and answer from what is found."""
+    try:
+        index = await asyncio.to_thread(corpus_index, documents, 100)
+    except InputError as error:
+        raise InputError(str(error).replace("env.corpus", "documents", 1)) from error
+    root, draft = search.root, await finish(search, search.root)
+    question = root.steps[-1].observation if root.steps else root.messages[-1:]
+    said = shown(search, draft)
+    hits = index.search(f"{text_of(question)} {said}", passages)
+    if not hits:
+        return draft
+    found = "\n".join(f"- {index.passages[hit]}" for hit in hits)
+    told = f"Your draft:\n{said}\n\nPassages that bear on it:\n{found}\n\nAnswer again, by them."
+    return (await search.propose(root, steps=None, advice=told))[0]
+
+
+async def _from_fault(
+    search: Search, draft: Episode, found: list[Fault], steps: int | None
+) -> Episode:
+    """Go on from the first fault: from a judge's edit of its text if any, or else with advice."""
+    first = [fault for fault in found if fault.place == found[0].place]
+    place = len(search.root.steps) if found[0].place is None else found[0].place
+    if found[0].place is not None and (edit := next(filter(None, map(_text, first)), None)):
+        start = through_edit(draft.steps[place].text, edit)
+        return (await search.propose(draft, keep=place, steps=steps, start=start))[0]
+    told = advice(search, draft, first, _ONWARD if place > len(search.root.steps) else AGAIN)
+    return (await search.propose(draft, keep=place, steps=steps, advice=told))[0]
+
+
+def _text(fault: Fault) -> str:
+    """An edit that calls a tool cannot be continued."""
+    return "" if calls(Step(action=fault.edit)) else text_of(fault.edit)

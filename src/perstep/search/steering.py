@@ -1,0 +1,71 @@
+"""Strategies that never take a turn back, and instead advise the next from what came of it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode
+from perstep.search.core import Search
+from perstep.search.faults import Fault, faults
+from perstep.search.moves import ask_about
+
+PLAN = "plan"
+
+_DESIGN = (
+    "You plan for this agent. From what has happened so far, list its next subgoals, three at "
+    "most, one a line, as OPERATOR: what exactly to do. The operators:"
+)
+
+
+async def guide(search: Search, *, threshold: float = 0.0) -> Episode:
+    """After a turn that went wrong, and only then, show the next the judges' words on it."""
+
+    async def turn(node: Episode) -> Episode:
+        return await _next(search, node, _words(await last_faults(search, node, threshold)) or None)
+
+    return await _to_the_end(search, turn)
+
+
+async def replan(
+    search: Search,
+    *,
+    operators: Annotated[Mapping[str, str], Field(min_length=1)],
+    threshold: float = 0.0,
+) -> Episode:
+    """Before each turn, a designer plans anew from the results, the faults and its last plan."""
+    menu = "\n".join(f"{name}: {meaning}" for name, meaning in operators.items())
+
+    async def turn(node: Episode) -> Episode:
+        notes = {
+            "Your last plan": node.steps[-1].meta.get(PLAN) if node.steps else None,
+            "What went wrong in the last step": _words(await last_faults(search, node, threshold)),
+        }
+        known = "".join(f"{title}:\n{note}\n\n" for title, note in notes.items() if note)
+        plan = await ask_about(search, node, f"{known}{_DESIGN}\n{menu}")
+        after = await _next(search, node, f"Your plan:\n{plan}\n\nCarry out its first line now.")
+        for step in after.steps[len(node.steps) :]:
+            step.meta[PLAN] = plan
+        return after
+
+    return await _to_the_end(search, turn)
+
+
+async def last_faults(search: Search, node: Episode, threshold: float) -> list[Fault]:
+    """Return the faults of the last step taken, whose result is known."""
+    return await faults(search, node, threshold, len(node.steps) - 1) if node.steps else []
+
+
+async def _to_the_end(search: Search, turn: Callable[[Episode], Awaitable[Episode]]) -> Episode:
+    node = search.root
+    while node.status == "open":
+        node = await turn(node)
+    return node
+
+
+async def _next(search: Search, node: Episode, advice: str | None) -> Episode:
+    return (await search.propose(node, steps=1 if search.executes else None, advice=advice))[0]
+
+
+def _words(found: list[Fault]) -> str:
+    return "\n".join(fault.text or "Your last step went wrong." for fault in found)
