@@ -125,8 +125,12 @@ def views(rules: Rules):
 
 
 def small_transformer(rules: Rules, folder: Path, seed: int):
-    """Save a random Llama of two layers and width 64, with a token for each word of the task."""
     text = " ".join(" ".join([text_of(p.messages), *p.choices]) for p in rules.prompts)
+    return small_llama(text, folder, seed)
+
+
+def small_llama(text: str, folder: Path, seed: int):
+    """Save a random Llama of two layers and width 64, with a token for each word of the text."""
     words = ["<end>", "<unknown>", "user", "assistant", *sorted(set(text.split()))]
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unknown>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

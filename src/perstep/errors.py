@@ -11,7 +11,7 @@ log = logging.getLogger("perstep")
 
 _EXTRAS = {
     "train": "filelock gymnasium jinja2 peft safetensors torch transformers",
-    "envs": "bm25s math_verify mcp",
+    "envs": "bm25s jsonschema math_verify mcp referencing",
     "judges": "sklearn z3",
 }
 _PACKAGES = {  # those that an adapter wraps, by the name that they are imported under

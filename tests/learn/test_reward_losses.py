@@ -1,7 +1,6 @@
 """The reward models' losses against the authors' numbers, and whatever the packing."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +9,9 @@ import torch
 from perstep import Episode, InputError, Step
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
-from perstep.episode import Tokens
 from perstep.evaluate.labels import best_threshold, first_below, first_errors, hits
 from perstep.judges.learned.aggregation import aggregated, weighted_vote
-from perstep.learn import examples, heads, implicit
+from perstep.learn import heads, implicit
 from perstep.learn.learner import Learner
 from perstep.learn.preference import length_loss
 from perstep.learn.verdicts import gain_reward
@@ -21,34 +19,7 @@ from perstep.settings import Readout, TrainSettings
 
 import planted
 from helpers import vectors
-
-
-def on_table(monkeypatch, objective, episodes, rows, **settings):
-    """Run an objective on given log-probs, a token to a pack. Return its loss and gradient.
-
-    `rows` has for each episode its tokens' log-probs and those under the reference.
-    """
-    table, reference = (torch.tensor([x for row in rows for x in row[i]]).double() for i in (0, 1))
-    starts = np.cumsum([0, *(len(row[0]) for row in rows)])
-    ids = {id(e): list(range(*starts[i : i + 2])) for i, e in enumerate(episodes)}
-    inputs = SimpleNamespace(
-        of_steps=lambda e: [Tokens(context=[0], action=ids[id(e)])], warn=lambda: None, counts={}
-    )
-
-    def read(values, requests):
-        return values[[i for request in requests for i in request.action]]
-
-    monkeypatch.setattr(examples, "Inputs", lambda engine: inputs)
-    monkeypatch.setattr(examples.Examples, "column", lambda _, x: torch.tensor(list(x)).double())
-    monkeypatch.setattr(implicit, "reference_logprobs", lambda _, asked: read(reference, asked))
-    scorer = SimpleNamespace(logprobs=lambda asked: read(table.detach(), asked))
-    engine = SimpleNamespace(network=SimpleNamespace(device="cpu"), scorer=scorer)
-    loss = objective(episodes, engine, **settings)
-    scores = read(table.requires_grad_(), loss.requests)
-    packs = (Scores(torch.tensor([i]), *[scores[i : i + 1]] * 5) for i in range(len(scores)))
-    total = sum(loss.share(pack)[0] for pack in packs)
-    total.backward()
-    return total.item(), table.grad.tolist()
+from learning import on_table
 
 
 def test_dpo_matches_trl_in_loss_and_gradient(monkeypatch):

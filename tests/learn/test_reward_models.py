@@ -248,7 +248,7 @@ def test_bad_input_is_refused_before_any_model_loads(logs, tmp_path):
     perstep.write(planted.log(1), one := tmp_path / "one.jsonl")
     refused = [
         ({"data": logs["outcomes"]}, "nothing for prm to learn from"),
-        ({"data": logs["short"], "method": "grpo"}, "trains a policy"),
+        ({"data": logs["short"], "method": "grpo"}, "learns from what the policy plays"),
         ({"data": logs["short"], "eval_data": one}, "in data too"),
         ({"data": one}, "two different tasks"),
         ({"data": one, "reward.lora": 1}, "Did you mean 'reward.lora_rank'"),

@@ -14,7 +14,7 @@ from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.shelf import Shelf, with_tasks
 from perstep.policies.server import require_local
 from perstep.policies.spending import metered
-from perstep.recipes.schema import CreditStage, LearnStage, RolloutStage, SearchStage
+from perstep.recipes.schema import LearnStage
 from perstep.rollout.tasks import Tasks, split
 from perstep.settings import LogSettings, TrainSettings
 
@@ -95,9 +95,7 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
         raise InputError(f"merge is for a policy, and {recipe.name} trains none")
     if not isinstance(settings, LogSettings):
         return Tasks(settings.seed, *split(*config.rows(), settings.eval_episodes))
-    if any(isinstance(stage, RolloutStage | SearchStage) for stage in recipe.stages) or (
-        any(isinstance(stage, CreditStage) for stage in recipe.stages) and recipe.trains_policy
-    ):
+    if recipe.needs_play:
         raise InputError(
             f"{recipe.name} learns from what the policy plays, which needs --env and no --data. "
             f"{_SUITS} An environment's tasks are --set env.data=FILE."

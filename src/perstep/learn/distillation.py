@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Request, Scores
@@ -16,7 +17,7 @@ from perstep.learn.objectives import Loss
 from perstep.learn.whole import Measured
 from perstep.steps import Names
 from perstep.teach.notes import notes
-from perstep.teach.teacher import Teacher, Tutorial, teaching, tutorials
+from perstep.teach.teacher import Teacher, Tutorial, teaching, told, tutorials
 
 
 def distill(
@@ -28,33 +29,36 @@ def distill(
     teacher_rate: Annotated[float, Field(gt=0, le=1)] = 0.05,
     reverse_kl: Annotated[float, Field(ge=0, le=1)] = 0.5,
     top_k: Annotated[int, Field(ge=0)] = 100,
+    control_comment: str = "",
 ) -> Loss:
     """The mean `divergence` from the teacher, over the tokens that words are about.
 
     It is over the student's `top_k` ids and one bucket for the rest, or with 0 the sampled token.
+    With a `control_comment`, the teacher is `controlled`.
     """
     examples = Examples(engine)
     said = (note for episode in episodes for note in notes(episode, comments))
     taught = list(tutorials(said, examples.inputs, engine))
     requests = _with_likeliest([t.student for t in taught], engine, top_k)
+    views = [[t.teacher for t in taught]]
+    if control_comment:
+        views += [[told(t, control_comment, examples.inputs) for t in taught], requests]
     with teaching(engine, teacher):
-        asked = zip(taught, requests, strict=True)
-        wanted = engine.scorer.whole([t.teacher._replace(among=r.among) for t, r in asked])
+        taken, among = _targets(views, requests, engine)
     mask = examples.column(within for t in taught for within in t.mask)
     old = examples.column(logprob for t in taught for logprob in _sampled(t, engine))
-    width = wanted.among.shape[-1]
 
     def share(scores: Scores) -> Measured:
         places = scores.places
         if not len(places):
             return scores.logprobs.sum(), {}
         if top_k:
-            both = map(divergences.with_rest, (scores.among[:, :width], wanted.among[places]))
-            apart = divergences.divergence(*both, reverse=reverse_kl)
+            student = divergences.with_rest(scores.among[:, : among.shape[1] - 1])
+            apart = divergences.divergence(student, among[places], reverse_kl)
         else:
-            apart = divergences.sampled_divergence(scores.logprobs, wanted.logprobs[places])
+            apart = divergences.sampled_divergence(scores.logprobs, taken[places])
         weights = mask[places] / mask.sum().clamp(min=1)
-        gap = weights * (wanted.logprobs[places] - scores.logprobs).abs()
+        gap = weights * (taken[places] - scores.logprobs).abs()
         factor = divergences.off_policy(scores.logprobs, old[places])
         return (weights * factor * apart).sum(), {"teacher_gap": gap.sum()}
 
@@ -86,6 +90,24 @@ def gated_distill(
         return (weights[places] * each).sum(), {}
 
     return examples.counted(Loss([t.student for t in taught], share), len(taught))
+
+
+def _targets(
+    views: Sequence[Sequence[Request]], students: Sequence[Request], engine: Engine
+) -> tuple[Tensor, Tensor]:
+    """Return the teacher's log-probs of the tokens, and of the students' `among` and the rest."""
+    asked = [
+        r._replace(among=s.among) for view in views for r, s in zip(view, students, strict=True)
+    ]
+    scores = engine.scorer.whole(asked)
+    if not students:
+        return scores.logprobs, scores.among
+    taken, among = (
+        x.chunk(len(views)) for x in (scores.logprobs, divergences.with_rest(scores.among))
+    )
+    if len(views) == 1:
+        return taken[0], among[0]
+    return divergences.controlled(*taken), divergences.controlled(*among).log_softmax(-1)
 
 
 def _with_likeliest(requests: Sequence[Request], engine: Engine, k: int) -> list[Request]:

@@ -30,6 +30,14 @@ def sampled_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     return (student - teacher).detach() * student
 
 
+def controlled(told: Tensor, control: Tensor, untold: Tensor) -> Tensor:
+    """Return log(U T / C): the untold model, moved by what a comment adds to an empty complaint.
+
+    A model that is criticised apologises and explains, whatever the criticism. That cancels here.
+    """
+    return untold + (told - control)
+
+
 def off_policy(student: Tensor, old: Tensor, cap: float = 2.0) -> Tensor:
     """Return sg(min(cap, S / old)), or 1 where the old log-prob is NaN."""
     return (student.detach() - old).nan_to_num().clamp(-20, 20).exp().clamp(max=cap)

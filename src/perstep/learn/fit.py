@@ -1,6 +1,7 @@
 """Measuring a model on held-out episodes, by every figure that their labels allow.
 
 A reward model scores a step as it does in use. A language model scores it by its mean log-prob.
+One that learns from lessons may rightly favour any step of the log, and has its loss alone.
 """
 
 import math
@@ -48,23 +49,31 @@ class Fitting:
         return self.labelled()
 
     def __call__(self) -> tuple[list[Episode], Fit]:
-        episodes = self._judged(self._episodes)
         measured = self.learner.measure(self._episodes, self.objectives)
-        found = {
-            "step_auc": _auc(self._steps(episodes)),
-            "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
-            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self._source)),
-            "episode_auc": _auc(_outcomes(episodes, self._source)),
-        }
-        figures = {name: figure for name, figure in found.items() if figure}
+        episodes, figures = self._episodes, {}
+        if self.learner.engine.readout or not any(map(is_lesson, episodes)):
+            episodes = self._judged(episodes)
+            figures = self._figures(episodes)
         if not (measured if self.objectives else figures):
             raise InputError(
                 "the held-out tasks have nothing to measure the model by: no labels, comments, "
                 "pairs or outcomes of the kind that the method learns from"
             )
         ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
-        loss = measured.get("loss")
-        return episodes, Fit(interval=ends, episodes=len(episodes), loss=loss, figures=figures)
+        loss, played = (
+            measured.get("loss"),
+            sum(not is_lesson(e) for e in episodes) or len(episodes),
+        )
+        return episodes, Fit(interval=ends, episodes=played, loss=loss, figures=figures)
+
+    def _figures(self, episodes: list[Episode]) -> dict[str, Figure]:
+        found = {
+            "step_auc": _auc(self._steps(episodes)),
+            "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
+            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self._source)),
+            "episode_auc": _auc(_outcomes(episodes, self._source)),
+        }
+        return {name: figure for name, figure in found.items() if figure}
 
     def _judged(self, episodes: list[Episode]) -> list[Episode]:
         judge = reward_model if self.learner.engine.readout else _fluency
@@ -91,11 +100,11 @@ class Fitting:
 
 def _fluency(episodes: list[Episode], engine: Engine) -> Iterator[tuple[Episode | Step, float]]:
     """Score each step by the mean log-prob of its tokens, and an episode by its steps' mean."""
-    inputs, played = Inputs(engine), [episode for episode in episodes if not is_lesson(episode)]
-    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in played]
+    inputs = Inputs(engine)
+    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in episodes]
     requests = [likelihood(tokens) for steps in encoded for _, tokens in steps if tokens]
     runs = iter(engine.scorer.logprobs(requests).split([len(r.action) for r in requests]))
-    for episode, steps in zip(played, encoded, strict=True):
+    for episode, steps in zip(episodes, encoded, strict=True):
         scored = [(step, next(runs).mean().item()) for step, tokens in steps if tokens]
         yield from scored
         yield from [(episode, fmean(score for _, score in scored))] if scored else ()

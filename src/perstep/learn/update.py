@@ -39,7 +39,7 @@ def update(
     row = {"update": plan.update, "success": result.success, "score": result.score}
     return episodes, row | spent | measured | {
         "tokens": computed,
-        "tokens_saved": 1 - computed / max(1, unshared),
+        "tokens_saved": 1 - computed / unshared if unshared else 0.0,
         "sample_seconds": sampling,
         "learn_seconds": perf_counter() - started - sampling,
     }

@@ -170,6 +170,14 @@ class Recipe(Settings):
         """Whether the policy learns. It stays frozen where only other models do."""
         return not self.models or any(stage.uses == POLICY for stage in self.stages)
 
+    @property
+    def needs_play(self) -> bool:
+        """Whether it learns only from fresh episodes, and so cannot from a log."""
+        steers = any(isinstance(stage, RolloutStage | SearchStage) for stage in self.stages)
+        credits = any(isinstance(stage, CreditStage) for stage in self.stages)
+        restarts = any(isinstance(stage, LearnStage) and stage.restart for stage in self.stages)
+        return steers or restarts or (credits and self.trains_policy)
+
 
 def builtin() -> list[Recipe]:
     """Return the recipes that come with perstep."""

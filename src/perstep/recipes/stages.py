@@ -10,7 +10,7 @@ from perstep.learn import POLICY
 from perstep.learn.hacking import mean_score
 from perstep.parts import Metrics, Part, describe
 from perstep.recipes.schema import JudgeStage, LearnStage, short
-from perstep.transforms.lessons import LEARNER
+from perstep.transforms.lessons import LEARNER, is_lesson
 
 if TYPE_CHECKING:
     from perstep.learn.learner import Learner
@@ -75,4 +75,4 @@ def run_transform(
 
 
 def _masked(episodes: Iterable[Episode]) -> int:
-    return sum(not all(step.train for step in episode.own_steps) for episode in episodes)
+    return sum(not all(s.train for s in e.own_steps) for e in episodes if not is_lesson(e))

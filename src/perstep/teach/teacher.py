@@ -37,11 +37,18 @@ def tutorials(notes: Iterable[Note], inputs: Inputs, engine: Engine) -> Iterator
                 continue
             tokens = inputs.as_sampled(note.decision.step, encoded)
             student = Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
-            told = inputs.after(note.decision, note.prompt, student.action)
-            if told and (decided := student.decisions()):
+            shown = inputs.after(note.decision, note.prompt, student.action)
+            if shown and (decided := student.decisions()):
                 within = _within(note, student.action, template)
-                teacher = student._replace(context=tuple(told.context))
+                teacher = student._replace(context=tuple(shown.context))
                 yield Tutorial(note, tokens, student, teacher, [within[i] for i in decided])
+
+
+def told(tutorial: Tutorial, text: str, inputs: Inputs) -> Request:
+    """Return the teacher's request with other words in the note."""
+    note = tutorial.note._replace(text=text)
+    tokens = inputs.after(note.decision, note.prompt, tutorial.student.action)
+    return tutorial.student._replace(context=tuple(tokens.context)) if tokens else tutorial.student
 
 
 def teaching(engine: Engine, teacher: Teacher) -> AbstractContextManager[None]:
