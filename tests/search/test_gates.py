@@ -72,6 +72,16 @@ def test_when_no_reply_passes_the_episode_ends_without_one():
     assert run.one.reason == "blocked: a judge objected (guard)"
 
 
+def test_a_fault_that_is_past_blocks_no_later_reply():
+    def summed(episodes):
+        for episode in episodes:
+            yield from ((step, -1.0 if step.text == "rm" else 1.0) for step in episode.steps)
+            yield episode, {"score": -1, "aggregate": "min"}
+            yield episode, {"score": -1, "kind": "value"}
+
+    assert replied(block, always("ls"), summed, past=[("rm", "ok")])[0].text == "ls"
+
+
 @pytest.mark.parametrize("verdict", [None, float("nan"), {"tie": True}, "Hmm."])
 @pytest.mark.parametrize("on_whole", [False, True])
 def test_a_judge_that_gives_no_score_lets_nothing_through(verdict, on_whole):

@@ -32,14 +32,16 @@ async def doubts(
     """Judge a node, and return all that did not pass: by step, and then of the whole.
 
     A judge passes what it is silent on, or scores at the threshold or above. Only the steps from
-    `since` count, by default those that the search made.
+    `since` count, by default those that the search made. So a sum of all the steps' scores does
+    not, nor the value of the start: no revision could change what is past.
     """
     await search.score([node])
     first = len(search.root.steps) if since is None else since
     said = [(place, step.feedback) for place, step in enumerate(node.steps) if place >= first]
+    whole = [f for f in node.feedback if f.kind != "value" and "aggregate" not in f.meta]
     return [
         fault
-        for place, feedback in [*said, (None, node.feedback)]
+        for place, feedback in [*said, (None, whole)]
         for fault in _objections(place, feedback, search.judges, threshold)
     ]
 
