@@ -98,7 +98,7 @@ def shuffled(rng, episodes):
 
 
 def curve(learner, settings, seed, shuffles=False, most=MOST_UPDATES):
-    """Return the chance of the right desk on held-out calls before each update, up to the target."""
+    """Return the held-out chance of the right desk before each update, up to the target."""
     logging.getLogger("perstep").setLevel(logging.ERROR)
     given = {
         "env": partial(Switchboard, layout=seed),
@@ -151,7 +151,7 @@ def tune(learner, side, pool):
 
 
 def measure(learner, tuned, pool):
-    """Return the ratio with the results behind it, and the curves. The control gets RL's episodes."""
+    """Return the ratio and what is behind it, and the curves. The control gets RL's episodes."""
     seeds = SEEDS[learner]
     runs = {side: pool.map(partial(curve, learner, tuned[side]), seeds) for side in SIDES}
     curves = {side: list(running) for side, running in runs.items()}

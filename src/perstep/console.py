@@ -19,10 +19,10 @@ quiet = ContextVar("quiet", default=False)
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(label: str, total: int, shown: bool = True) -> Iterator[Callable[[], None]]:
     """Show a bar on a terminal while the block runs, and yield what advances it."""
     columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    is_hidden = quiet.get() or not stderr.is_terminal
+    is_hidden = quiet.get() or not (shown and stderr.is_terminal)
     with Progress(*columns, console=stderr, transient=True, disable=is_hidden) as bar:
         task = bar.add_task(label, total=total)
         _bars.append(bar)

@@ -23,9 +23,13 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _spelt(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
 def _as_names(value: Any) -> Any:
     names = value if isinstance(value, list | tuple) else [value]
-    return [str(n) if isinstance(n, Path) else n for n in names if n is not None] or None
+    return [_spelt(name) for name in names if name is not None] or None
 
 
 class Settings(BaseModel):
@@ -53,7 +57,7 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     """Which model, and where and how it computes."""
 
-    model: _Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: Annotated[_Text, BeforeValidator(_spelt)] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     pack_tokens: _Count = 2048

@@ -38,6 +38,14 @@ def test_a_chat_reward_model_reads_the_conversation_up_to_each_step(made, tmp_pa
     assert scores(steps, tmp_path / "rm") == pytest.approx([out.logits.item() for out in stock])
 
 
+def test_a_search_pays_for_what_the_classifier_reads(made, model_folder, tmp_path):
+    made("Sequence", num_labels=1)
+    given = {"judge": "classifier", "classifier_model": tmp_path / "rm", "max_tokens": 4}
+    steered = perstep.steer("best-of-n", model=model_folder, budget_tokens=90, **given)
+    spent = steered("Go.").meta["search"]
+    assert 0 < spent["judge_tokens"] < spent["tokens"] <= 90
+
+
 def test_a_token_classifier_is_read_by_position_though_a_step_holds_the_separator(made, tmp_path):
     model, tokenizer = made("Token", num_labels=2)
     texts, ids, ends = ["2\n+ 3.", "is\n\n5.", "Done."], [], []

@@ -12,6 +12,7 @@ from perstep import InputError
 import games
 import tiny
 from learning import said
+from scripted_judge import Scripted, lines, sensible
 
 SMALL = {"tasks": 8, "eval_episodes": 16, "learning_rate": 0.01, "lora_rank": 4}
 
@@ -41,7 +42,7 @@ def rows(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo", "step-dpo", "kto", "step-kto", "full-step-dpo"])
+@pytest.mark.parametrize("method", ["dpo", "step-dpo", "kto", "step-kto", "full-step-dpo"])
 def test_a_log_teaches_the_good_reply_on_held_out_tasks(model_folder, tmp_path, method):
     log = rated_log(tmp_path / "log.jsonl")
     perstep.train(
@@ -62,6 +63,15 @@ def test_a_log_teaches_the_good_reply_on_held_out_tasks(model_folder, tmp_path, 
         e.task for path in (tmp_path / "run" / "episodes").iterdir() for e in perstep.read(path)
     }
     assert not learned & {e.task for e in after}
+
+
+def test_sft_imitates_good_steps_and_edits_and_is_measured_by_its_loss(model_folder, tmp_path):
+    given = {"data": rated_log(tmp_path / "log.jsonl"), "model": model_folder, **SMALL}
+    summary = perstep.train(method="sft", out=tmp_path / "run", updates=5, **given)
+    assert summary.after.loss < 0.6 * summary.before.loss
+    assert (summary.after.figures, summary.after.episodes) == ({}, 8)
+    batch = perstep.read(tmp_path / "run" / "episodes" / "000001.jsonl")
+    assert [s.text for e in batch for s in e.steps if s.meta.get("imitate")] == ["go left"] * 16
 
 
 def test_a_resumed_distillation_equals_an_unbroken_one(model_folder, tmp_path):
@@ -117,6 +127,25 @@ def test_a_recipe_learns_in_play_and_the_policy_sees_no_comment(
     steps = [s for e in perstep.read(tmp_path / "episodes" / "000001.jsonl") for s in e.steps]
     assert steps
     assert not any("say left" in tiny.tokenizer().decode(s.tokens.context) for s in steps)
+
+
+@pytest.mark.parametrize("method", ["hint-sd", "computersd"])
+def test_a_judges_words_reach_the_teacher_alone(model_folder, tmp_path, monkeypatch, method):
+    def answering(prompt, _):
+        if "<rewrite>" in prompt:
+            return "<rewrite>right</rewrite>"
+        verdicts = map(json.loads, sensible(prompt, ["left"]).splitlines())
+        return lines(*(verdict | {"reason": "pick the other"} for verdict in verdicts))
+
+    monkeypatch.setattr("perstep.policies.chat._open", lambda _: Scripted(answering))
+    given = {"env": games.Coins, "model": model_folder, "out": tmp_path, "updates": 1}
+    perstep.train(method=method, **given, **SMALL)
+    batch = perstep.read(tmp_path / "episodes" / "000001.jsonl")
+    steps = [step for episode in batch for step in episode.steps if step.train]
+    assert {step.text for step in steps} == {"left"} | ({"right"} if method != "hint-sd" else set())
+    assert any(episode.success for episode in batch) == (method != "hint-sd")
+    assert rows(tmp_path)[0]["examples"] == len(steps)
+    assert not any("the other" in tiny.tokenizer().decode(s.tokens.context) for s in steps)
 
 
 def test_a_log_with_nothing_to_learn_names_the_methods_that_might_suit(tmp_path):

@@ -200,7 +200,7 @@ def _beside(reports: Mapping[str, Report]) -> Iterator[_Line]:
             "mean turns": _mean(report.turns),
             "mean tokens in": _mean(report.input_tokens),
             "mean tokens out": _mean(report.output_tokens),
-            "mean search tokens": report.search and f"{report.search.tokens:,.0f}",
+            "mean search tokens": f"{report.search.tokens:,.0f}" if report.search else None,
             "errors": f"{report.tool_errors:,}"
             if report.tool_errors or report.tool_calls
             else None,

@@ -15,6 +15,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from perstep.engine import budget
 from perstep.engine.hardware import choose_device, choose_dtype
 from perstep.errors import InputError
 
@@ -57,6 +58,7 @@ class Classifier:
     @torch.inference_mode()
     def logits(self, inputs: dict[str, Sequence[int]]) -> list[float]:
         """One sequence at a time: padding moves the token that many of these models read."""
+        budget.reading(self, [inputs["input_ids"]])
         tensors = {key: torch.tensor([ids], device=self._device) for key, ids in inputs.items()}
         logits = self._model(**tensors).logits[0]
         return list((logits[-1] if self.per_token else logits).float().tolist())

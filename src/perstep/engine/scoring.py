@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from perstep.console import progress
+from perstep.engine import budget
 from perstep.engine.logits import Logits, Read, likeliest, score, select
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Tree, packs
 
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
+LONG_WORK = 20_000  # tokens, before any are shared, above which a pass shows its progress
 STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to hold its branches
 STRETCH_UNLEARNED = 2  # a pass without gradient keeps no activations
 
@@ -128,6 +131,10 @@ class Scorer:
     def _computed(self, requests: Sequence[Request]) -> Iterator[_Pack]:
         decisions = [request.decisions() for request in requests]
         starts = [0, *accumulate(map(len, decisions))]
+        read = (
+            r.context + r.action[: d[-1]] for r, d in zip(requests, decisions, strict=True) if d
+        )
+        budget.reading(self.network, read)
         for tree, paths in self._trees(requests, decisions):
             reads, tokens, places = [], [], list[int]()
             valued, value_places = list[tuple[int, int]](), list[int]()
@@ -161,12 +168,16 @@ class Scorer:
                 alone = Tree()
                 yield alone, {member: alone.insert(context + action)}
         members = list(shared)
-        budget = 0 if self.network.obstacle else self.pack_tokens
+        most = 0 if self.network.obstacle else self.pack_tokens
         enough = CPU_PACK if self.network.device.type == "cpu" else self.pack_tokens
         stretch = STRETCH if torch.is_grad_enabled() else STRETCH_UNLEARNED
         stretch = 0 if self.network.obstacle else stretch
-        for tree, paths in packs(list(shared.values()), budget, enough, stretch):
-            yield tree, {members[i]: path for i, path in paths.items()}
+        is_long = sum(map(len, shared.values())) > LONG_WORK
+        with progress("scoring: steps", len(shared), is_long) as advance:
+            for tree, paths in packs(list(shared.values()), most, enough, stretch):
+                yield tree, {members[i]: path for i, path in paths.items()}
+                for _ in paths:
+                    advance()
 
     def _forward(
         self, tree: Tree, reads: Sequence[Read], valued: Sequence[tuple[int, int]]

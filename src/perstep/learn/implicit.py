@@ -110,7 +110,7 @@ def weighted_dpo(
         units = zip(
             *(x.split(examples.token_counts) for x in (logprobs, ratios, of_tokens)), strict=True
         )
-        won, lost = torch.stack([stressed(*unit, focus) for unit in units]).T
+        won, lost = torch.stack([stressed(p, g, r, focus) for p, g, r in units]).T
         scores = examples.sums(ratios).detach()
         margin = scores[better] - scores[worse]
         lead = won.index_select(0, better) - lost.index_select(0, worse)

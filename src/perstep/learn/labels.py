@@ -6,13 +6,13 @@ from typing import Literal, TypeAlias
 
 from perstep.episode import Episode, canonical
 from perstep.errors import log
-from perstep.steps import LABELS, Names, listed, rating
+from perstep.steps import LABELS, Names, rating
 from perstep.transforms.decisions import decisions
 from perstep.transforms.examples import Example
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import is_lesson, preferences
+from perstep.transforms.lessons import played, preferences
 from perstep.transforms.pairs import Pair, gist, learnable, pairs
-from perstep.transforms.verdicts import Rater
+from perstep.transforms.verdicts import Rater, rater
 
 Level: TypeAlias = Literal["step", "episode", "marked"]
 
@@ -39,13 +39,7 @@ def succeeded(episode: Episode) -> bool | None:
 
 def step_pairs(episodes: Sequence[Episode], sources: Names = LABELS) -> list[Pair]:
     """Return a better and a worse step, wherever both follow one prompt. See `transforms.pairs`."""
-    played = [e for e in episodes if e.status != "failed" and not is_lesson(e)]
-    return list(pairs(played, rater(sources)))
-
-
-def rater(sources: Names = LABELS) -> Rater:
-    """Return who rates steps: people, and after them the first judge among the sources."""
-    return Rater(signal=next((name for name in listed(sources) if name not in LABELS), "label"))
+    return list(pairs(played(episodes), rater(sources)))
 
 
 def rated_replies(episode: Episode, sources: Names = LABELS) -> Iterator[Example]:

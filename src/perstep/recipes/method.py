@@ -45,7 +45,7 @@ from perstep.search.core import SearchSettings
 from perstep.search.driver import play_by_search, writers_of
 from perstep.search.scoring import ENVIRONMENT, Panel, Panelist, Relayed
 from perstep.search.session import Team
-from perstep.settings import PolicySettings, TrainSettings
+from perstep.settings import PolicySettings, RewardSettings, TrainSettings
 
 if TYPE_CHECKING:
     from perstep.learn.learner import Learner
@@ -64,7 +64,6 @@ _LENT_BY = {
     "chat": "a --model",
 }
 _OF_A_RUN = TrainSettings.model_fields.keys() - {"method", "judge"}
-_OF_A_MODEL = sorted(ModelSpec.model_fields.keys() - {"kind", "heads", "average"})
 
 
 class Method:
@@ -89,7 +88,7 @@ class Method:
         for stage in self._stages:
             self._take(stage)
         for name, spec in recipe.models.items() if learns else ():
-            for key in _OF_A_MODEL:
+            for key in _settings_of(spec):
                 annotation = ModelSpec.model_fields[key].rebuild_annotation()
                 self.offered[f"{name}.{key}"] = Setting(annotation, getattr(spec, key))
         for name, value in recipe.settings.items():
@@ -118,7 +117,7 @@ class Method:
     def models(self, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
         """Return the models that it trains besides the policy, with their chosen settings."""
         return {
-            name: spec.model_copy(update={key: settings[f"{name}.{key}"] for key in _OF_A_MODEL})
+            name: spec.model_copy(update={k: settings[f"{name}.{k}"] for k in _settings_of(spec)})
             for name, spec in self.recipe.models.items()
         }
 
@@ -176,7 +175,9 @@ class Method:
         """Return the stages that have a say in play, outermost first."""
         names = [stage.rollout for stage in self._stages if isinstance(stage, RolloutStage)]
         lent = _of_a_run((learners or {}).get(POLICY), rollouts)
-        parts = [partial(run_rollout, self._bound(settings, lent, name), name) for name in names]
+        parts: list[Part] = [
+            partial(run_rollout, self._bound(settings, lent, name), name) for name in names
+        ]
         if not self._search:
             return parts
         policy = cast("Any", rollouts.policy).eager()
@@ -227,7 +228,8 @@ class Method:
         )
         if chat := judge.keywords.get("chat"):
             judge = partial(judge, chat=Relayed(chat))
-        borrows = next((key for key in ("chat", "engine") if key in judge.keywords), None)
+        loads = "engine" if any(key.endswith("_model") for key in asked) else None  # one of its own
+        borrows = next((key for key in ("chat", "engine") if key in judge.keywords), loads)
         return Panelist(stage.name, partial(run_judge, judge, stage), borrows)
 
     def _weighted(self, settings: Mapping[str, Any], stage: LearnStage) -> list[tuple[float, Part]]:
@@ -295,6 +297,12 @@ class Method:
 def search_settings(settings: Mapping[str, Any]) -> SearchSettings:
     """Return those of a method's chosen settings that every search has."""
     return SearchSettings.checked({key: settings[key] for key in SearchSettings.model_fields})
+
+
+def _settings_of(spec: ModelSpec) -> list[str]:
+    """A language model has no readout to set."""
+    fixed = RewardSettings.model_fields if spec.kind == "language" else {"kind", "heads", "average"}
+    return sorted(ModelSpec.model_fields.keys() - fixed)
 
 
 def _scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:

@@ -22,12 +22,14 @@ class SearchSettings(Settings):
     """The settings that every search has, beside its strategy's and its judges'.
 
     Attributes:
+        pieces: Where a reply is cut into steps, at the reply level.
         aggregate: How a node's number is made from its steps' scores.
         reveal: What the search may see of the environment's own signals.
         side_effects: Whether the environment has any, in place of what it declares.
     """
 
     level: Literal["episode", "reply"] = "episode"
+    pieces: Literal["paragraph", "line", "none"] = "paragraph"
     budget_tokens: Annotated[int, Field(ge=1)] | None = None
     budget_calls: Annotated[int, Field(ge=1)] | None = None
     budget_seconds: Annotated[float, Field(gt=0)] | None = None

@@ -1,5 +1,6 @@
 """The reply level: a search for one reply, whose steps are its paragraphs. None is executed."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain, pairwise
@@ -14,11 +15,18 @@ from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
 from perstep.rollout.play import append, unadvised
 from perstep.search.blinding import blind_step
-from perstep.search.core import OutOfBudgetError, RefusedError, Reveal
+from perstep.search.core import OutOfBudgetError, RefusedError, SearchSettings
 from perstep.search.episodes import begun
 from perstep.search.session import Order, Result, Session, Team, reason
 from perstep.transforms.decisions import decisions
-from perstep.transforms.pieces import Cut, content_of, cut_step, paragraphs
+from perstep.transforms.pieces import Cut, content_of, cut_step, paragraphs, spaced
+
+
+def _lines(text: str) -> list[int]:
+    return spaced(text, (match.end() for match in re.finditer(r"\n(?:[ \t\r]*\n)*", text)))
+
+
+_CUTS: dict[str, Callable[[str], list[int]]] = {"paragraph": paragraphs, "line": _lines}
 
 
 class Replies:
@@ -26,13 +34,14 @@ class Replies:
 
     executes = False
 
-    def __init__(self, prompt: Prompt, name: str, reveal: Reveal) -> None:
+    def __init__(self, prompt: Prompt, name: str, settings: SearchSettings) -> None:
+        self._cuts = None if prompt.tools or prompt.choices else _CUTS.get(settings.pieces)
         self._prompt, tools = prompt, list(prompt.tools)
         self.root = Episode(id=name, group=name, tools=tools, steps=[], status="open")
         self.root.messages = unadvised(prompt.past[0]) if prompt.past else prompt.messages
         for turn in prompt.past:
             notes = turn.step.meta.get(SEARCH, {}).get("notes", ())
-            self.root.steps.append(blind_step(turn.step, reveal, notes))
+            self.root.steps.append(blind_step(turn.step, settings.reveal, notes))
         if self.root.steps and not self.root.steps[-1].observation:
             self.root.steps[-1].observation = news(prompt.messages)
 
@@ -58,21 +67,26 @@ class Replies:
         prompt = self._prompt._replace(seed=order.seed + len(earlier), begun=earlier)
         start = order.start * (len(child.steps) == order.keep)
         prompt = begun(prompt, start or prompt.start * (not earlier))
-        is_whole, pauses = bool(prompt.tools or prompt.choices), list[str]()
+        cuts, place, has_paused = self._cuts, len(prompt.opening), False
 
         def pause(text: str) -> bool:
-            pauses.extend([text] * _breaks_after(len(prompt.opening), text))
-            return bool(pauses)
+            nonlocal has_paused
+            ends = cuts(f"{text}.") if cuts and "\n" in text[place:] else []
+            return (
+                has_paused := any(
+                    text[place:end].strip() or prompt.start for end in ends if end > place
+                )
+            )
 
-        step = await order.write(prompt._replace(pause=None if is_whole else pause), True)
-        if order.action:
-            pieces, goes_on = [step], not is_whole and step.text.endswith("\n\n")
-        elif is_whole:
+        step = await order.write(prompt._replace(pause=pause if cuts else None), True)
+        if not cuts:
             pieces, goes_on = [step], False
+        elif order.action:
+            pieces, goes_on = [step], len(step.text) in cuts(f"{step.text}.")
         else:
             said = content_of(step)[len(prompt.opening) - len(prompt.start) :]
             step.action = {"role": "assistant", "content": said}
-            pieces, goes_on = [step] if step.tokens and pauses else _paragraphs(step), bool(pauses)
+            pieces, goes_on = [step] if has_paused else _pieces(step, cuts(said)), has_paused
         if goal and order.prefills and len(child.steps) + len(pieces) > goal:
             pieces, goes_on = pieces[: goal - len(child.steps)], True
         for piece in pieces:
@@ -85,13 +99,9 @@ class Replies:
         child.status = "open" if goes_on else "done"
 
 
-def _breaks_after(place: int, text: str) -> bool:
-    return "\n" in text[place:] and any(cut > place for cut in paragraphs(text + "."))
-
-
-def _paragraphs(step: Step) -> list[Step]:
+def _pieces(step: Step, cuts: Sequence[int]) -> list[Step]:
     """The first has the call's usage. Ids are not cut, since nothing says where."""
-    if not (cuts := paragraphs(content_of(step))):
+    if not cuts:
         return [step]
     pieces = list(cut_step(step.model_copy(update={"tokens": None}), list(map(Cut, cuts))))
     for number, piece in enumerate(pieces):
@@ -103,7 +113,7 @@ def _paragraphs(step: Step) -> list[Step]:
 
 async def reply(team: Team, prompt: Prompt, name: str = "reply") -> tuple[Step | None, Result]:
     """Search for one reply. Return it as one step, if there is one, and the whole search."""
-    level = Replies(prompt, name, team.settings.reveal)
+    level = Replies(prompt, name, team.settings)
     result = await Session(team, level, prompt.seed).run()
     if not result.chosen:
         return None, result

@@ -19,6 +19,8 @@ async def best_of_n(search: Search, *, branches: Count | None = None) -> Episode
     drawn: list[Episode] = []
     for _ in range(branches) if branches else count():
         drawn += await search.propose(search.root, steps=None)
+        if len(drawn[-1].steps) == len(search.root.steps):  # it cost nothing, and so would the next
+            break
         await search.score(drawn)
     return await best(search, drawn)
 

@@ -143,16 +143,16 @@ def number(node: Episode, first: int, source: str, how: Aggregate | None) -> flo
     on_whole = [f for f in node.feedback if f.source == source and f.kind != "value"]
     scores = [score for step in steps if (score := step_score(step, source)) is not None]
     whole = [f for f in on_whole if f.score is not None]
-    is_whole_wanted = not (how and scores) or any(f.meta.get("aggregate") == how for f in whole)
-    if whole and is_whole_wanted and not (first and "aggregate" in whole[0].meta):
+    own = whole[0].meta.get("aggregate") if whole else None  # a reward model's, over all steps
+    if whole and (not (how and scores) or how == own) and not (first and own):
         return fmean(entry.score or 0.0 for entry in whole)
     if any(is_missing(step, source) for step in steps):
         return None
     if not scores:
         return None if on_steps or on_whole else 0.0
-    how = how or (whole and whole[0].meta.get("aggregate")) or None
-    if how == "product" and whole:  # a reward model's, of scores that are 2p - 1
-        return 2 * aggregated([(1 + score) / 2 for score in scores], how) - 1
+    how = how or own
+    if how == own == "product":  # its scores are 2p - 1
+        return 2 * aggregated([(1 + score) / 2 for score in scores], "product") - 1
     if how == "product" and min(scores) < 0:
         raise InputError(f"aggregate = 'product' needs scores from 0 up; {source} gave one below")
     return aggregated(scores, how or ("last" if on_steps[-1].kind == "value" else "min"))

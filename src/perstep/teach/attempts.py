@@ -13,8 +13,7 @@ from perstep.credit.turns import PoolName, compare_returns
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.steps import signal
-from perstep.teach.comments import played
-from perstep.transforms.lessons import lesson, preferred
+from perstep.transforms.lessons import lesson, played, preferred
 
 
 def attempt_returns(

@@ -1,23 +1,18 @@
 """Finding what was said in words about each step."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from perstep.envs.retry import AGAIN
 from perstep.episode import Episode, Message, text_of
 from perstep.errors import log
 from perstep.steps import Names, listed, seen_messages
 from perstep.transforms.decisions import Decision, decisions
-from perstep.transforms.lessons import is_lesson
+from perstep.transforms.lessons import played
 from perstep.transforms.pairs import learnable
 from perstep.transforms.verdicts import Rater
 
 SHOWN = "observation"
 """The name of a source that stands for what the policy was told after a step."""
-
-
-def played(episodes: Iterable[Episode]) -> list[Episode]:
-    """Return the episodes that are neither lessons nor broken, and have steps."""
-    return [e for e in episodes if e.steps and e.status != "failed" and not is_lesson(e)]
 
 
 def comment(decision: Decision, sources: Names = ()) -> str:

@@ -12,9 +12,9 @@ from perstep.judges.llm.render import as_data
 from perstep.parts import Metrics
 from perstep.rollout.guidance import instructed, noted
 from perstep.steps import Names, signal
-from perstep.teach.comments import comment, commented, correction, played, warn_of_silence
+from perstep.teach.comments import comment, commented, correction, warn_of_silence
 from perstep.transforms.decisions import decisions
-from perstep.transforms.lessons import imitated, lesson
+from perstep.transforms.lessons import imitated, lesson, played
 from perstep.transforms.pairs import learnable
 from perstep.transforms.verdicts import Rater, Verdict
 

@@ -18,9 +18,9 @@ from perstep.parts import Act, Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.settings import PolicySettings
 from perstep.steps import Names
-from perstep.teach.comments import comment, played
+from perstep.teach.comments import comment
 from perstep.transforms.decisions import decisions
-from perstep.transforms.lessons import addressed, exchange, imitated
+from perstep.transforms.lessons import addressed, exchange, imitated, played
 from perstep.transforms.verdicts import Rater
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from perstep.parts import ContextOverflowError
 from perstep.policies.chat import ask_each
 from perstep.policies.local import LocalPolicy
 from perstep.settings import PolicySettings
-from perstep.teach.pairing import Taught, contrast, played, taught
+from perstep.teach.pairing import Taught, contrast, taught
 from perstep.transforms.decisions import Decision
-from perstep.transforms.lessons import imitated, instead, is_cut
+from perstep.transforms.lessons import imitated, instead, is_cut, played
 from perstep.transforms.pairs import keyed, learnable
 
 _Count: TypeAlias = Annotated[int, Field(ge=1)]

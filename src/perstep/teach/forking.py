@@ -19,7 +19,8 @@ from perstep.judges.llm.rubric import recorded
 from perstep.judges.rollouts import continuations
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import is_missing
-from perstep.teach.pairing import Margin, Taught, contrast, leads, played, said, taught
+from perstep.teach.pairing import Margin, Taught, contrast, leads, said, taught
+from perstep.transforms.lessons import played
 
 _Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Heat: TypeAlias = Annotated[Sequence[Annotated[float, Field(gt=0)]], Field(min_length=1)]

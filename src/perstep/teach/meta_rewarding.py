@@ -15,10 +15,9 @@ from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.steps import action_message
-from perstep.teach.comments import played
 from perstep.teach.critics import CriticTokens, answer, seed_of, voice_of
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import excerpt, lesson, preferred
+from perstep.transforms.lessons import excerpt, lesson, played, preferred
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine

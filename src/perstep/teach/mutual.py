@@ -5,10 +5,9 @@ from perstep.errors import InputError
 from perstep.parts import Metrics
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import signal
-from perstep.teach.comments import played
 from perstep.teach.selecting import actions_of
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import addressed, excerpt, preferred
+from perstep.transforms.lessons import addressed, excerpt, played, preferred
 
 JUDGE, POLICY, REWARD = "reward_model", "policy", "reward"
 

@@ -1,6 +1,6 @@
 """Pairs of lessons, from steps that answered one and the same prompt."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from perstep.errors import log
 from perstep.parts import Metrics
 from perstep.steps import Names, action_message, listed, signal
 from perstep.transforms.decisions import Decision
-from perstep.transforms.lessons import excerpt, instead, is_lesson, preferences, preferred
+from perstep.transforms.lessons import excerpt, instead, played, preferences, preferred
 from perstep.transforms.pairs import gist, keyed, learnable
 from perstep.transforms.verdicts import Rater
 
@@ -95,10 +95,6 @@ def leads(first: float | None, second: float | None, margin: float = 0.0) -> boo
 def said(episode: Episode, start: int, stop: int | None) -> list[str]:
     """Return the actions between two places, as texts that equal actions share."""
     return [gist(action_message(step)) for step in episode.steps[start:stop]]
-
-
-def played(episodes: Iterable[Episode]) -> list[Episode]:
-    return [e for e in episodes if e.status != "failed" and not is_lesson(e)]
 
 
 def taught(episodes: list[Episode], lessons: list[Episode], **counts: float) -> Taught:

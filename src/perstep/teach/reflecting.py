@@ -18,10 +18,9 @@ from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.rollout.points import origin
 from perstep.steps import LABELS, Names, action_message, listed, rating
-from perstep.teach.comments import played
 from perstep.teach.selecting import actions_of, succeeded
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import excerpt, imitated
+from perstep.transforms.lessons import excerpt, imitated, played
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine

@@ -17,10 +17,9 @@ from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import action_message, signal
-from perstep.teach.comments import played
 from perstep.teach.selecting import actions_of
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import excerpt, imitated, instead, preferred
+from perstep.transforms.lessons import excerpt, imitated, instead, played, preferred
 from perstep.transforms.pairs import gist
 
 _Count: TypeAlias = Annotated[int, Field(ge=1)]

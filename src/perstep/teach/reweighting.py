@@ -21,7 +21,7 @@ _Strength: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
 def factor(advantage: float, agreement: Floats, strength: float) -> Floats:
     """Return 1 + strength tanh(sign(A) u): more where hindsight agrees with A, and always > 0."""
-    return 1 + strength * np.tanh(np.sign(advantage) * agreement)
+    return np.asarray(1 + strength * np.tanh(np.sign(advantage) * agreement))
 
 
 def by_token(

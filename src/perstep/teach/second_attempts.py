@@ -11,8 +11,8 @@ from perstep.engine.scoring import Request
 from perstep.episode import Episode, Tokens
 from perstep.parts import Metrics
 from perstep.teach.attempts import as_first, score_of
-from perstep.teach.comments import played
 from perstep.transforms.filters import groups
+from perstep.transforms.lessons import played
 
 
 def second_attempts(
@@ -68,5 +68,4 @@ def _logprobs(engine: Engine, actions: Sequence[Tokens]) -> Iterator[list[float]
 
 
 def _request(tokens: Tokens) -> Request:
-    allowed = tuple(map(tuple, tokens.allowed)) if tokens.allowed else None
-    return Request(tuple(tokens.context), tuple(tokens.action), allowed, tokens.temperature)
+    return Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)

@@ -10,13 +10,13 @@ from pydantic import Field
 from perstep.episode import Episode
 from perstep.errors import log
 from perstep.parts import Metrics
-from perstep.steps import LABELS, Names, action_message, listed, rating
+from perstep.steps import LABELS, Names, action_message, rating
 from perstep.transforms.decisions import Decision
 from perstep.transforms.examples import examples
 from perstep.transforms.filters import groups
-from perstep.transforms.lessons import excerpt, imitated, instead, is_lesson
+from perstep.transforms.lessons import excerpt, imitated, instead, played, was_played
 from perstep.transforms.pairs import gist
-from perstep.transforms.verdicts import Rater
+from perstep.transforms.verdicts import Rater, rater
 
 
 def good_steps(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episode]:
@@ -25,11 +25,11 @@ def good_steps(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episo
     These are the turns that `export --as sft` takes. Where nothing is rated good and no outcome is
     known, the episodes are demonstrations: every turn that is not wrong is good.
     """
-    rate = _rater(list(filter(_was_played, episodes)), labels)
+    rate = _rater(played(episodes), labels)
     marked, corrections = [], []
     for episode in episodes:
         weights = [0.0] * len(episode.steps)
-        found = examples(episode, rate, Counter()) if _was_played(episode) else ()
+        found = examples(episode, rate, Counter()) if was_played(episode) else ()
         for decision, reply, good, _ in found:
             turn = _turn_of(decision)
             if reply != decision.reply():
@@ -51,7 +51,7 @@ def successes(
     The cap keeps easy tasks from crowding out the hard ones. A branch is imitated from its start.
     """
     chosen, solved = list[Episode](), 0
-    for group in groups(filter(_was_played, episodes)):
+    for group in groups(played(episodes)):
         distinct = {actions_of(e): e for e in group if e.steps and succeeded(e, labels)}
         chosen += list(distinct.values())[:keep_per_task]
         solved += bool(distinct)
@@ -78,12 +78,8 @@ def actions_of(episode: Episode) -> tuple[str, ...]:
     return tuple(gist(action_message(step)) for step in episode.steps)
 
 
-def _was_played(episode: Episode) -> bool:
-    return episode.status != "failed" and not is_lesson(episode)
-
-
 def _rater(episodes: Sequence[Episode], labels: Names) -> Rater:
-    rate = Rater(signal=next((name for name in listed(labels) if name not in LABELS), "label"))
+    rate = rater(labels)
     said = (rate.own(step) for episode in episodes for step in episode.steps)
     is_rated = any(verdict and verdict.good for verdict in said)
     has_outcomes = any(rate.success(episode) is not None for episode in episodes)

@@ -53,9 +53,9 @@ def told(tutorial: Tutorial, text: str, inputs: Inputs) -> Request:
 
 def teaching(engine: Engine, teacher: Teacher) -> AbstractContextManager[None]:
     """Within this block, the engine scores with the teacher's weights."""
-    return {"current": nullcontext, "start": engine.at_start, "average": engine.on_average}[
-        teacher
-    ]()
+    if teacher == "current":
+        return nullcontext()
+    return engine.at_start() if teacher == "start" else engine.on_average()
 
 
 def _within(note: Note, action: Sequence[int], template: Template) -> list[bool]:

@@ -124,6 +124,15 @@ def is_lesson(episode: Episode) -> bool:
     return episode.status == "open" and MADE_BY in episode.meta
 
 
+def was_played(episode: Episode) -> bool:
+    """Say whether an episode has steps, and is neither a lesson nor broken."""
+    return bool(episode.steps) and episode.status != "failed" and not is_lesson(episode)
+
+
+def played(episodes: Iterable[Episode]) -> list[Episode]:
+    return list(filter(was_played, episodes))
+
+
 def _bare(step: Step) -> Step:
     """Keep what was seen and done. A reply that a limit cut short is still known to be."""
     kept = step.model_dump(include={"agent", "train", "continues"})

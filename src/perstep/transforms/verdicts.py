@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from perstep.episode import Episode, Feedback, Message, Step
-from perstep.steps import signal
+from perstep.steps import LABELS, Names, listed, signal
 
 RANKS = ("person", "label", "judge")
 """Who may rate a step, the most trusted first. The outcome comes after them."""
@@ -90,3 +90,8 @@ def _edits(feedback: Sequence[Feedback]) -> list[tuple[str, str | Message]]:
         if edits := [(rank, f.edit) for f in feedback if f.edit is not None and _rank(f) == rank]:
             return edits
     return []
+
+
+def rater(sources: Names = LABELS) -> Rater:
+    """Return who rates steps: people, and after them the first judge among the sources."""
+    return Rater(signal=next((name for name in listed(sources) if name not in LABELS), "label"))
