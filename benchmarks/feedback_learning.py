@@ -44,14 +44,14 @@ RATES = {"small": (1e-3, 3e-3, 3e-4), "smollm2": (1e-3, 3e-4)}
 EPOCHS = {"small": (8, 2), "smollm2": (2,)}
 SIDES = {
     "reward": [
+        {"method": "reinforce++", "samples": 1, "gamma": 0.0},  # each step's own reward, no groups
         {"method": "graph", "samples": 4},
         {"method": "grpo", "samples": 4},
-        {"method": "reinforce++", "samples": 1, "gamma": 0.0},  # each step's own reward, no groups
     ],
     "text": [
-        {"method": "self-distill", "samples": 4},
         {"method": "self-distill", "samples": 1},
         {"method": "self-distill", "samples": 1, "teacher": "start", "reverse_kl": 0.0},
+        {"method": "self-distill", "samples": 4},
     ],
 }
 

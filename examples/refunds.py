@@ -1,7 +1,7 @@
 """A shop's refund desk, where a small model often refunds the wrong order.
 
 A customer with three orders complains about two of them, one after the other. A rule plays the
-reviewer: it comments on each wrong refund. The policy never sees those comments.
+reviewer: it marks each wrong order number, and comments on it. The policy never sees that.
 """
 
 import random
@@ -31,9 +31,11 @@ class Refunds:
 
     def step(self, action):
         number, thing = self.faulty[len(self.right)]
+        named, said = re.search(r"\d+", action), []
         self.right.append(re.findall(r"\d+", action) == [str(number)])
-        comment = f"Wrong order. For the {thing}, you should have refunded order {number}."
-        said = [] if self.right[-1] else [{"source": "reviewer", "score": -1, "text": comment}]
+        if named and named[0] != str(number):
+            comment = f"Wrong order. For the {thing}, you should have refunded order {number}."
+            said = [{"source": "reviewer", "score": -1, "text": comment, "span": named.span()}]
         if len(self.right) == 1:
             return self.complaint(), 0, False, False, {"feedback": said}
         return "Thank you.", float(all(self.right)), True, False, {"feedback": said}
