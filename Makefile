@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,ray,dev]'
 	touch $@
 
 demo: install
@@ -17,8 +17,14 @@ demo: install
 	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/verl --requirement $<
 	touch $@
 
-test: install .venv/verl/.installed
-	$(BIN)/pytest
+# Apart from the rest, since PEFT would import it in every process.
+.venv/bitsandbytes/.installed: | install
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/bitsandbytes bitsandbytes==0.50.2
+	touch $@
+
+test: install .venv/verl/.installed .venv/bitsandbytes/.installed
+	$(BIN)/pytest -m "not isolated"
+	$(BIN)/python tests/loopback.py $(BIN)/pytest -m isolated tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

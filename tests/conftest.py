@@ -9,11 +9,19 @@ import perstep
 from perstep.cli import main
 
 from helpers import episode
+from loopback import is_isolated
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer otherwise
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not is_isolated():
+        pytest.skip("it needs a network of loopback alone: run pytest under tests/loopback.py")
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 
 
 class Echo:
@@ -86,3 +87,34 @@ class Sums(ForkedCoins):
     def __init__(self):
         super().__init__()
         self.choices = ["2 + 2 = 4", "2 + 2 = 5"]
+
+
+class Stalling(Coins):
+    """Notes each reset. While the file `armed` names its Ray node, some episodes of update 2 hang.
+
+    With `anywhere`, they hang on any node, but only for as long as the file is there.
+    """
+
+    def __init__(self, folder: str, anywhere: bool = False):
+        super().__init__()
+        self.folder, self.anywhere = Path(folder), anywhere
+
+    def reset(self, *, seed, options):
+        self._note("resets", name := f"{seed}/{options['sample']}")
+        armed = self.folder / "armed"
+        if 4 <= seed - 2**30 < 8 and options["sample"] == 3 and armed.exists():
+            import ray
+
+            if self.anywhere or armed.read_text() == ray.get_runtime_context().get_node_id():
+                self._note("stalled", name)
+                while armed.exists() or not self.anywhere:
+                    time.sleep(0.05)
+        return super().reset(seed=seed, options=options)
+
+    def _note(self, name, line):
+        with (self.folder / name).open("a") as file:
+            file.write(f"{line}\n")
+
+
+def lefts(episodes):
+    return [(step, float(step.text == "left")) for e in episodes for step in e.own_steps]

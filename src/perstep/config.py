@@ -5,8 +5,9 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
 
@@ -38,7 +39,7 @@ from perstep.recipes.method import Method
 from perstep.recipes.schema import LearnStage, builtin, find
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Row, marked
-from perstep.settings import LogSettings, RunSettings, TrainSettings
+from perstep.settings import Compute, LogSettings, RunSettings, TrainSettings
 
 S = TypeVar("S", bound=RunSettings)
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
@@ -53,13 +54,16 @@ FREE_ON_RESUME = frozenset(
     {
         "cache_gb",
         "checkpoint_every",
+        "compute",
         "concurrency",
         "device",
         "eval_every",
         "gradient_checkpointing",
+        "keep_checkpoints",
         "max_cost",
         "merge",
         "pack_tokens",
+        "report_to",
         "step_timeout",
         "updates",
     }
@@ -103,18 +107,34 @@ class Config(Generic[S]):
     def flat(self) -> dict[str, Any]:
         """Return each setting that has a value, as plain data under the keys of `--set`."""
         values = self.settings.model_dump() | self.method_settings | self.reading
+        values["compute"] = self.settings.compute.model_dump(exclude_defaults=True)
         return flatten(_plain(values | {"env": self.env}))
 
     def fingerprint(self) -> str:
         """Return a short name for what is being played, which keeps the ids of two runs apart."""
-        fixed = {key: value for key, value in self.flat().items() if key not in FREE_ON_RESUME}
+        fixed = {key: value for key, value in self.flat().items() if not _is_free(key)}
         return hashlib.sha256(canonical(fixed).encode()).hexdigest()[:6]
 
     def toml(self) -> str:
         values = self.flat()
         if "env" in values:
             values["env"] = {"name": values.pop("env")} | _take(values, "env.")
+        if compute := _take(values, "compute."):
+            values["compute"] = compute
         return tomli_w.dumps(values).rstrip()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the parts by name. An environment that has none goes whole."""
+        given, make = self.flat(), self.make_env
+        name = self.env.get("name", "")
+        if make.func.__module__ == "__main__" or "<" in name or name == name_of(partial):
+            given = {k: v for k, v in given.items() if k not in {f"env.{n}" for n in make.keywords}}
+            given["env"] = make
+        return _arrived, (type(self.settings), given, self.env)
+
+
+def _arrived(kind: type[S], given: dict[str, Any], env: dict[str, Any]) -> Config[S]:
+    return replace(resolve(kind, given), env=env)
 
 
 def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,7 +143,7 @@ def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Turn an `env` table into `env` and `env.key`, and drop what is None."""
+    """Turn the tables `env` and `compute` into `env`, `env.key` and so on, and drop any None."""
     flat = dict(values)
     if agent := flat.pop("agent", None):
         if flat.get("env"):
@@ -132,8 +152,8 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(env := flat.get("env"), partial) and not env.args:
         with suppress(ValueError):  # one that holds live objects stays as it is
             flat["env"] = {"name": env.func} | to_jsonable_python(env.keywords)
-    if isinstance(flat.get("env"), Mapping):
-        flat |= {f"env.{key}": value for key, value in flat.pop("env").items()}
+    for table in (name for name in ("env", "compute") if isinstance(flat.get(name), Mapping)):
+        flat |= {f"{table}.{key}": value for key, value in flat.pop(table).items()}
     if "env.name" in flat:
         flat["env"] = flat.pop("env.name")
     return {key: value for key, value in flat.items() if value is not None}
@@ -144,6 +164,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     values = dict(given)
     on_log = issubclass(kind, LogSettings)
     reading = _reading(take_reading(values)) if on_log else {}
+    if compute := _take(values, "compute."):
+        values["compute"] = Compute.checked(compute, "compute.")
     make_env: partial[Any]
     if on_log and not any(key.partition(".")[0] == "env" for key in values):
         env, make_env = dict[str, Any](), partial(_no_environment)
@@ -172,7 +194,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         values["instructions"] = asked
     if misspelt := values.keys() - known:
         of_env = [f"env.{key}" for key in _DATA | settings_of(make_env)]
-        raise unknown("setting", min(misspelt), [*known, *of_env])
+        of_compute = [f"compute.{key}" for key in Compute.model_fields]
+        raise unknown("setting", min(misspelt), [*known, *of_env, *of_compute])
     chosen = choose(offered, {key: values.pop(key) for key in offered if key in values})
     data = {key: env[key] for key in _DATA if key in env and key not in make_env.keywords}
     try:
@@ -196,7 +219,7 @@ def trained_under(model: object) -> str | None:
 
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterable[str]) -> None:
     """Refuse to resume a run with given settings that would make it another run."""
-    for key in sorted(set(given) - FREE_ON_RESUME):
+    for key in sorted(filterfalse(_is_free, given)):
         if saved.get(key) != now.get(key):
             raise InputError(
                 f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"
@@ -209,6 +232,10 @@ def require_same_method(
     """Refuse another method or judge first, since the saved settings would be unknown to it."""
     names = _method(kind, {**saved, **given})[1]
     require_same(saved, names, names.keys() & given.keys())
+
+
+def _is_free(key: str) -> bool:
+    return key.partition(".")[0] in FREE_ON_RESUME
 
 
 def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method, dict[str, Any]]:

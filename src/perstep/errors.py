@@ -13,14 +13,19 @@ _EXTRAS = {
     "train": "filelock gymnasium jinja2 peft safetensors torch transformers",
     "envs": "bm25s jsonschema math_verify mcp referencing",
     "judges": "sklearn z3",
+    "ray": "ray",
 }
-_PACKAGES = {  # those that an adapter wraps, by the name that they are imported under
+_PACKAGES = {  # those that are in no extra, by the name that they are imported under
+    "bitsandbytes": "bitsandbytes",
     "datasets": "datasets",
     "gem": "gem-llm",
+    "mlflow": "mlflow",
     "openenv": "openenv",
     "reasoning_gym": "reasoning-gym",
+    "tensorboard": "tensorboard",
     "textarena": "textarena",
     "textworld": "textworld",
+    "wandb": "wandb",
 }
 
 

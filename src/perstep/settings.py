@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from perstep.errors import InputError, explain, unknown
 from perstep.files import read_json
@@ -16,6 +25,7 @@ READOUT = "readout.json"
 RewardKind: TypeAlias = Literal[
     "classifier", "ranking", "share", "implicit", "verdict", "gain", "tokens"
 ]
+Tracker: TypeAlias = Literal["tensorboard", "wandb", "mlflow"]
 GUIDANCE = "guidance.json"
 
 
@@ -38,20 +48,20 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> Self:
+    def checked(cls, given: Mapping[str, Any], prefix: str = "") -> Self:
         """Return these settings, or name what is wrong. The key `a.b` sets `b` in the table `a`."""
         values: dict[str, Any] = {}
         for key, value in given.items():
             name, dot, inner = key.partition(".")
             if name not in cls.model_fields:
-                raise unknown("setting", key, cls.model_fields)
+                raise unknown("setting", prefix + key, (prefix + own for own in cls.model_fields))
             if dot and not isinstance(values.setdefault(name, {}), dict):
                 raise InputError(f"give either {name} or {key}, not both")
             values[name] = values[name] | {inner: value} if dot else value
         try:
             return cls(**values)
         except ValidationError as error:
-            raise InputError(f"setting {explain(error)}") from error
+            raise InputError(f"setting {prefix}{explain(error)}") from error
 
 
 class ModelSettings(Settings):
@@ -60,6 +70,7 @@ class ModelSettings(Settings):
     model: Annotated[_Text, BeforeValidator(_spelt)] = "HuggingFaceTB/SmolLM2-135M-Instruct"
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Literal["nf4"] | None = None
     pack_tokens: _Count = 2048
     cache_gb: float = Field(2.0, gt=0)
 
@@ -122,6 +133,50 @@ class RolloutSettings(Settings):
         return value
 
 
+class Compute(Settings):
+    """Where the work is done. By default, all of it in this process.
+
+    Attributes:
+        address: Of a Ray cluster. "local" starts a private one, if any workers are asked for.
+        learners: Processes under Ray Train. With 0, this one learns.
+        shard: Whether the learners split the frozen weights among them.
+        cpus, gpus: Of each worker and learner. Only one that holds the model gets a GPU.
+        sampler: The URLs of vLLM or SGLang servers that sample in the engine's place.
+        staleness: By how many updates sampling may run ahead of learning.
+    """
+
+    address: _Text = "local"
+    rollout_workers: int = Field(0, ge=0)
+    judge_workers: int = Field(0, ge=0)
+    learners: int = Field(0, ge=0)
+    shard: bool = False
+    cpus: _Count = 1
+    gpus: Annotated[float, Field(ge=0, le=1)] | None = None
+    sampler: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
+    staleness: int = Field(0, ge=0)
+
+    @property
+    def processes(self) -> int:
+        """How many it needs of Ray."""
+        return self.rollout_workers + self.judge_workers + self.learners
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.shard and not self.learners:
+            raise ValueError("shard splits the model among learners, so it needs some")
+        if self.staleness and not (self.rollout_workers or self.sampler):
+            raise ValueError("staleness needs rollout_workers or a sampler, to sample meanwhile")
+        if self.address != "local" and not self.processes:
+            raise ValueError("address is of no use without workers or learners")
+        return self
+
+
+def _only_here(compute: Compute) -> Compute:
+    if compute != Compute():
+        raise ValueError("only `perstep train` and `perstep run` can spread their work")
+    return compute
+
+
 class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     """The settings of `perstep run`."""
 
@@ -129,6 +184,7 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     tasks: _Count = 16
     samples: _Count = 1
     max_cost: Annotated[float, Field(ge=0)] | None = None
+    compute: Compute = Compute()
 
 
 class OptimizeSettings(RunSettings):
@@ -143,6 +199,7 @@ class OptimizeSettings(RunSettings):
     test_tasks: int = Field(100, ge=2)
     judge_model: _Text | None = None
     rewrite_tokens: int = Field(1024, ge=16)
+    compute: Annotated[Compute, AfterValidator(_only_here)] = Compute()
 
 
 class AuditSettings(RunSettings):
@@ -155,6 +212,7 @@ class AuditSettings(RunSettings):
     exact: bool = True
     truth_rollouts: int = Field(8, ge=2)
     directions: int = Field(24, ge=2)
+    compute: Annotated[Compute, AfterValidator(_only_here)] = Compute()
 
 
 class TrainSettings(RunSettings):
@@ -174,7 +232,9 @@ class TrainSettings(RunSettings):
     eval_episodes: _Count = 200
     eval_every: _Count = 20
     checkpoint_every: _Count = 1
+    keep_checkpoints: _Count = 1
     merge: bool = False
+    report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_as_list)] = ()
 
 
 class LogSettings(TrainSettings):

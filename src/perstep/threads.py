@@ -25,9 +25,12 @@ class Inbox:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
 
     async def call(self, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.submit(function))
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((function, future))
-        return await asyncio.wrap_future(future)
+        return future
 
     def serve(self, timeout: float | None = None) -> bool:
         """Make the calls on this thread. Return True on `close`, or False if none comes in time."""

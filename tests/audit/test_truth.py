@@ -10,7 +10,7 @@ from perstep import InputError
 from perstep.audit import exact, sampled
 from perstep.audit.sketch import noise, slopes
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.envs.frozen_lake import FrozenLake
 from perstep.policies.local import LocalPolicy
 from perstep.rollout.groups import Rollouts

@@ -4,8 +4,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
-from perstep.engine.scoring import Request
 
 import tiny
 

@@ -10,7 +10,8 @@ from peft import LoraConfig, get_peft_model
 
 from perstep.engine import attention, layers, support
 from perstep.engine.network import Network
-from perstep.engine.scoring import Request, Scorer
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
 
 import tiny
@@ -122,7 +123,7 @@ def test_the_quick_layers_equal_stock_peft(kind, checkpointing, merge_bytes, mon
         config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
         return get_peft_model(base, config).eval()
 
-    layers.speed_up(ours := with_lora())
+    layers.speed_up(ours := with_lora(), torch.device("cpu"))
     if checkpointing:
         layers.checkpoint_layers(ours)
     network = Network(ours)

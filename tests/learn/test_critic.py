@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import perstep
 from perstep import Episode
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request, ValueRequest
+from perstep.engine.packing import Request, ValueRequest
 from perstep.episode import text_of
 from perstep.errors import InputError
 from perstep.judges.feedback import add_feedback

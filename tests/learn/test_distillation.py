@@ -8,7 +8,7 @@ import torch
 
 import perstep
 from perstep import Episode, Feedback
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.learn import divergences
 from perstep.learn.distillation import distill, gated_distill
 from perstep.policies.local import LocalPolicy

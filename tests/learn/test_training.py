@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -181,6 +182,32 @@ def test_kill_9_then_resume_gives_the_same_weights(small, tmp_path):
     assert not (tmp_path / "killed" / "summary.json").exists()
     perstep.train(out=tmp_path / "killed", resume=True)
     assert result(tmp_path / "killed") == result(tmp_path / "whole")
+
+
+def test_only_the_newest_checkpoints_are_kept_and_any_of_them_resumes(small, tmp_path):
+    perstep.train(**small, out=tmp_path / "run", keep_checkpoints=3)
+    kept, whole = tmp_path / "run" / "checkpoints", result(tmp_path / "run")
+    assert sorted(path.stem for path in kept.glob("0*")) == ["000002", "000003", "000004"]
+    (kept / "000002.safetensors").replace(kept / "latest.safetensors")
+    perstep.train(out=tmp_path / "run", resume=True, keep_checkpoints=1)
+    assert (result(tmp_path / "run"), list(kept.glob("0*"))) == (whole, [])
+
+
+@pytest.mark.parametrize("share", [0.01, 0.6])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, cli, share):
+    """The kernel refuses to let a file grow: at the next log, or in mid-checkpoint."""
+    perstep.train(**small, out=tmp_path / "whole")
+    perstep.train(**small | {"updates": 2}, out=(folder := RunFolder(tmp_path / "full")).path)
+    saved, limits = folder.checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * len(saved)), limits[1]))
+    try:
+        status, _, error = cli("train --resume --out full --updates 4")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, "To continue" in error, "too large" in error) == (2, True, True)
+    assert (folder.checkpoint.read_bytes(), list(folder.path.rglob("*.new"))) == (saved, [])
+    perstep.train(out=folder.path, resume=True, updates=4)
+    assert result(folder.path) == result(tmp_path / "whole")
 
 
 def test_ctrl_c_goes_back_to_the_checkpoint_and_leaves_a_usable_model(small, tmp_path, monkeypatch):

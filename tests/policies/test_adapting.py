@@ -8,7 +8,8 @@ import torch
 
 import perstep
 from perstep import threads
-from perstep.engine.scoring import Request, Scorer
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scorer
 from perstep.episode import Tokens, text_of
 from perstep.policies.adapting import Adapting, Updated, moved
 from perstep.policies.local import LocalPolicy

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import perstep
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.engine.tree import Tree
 from perstep.errors import InputError
 from perstep.evaluate.success import results

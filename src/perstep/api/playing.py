@@ -38,6 +38,9 @@ def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> 
 
 def rollouts_of(config: Config[Any], model: "Engine | Server | None" = None) -> Rollouts:
     """Return what plays the configured environment with the policy of `policy_of`."""
-    policy = policy_of(config.settings, model)
+    return rollouts_with(config, policy_of(config.settings, model))
+
+
+def rollouts_with(config: Config[Any], policy: Policy) -> Rollouts:
     env = config.env if len(config.env) > 1 else config.env["name"]
     return Rollouts(policy, config.make_env, env, config.settings, f"{config.fingerprint()}/")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from perstep.api import spreading
 from perstep.api.estimate import Estimate, extremes
 from perstep.api.playing import rollouts_of, server_of
 from perstep.api.steering import team_of
@@ -120,7 +121,9 @@ def estimate(
 
 def _configured(env: EnvGiven, model: Any, settings: dict[str, Any]) -> Config[RunSettings]:
     given = gather(None, {"env": env, "model": model} | settings)
-    return resolve(SearchRunSettings if given.keys() & {"search", "judge"} else RunSettings, given)
+    kind = SearchRunSettings if given.keys() & {"search", "judge"} else RunSettings
+    spreading.check(config := resolve(kind, given))
+    return config
 
 
 def _log(out: str | Path | None, resume: bool) -> Path | None:
@@ -201,7 +204,11 @@ def _play(
             with needs_extras():
                 from perstep.engine.hardware import explaining_memory
             stack.enter_context(explaining_memory())
-        rollouts = replace(rollouts_of(config, planned.server), prefix=planned.prefix)
+        if config.settings.compute.rollout_workers:
+            rollouts = spreading.rollouts_for_run(config, stack)
+        else:
+            rollouts = rollouts_of(config, planned.server)
+        rollouts = replace(rollouts, prefix=planned.prefix)
         if method := config.method:
             team, policy = team_of(method, config.method_settings, config.settings, rollouts.policy)
             rollouts = searching(rollouts, team, policy)

@@ -5,6 +5,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from perstep.api import spreading
 from perstep.config import Config, EnvGiven, gather, require_same, require_same_method, resolve
 from perstep.console import stderr
 from perstep.episode import Episode
@@ -70,6 +71,7 @@ def train(
     if saved:
         require_same_method(kind, saved, given)
     resolved = resolve(kind, saved | given)
+    spreading.check(resolved)
     chosen, supply = resolved.settings, _supply(resolved)
     with needs_extras():
         from perstep.api import wiring

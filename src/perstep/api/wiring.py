@@ -1,17 +1,19 @@
 """Turns a checked configuration into models, a source of batches and a loop. This imports torch."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from perstep.api.playing import rollouts_of
+from perstep.api import spreading
 from perstep.config import Config
 from perstep.console import stderr
 from perstep.engine.core import Engine
 from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
+from perstep.engine.layers import Place, speed_up
 from perstep.episode import Episode
-from perstep.errors import warning_once
+from perstep.errors import InputError, warning_once
 from perstep.evaluate.success import evaluate
 from perstep.files import remove, write_lines
 from perstep.learn import POLICY, checkpoints
@@ -21,8 +23,10 @@ from perstep.learn.learner import Learner, default_rate
 from perstep.learn.loop import Measure, Training
 from perstep.learn.shelf import Shelf
 from perstep.learn.sources import Logged, Played, Source, play_held_out
+from perstep.learn.tracking import tracked
 from perstep.learn.update import through
 from perstep.policies.chat import open_chat
+from perstep.policies.spending import metered
 from perstep.recipes.method import Lenders
 from perstep.recipes.schema import ModelSpec
 from perstep.recipes.stages import meant_for
@@ -41,40 +45,76 @@ def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
     return replace(config, settings=settings.model_copy(update=update))
 
 
-@warning_once()
-@explaining_memory()
 def train(
     config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder, resumed: bool
 ) -> Summary:
     settings, text = config.settings, config.toml()
     checkpoints.require_resumable(folder.checkpoint, settings.updates, supply.fingerprint)
-    training = _training(config, supply, folder)
-    with folder.locked():
+    with warning_once(), explaining_memory(), ExitStack() as stack:
+        spreading.join(config, stack)
+        run: Callable[[], Summary] = partial(_on_cluster, config, supply, folder)
+        if not settings.compute.learners:
+            run = _training(config, supply, folder, learners_of(config), stack)
+        stack.enter_context(folder.locked())
         if not resumed:
             folder.require_free()  # again: another process may have taken it since
         write_lines(folder.config, [text])
         stderr.print(f"Training {settings.model} with {settings.method}, in {folder.path}")
         try:
-            return training.run()
-        except KeyboardInterrupt:
-            stderr.print(f"Stopped. To continue: perstep train --resume --out {folder.path}")
-            raise
-        except Exception:
-            if not resumed and not folder.held_out(0).exists():
+            return run()
+        except BaseException as error:
+            if folder.checkpoint.exists() and isinstance(error, KeyboardInterrupt | OSError):
+                stderr.print(f"Stopped. To continue: perstep train --resume --out {folder.path}")
+            elif not resumed and not folder.held_out(0).exists():
                 remove(folder.config)  # nothing was made, so the name stays free
             raise
 
 
-def learners_of(config: Config[TrainSettings]) -> dict[str, Learner]:
+def _on_cluster(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder) -> Summary:
+    from perstep.cluster.learners import on_learners
+
+    work = partial(_as_learner, config, supply, RunFolder(folder.path.resolve()))
+    summary: Summary = on_learners(work, config.settings.compute)
+    return summary.model_copy(update={"out": folder.path})
+
+
+def _as_learner(
+    config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder, rank: int
+) -> Any:
+    """The first learner runs the loop, from the checkpoint if there is one. The others follow."""
+    from perstep.engine import team
+
+    learners = learners_of(config, team.shard if config.settings.compute.shard else speed_up)
+    engines = {name: learner.engine for name, learner in learners.items()}
+    if rank:
+        return team.follow(engines)
+    with (
+        warning_once(),
+        explaining_memory(),
+        metered(config.settings.max_cost),
+        ExitStack() as stack,
+    ):
+        stack.enter_context(team.leading(engines))
+        if not folder.config.exists():
+            raise InputError(f"the learners cannot see {folder.path}: put it on a shared disk")
+        return _training(config, supply, folder, learners, stack)()
+
+
+def learners_of(config: Config[TrainSettings], place: Place = speed_up) -> dict[str, Learner]:
     """Load each model that the method trains, by name. The policy, if it learns, is the first."""
     assert config.method
     run, chosen = config.settings, config.method_settings
-    learners = {POLICY: _learner(run, run.seed)} if config.method.recipe.trains_policy else {}
+
+    def learner(settings: TrainSettings, seed: int, readout: Readout | None = None) -> Learner:
+        rank, checkpointing = settings.lora_rank, settings.gradient_checkpointing
+        return Learner(Engine.load(settings, rank, seed, checkpointing, readout, place), settings)
+
+    learners = {POLICY: learner(run, run.seed)} if config.method.recipe.trains_policy else {}
     for name, spec in config.method.models(chosen).items():
         given = spec.model_dump(include=set(RewardSettings.model_fields))
         beta = chosen.get("beta", 1.0)  # as its objective scales it
         readout = None if spec.kind == "language" else Readout(**given, beta=beta)
-        learners[name] = _learner(_settings_of(spec, run), run.seed + len(learners), readout)
+        learners[name] = learner(_settings_of(spec, run), run.seed + len(learners), readout)
     return learners
 
 
@@ -85,17 +125,22 @@ def _settings_of(spec: ModelSpec, run: TrainSettings) -> TrainSettings:
     return run.model_copy(update=own | {"model": str(find_reward(name) or name)})
 
 
-def _learner(settings: TrainSettings, seed: int, readout: Readout | None = None) -> Learner:
-    rank, checkpointing = settings.lora_rank, settings.gradient_checkpointing
-    return Learner(Engine.load(settings, rank, seed, checkpointing, readout), settings)
-
-
-def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunFolder) -> Training:
+def _training(
+    config: Config[TrainSettings],
+    supply: Tasks | Shelf,
+    folder: RunFolder,
+    learners: dict[str, Learner],
+    stack: ExitStack,
+) -> Callable[[], Summary]:
+    """Return what runs the loop. Nothing is written before that is called."""
     assert config.method
-    settings, method, learners = config.settings, config.method, learners_of(config)
+    settings, method = config.settings, config.method
     learns = POLICY in learners
     engine = cache(lambda: learners[POLICY].engine if learns else Engine.load(settings))
-    rollouts = rollouts_of(config, engine()) if config.env else None
+    scratch, afar = folder.path / "sampler", spreading.judging(config, stack)
+    rollouts = (
+        spreading.rollouts_for_training(config, engine(), scratch, stack) if config.env else None
+    )
     if rollouts and isinstance(supply, Shelf):  # a judge may replay the log's episodes
         rollouts = replace(rollouts, task_data=config.task_data())
     lenders: Lenders = {"engine": engine, "chat": lambda: open_chat(settings.model)}
@@ -104,12 +149,12 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
     source: Source
     if isinstance(supply, Shelf):
         method = method.sifting()[1]
-        source = Logged(supply, method.stages(*given))
+        source = Logged(supply, method.stages(*given, afar))
     else:
         assert rollouts
         playing = method.rollout_stages(config.method_settings, learners, rollouts)
         branches, samples = "rollouts" in method.resources, 1 if learns else settings.samples
-        stages = method.stages(*given)
+        stages = method.stages(*given, afar)
         source = Played(settings, supply, rollouts, engine(), stages, playing, branches, samples)
     watched = method.fixed_judges if learns else []
     measure: Measure
@@ -130,9 +175,13 @@ def _training(config: Config[TrainSettings], supply: Tasks | Shelf, folder: RunF
         chosen = config.method_settings
         pairs_steps = chosen.get("pair_level") == "step"
         measure = Fitting(labelled, learner, objectives, chosen.get("labels", LABELS), pairs_steps)
-    return Training(
-        settings, folder, learners, source, measure, supply.fingerprint, watched, memory
-    )
+    wired = settings, folder, learners, source, measure, supply.fingerprint, watched, memory
+
+    def run() -> Summary:
+        with tracked(settings.report_to, folder.path, config.flat()) as track:
+            return Training(*wired, track).run()
+
+    return run
 
 
 def _unseen(config: Config[TrainSettings], shelf: Shelf) -> list[Task]:

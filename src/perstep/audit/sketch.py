@@ -8,7 +8,7 @@ import torch
 from perstep.console import progress
 from perstep.credit.batch import Floats
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Episode
 from perstep.learn.decisions import request
 

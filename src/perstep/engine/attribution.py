@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perstep.engine.scoring import Request, Scorer
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scorer
 
 
 @torch.enable_grad()

@@ -43,6 +43,7 @@ class Engine:
         }
         self._start = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
         self.average: dict[str, Tensor] = {}  # of past weights; until `follow`, those at the start
+        self._swap: object = None  # new for each block in which other weights stand in
 
     @classmethod
     def load(
@@ -52,19 +53,23 @@ class Engine:
         seed: int = 0,
         gradient_checkpointing: bool = False,
         readout: Readout | None = None,
+        place: layers.Place = layers.speed_up,
     ) -> Self:
         """Load a model: frozen, or given a `lora_rank` trainable. Rank 0 trains every weight.
 
         With a `readout` it is to learn as a reward model. A frozen one brings its own.
+        `place` puts it on the device.
         """
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
         # Weights that learn stay in float32: bfloat16 would round most updates away.
-        model, tokenizer = loading.load(settings.model, torch.float32 if lora_rank == 0 else dtype)
+        kept = torch.float32 if lora_rank == 0 else dtype
+        options = loading.quantised(dtype, device, lora_rank) if settings.quantize else {}
+        model, tokenizer = loading.load(settings.model, kept, **options)
         gets_adapter = bool(lora_rank) and not isinstance(model, PeftModel)
         if lora_rank is not None:
             model = loading.make_trainable(model, lora_rank, seed)
-        layers.speed_up(model.to(device))
+        place(model, device)
         if device.type == "cpu" and lora_rank is not None:
             keep_freed_memory()
         if gradient_checkpointing:
@@ -85,6 +90,11 @@ class Engine:
         """How many tokens have gone through the model."""
         return self.sampler.cache.computed + self.scorer.computed
 
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        """Differs whenever the weights do, even within one version."""
+        return self.version, self._swap, sum(weight._version for weight in self.weights.values())
+
     def room(self, max_context: int | None = None) -> int:
         """Return how many tokens a sequence may have: the model's own limit, or this if lower."""
         own = getattr(self.network.config, "max_position_embeddings", None)
@@ -96,12 +106,16 @@ class Engine:
         self.sampler.reset()
 
     @torch.no_grad()
+    def take(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Take up other values of the weights that learn."""
+        for name, weight in self.weights.items():
+            weight.copy_(weights[name])
+        self.set_version(version)
+
     def restart(self) -> None:
         """Take up the weights as they were loaded again."""
-        for name, weight in self.weights.items():
-            weight.copy_(self._start[name])
+        self.take(self._start, self.version + 1)
         self.average = {}
-        self.set_version(self.version + 1)
 
     def at_start(self) -> AbstractContextManager[None]:
         """Score with the weights as they were loaded."""
@@ -125,11 +139,13 @@ class Engine:
     def _swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
         weights = dict(self.network.model.named_parameters())
         current = {name: weights[name].data for name in others}
+        before, self._swap = self._swap, object()
         try:
             for name, other in others.items():
                 weights[name].data = other.to(weights[name].device)
             yield
         finally:
+            self._swap = before
             for name, data in current.items():
                 weights[name].data = data
 

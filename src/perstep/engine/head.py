@@ -16,12 +16,13 @@ class ValueHead(nn.Module):
     """
 
     moments: Tensor  # each feature's decayed count, sum and sum of squares
+    seen: Tensor  # the same, of the inputs that it has yet to adapt to
 
     def __init__(self, width: int, outputs: int = 1) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(outputs * (1 + width)))
         self.register_buffer("moments", torch.zeros(3, width))
-        self._seen: list[Tensor] = []
+        self.register_buffer("seen", torch.zeros(3, width), persistent=False)
 
     @property
     def rows(self) -> Tensor:
@@ -32,7 +33,7 @@ class ValueHead(nn.Module):
         """Return a row for each hidden state, and a column for each output."""
         features = layer_norm(hidden.float(), hidden.shape[-1:])
         if torch.is_grad_enabled():
-            self._seen.append(torch.stack([features.detach().pow(n).sum(0) for n in range(3)]))
+            self.seen += torch.stack([features.detach().pow(n).sum(0) for n in range(3)])
         if self.moments.any():
             mean, square = self.moments[1:] / self.moments[0]
             variance = (square - mean.square()).clamp(min=0)
@@ -41,5 +42,5 @@ class ValueHead(nn.Module):
 
     def adapt(self) -> None:
         """Take in the inputs learned from since the last call. Until then, packs are read alike."""
-        self.moments = sum(self._seen, _MEMORY * self.moments)
-        self._seen.clear()
+        self.moments = _MEMORY * self.moments + self.seen
+        self.seen.zero_()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -13,16 +13,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 MERGE_BYTES = 2**31  # LoRA layers get a merged copy only if all of them fit in this
 
+Place: TypeAlias = Callable[[nn.Module, torch.device], None]
+"""Puts a model on its device."""
 
-def speed_up(model: nn.Module) -> None:
-    """Store frozen matrices by column on a CPU, and give LoRA layers a short path.
+
+def speed_up(model: nn.Module, device: torch.device) -> None:
+    """Move the model, store frozen matrices by column on a CPU, and give LoRA layers a short path.
 
     A decode step has few rows, and with matrices stored by row BLAS spends half of it on
     rearranging them.
     """
-    for module in model.modules():
+    for module in model.to(device).modules():
         if type(module) is nn.Linear and _is_frozen_float32_on_cpu(module.weight):
             module.weight.data = module.weight.T.contiguous().T
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
     has_room = sum(module.weight.nbytes for module in adapted) <= MERGE_BYTES
     for module in adapted:

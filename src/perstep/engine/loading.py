@@ -1,6 +1,8 @@
 """Models in and out, as stock `transformers` and PEFT keep them."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +16,23 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from perstep.engine.head import ValueHead
-from perstep.errors import InputError, explain
+from perstep.errors import InputError, explain, needs_extras
 from perstep.settings import READOUT, Readout
 
 _HEAD = "head.safetensors"
 
 
-def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def load(name: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
     source = locate(name)
     transformers.logging.disable_progress_bar()
     try:
         if (Path(source) / "adapter_config.json").is_file():
-            model, tokenizer = _load_adapter(source, dtype)
+            model, tokenizer = _load_adapter(source, dtype, **options)
         else:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             model = AutoModelForCausalLM.from_pretrained(
-                source, dtype=dtype, use_safetensors=True, trust_remote_code=False
+                source, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
             )
     except InputError:
         raise
@@ -39,6 +41,21 @@ def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model {name!r}: {missing}{cause}") from error
     return model.requires_grad_(False), tokenizer
+
+
+def quantised(dtype: torch.dtype, device: torch.device, lora_rank: int | None) -> dict[str, Any]:
+    """Return the options that keep the linear layers in four bits. Dettmers et al. 2023, QLoRA."""
+    if lora_rank == 0:
+        raise InputError("a quantised model learns only through LoRA: set lora_rank above 0")
+    with needs_extras():
+        import bitsandbytes  # noqa: F401
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
 
 
 def make_trainable(model: Any, lora_rank: int, seed: int) -> Any:
@@ -58,6 +75,16 @@ def make_trainable(model: Any, lora_rank: int, seed: int) -> Any:
         return get_peft_model(model, config)
 
 
+@contextmanager
+def writing() -> Iterator[None]:
+    """Have safetensors report a full disk as all else does."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"weights could not be written: {error}") from error
+
+
+@writing()
 def save(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write the adapter, or the whole model if it has none, and the tokenizer."""
     options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
@@ -72,6 +99,7 @@ def merge(adapter: Path, folder: Path) -> None:
     save(model.merge_and_unload(), tokenizer, folder)
 
 
+@writing()
 def save_readout(readout: Readout, head: ValueHead, folder: Path) -> None:
     """Write, beside a reward model, its head and how it is read."""
     save_file(head.state_dict(), folder / _HEAD)
@@ -111,13 +139,13 @@ def locate(name: str) -> str:
     raise InputError(f"cannot load the model {name!r}: the folder has no config.json")
 
 
-def _load_adapter(folder: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def _load_adapter(folder: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     if not (Path(folder) / "adapter_model.safetensors").is_file():
         raise InputError(f"{folder} has no adapter_model.safetensors; pickles are never loaded")
     config = PeftConfig.from_pretrained(folder)
     if config.peft_type != "LORA":
         raise InputError(f"{folder} holds an adapter of another kind than LoRA")
-    base, tokenizer = load(str(config.base_model_name_or_path), dtype)
+    base, tokenizer = load(str(config.base_model_name_or_path), dtype, **options)
     if (Path(folder) / "tokenizer_config.json").is_file():
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return PeftModel.from_pretrained(base, folder, torch_device="cpu"), tokenizer

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,6 +61,11 @@ class Sample:
             self.cut = not ended and len(self.action) >= self.max_tokens
             self.done = ended or self.cut
         self._skip_forced()
+
+    def choose(self, logprobs: Mapping[int, float]) -> None:
+        """Draw one of the ids that may come next, by argmax(log p + Gumbel noise)."""
+        token = max(self.next_ids() or (), key=lambda t: logprobs[t] + self.rng.gumbel())
+        self.append(token, logprobs[token])
 
     def _skip_forced(self) -> None:
         """Write the tokens that the choices leave no doubt about, without asking the model."""
@@ -133,9 +138,7 @@ def _draw(samples: list[Sample], table: Tensor, rows: list[int], columns: list[i
         return
     values = table.tolist()
     for sample, row in zip(samples, rows, strict=True):
-        logprobs = dict(zip(columns, values[row], strict=True))
-        token = max(sample.next_ids() or (), key=lambda t: logprobs[t] + sample.rng.gumbel())
-        sample.append(token, logprobs[token])
+        sample.choose(dict(zip(columns, values[row], strict=True)))
 
 
 def _draw_free(table: Tensor, rows: list[int], rngs: list[np.random.Generator]) -> list[int]:

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.engine.tree import Ids
 from perstep.episode import Episode, Step
 from perstep.errors import InputError

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from perstep.engine.loading import writing
 from perstep.errors import InputError, log
 from perstep.files import replacing
 from perstep.learn import POLICY
@@ -24,7 +25,7 @@ def save(path: Path, learners: Mapping[str, Learner], summary: Summary) -> None:
     for name, learner in learners.items():
         metadata[f"{_prefix(name)}version"] = str(learner.engine.version)
         tensors |= {_prefix(name) + key: tensor for key, tensor in learner.state().items()}
-    with replacing(path) as draft:
+    with writing(), replacing(path) as draft:
         save_file(tensors, draft, metadata)
 
 

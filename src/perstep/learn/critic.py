@@ -14,7 +14,8 @@ from pydantic import Field
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Scores, ValueRequest
+from perstep.engine.packing import ValueRequest
+from perstep.engine.scoring import Scores
 from perstep.episode import Episode, Feedback, Step, Tokens
 from perstep.errors import InputError
 from perstep.learn import losses

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Episode, Step, Tokens
 from perstep.learn.losses import Aggregation, aggregation
 

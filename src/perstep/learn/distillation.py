@@ -9,7 +9,8 @@ from pydantic import Field
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request, Scores
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scores
 from perstep.episode import Episode
 from perstep.learn import divergences
 from perstep.learn.examples import Examples

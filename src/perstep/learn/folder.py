@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from perstep.errors import InputError
 from perstep.evaluate.success import Evaluation
-from perstep.files import json_lines, write_lines
+from perstep.files import json_lines, replacing, write_lines
 
 
 class Figure(BaseModel):
@@ -138,6 +139,19 @@ class RunFolder:
             raise InputError(f"another process is training in {self.path}") from error
         with held:
             yield
+
+    def keep_checkpoint(self, update: int, most: int) -> None:
+        """Name the latest checkpoint by its update too, and remove all but the `most` newest."""
+        named = self.checkpoint.with_stem(f"{update:06}")
+        earlier = sorted(self.checkpoint.parent.glob(f"{'[0-9]' * 6}.safetensors"), reverse=True)
+        for path in set(earlier) - set([p for p in earlier if p < named][: most - 1]):
+            path.unlink()
+        if most > 1:
+            try:
+                named.hardlink_to(self.checkpoint)
+            except OSError:  # not every file system has links
+                with replacing(named) as draft:
+                    shutil.copyfile(self.checkpoint, draft)
 
     def append(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request, Scores
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scores
 from perstep.episode import Episode, Tokens
 from perstep.errors import InputError, log
 from perstep.judges.learned.outputs import at_each, at_end, readout_of

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Episode
 from perstep.errors import log
 from perstep.judges.learned.outputs import likelihood, reference_logprobs

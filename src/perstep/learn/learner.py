@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Scores, ValueRequest
+from perstep.engine.packing import ValueRequest
+from perstep.engine.scoring import Scores
 from perstep.episode import Episode
 from perstep.learn.labels import task_name
 from perstep.learn.objectives import Loss, Objective
@@ -92,6 +93,7 @@ class Learner:
     def _step(self, losses: Sequence[tuple[float, Loss]], every: Sequence[Loss]) -> Metrics:
         if not (totals := self._pass(losses)):
             return {}
+        self.engine.scorer.sum_gradients()
         weights = self.engine.weights.values()
         norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
         if not norm.isfinite():

@@ -35,6 +35,7 @@ class Training:
     fingerprint: str | None = None  # of the tasks
     watched: Sequence[str] = ()  # the judges that a policy could exploit
     memory: dict[str, Any] = field(default_factory=dict)  # as stages hold it during an update
+    track: Callable[[Mapping[str, Any]], None] = lambda row: None
 
     def run(self) -> Summary:
         """Train from the folder's checkpoint, or from the start if it has none."""
@@ -44,7 +45,8 @@ class Training:
             while summary.updates < self.settings.updates:
                 summary, row = self._advance(summary)
                 if "held_out" in row or summary.updates % self.settings.checkpoint_every == 0:
-                    checkpoints.save(self.folder.checkpoint, self.learners, summary)
+                    self._save(summary)
+                self.track(row)
                 stderr.print(pace.line(row, summary))
                 rows = [*rows[-hacking.WINDOW :], row]
                 hacking.watch(rows, self.watched)
@@ -72,13 +74,18 @@ class Training:
                 seconds=perf_counter() - started,
                 tasks=self.fingerprint,
             )
-            checkpoints.save(self.folder.checkpoint, self.learners, summary)
+            self._save(summary)
+            self.track({"update": 0, "held_out": before.model_dump()})
             what = "" if isinstance(before, Fit) else "success "
             stderr.print(f"before training: held-out {what}{before}")
         self.folder.rewind(summary.updates)
         if summary.updates < self.settings.updates:
             remove(self.folder.summary)  # it marks a finished run
         return summary.model_copy(update={"out": self.folder.path})
+
+    def _save(self, summary: Summary) -> None:
+        checkpoints.save(self.folder.checkpoint, self.learners, summary)
+        self.folder.keep_checkpoint(summary.updates, self.settings.keep_checkpoints)
 
     def _advance(self, summary: Summary) -> tuple[Summary, dict[str, Any]]:
         started, number = perf_counter(), summary.updates + 1

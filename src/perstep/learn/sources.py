@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from perstep.engine.core import Engine
 from perstep.episode import Episode
@@ -14,6 +14,7 @@ from perstep.parts import Part, Stage
 from perstep.rollout.counting import require_some
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.plan import Plan
+from perstep.rollout.sending import Sent
 from perstep.rollout.tasks import Task, Tasks
 from perstep.settings import TrainSettings
 
@@ -46,6 +47,10 @@ class Played:
     def update(self, number: int, memory: dict[str, Any]) -> Updated:
         tasks = self.tasks.training(number, self.settings.tasks)
         plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
+        if ahead := self.settings.compute.staleness:
+            coming = range(number, min(number + ahead, self.settings.updates) + 1)
+            batches = {f"u{n}": self.tasks.training(n, self.settings.tasks) for n in coming}
+            cast("Sent", self.rollouts).play_ahead(batches, self.settings.samples)
         self.engine.sampler.reset()  # an update must not depend on what was sampled before it
         with self.rollouts.snapshots() if self.branches else nullcontext():
             return update(plan, self.stages, self.engine)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Episode
 from perstep.learn.examples import Examples
 from perstep.learn.implicit import Beta, Reference, anchored, on_ratios

@@ -14,6 +14,7 @@ from perstep.rollout.plan import Plan
 from perstep.transforms.filters import groups, spread
 
 FAINT = 1e-6  # the loss does not scale up advantages that are smaller
+WIDE_GAP = 0.1  # rounding in bfloat16 gives a fifth of this
 
 
 def update(
@@ -28,14 +29,23 @@ def update(
     episodes = plan.play()
     played = plan.played or episodes  # a stage may have played them by itself
     require_some(played)
-    result = evaluate(played)
+    result, staleness = evaluate(played), _staleness(played, engine)
     episodes, measured = through(stages, episodes)
     measured = plan.metrics | measured
     if "unscored" in measured:  # some stage gave credit
         _warn_if_idle(plan.update, played, episodes)
+    if staleness:
+        measured["staleness"] = staleness
+    elif measured.get("logprob_gap", 0) > WIDE_GAP:
+        log.warning(
+            "The sampler's log-probs are %.2f from the learner's. Check that it has the same model "
+            "and temperature, or set tis_level=token.",
+            measured["logprob_gap"],
+        )
     spent = {key: total - before.get(key, 0) for key, total in plan.rollouts.spent.items()}
     unshared = spent.pop("tokens", 0) + unshared_tokens(episodes)  # to sample, and to learn
-    sampling, computed = spent.pop("seconds", 0), engine.computed - computed
+    sampling = spent.pop("seconds", 0)
+    computed = engine.computed - computed + int(spent.pop("computed", 0))
     row = {"update": plan.update, "success": result.success, "score": result.score}
     return episodes, row | spent | measured | {
         "tokens": computed,
@@ -52,6 +62,12 @@ def through(stages: Sequence[Stage], episodes: list[Episode]) -> tuple[list[Epis
         episodes, metrics = stage(episodes)
         measured |= metrics
     return episodes, measured
+
+
+def _staleness(played: Sequence[Episode], engine: Engine) -> int:
+    """Return by how many versions the oldest step is behind the weights that are to learn."""
+    versions = (step.tokens.version for e in played for step in e.own_steps if step.tokens)
+    return max((engine.version - v for v in versions if v is not None), default=0)
 
 
 def _warn_if_idle(number: int, played: Sequence[Episode], credited: Sequence[Episode]) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request, Scores
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scores
 from perstep.learn.objectives import Loss
 
 Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]

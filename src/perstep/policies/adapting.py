@@ -19,7 +19,8 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.engine.logits import Logits, select
 from perstep.engine.network import Network
-from perstep.engine.scoring import Request, Scorer
+from perstep.engine.packing import Request
+from perstep.engine.scoring import Scorer
 from perstep.episode import Episode, Message, Step, Tokens, Tool
 from perstep.errors import InputError
 from perstep.parts import Act, Policy, Turn
@@ -120,8 +121,7 @@ def moved(network: Network, update: Tensor | None, reply: Tokens, shift: float) 
     width = network.value_head.moments.shape[1]
     start = torch.zeros(width, width, device=network.device) if update is None else update
     leaf = start.detach().requires_grad_()
-    allowed = tuple(map(tuple, reply.allowed)) if reply.allowed else None
-    asked = Request(tuple(reply.context), tuple(reply.action), allowed, reply.temperature or 1.0)
+    asked = Request.of(reply.context, reply.action, reply.allowed, reply.temperature or 1.0)
     scores = next(Scorer(Updated(network, leaf), 0).packs([asked]), None)
     if scores is None or (logprob := scores.logprobs.sum()) > CERTAIN:
         return None

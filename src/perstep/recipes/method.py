@@ -135,8 +135,9 @@ class Method:
         learners: Learners | None = None,
         rollouts: "Rollouts | None" = None,
         lenders: Lenders | None = None,
+        afar: Callable[[JudgeStage], Stage] | None = None,
     ) -> list[Stage]:
-        """Return the stages after play, in order."""
+        """Return the stages after play, in order. `afar` runs judges that need nothing of ours."""
         if not self._learns and not self.recipe.trains_policy:
             raise InputError(
                 f"{self.recipe.name} trains a reward model, with `perstep train --data LOG`. "
@@ -150,8 +151,10 @@ class Method:
             own = _of_a_run(named.get(stage.uses or ""), None)
             bound = partial(self._bound, settings, lent | own)
             if isinstance(stage, JudgeStage):
-                judge = self._bound({**settings, **stage.settings}, lent | own, stage.judge)
-                stages.append(partial(run_judge, judge, stage))
+                if afar and set(resources_of(self._parts[stage.judge][0])) <= {"chat"}:
+                    stages.append(afar(stage))
+                else:
+                    stages.append(self.judge(stage, settings, lent | own))
             elif isinstance(stage, TransformStage):
                 part, aloud = bound(stage.transform), not rollouts and not named
                 stages.append(partial(run_transform, part, stage.transform, aloud=aloud))
@@ -163,6 +166,10 @@ class Method:
                 objectives = self._weighted(settings, stage)
                 stages.append(partial(run_learn, named[stage.learn], stage, objectives))
         return stages
+
+    def judge(self, stage: JudgeStage, settings: Mapping[str, Any], lenders: Lenders) -> Stage:
+        judge = self._bound({**settings, **stage.settings}, lenders, stage.judge)
+        return partial(run_judge, judge, stage)
 
     def first_objectives(self, settings: Mapping[str, Any], of: str) -> list[tuple[float, Part]]:
         """Return the weighted objectives of its first stage, if that trains the model `of`."""

@@ -3,7 +3,15 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Container, Coroutine, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Container,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -115,16 +123,32 @@ class Rollouts:
             meta={REPLAY: {"sample": sample}} | note_of(self.settings),
         )
 
+    def add_spent(self, amounts: Mapping[str, float]) -> None:
+        for name, amount in amounts.items():
+            self.spent[name] = self.spent.get(name, 0) + amount
+
     def _play_all(
         self, jobs: list[Job], label: str, ended: Callable[[Episode], None] | None = None
     ) -> list[Episode]:
-        """Keep `concurrency` episodes going. If some are replays, start them in waves.
+        started, episodes = perf_counter(), [job.episode for job in jobs]
+        self.play(jobs, label, ended)
+        cost = {"tokens": unshared_tokens(episodes), "seconds": perf_counter() - started}
+        self.add_spent(counts(episodes) | cost)
+        warn_of_trouble(episodes)
+        return episodes
+
+    def play(
+        self, jobs: list[Job], label: str, ended: Callable[[Episode], None] | None = None
+    ) -> None:
+        """Fill in the jobs' episodes, and count nothing.
+
+        Keep `concurrency` episodes going. If some are replays, start them in waves.
 
         A wave waits for all its replays before it acts, or else how long they take would decide
         what the engine batches together, and with that its rounding. After a `StopError` no episode
         starts, and those in play go as far as they can.
         """
-        width, started = self.settings.concurrency, perf_counter()
+        width = self.settings.concurrency
         replays = any(job.point and not self._snapshot(job.point) for job in jobs)
         waves = [jobs[i : i + width] for i in range(0, len(jobs), width)] if replays else [jobs]
         stops: list[StopError] = []
@@ -156,12 +180,6 @@ class Rollouts:
                 self._run(work_together(wave))
                 if stops:
                     raise stops[0]
-        episodes = [job.episode for job in jobs]
-        cost = {"tokens": unshared_tokens(episodes), "seconds": perf_counter() - started}
-        for name, amount in (counts(episodes) | cost).items():
-            self.spent[name] = self.spent.get(name, 0) + amount
-        warn_of_trouble(episodes)
-        return episodes
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         try:

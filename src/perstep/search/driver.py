@@ -61,8 +61,7 @@ class Searches(Rollouts):
         cost = Counter[str](counts([node for tree in trees for node in tree[:-1]]))
         for chosen in found:
             cost.update({f"search_{k}": chosen.meta[SEARCH][k] for k in SPENT if k != "seconds"})
-        for name, amount in cost.items():
-            self.spent[name] = self.spent.get(name, 0) + amount
+        self.add_spent(cost)
         return [episode for tree in trees for episode in tree]
 
     async def _play(self, job: Job, start: asyncio.Barrier) -> None:

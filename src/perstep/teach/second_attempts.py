@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Episode, Tokens
 from perstep.parts import Metrics
 from perstep.teach.attempts import as_first, score_of

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request
+from perstep.engine.packing import Request
 from perstep.episode import Tokens, text_of
 from perstep.judges.learned.outputs import Inputs
 from perstep.policies.template import Template

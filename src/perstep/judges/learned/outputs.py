@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.scoring import Request, SecondValueRequest, ValueRequest
+from perstep.engine.packing import Request, SecondValueRequest, ValueRequest
 from perstep.episode import Episode, Tokens, canonical
 from perstep.errors import InputError, log
 from perstep.policies.encoding import Encoder

@@ -14,7 +14,7 @@ from perstep.judges.measured.likelihood import LEAD, UNREAD, reading
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
-    from perstep.engine.scoring import Request
+    from perstep.engine.packing import Request
     from perstep.judges.measured.reader import Chain, Reader
 
 QUESTION = "Look back over all that you did above. Was it right? Reply Yes or No."
@@ -58,7 +58,7 @@ def verdict_attribution(
 
     Our reading of Grad2Reward's self-judging. The episode gets p(Yes) as its value.
     """
-    from perstep.engine.scoring import Request
+    from perstep.engine.packing import Request
 
     with reading(engine, frozen_scorer) as reader:
         question = reader.encode(reader.closing([{"role": "user", "content": verdict_question}]))

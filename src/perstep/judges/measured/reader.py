@@ -9,8 +9,8 @@ import torch
 from perstep.console import progress
 from perstep.engine.batching import Batcher
 from perstep.engine.core import Engine
+from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
-from perstep.engine.scoring import Request
 from perstep.engine.tree import Ids
 from perstep.episode import Episode, Message, Step, valid_text
 from perstep.errors import InputError, log

@@ -25,7 +25,7 @@ from perstep.parts import ContextOverflowError, ModelError
 from perstep.policies import spending
 from perstep.policies.server import address
 from perstep.policies.server.faults import PassingError, RejectedError, classify
-from perstep.policies.server.wire import Card, Completion, Listing, Shape
+from perstep.policies.server.wire import Card, Completion, Listing, Receipt, Shape
 from perstep.policies.spending import StopError, Usage
 from perstep.threads import new_loop
 
@@ -42,10 +42,10 @@ _starting = Lock()
 _started_loop = cache(new_loop)
 
 
-def connect(name: str) -> "Server":
+def connect(name: str, base: bool = False) -> "Server":
     """Return the model at `URL#model,option=value`, having asked what the server offers."""
     server = Server(*address.parse(name))
-    asyncio.run_coroutine_threadsafe(server.introduce(), _loop()).result()
+    asyncio.run_coroutine_threadsafe(server.introduce(base), _loop()).result()
     return server
 
 
@@ -69,9 +69,12 @@ class Server:
     def max_context(self) -> int | None:
         return self.options.max_context or self.card.max_context
 
-    async def introduce(self) -> None:
-        """Read `/models`, which is free. A server may lack it, if the model is named."""
-        cards = await self._cards()
+    async def introduce(self, base: bool = False) -> None:
+        """Read `/models`, which is free. A server may lack it, if the model is named.
+
+        With `base`, adapters are passed over.
+        """
+        cards = [card for card in await self._cards() if not (base and card.extra("parent"))]
         self._listed = [card.id for card in cards]
         if not self.model and len(cards) != 1:
             raise InputError(f"name a model, as {self.url}#NAME. {self._offer()}")
@@ -90,6 +93,15 @@ class Server:
     async def post(self, url: str, body: Body, shape: type[S], *, paid: bool = True) -> S:
         """Send a request until its answer has this shape, or the retries are spent."""
         return await on_loop(self._post(url, body | {"model": self.model}, shape, paid))
+
+    async def ask(self, url: str, body: Body, shape: type[S]) -> S:
+        """As `post`, for a body that is whole as it is, and that costs nothing."""
+        return await on_loop(self._post(url, body, shape, paid=False))
+
+    async def command(self, url: str, body: Body) -> None:
+        """Have the server do something. It may answer in plain text, or with nothing."""
+        if not (answer := await self.ask(url, body, Receipt)).success:
+            raise ModelError(f"{url} answered {self._masked(answer.model_dump_json()):.200}")
 
     async def _post(self, url: str, body: Body, shape: type[S], paid: bool) -> S:
         try:
@@ -152,17 +164,17 @@ class Server:
 
     async def _send(self, url: str, body: Body | None, shape: type[S]) -> S:
         """Make one request. No exception is chained, since the client's may quote the key."""
-        seconds = self.options.timeout if body else min(self.options.timeout, 30)
+        seconds = self.options.timeout if body is not None else min(self.options.timeout, 30)
         try:
             async with asyncio.timeout(seconds):
-                if body:
+                if body is not None:
                     raw = await self._client.post(url, cast_to=bytes, body=body)
                 else:
                     raw = await self._client.get(url, cast_to=bytes)
         except TimeoutError:
             raise PassingError(f"no answer in {seconds:g} s", free=False) from None
         except openai.APIStatusError as error:
-            raise self._fault(error, is_listing=not body) from None
+            raise self._fault(error, is_listing=body is None) from None
         except openai.APIError as error:
             cause = error.__cause__ or error
             unsent = type(cause).__name__.startswith("Connect")
@@ -174,7 +186,8 @@ class Server:
 
     def _read(self, raw: bytes, shape: type[S]) -> S:
         try:
-            return shape.model_validate(parse_json(raw))
+            is_plain = shape is Receipt and not raw.lstrip().startswith(b"{")
+            return shape.model_validate({} if is_plain else parse_json(raw))
         except ValueError as error:
             why = explain(error) if isinstance(error, ValidationError) else "not JSON"
             start = self._masked(raw.decode(errors="replace"))[:200]

@@ -37,6 +37,10 @@ class Listing(Shape):
     data: list[Card]
 
 
+class Receipt(Shape):
+    success: bool = True
+
+
 class Candidate(Shape):
     token: str
     logprob: float | None = None  # JSON has no minus infinity

@@ -1,0 +1,1 @@
+"""Spreading a run over the processes of a Ray cluster."""

@@ -1,0 +1,175 @@
+"""Whole runs on real Ray nodes, which equal those of one process, and outlast a lost node."""
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import perstep
+from perstep.errors import InputError
+
+from games import Echo, ForkedCoins, Stalling
+from servers import FakeServer
+
+pytestmark = pytest.mark.isolated
+
+SMALL = {"updates": 3, "tasks": 4, "eval_episodes": 4, "learning_rate": 1e-3, "lora_rank": 4}
+
+
+@contextmanager
+def two_nodes():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from perstep.cluster.connection import private
+
+    with ExitStack() as lasting:
+        with private(lasting) as options:
+            node = {"num_cpus": 3, "object_store_memory": 2**27, "include_dashboard": False}
+            cluster = Cluster(initialize_head=True, head_node_args=node)
+            lasting.callback(cluster.shutdown)
+            lasting.callback(ray.shutdown)
+            cluster.other = cluster.add_node(**node)
+            ray.init(cluster.address, **options)
+        yield cluster
+
+
+@pytest.fixture
+def cluster():
+    with two_nodes() as started:
+        yield started
+
+
+@pytest.fixture
+def train(model_folder, tmp_path):
+    def run(name, **given):
+        perstep.train(model=model_folder, out=tmp_path / name, **SMALL | given)
+        return tmp_path / name
+
+    return run
+
+
+def rows(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def course(run):
+    episodes = [e for path in sorted(run.glob("*/0*.jsonl")) for e in perstep.read(path)]
+    return [(e.id, e.score, [(s.text, s.feedback) for s in e.steps]) for e in episodes]
+
+
+def assert_same(run, other):
+    assert course(run) == course(other)
+    for key in ("grad_norm", "episodes", "steps", "lefts_mean", "lefts_verdicts"):
+        wanted = [row.get(key, 0) for row in rows(other)]
+        assert [row.get(key, 0) for row in rows(run)] == pytest.approx(wanted, rel=1e-3)
+    ours, theirs = (load_file(r / "adapter" / "adapter_model.safetensors") for r in (run, other))
+    assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in theirs)
+    assert max(theirs[name].abs().max() for name in theirs if "lora_B" in name) > 2e-3
+
+
+@contextmanager
+def losing(cluster, folder):
+    """Remove the second node once an episode stalls."""
+
+    def watch():
+        while not (folder / "stalled").exists() and not over.is_set():
+            time.sleep(0.05)
+        time.sleep(1)  # for the episodes that are not stalled to end
+        cluster.remove_node(cluster.other, allow_graceful=False)
+        (folder / "armed").unlink()
+
+    over, watcher = threading.Event(), threading.Thread(target=watch)
+    (folder / "armed").write_text(cluster.other.node_id)
+    (folder / "resets").unlink()
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
+    assert (folder / "stalled").exists()
+
+
+def test_a_lost_node_costs_only_its_unfinished_episodes(cluster, train, tmp_path, caplog):
+    env = {"name": Stalling, "folder": str(tmp_path)}
+    given = {"env": env, "judge": "games:lefts"}
+    alone = train("alone", **given)
+    played = Counter((tmp_path / "resets").read_text().splitlines())
+    with losing(cluster, tmp_path):
+        spread = train("spread", compute={"rollout_workers": 2, "judge_workers": 2}, **given)
+    assert_same(spread, alone)
+    again = Counter((tmp_path / "resets").read_text().splitlines()) - played
+    assert sorted(again.elements()) == sorted((tmp_path / "stalled").read_text().splitlines())
+    assert "A rollout worker was lost" in caplog.text
+    assert rows(spread)[0]["tokens"] >= rows(alone)[0]["tokens"]
+
+
+def test_learners_that_lose_a_node_go_on_from_the_checkpoint(cluster, train, tmp_path):
+    given = {"env": {"name": Stalling, "folder": str(tmp_path), "anywhere": True}}
+    alone = train("alone", **given)
+    with losing(cluster, tmp_path):
+        spread = train("spread", compute={"learners": 2, "cpus": 2}, **given)
+    assert_same(spread, alone)
+
+
+def test_a_sharded_model_learns_from_branches_that_workers_play(cluster, train):
+    given = {"env": ForkedCoins, "method": "vineppo"}
+    compute = {"learners": 2, "shard": True, "rollout_workers": 1}
+    assert_same(spread := train("spread", compute=compute, **given), train("alone", **given))
+    assert rows(spread)[0]["branches"] > 0
+
+
+def listeners():
+    tables = (Path("/proc/net", name).read_text().splitlines()[1:] for name in ("tcp", "tcp6"))
+    found = (line.split() for table in tables for line in table)
+    return {row[1].partition(":")[0] for row in found if row[3] == "0A"}
+
+
+def unroutable():
+    """Count the tries at an address outside this namespace."""
+    names, counts = map(str.split, Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(counts[names.index("OutNoRoutes")])
+
+
+def test_a_private_cluster_keeps_to_loopback_and_to_the_bound_on_staleness(train):
+    class Watching(Echo):
+        def step(self, action):
+            *answer, info = super().step(action)
+            return *answer, info | {"listeners": sorted(listeners()), "home": str(Path.home())}
+
+    before, variables = unroutable(), dict(os.environ)
+    compute = {"learners": 2, "rollout_workers": 1, "staleness": 2}
+    run = train("run", env=Watching, compute=compute, updates=5)
+    batches = [perstep.read(path) for path in sorted(run.glob("episodes/*"))]
+    steps = [[step for episode in batch for step in episode.steps] for batch in batches]
+    assert [{step.tokens.version for step in own} for own in steps] == [{0}, {0}, {0}, {1}, {2}]
+    assert [row.get("staleness", 0) for row in rows(run)] == [0, 1, 2, 2, 2]
+    assert rows(run)[0]["logprob_gap"] < 1e-5 < rows(run)[2]["logprob_gap"]
+    loopback = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
+    assert set() < set(steps[-1][-1].meta["listeners"]) <= loopback
+    assert unroutable() == before
+    assert steps[0][0].meta["home"] == str(Path.home())
+    assert list(Path.home().glob("*ray*")) == []
+    assert {k: v for k, v in os.environ.items() if k in variables} == variables
+
+
+def test_run_gives_the_same_log_and_names_what_kills_its_workers(cluster, model_folder):
+    class Crashing(Echo):
+        def step(self, action):
+            os._exit(1)
+
+    given = {"env": Echo, "model": model_folder, "tasks": 5, "samples": 2}
+    alone, spread = perstep.run(**given), perstep.run(**given, compute={"rollout_workers": 2})
+    assert [(e.id, [s.text for s in e.steps]) for e in spread] == [
+        (e.id, [s.text for s in e.steps]) for e in alone
+    ]
+    with FakeServer("left") as server, pytest.raises(InputError, match="lost 3 times"):
+        perstep.run(env=Crashing, model=server.url, compute={"rollout_workers": 1})

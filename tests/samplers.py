@@ -1,0 +1,132 @@
+"""A server on loopback with the routes of vLLM or SGLang that training uses, over stock models.
+
+As the real ones do, it keeps answering from what it computed under an adapter's name, or for its
+own weights, until it is told to forget.
+"""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+UNCUT = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+
+
+class Sampler:
+    def __init__(self, folder, owner, takes_adapters=True):
+        self.folder, self.owner, self.takes_adapters = folder, owner, takes_adapters
+        self.models, self.cache = {"base": AutoModelForCausalLM.from_pretrained(folder)}, {}
+        self.loaded, self.most, self._lock = [], 0, threading.Lock()
+
+    def __enter__(self):
+        self._http = _Http(("127.0.0.1", 0), _Handler)
+        self._http.sampler, self.url = self, f"http://127.0.0.1:{self._http.server_port}/v1"
+        threading.Thread(target=self._http.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def answer(self, route, body):
+        own = {
+            "vllm": {
+                "/v1/completions": self._completion,
+                "/v1/load_lora_adapter": self._load,
+                "/v1/unload_lora_adapter": self._unload,
+                "/collective_rpc": lambda body: self._reload(body["kwargs"]["weights_path"]),
+                "/reset_prefix_cache": lambda _: self.cache.clear() or {"success": True},
+            },
+            "sglang": {
+                "/generate": self._generate,
+                "/load_lora_adapter": self._load,
+                "/unload_lora_adapter": self._unload,
+                "/update_weights_from_disk": self._update,
+            },
+        }[self.owner] | {"/v1/models": self._cards}
+        if route not in own or ("lora" in route and not self.takes_adapters):
+            return 404, {"detail": "Not Found"}
+        with self._lock:
+            return 200, own[route](body)
+
+    def _cards(self, _):
+        parents = {name: None if name == "base" else "base" for name in self.models}
+        return {
+            "data": [{"id": n, "owned_by": self.owner, "parent": p} for n, p in parents.items()]
+        }
+
+    def _load(self, body):
+        base = AutoModelForCausalLM.from_pretrained(self.folder)
+        self.models[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"])
+        self.loaded.append(body["lora_name"])
+        self.most = max(self.most, len(self.models) - 1)
+        return "Success" if self.owner == "vllm" else {"success": True}
+
+    def _unload(self, body):
+        del self.models[body["lora_name"]]
+        return "Success" if self.owner == "vllm" else {"success": True}
+
+    def _reload(self, path):
+        self.models["base"] = AutoModelForCausalLM.from_pretrained(path)
+        return {"results": [None]}
+
+    def _update(self, body):
+        self._reload(body["model_path"])
+        self.cache = {} if body["flush_cache"] else self.cache
+        return {"success": True}
+
+    @torch.no_grad()
+    def _drawn(self, name, ids, asked, most, seed):
+        """Yield each id with the log-probs that it was drawn from."""
+        assert asked.items() >= UNCUT.items()
+        generator, ids = torch.Generator().manual_seed(seed), tuple(ids)
+        for _ in range(most):
+            if (name, ids) not in self.cache:
+                self.cache[name, ids] = self.models[name](torch.tensor([ids])).logits[0, -1]
+            logprobs = (self.cache[name, ids] / asked["temperature"]).log_softmax(0)
+            ids += (logprobs.exp().multinomial(1, generator=generator).item(),)
+            yield ids[-1], logprobs.tolist()
+            if ids[-1] in asked["stop_token_ids"]:
+                return
+
+    def _completion(self, body):
+        given = body["model"], body["prompt"], body, body["max_tokens"], body["seed"]
+        drawn, among = list(self._drawn(*given)), body.get("logprob_token_ids", ())
+        logprobs = {
+            "token_logprobs": [row[token] for token, row in drawn],
+            "top_logprobs": [{f"token_id:{n}": row[n] for n in (t, *among)} for t, row in drawn],
+        }
+        return {"choices": [{"token_ids": [token for token, _ in drawn], "logprobs": logprobs}]}
+
+    def _generate(self, body):
+        asked, among = body["sampling_params"], body.get("token_ids_logprob", ())
+        given = body["input_ids"], asked, asked["max_new_tokens"], asked["sampling_seed"]
+        drawn = list(self._drawn(body.get("lora_path", "base"), *given))
+        found = {"output_token_logprobs": [[row[token], token, None] for token, row in drawn]}
+        if among:
+            rows = [[[row[n], n, None] for n in among] for _, row in drawn]
+            found["output_token_ids_logprobs"] = rows
+        return {"meta_info": found}
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        status, answer = self.server.sampler.answer(self.path, json.loads(body or "{}"))
+        raw = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(raw)))
+        self.end_headers()
+        self.wfile.write(raw)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
