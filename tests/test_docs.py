@@ -10,7 +10,7 @@ from perstep.engine.support import ARCHITECTURES
 from perstep.episode import canonical
 from perstep.recipes.method import Method
 from perstep.recipes.schema import builtin
-from perstep.settings import TrainSettings
+from perstep.settings import Compute, TrainSettings
 
 from helpers import ROOT, advantages, episode
 
@@ -34,7 +34,8 @@ def test_every_setting_is_listed_with_its_default():
     expected = {
         key: "" if value in (None, ()) else canonical(value) for key, value in values.items()
     }
-    assert listed == {key: expected[key] for key in {*listed, *TrainSettings.model_fields}}
+    wanted = {*listed, *TrainSettings.model_fields} - {"compute"}
+    assert listed == {key: expected[key] for key in wanted}
 
 
 def test_every_setting_of_every_method_is_described():
@@ -46,6 +47,7 @@ def test_every_setting_of_every_method_is_described():
 def test_lists_in_the_docs_are_whole():
     assert all(f"`{name}`" in page("docs/engine.md") for name in ARCHITECTURES)
     assert all(f"`{name}`" in page("docs/training.md") for name in FREE_ON_RESUME)
+    assert all(f"| `{name}` |" in page("docs/compute.md") for name in Compute.model_fields)
 
 
 def test_the_environment_shown_is_the_example():

@@ -98,15 +98,17 @@ def test_distill_equals_two_passes_of_a_stock_model(model_folder, teacher, top_k
     assert_same(ours, of_stock(model, torch.cat(each).mean()))
 
 
-def test_a_control_comment_takes_out_what_any_complaint_would_do(model_folder):
+@pytest.mark.parametrize(("complaint", "power"), [("no", 1), ("no", 3), ("", 3)])
+def test_what_a_comment_adds_to_any_complaint_can_be_amplified(model_folder, complaint, power):
     learner, log = moved(model_folder), [said("pick", "go left", text=SECRET)]
     model, action = stock_of(learner), [*ids("go left"), tiny.END]
     told, control, untold = (
-        stock_rows(tiny.model(), f"pick{note}", action).detach()
-        for note in (f"\n\n{SECRET}", "\n\nno", "")
+        stock_rows(tiny.model(), f"pick\n\n{note}".strip(), action).detach()
+        for note in (SECRET, complaint, "")
     )
-    t, s = (untold + told - control).log_softmax(1), stock_rows(model, "pick", action)
-    objective = partial(distill, teacher="start", top_k=400, reverse_kl=0.0, control_comment="no")
+    t, s = (untold + power * (told - control)).log_softmax(1), stock_rows(model, "pick", action)
+    given = {"control_comment": complaint, "amplify": power}
+    objective = partial(distill, teacher="start", top_k=400, reverse_kl=0.0, **given)
     expected = of_stock(model, (t.exp() * (t - s)).sum(1).mean())
     assert_same(gradient(learner, log, objective), expected)
 

@@ -31,11 +31,12 @@ def distill(
     reverse_kl: Annotated[float, Field(ge=0, le=1)] = 0.5,
     top_k: Annotated[int, Field(ge=0)] = 100,
     control_comment: str = "",
+    amplify: Annotated[float, Field(gt=0)] = 1.0,
 ) -> Loss:
     """The mean `divergence` from the teacher, over the tokens that words are about.
 
     It is over the student's `top_k` ids and one bucket for the rest, or with 0 the sampled token.
-    With a `control_comment`, the teacher is `controlled`.
+    With a `control_comment` or `amplify`, the teacher is `amplified`.
     """
     examples = Examples(engine)
     said = (note for episode in episodes for note in notes(episode, comments))
@@ -44,8 +45,10 @@ def distill(
     views = [[t.teacher for t in taught]]
     if control_comment:
         views += [[told(t, control_comment, examples.inputs) for t in taught], requests]
+    elif amplify != 1:
+        views += [requests]
     with teaching(engine, teacher):
-        taken, among = _targets(views, requests, engine)
+        taken, among = _targets(views, requests, engine, amplify)
     mask = examples.column(within for t in taught for within in t.mask)
     old = examples.column(logprob for t in taught for logprob in _sampled(t, engine))
 
@@ -94,7 +97,7 @@ def gated_distill(
 
 
 def _targets(
-    views: Sequence[Sequence[Request]], students: Sequence[Request], engine: Engine
+    views: Sequence[Sequence[Request]], students: Sequence[Request], engine: Engine, power: float
 ) -> tuple[Tensor, Tensor]:
     """Return the teacher's log-probs of the tokens, and of the students' `among` and the rest."""
     asked = [
@@ -108,7 +111,8 @@ def _targets(
     )
     if len(views) == 1:
         return taken[0], among[0]
-    return divergences.controlled(*taken), divergences.controlled(*among).log_softmax(-1)
+    one, row = (divergences.amplified(x[0], x[1], x[-1], power) for x in (taken, among))
+    return one - row.logsumexp(-1), row.log_softmax(-1)
 
 
 def _with_likeliest(requests: Sequence[Request], engine: Engine, k: int) -> list[Request]:

@@ -30,12 +30,13 @@ def sampled_divergence(student: Tensor, teacher: Tensor) -> Tensor:
     return (student - teacher).detach() * student
 
 
-def controlled(told: Tensor, control: Tensor, untold: Tensor) -> Tensor:
-    """Return log(U T / C): the untold model, moved by what a comment adds to an empty complaint.
+def amplified(told: Tensor, control: Tensor, untold: Tensor, power: float) -> Tensor:
+    """Return log(U (T / C)^power): the untold model, moved by what a comment adds to the control.
 
-    A model that is criticised apologises and explains, whatever the criticism. That cancels here.
+    A model that is criticised apologises and explains, whatever the criticism. That cancels if the
+    control is an empty complaint. A power above 1 makes up for a model that heeds words too little.
     """
-    return untold + (told - control)
+    return untold + power * (told - control)
 
 
 def off_policy(student: Tensor, old: Tensor, cap: float = 2.0) -> Tensor:
