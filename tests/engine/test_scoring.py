@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from perstep.engine import attention, layers, support
+from perstep.engine import attention, layers, matrices, support
 from perstep.engine.network import Network
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scorer
@@ -114,9 +114,11 @@ def test_a_model_that_fails_the_trial_takes_the_flat_path():
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen2"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("merge_bytes", [0, layers.MERGE_BYTES])
-def test_the_quick_layers_equal_stock_peft(kind, checkpointing, merge_bytes, monkeypatch):
-    monkeypatch.setattr(layers, "MERGE_BYTES", merge_bytes)
+@pytest.mark.parametrize("room", [0, layers.COPY_BYTES])
+@pytest.mark.parametrize("small", [0, matrices.SMALL], ids=["oneDNN", "BLAS"])
+def test_the_quick_layers_equal_stock_peft(kind, checkpointing, room, small, monkeypatch):
+    monkeypatch.setattr(layers, "COPY_BYTES", room)
+    monkeypatch.setattr(matrices, "SMALL", small)
 
     def with_lora():
         base = tiny.model(kind, **tiny.TREE[kind])

@@ -5,6 +5,7 @@ of the branches, not the square of the pack. The same code serves learning and c
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from perstep.engine.tree import Run
+from perstep.engine.flex import LEAST, Flex
+from perstep.engine.tree import Run, Tree
+from perstep.errors import log
 
 NAME = "perstep_tree"
 LONGEST_RUN = 256  # longer runs are cut, which bounds a block's mask and its wasted upper triangle
@@ -80,6 +83,7 @@ def tree_attention(
     *,
     tree_blocks: Sequence[Block],
     tree_store: Store | None,
+    tree_flex: Flex | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -87,11 +91,13 @@ def tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Attend, with the signature that `transformers` calls. The batch is one packed row."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if tree_flex and softcap is None and s_aux is None:
+        return tree_flex(query, key, value, scale, sliding_window), None
     key, value = key.squeeze(0), value.squeeze(0)
     if tree_store:
         key, value = tree_store(module, key, value)
     grouped = query.squeeze(0).unflatten(0, (len(key), -1))  # (key heads, group, tokens, dim)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     outputs = []
     for block, q in zip(tree_blocks, grouped.split([b.size for b in tree_blocks], 2), strict=True):
         k, v = (block.take(x).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (key, value))
@@ -102,6 +108,42 @@ def tree_attention(
             output = _explicit_attention(q @ k.mT * scale, v, mask, softcap, s_aux)
         outputs.append(output.permute(2, 0, 1, 3))
     return torch.cat(outputs).flatten(1, 2).unsqueeze(0), None
+
+
+def head_shape(config: Any) -> tuple[int, int, int]:
+    """Return a model's heads, its key heads, and their width."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def flex_agrees(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """Say whether flex attention compiles here, and equals the blocks in values and gradients."""
+    tree, (heads, key_heads, width) = Tree(), head_shape(config)
+    for branch in range(3):
+        tree.insert((0,) * (LEAST - 99 * branch) + (1,) * 70)
+    runs, generator = tree.take_runs(), torch.Generator().manual_seed(0)
+    shapes = [(1, count, len(tree), width) for count in (heads, key_heads, key_heads)]
+    drawn = [torch.randn(shape, generator=generator) for shape in shapes]
+    q, k, v = states = [x.to(device, dtype).requires_grad_() for x in drawn]
+    attend = partial(tree_attention, nn.Module(), q, k, v, None, tree_store=None)
+
+    def results(flex: Flex | None) -> list[Tensor]:
+        output = attend(tree_blocks=list(blocks(runs, device)), tree_flex=flex)[0].float()
+        return [output, *(g.float() for g in torch.autograd.grad(output.square().sum(), states))]
+
+    wanted, tolerance = results(None), 1e-3 if dtype == torch.float32 else 0.05
+    try:
+        pairs = zip(results(Flex.of(tree, runs, device)), wanted, strict=True)
+        if all((got - want).norm() <= tolerance * want.norm() for got, want in pairs):
+            return True
+        cause = "it disagreed in a trial"
+    except Exception as error:  # the compiler has errors of many kinds
+        cause = str(error).partition("\n")[0]
+    log.warning(f"Attention goes a block at a time, since flex attention fails here: {cause:.150}")
+    return False
 
 
 def _explicit_attention(

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from perstep.engine.attention import head_shape
 from perstep.engine.logits import Logits
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids, Run, Tree
@@ -29,10 +30,7 @@ class Cache(Protocol):
 
 def tokens_in(network: Network, gigabytes: float) -> int:
     """Return how many tokens' keys, values and last hidden states fit in that much memory."""
-    config = network.config
-    heads = getattr(config, "num_attention_heads", 1)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    config, (_, key_heads, head_dim) = network.config, head_shape(network.config)
     numbers: int = 2 * config.num_hidden_layers * key_heads * head_dim + config.hidden_size
     return int(gigabytes * 2**30) // (numbers * network.dtype.itemsize)
 

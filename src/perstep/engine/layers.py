@@ -1,7 +1,7 @@
 """Quicker or leaner ways to run a model's layers. No weight and no result changes."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -11,29 +11,29 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-MERGE_BYTES = 2**31  # LoRA layers get a merged copy only if all of them fit in this
+from perstep.engine import matrices
+
+COPY_BYTES = 2**31  # frozen matrices get a second copy only if all of them fit in this
 
 Place: TypeAlias = Callable[[nn.Module, torch.device], None]
 """Puts a model on its device."""
 
 
 def speed_up(model: nn.Module, device: torch.device) -> None:
-    """Move the model, store frozen matrices by column on a CPU, and give LoRA layers a short path.
+    """Move the model, and give its frozen and LoRA layers a short path.
 
-    A decode step has few rows, and with matrices stored by row BLAS spends half of it on
-    rearranging them.
+    Only in float32 on a CPU is an adapter merged: bfloat16 would round most of it away.
     """
-    for module in model.to(device).modules():
-        if type(module) is nn.Linear and _is_frozen_float32_on_cpu(module.weight):
-            module.weight.data = module.weight.T.contiguous().T
+    modules: list[Any] = list(model.to(device).modules())
+    for module in modules:
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-    adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
-    has_room = sum(module.weight.nbytes for module in adapted) <= MERGE_BYTES
-    for module in adapted:
-        lora = _Lora(module)
-        # In bfloat16, merging would round most of the adapter away.
-        merges = has_room and _is_frozen_float32_on_cpu(module.weight)
+            module.support_avx512bf16_for_cpu = False
+    quick = [module for module in modules if _is_frozen_float32_on_cpu(module)]
+    has_room = sum(module.weight.nbytes for module in quick) <= COPY_BYTES
+    for module in quick:
+        module.forward = _Frozen(module, has_room)
+    for module in filter(_is_plain_lora, modules):
+        lora, merges = _Lora(module), has_room and _is_frozen_float32_on_cpu(module.base_layer)
         module.forward = lora.merged if merges else lora.apart
 
 
@@ -53,19 +53,34 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
+class _Frozen:
+    """y = W x + bias. Given room, W is read from a copy that is made at the first call."""
+
+    def __init__(self, module: nn.Linear, has_room: bool) -> None:
+        self.weight, self.bias, self._has_room = module.weight, module.bias, has_room
+
+    @cached_property
+    def _copy(self) -> Tensor:
+        with torch.inference_mode(False):
+            return matrices.lay_out(self.weight) if self._has_room else self.weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return matrices.product(x, self._copy, self.weight, self.bias)
+
+
 class _Lora:
     """Two ways to compute y = (W + scale B A) x + bias, where PEFT makes a dozen operations."""
 
     def __init__(self, module: Any) -> None:
-        self.weight, self.bias = module.base_layer.weight, module.base_layer.bias
+        self.base, self.scale = module.base_layer, module.scaling["default"]
+        self.weight, self.bias = self.base.weight, self.base.bias
         self.a, self.b = module.lora_A["default"].weight, module.lora_B["default"].weight
-        self.scale = module.scaling["default"]
         self._sum = torch.empty(0)
         self._sum_of: object = None
 
     def apart(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        y = linear(rows, self.weight, self.bias)
+        y: Tensor = self.base(rows)
         y.addmm_(linear(rows, self.a.to(y.dtype)), self.b.to(y.dtype).T, alpha=self.scale)
         return y.view(*x.shape[:-1], -1)
 
@@ -74,37 +89,16 @@ class _Lora:
         a, b = self.a, self.b
         if (now := (a.data_ptr(), a._version, b.data_ptr(), b._version)) != self._sum_of:
             with torch.inference_mode(False), torch.no_grad():
-                torch.addmm(self.weight.T, a.T, b.T, alpha=self.scale, out=self._sum)
+                self._sum = matrices.lay_out(torch.addmm(self.weight, b, a, alpha=self.scale))
             self._sum_of = now
-        if not torch.is_grad_enabled():
-            return linear(x, self._sum.T, self.bias)
-        product: Callable[..., Tensor] = _MergedProduct.apply
-        return product(x, a, b, self._sum.T, self.bias, self.scale)
+        factors = (self.scale * a, b) if torch.is_grad_enabled() else ()
+        return matrices.product(x, self._sum, self.weight, self.bias, *factors)
 
 
-class _MergedProduct(torch.autograd.Function):
-    """Multiplies by the merged matrix, and gives the gradient to its low-rank factors."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, a: Tensor, b: Tensor, merged: Tensor, bias: Tensor | None, scale: float
-    ) -> Tensor:
-        ctx.save_for_backward(x, a, b, merged)
-        ctx.scale = scale
-        return linear(x, merged, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, b, merged = ctx.saved_tensors
-        rows, grads = x.flatten(0, -2), grad.flatten(0, -2)
-        grad_a = ctx.scale * (grads @ b).T @ rows
-        grad_b = grads.T @ (ctx.scale * (rows @ a.T))
-        grad_x = (grads @ merged).view(x.shape) if ctx.needs_input_grad[0] else None
-        return grad_x, grad_a, grad_b, None, None, None
-
-
-def _is_frozen_float32_on_cpu(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+def _is_frozen_float32_on_cpu(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and all(
+        w.is_cpu and w.dtype == torch.float32 and not w.requires_grad for w in module.parameters()
+    )
 
 
 def _is_plain_lora(module: Any) -> bool:

@@ -1,14 +1,14 @@
 """Forward passes through a stock `transformers` model: over a tree, or over plain rows."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from perstep.engine import attention, support
+from perstep.engine import attention, flex, support
 from perstep.engine.head import ValueHead
 from perstep.engine.logits import Logits, select
 from perstep.engine.tree import Run, Tree
@@ -35,11 +35,18 @@ class Network:
         if self.obstacle:
             log.warning(f"This model takes the slower flat path, because {self.obstacle}.")
 
+    @cached_property
+    def has_flex(self) -> bool:
+        """Found out when first needed, since the trial compiles kernels."""
+        is_cuda = self.device.type == "cuda"
+        return is_cuda and attention.flex_agrees(self.config, self.dtype, self.device)
+
     def hidden(
         self, tree: Tree, runs: Sequence[Run], store: attention.Store | None = None
     ) -> Tensor:
         """Return the last hidden state of each slot of `runs`. `store` holds the earlier slots."""
         slots = slice(runs[0].path[-runs[0].new], runs[-1].path[-1] + 1)
+        is_fused = not store and len(tree) >= flex.LEAST and self.has_flex
         with self._autocast():
             output = self._stock.base_model(
                 input_ids=torch.tensor([tree.tokens[slots]], device=self.device),
@@ -47,6 +54,7 @@ class Network:
                 use_cache=False,
                 tree_blocks=list(attention.blocks(runs, self.device)),
                 tree_store=store,
+                tree_flex=flex.Flex.of(tree, runs, self.device) if is_fused else None,
             )
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
