@@ -92,11 +92,11 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """Attend, with the signature that `transformers` calls. The batch is one packed row."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if tree_flex and softcap is None and s_aux is None:
-        return tree_flex(query, key, value, scale, sliding_window), None
     key, value = key.squeeze(0), value.squeeze(0)
     if tree_store:
         key, value = tree_store(module, key, value)
+    if tree_flex and softcap is None and s_aux is None:
+        return tree_flex(query, key[None], value[None], scale, sliding_window), None
     grouped = query.squeeze(0).unflatten(0, (len(key), -1))  # (key heads, group, tokens, dim)
     outputs = []
     for block, q in zip(tree_blocks, grouped.split([b.size for b in tree_blocks], 2), strict=True):

@@ -21,19 +21,21 @@ LEAST = 512  # tokens; a smaller tree is a few calls anyway
 class Flex:
     """One tree's mask. All layers share it."""
 
-    def __init__(self, ends: Tensor, depths: Tensor) -> None:
-        self._ends, self._depths = ends, depths
+    def __init__(self, ends: Tensor, depths: Tensor, queries: Tensor) -> None:
+        self._ends, self._depths, self._queries = ends, depths, queries
         self._masks: dict[int | None, BlockMask] = {}
 
     @classmethod
     def of(cls, tree: Tree, runs: Sequence[Run], device: torch.device) -> Self | None:
-        """Return the mask of a whole tree, or None if it is not laid out depth first."""
-        ends, size = np.zeros(len(tree), dtype=np.int64), len(tree)
+        """Return the mask of these runs over all slots so far. They must lie depth first."""
+        size = runs[-1].path[-1] + 1
+        ends, depths = np.zeros(size, dtype=np.int64), np.array(tree.depths[:size])
         for run in runs:
             ends[run.path] = run.path[-1] + 1
-        if (ends - np.arange(size)).sum() != sum(tree.depths) + size:  # both count pairs that see
+        if (ends - np.arange(size)).sum() != (depths + 1).sum():  # both count the pairs that see
             return None
-        return cls(torch.as_tensor(ends, device=device), torch.tensor(tree.depths, device=device))
+        queries = np.arange(size - sum(run.new for run in runs), size)
+        return cls(*(torch.as_tensor(x, device=device) for x in (ends, depths, queries)))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """From (1, heads, tokens, dim) to (1, tokens, heads, dim)."""
@@ -42,13 +44,15 @@ class Flex:
 
     def _mask(self, window: int | None) -> BlockMask:
         if window not in self._masks:
-            ends, depths, size = self._ends, self._depths, len(self._ends)
-            beyond = depths + (window or size)
+            ends, depths, queries = self._ends, self._depths, self._queries
+            beyond = depths + (window or len(ends))
 
-            def sees(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+            def sees(batch: Any, head: Any, row: Tensor, key: Tensor) -> Tensor:
+                query = queries[row]
                 return (key <= query) & (query < ends[key]) & (depths[query] < beyond[key])
 
-            self._masks[window] = create_block_mask(sees, None, None, size, size, ends.device)
+            shape = len(queries), len(ends)
+            self._masks[window] = create_block_mask(sees, None, None, *shape, ends.device)
         return self._masks[window]
 
 

@@ -44,9 +44,13 @@ class Network:
     def hidden(
         self, tree: Tree, runs: Sequence[Run], store: attention.Store | None = None
     ) -> Tensor:
-        """Return the last hidden state of each slot of `runs`. `store` holds the earlier slots."""
+        """Return the last hidden state of each slot of `runs`. `store` holds the earlier slots.
+
+        The sampler, which runs in inference mode, has a tree of another layout than flex needs.
+        """
         slots = slice(runs[0].path[-runs[0].new], runs[-1].path[-1] + 1)
-        is_fused = not store and len(tree) >= flex.LEAST and self.has_flex
+        is_long = slots.stop - slots.start >= flex.LEAST
+        is_fused = is_long and not torch.is_inference_mode_enabled() and self.has_flex
         with self._autocast():
             output = self._stock.base_model(
                 input_ids=torch.tensor([tree.tokens[slots]], device=self.device),

@@ -13,15 +13,16 @@ from perstep.engine import budget
 from perstep.engine.logits import Logits, likeliest, score, select
 from perstep.engine.network import Network, lookup
 from perstep.engine.packing import Limits, Pack, Request, cut, needed
-from perstep.engine.tree import Ids
+from perstep.engine.tree import Ids, Tree
+from perstep.engine.trunks import Trunk
 
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
 LONG_WORK = 20_000  # tokens, before any are shared, above which a pass shows its progress
 STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to hold its branches
 STRETCH_UNLEARNED = 2  # a pass without gradient keeps no activations
 
-Reading: TypeAlias = Callable[[Network, Pack], Tensor]
-"""Passes a pack through the network, and gives a row for each of its places."""
+Reading: TypeAlias = Callable[[Trunk, Pack], Tensor]
+"""Passes what a trunk lacks of a pack through the network, and gives a row for each of its places."""
 
 
 class Scores(NamedTuple):
@@ -99,9 +100,12 @@ class Scorer:
     def _tables(
         self, requests: Sequence[Request], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
-        for pack in cut(requests, self._limits()):
-            self.computed += len(pack.tree)
-            yield pack.places, read(self.network, pack)
+        packs, trunk = list(cut(requests, self._limits())), Trunk(self.network)
+        trees = [Tree() if self.network.obstacle else pack.tree for pack in packs]
+        for place, grown in enumerate(trunk.under(trees)):
+            pack = packs[place]
+            self.computed += grown + len(pack.tree) - trunk.length
+            yield pack.places, read(trunk, pack)
 
     def _limits(self) -> Limits:
         network = self.network
@@ -112,26 +116,26 @@ class Scorer:
         return Limits(network.stable_length, self.pack_tokens, enough, stretch)
 
 
-def _scores(width: int, network: Network, pack: Pack) -> Tensor:
+def _scores(width: int, trunk: Trunk, pack: Pack) -> Tensor:
     """The columns are the value, and then those of `score`."""
-    logits, hidden = _forward(network, pack)
+    logits, hidden = _forward(trunk, pack)
     tables = [pad(score(logits, pack.reads, pack.tokens, 1 + width), (1, 0))] if pack.reads else []
     if pack.valued:
-        outputs = network.value_head(select(hidden, [slot for slot, _ in pack.valued]))
+        outputs = trunk.network.value_head(select(hidden, [slot for slot, _ in pack.valued]))
         places = [row * outputs.shape[1] + output for row, (_, output) in enumerate(pack.valued)]
         tables.append(pad(select(outputs.flatten(), places)[:, None], (0, 3 + width)))
     return torch.cat(tables)
 
 
-def _likeliest(k: int, network: Network, pack: Pack) -> Tensor:
-    rows = likeliest(_forward(network, pack)[0], pack.reads, k)
-    return torch.tensor([[*ids, *[-1] * (k - len(ids))] for ids in rows], device=network.device)
+def _likeliest(k: int, trunk: Trunk, pack: Pack) -> Tensor:
+    rows, device = likeliest(_forward(trunk, pack)[0], pack.reads, k), trunk.network.device
+    return torch.tensor([[*ids, *[-1] * (k - len(ids))] for ids in rows], device=device)
 
 
-def _forward(network: Network, pack: Pack) -> tuple[Logits, Tensor]:
+def _forward(trunk: Trunk, pack: Pack) -> tuple[Logits, Tensor]:
     """Return the logits, and the last hidden states if the value head needs them."""
-    if not network.obstacle:
-        hidden = network.hidden(pack.tree, pack.tree.take_runs())
+    if not (network := trunk.network).obstacle:
+        hidden = trunk.hidden(pack.tree)
         return network.head(hidden), hidden
     keep, is_valued = sorted({read.slot for read in pack.reads}), bool(pack.valued)
     output = network.flat(

@@ -20,6 +20,7 @@ from perstep.engine.core import Engine
 from perstep.engine.packing import Limits, Request, balanced, cut
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Reading, Scorer
+from perstep.engine.trunks import Trunk
 from perstep.errors import InputError
 
 _IDLE = Request((0,), (0,))  # a sharded model needs every process in every pass
@@ -80,7 +81,7 @@ class _Member:
         network, table = self.engine.network, torch.empty(0)
         with torch.set_grad_enabled(learns):
             for pack in cut(requests, Limits(network.stable_length)):  # one, or none if idle
-                table = read(network, pack)
+                table = read(Trunk(network), pack)
         tables: list[Any] = [None] * dist.get_world_size()
         dist.gather_object(table.detach().cpu(), None if dist.get_rank() else tables)
         self._table = table if learns and dist.get_rank() else self._table

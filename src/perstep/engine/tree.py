@@ -85,19 +85,32 @@ def packs(
 ) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
     """Cut sequences into trees, and yield each with the paths of its sequences by index.
 
-    A sequence is never cut, so a tree passes `budget` only while it is a single chain. A tree of
+    A chain is never cut, so a tree passes `budget` only while it is a single one. A tree of
     `enough` tokens ends early where little of it would have to be computed again. With `stretch`,
     a tree may also hold that many times its longest sequence, so a long trunk keeps its branches.
     """
     tree, paths, longest = Tree(), dict[int, list[int]](), 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
+    for chain in _chains(sequences):
+        sequence = sequences[chain[-1]]
         missing = tree.missing(sequence)
         is_cheap = len(tree) >= enough and len(sequence) - missing <= len(tree) / 10
         longest = max(longest, len(sequence))
         if is_cheap or len(tree) + missing > max(budget, len(sequence), stretch * longest):
             yield tree, paths
             tree, paths, longest = Tree(), {}, len(sequence)
-        paths[index] = tree.insert(sequence)
+        path = tree.insert(sequence)
+        paths |= {index: path[: len(sequences[index])] for index in chain}
     if paths:
         yield tree, paths
+
+
+def _chains(sequences: Sequence[Ids]) -> Iterator[list[int]]:
+    """Yield the indices in sorted order, in groups where each sequence starts the next."""
+    chain: list[int] = []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        if chain and sequences[index][: len(last := sequences[chain[-1]])] != last:
+            yield chain
+            chain = []
+        chain.append(index)
+    if chain:
+        yield chain
