@@ -17,7 +17,9 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 
+import log_speed
 import numpy as np
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -292,12 +294,12 @@ def measure_here(trainer, workload, seconds, checkpointing):
 
 
 def measure(trainer, workload):
-    command = [sys.executable, __file__, *sys.argv[1:], "--child", trainer, workload]
+    command = [sys.executable, *sys.argv, "--child", trainer, workload]
     quiet = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=quiet)
     if done.returncode:
         sys.exit(f"{trainer} failed on {workload}:\n{done.stderr[-3000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
+    result = json.loads([row for row in done.stdout.splitlines() if row.startswith("{")][-1])
     line = "{sample_seconds:6.1f} s sampling + {learn_seconds:5.1f} s learning, {peak_gb:.1f} GB"
     print(f"{workload:11}{trainer:11}{line.format(**result)}", file=sys.stderr)
     return result
@@ -307,7 +309,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--full", action="store_true", help="time each side for 300 s, not 45")
-    parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
+    parser.add_argument("--only", choices=[*WORKLOADS, "tau_bench"], help="run one workload")
+    parser.add_argument("--log", type=Path, default=log_speed.LOG, help="of tau-bench airline")
     parser.add_argument("--gradient-checkpointing", action="store_true", help="on both sides")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -320,15 +323,19 @@ def main():
         return
 
     ratios, details = {}, {}
-    for name in [args.only] if args.only else WORKLOADS:
+    for name in (name for name in WORKLOADS if args.only in (name, None)):
         trainers = ["perstep", "trl", *["trl_cached"] * (name == "tools")]
         details[name] = sides = {trainer: measure(trainer, name) for trainer in trainers}
         ratios[name] = sides["trl"]["seconds"] / sides["perstep"]["seconds"]
         if "trl_cached" in sides:
             ratios["tools_vs_cached"] = sides["trl_cached"]["seconds"] / sides["perstep"]["seconds"]
-    ratios["peak_memory_ratio"] = max(
-        s["perstep"]["peak_gb"] / s["trl"]["peak_gb"] for s in details.values()
-    )
+        memory = sides["perstep"]["peak_gb"] / sides["trl"]["peak_gb"]
+        ratios["peak_memory_ratio"] = max(memory, ratios.get("peak_memory_ratio", 0))
+    if args.only in ("tau_bench", None) and args.log.is_file():
+        found, details["tau_bench"] = log_speed.compare(args.log)
+        ratios |= found
+    elif args.only in ("tau_bench", None):
+        print("tau_bench is skipped: give its gpt-4o-airline.json as --log", file=sys.stderr)
     if args.json:
         print(json.dumps(ratios | {"details": details}))
     else:

@@ -1,0 +1,87 @@
+"""Time rollouts on two Ray workers beside one, with a scripted policy and a busy environment.
+
+It starts perstep's private cluster, which keeps to loopback. Starting the workers is not timed.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from contextlib import ExitStack, nullcontext
+
+from perstep.api.spreading import _sent
+from perstep.cluster.connection import connected
+from perstep.cluster.pool import Pool
+from perstep.episode import Step
+from perstep.rollout.groups import Rollouts
+from perstep.rollout.sending import Player
+from perstep.rollout.tasks import Tasks
+from perstep.settings import Compute, RunSettings
+
+TASKS, SAMPLES, STEPS, REPEATS = 16, 4, 8, 3
+
+
+class Busy:
+    """Each step is about 20 ms of arithmetic in Python."""
+
+    def reset(self, *, seed, options):
+        self.state, self.left = seed, STEPS
+        return "start", {}
+
+    def step(self, action):
+        for _ in range(200_000):
+            self.state = (self.state * 48271 + 1) % 2147483647
+        self.left -= 1
+        return str(self.state), 0.0, not self.left, False, {}
+
+
+class Scripted:
+    def conversation(self, seed):
+        async def act(messages, tools, choices):
+            return Step(action={"role": "assistant", "content": "go"})
+
+        return nullcontext(act)
+
+
+def plain():
+    return Rollouts(Scripted(), Busy, "busy", RunSettings())
+
+
+def player():
+    rollouts = plain()
+    return Player(lambda _: rollouts, lambda: 0)
+
+
+def timed(rollouts):
+    """Return the median seconds of a batch, and what its episodes saw."""
+    rollouts.collect(Tasks(0).training(0, 2), 1, "warm-up")
+    seconds = []
+    for _ in range(REPEATS):
+        started = time.perf_counter()
+        episodes = rollouts.collect(Tasks(0).training(1, TASKS), SAMPLES, "timed")
+        seconds.append(time.perf_counter() - started)
+    assert [len(episode.steps) for episode in episodes] == [STEPS] * TASKS * SAMPLES
+    return statistics.median(seconds), [episode.steps[-1].observation for episode in episodes]
+
+
+def on_workers(count):
+    with ExitStack() as stack:
+        stack.callback((pool := Pool("rollout", player, count, num_cpus=1)).close)
+        return timed(_sent(plain(), lambda: None, pool.each))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print one object")
+    given = parser.parse_args()
+    found = [timed(plain())]
+    with connected(Compute(rollout_workers=2)):
+        found += [on_workers(1), on_workers(2)]
+    (here, one, two), seen = zip(*found, strict=True)
+    assert seen[0] == seen[1] == seen[2]
+    report = {"two_workers": one / two, "two_workers_vs_no_ray": here / two}
+    print(json.dumps(report | {"seconds": [here, one, two]}, indent=None if given.json else 2))
+
+
+if __name__ == "__main__":
+    main()
