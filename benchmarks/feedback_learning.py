@@ -37,11 +37,9 @@ from perstep.settings import TrainSettings
 TARGET, BATCH = 0.8, 16
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED = Path(__file__).with_name("tuned_words.json")  # what --full chose
-MOST_UPDATES = 100
+MOST_UPDATES = {"small": 100, "smollm2": 20}
 SEEDS = {"small": range(5), "smollm2": range(3)}
 TUNING_SEEDS = {"small": range(100, 102), "smollm2": range(100, 101)}
-RATES = {"small": (1e-3, 3e-3, 3e-4), "smollm2": (1e-3, 3e-4)}
-EPOCHS = {"small": (8, 2), "smollm2": (2,)}
 SIDES = {
     "reward": [
         {"method": "reinforce++", "samples": 1, "gamma": 0.0},  # each step's own reward, no groups
@@ -53,6 +51,26 @@ SIDES = {
         {"method": "self-distill", "samples": 1, "teacher": "start", "reverse_kl": 0.0},
         {"method": "self-distill", "samples": 4},
     ],
+}
+
+
+def grid(methods, rates, epochs):
+    trials = product(epochs, rates, methods)
+    return [method | {"learning_rate": rate, "epochs": n} for n, rate, method in trials]
+
+
+# SmolLM2 heeds a comment too little to be its own teacher, so most of its trials amplify one.
+_AMPLIFIED = SIDES["text"][1] | {"amplify": 3.0}
+_BOTH = _AMPLIFIED | {"method": "rl-self-distill", "gamma": 0.0}
+_CONTROLLED = _BOTH | {"amplify": 4.0, "control_comment": "That was the wrong desk ."}
+_AVERAGED = _CONTROLLED | {"teacher": "average"}
+TRIALS = {
+    "small": {side: grid(SIDES[side], (1e-3, 3e-3, 3e-4), (8, 2)) for side in SIDES},
+    "smollm2": {
+        "reward": grid(SIDES["reward"], (1e-3, 3e-4), [2]) + grid(SIDES["reward"][:1], [5e-4], [8]),
+        "text": grid([SIDES["text"][0], _AMPLIFIED, _BOTH], [1e-3], [2])
+        + grid([_CONTROLLED, _AVERAGED, _AVERAGED | {"distill": 0.25}], [5e-4], [8]),
+    },
 }
 
 
@@ -97,8 +115,9 @@ def shuffled(rng, episodes):
     return episodes, {}
 
 
-def curve(learner, settings, seed, shuffles=False, most=MOST_UPDATES):
+def curve(learner, settings, seed, shuffles=False, most=None):
     """Return the held-out chance of the right desk before each update, up to the target."""
+    most = most or MOST_UPDATES[learner]
     logging.getLogger("perstep").setLevel(logging.ERROR)
     given = {
         "env": partial(Switchboard, layout=seed),
@@ -136,27 +155,30 @@ def cost(chances):
 
 
 def tune(learner, side, pool):
-    """Return the settings that needed the fewest episodes. Both sides have as many trials.
+    """Return the settings that needed the fewest episodes.
 
     A run is given up once it has taken half as long again as the best trial so far.
     """
-    best, record, most = None, (np.inf, 0), MOST_UPDATES
-    for epochs, rate, method in product(EPOCHS[learner], RATES[learner], SIDES[side]):
-        trial = method | {"learning_rate": rate, "epochs": epochs}
+    best, record, most = None, (np.inf, 0), MOST_UPDATES[learner]
+    for trial in TRIALS[learner][side]:
         runs = list(pool.map(partial(curve, learner, trial, most=most), TUNING_SEEDS[learner]))
-        costs = [cost(run) if run[-1] >= TARGET else MOST_UPDATES * BATCH for run in runs]
+        budget = MOST_UPDATES[learner] * BATCH
+        costs = [cost(run) if run[-1] >= TARGET else budget for run in runs]
         if (result := (geometric_mean(costs), -np.mean([run[-1] for run in runs]))) < record:
             best, record, most = trial, result, min(most, math.ceil(1.5 * result[0] / BATCH))
     return best
 
 
 def measure(learner, tuned, pool):
-    """Return the ratio and what is behind it, and the curves. The control gets RL's episodes."""
+    """Return the ratio and what is behind it, and the curves.
+
+    The control gets the episodes that RL needed, up to a third of the budget.
+    """
     seeds = SEEDS[learner]
     runs = {side: pool.map(partial(curve, learner, tuned[side]), seeds) for side in SIDES}
     curves = {side: list(running) for side, running in runs.items()}
     control = partial(curve, learner, tuned["text"], shuffles=True)
-    budgets = [len(chances) - 1 for chances in curves["reward"]]
+    budgets = [min(len(run) - 1, MOST_UPDATES[learner] // 3) for run in curves["reward"]]
     waiting = [
         pool.submit(control, seed, most=most) for seed, most in zip(seeds, budgets, strict=True)
     ]
@@ -171,6 +193,7 @@ def measure(learner, tuned, pool):
         result[side] = {
             "settings": tuned.get(side, tuned["text"]),
             "episodes": costs[side].tolist(),
+            "curves": [[round(chance, 3) for chance in chances] for chances in found],
             "reached": [round(chances[-1], 3) for chances in found],
         }
     return result, curves
