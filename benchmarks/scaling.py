@@ -33,7 +33,7 @@ def one_update(work):
 
 
 def long_run(updates):
-    """Return the median resident size in each quarter of a real run, with its files and evaluations."""
+    """Return the median resident size in each quarter of a whole run."""
     from perstep.envs.frozen_lake import FrozenLake
 
     sizes = []

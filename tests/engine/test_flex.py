@@ -1,4 +1,4 @@
-"""Flex attention's mask against the blocks. Its kernels and gradients need CUDA: see test_gpu.py."""
+"""Flex attention's mask against the blocks. Its kernels need CUDA: see test_gpu.py."""
 
 import pytest
 import torch

@@ -104,6 +104,7 @@ def test_with_an_environment_the_tasks_of_the_log_are_not_played(model_folder, t
     [
         ("self-distill", {}, "teacher_gap"),
         ("self-distill-solved", {}, "teacher_gap"),
+        ("rl-self-distill", {"amplify": 2}, "teacher_gap"),
         ("serl", {}, "clip_fraction"),
         ("turnsight", {}, "clip_fraction"),
         ("step-dpo", {"labels": "critic"}, "pair_accuracy"),

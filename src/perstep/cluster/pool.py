@@ -31,8 +31,8 @@ class _Host:
         return bool(self._work)
 
     def run(self, items: list[Any], *arguments: Any) -> Iterator[tuple[int, Any]]:
-        for index, result in self._work(items, *arguments):  # `yield from` would need a generator
-            yield index, result
+        """Ray calls `send`, which `yield from` would pass on to an iterator that has none."""
+        yield from (result for result in self._work(items, *arguments))
 
 
 class _Worker(NamedTuple):

@@ -22,7 +22,7 @@ STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to h
 STRETCH_UNLEARNED = 2  # a pass without gradient keeps no activations
 
 Reading: TypeAlias = Callable[[Trunk, Pack], Tensor]
-"""Passes what a trunk lacks of a pack through the network, and gives a row for each of its places."""
+"""Computes what a trunk lacks of a pack, and gives a row for each of the pack's places."""
 
 
 class Scores(NamedTuple):
