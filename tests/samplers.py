@@ -12,6 +12,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from perstep.engine.loading import in_turn
+
 UNCUT = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -58,6 +60,7 @@ class Sampler:
             "data": [{"id": n, "owned_by": self.owner, "parent": p} for n, p in parents.items()]
         }
 
+    @in_turn()
     def _load(self, body):
         base = AutoModelForCausalLM.from_pretrained(self.folder)
         self.models[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"])
@@ -69,6 +72,7 @@ class Sampler:
         del self.models[body["lora_name"]]
         return "Success" if self.owner == "vllm" else {"success": True}
 
+    @in_turn()
     def _reload(self, path):
         self.models["base"] = AutoModelForCausalLM.from_pretrained(path)
         return {"results": [None]}

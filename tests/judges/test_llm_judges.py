@@ -17,7 +17,7 @@ from helpers import advantages, near, shared
 from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 ON_STEPS = ["hindsight", "principles", "first_error", "stepwise", "stand_in"]
-WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced"})
+WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced", "rewrite"})
 
 
 def rated(episode, source="human", **ratings):

@@ -43,6 +43,9 @@ class Table:
             ids = torch.tensor([i for r in requests[start : start + self.size] for i in r.action])
             yield Scores(ids, self.table[ids], *torch.zeros(4, len(ids)))
 
+    def sum_gradients(self):
+        pass
+
     def logprobs(self, requests):
         return self.table.detach().clone()
 

@@ -96,7 +96,7 @@ def test_a_critic_trained_on_a_log_judges_in_its_words(train, tmp_path):
         episode.steps[0].feedback = [perstep.Feedback(source="human", **said)]
     perstep.write(log, tmp_path / "log.jsonl")
     quick = {"lora_rank": 0, "learning_rate": 0.003, "updates": 2, "epochs": 60, "tasks": 8}
-    train("critic", env=None, data=tmp_path / "log.jsonl", **quick)
+    train("step-critic", env=None, data=tmp_path / "log.jsonl", **quick)
     assert train.summary.after.loss < train.summary.before.loss / 4
     judged = perstep.judge(log[:2], "critique", judge_model=train.out / "critic", judge_tokens=16)
     good, bad = (episode.steps[0].feedback[-1] for episode in judged)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from huggingface_hub.errors import HfHubHTTPError
 from safetensors import SafetensorError
 from transformers import (
@@ -17,14 +16,15 @@ from transformers import (
 
 from perstep.engine import budget
 from perstep.engine.hardware import choose_device, choose_dtype
+from perstep.engine.loading import in_turn
 from perstep.errors import InputError
 
 
 class Classifier:
     """Gives logits for a whole sequence, or with `per_token` at its last token."""
 
+    @in_turn()
     def __init__(self, name: str) -> None:
-        transformers.logging.disable_progress_bar()
         self._device = choose_device("auto")
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-import transformers
 from transformers import AutoModel, AutoTokenizer
 
+from perstep.engine.loading import in_turn
 from perstep.errors import log
 
 BATCH = 32
@@ -35,8 +35,8 @@ def embed(texts: Sequence[str], model: str) -> list[list[float]]:
 
 
 @lru_cache(maxsize=1)
+@in_turn()
 def _load(model: str) -> tuple[Any, Any]:
-    transformers.logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(
         model, truncation_side="left", trust_remote_code=False
     )

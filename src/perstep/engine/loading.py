@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import RLock
 from typing import Any
 
 import torch
@@ -20,12 +21,24 @@ from perstep.errors import InputError, explain, needs_extras
 from perstep.settings import READOUT, Readout
 
 _HEAD = "head.safetensors"
+_loading = RLock()
 
 
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """Load one model at a time, quietly.
+
+    `transformers` patches its classes meanwhile. Two threads can leave a patch in place for good.
+    """
+    transformers.logging.disable_progress_bar()
+    with _loading:
+        yield
+
+
+@in_turn()
 def load(name: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
     source = locate(name)
-    transformers.logging.disable_progress_bar()
     try:
         if (Path(source) / "adapter_config.json").is_file():
             model, tokenizer = _load_adapter(source, dtype, **options)
