@@ -15,7 +15,7 @@ TASK = "5"
 
 
 def time_perstep(log):
-    """Time all from episodes to the optimiser's step: together, and then each one alone."""
+    """Time all from episodes to the optimiser's step."""
     from perstep.engine.core import Engine
     from perstep.learn.imitation import likelihood
     from perstep.learn.learner import Learner
@@ -26,15 +26,11 @@ def time_perstep(log):
     episodes = [episode for episode in perstep.read(log) if str(episode.task) == TASK]
     for step in (step for episode in episodes for step in episode.steps):
         step.meta[WEIGHT] = 1
-    engine, found = learner.engine, []
-    for batch in (episodes, *([episode] for episode in episodes)):
-        started, before = time.perf_counter(), engine.computed
-        loss = learner.learn(batch, [(1.0, likelihood)])[1]["loss"]
-        found.append((time.perf_counter() - started, engine.computed - before, loss))
-    (seconds, tokens, loss), *alone = found
+    engine, started = learner.engine, time.perf_counter()
+    loss = learner.learn(episodes, [(1.0, likelihood)])[1]["loss"]
+    seconds = time.perf_counter() - started
     rows = [row_of(likelihood([episode], engine).requests) for episode in episodes]
-    result = {"seconds": seconds, "tokens": tokens, "loss": loss, "peak_gb": peak_gb()}
-    return result | {"seconds_apart": sum(each[0] for each in alone)}, rows
+    return {"seconds": seconds, "tokens": engine.computed, "loss": loss, "peak_gb": peak_gb()}, rows
 
 
 def row_of(requests):
@@ -79,5 +75,4 @@ def compare(log=LOG):
         "tau_bench": theirs["seconds"] / ours["seconds"],
         "tau_bench_tokens": theirs["tokens"] / ours["tokens"],
         "tau_bench_saving_shown": (1 - ours["seconds"] / theirs["seconds"]) / saved,
-        "tau_bench_saving_shown_on_our_rows": (1 - ours["seconds"] / ours["seconds_apart"]) / saved,
     }, {"perstep": ours, "stock": theirs}

@@ -137,6 +137,12 @@ def test_the_quick_layers_equal_stock_peft(kind, checkpointing, room, small, mon
     assert_equal_to_stock(network, stock, BRANCHES, 100)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+def test_long_runs_with_and_without_a_past_equal_stock(kind, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", 1)
+    assert_equal_to_stock(*pair(kind), BRANCHES, 100)
+
+
 def test_blocks_equal_the_dense_mask():
     tree = Tree()
     generator = torch.Generator().manual_seed(0)

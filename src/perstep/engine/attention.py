@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from perstep.engine import causal
 from perstep.engine.flex import LEAST, Flex
 from perstep.engine.tree import Run, Tree
 from perstep.errors import log
@@ -34,7 +35,9 @@ class Block:
         paths = [np.asarray(run.path) for run in runs]
         slots = np.unique(np.concatenate(paths))
         self._keys: slice | Tensor = torch.as_tensor(slots, device=device)
-        if slots[-1] - slots[0] < 1.25 * len(slots):  # masking a few others beats a copy
+        self.is_chain = len(runs) == 1 and runs[0].new > BLOCK_TOKENS  # with just its path's keys
+        slack = 1 if self.is_chain else 1.25  # masking a few other keys beats a copy
+        if slots[-1] - slots[0] < slack * len(slots):
             self._keys = slice(int(slots[0]), int(slots[-1]) + 1)
             slots = np.arange(slots[0], slots[-1] + 1)
         self.size = sum(run.new for run in runs)
@@ -63,10 +66,13 @@ class Block:
         return self._masks[window]
 
 
-def blocks(runs: Sequence[Run], device: torch.device) -> Iterator[Block]:
-    """Cut long runs and gather short ones into blocks."""
+def blocks(runs: Sequence[Run], device: torch.device, config: Any) -> Iterator[Block]:
+    """Gather short runs into blocks, and cut long ones if they will need a mask."""
     group: list[Run] = []
-    for run in (piece for whole in runs for piece in whole.split(LONGEST_RUN)):
+    limits = (getattr(config, name, None) for name in ("sliding_window", "attn_logit_softcapping"))
+    if device.type != "cpu" or any(limits):
+        runs = [piece for whole in runs for piece in whole.split(LONGEST_RUN)]
+    for run in runs:
         if group and (len(group) == BLOCK_RUNS or sum(r.new for r in [*group, run]) > BLOCK_TOKENS):
             yield Block(group, device)
             group = []
@@ -101,11 +107,13 @@ def tree_attention(
     outputs = []
     for block, q in zip(tree_blocks, grouped.split([b.size for b in tree_blocks], 2), strict=True):
         k, v = (block.take(x).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (key, value))
-        mask = block.mask(sliding_window, q)
-        if softcap is None and s_aux is None:
-            output = scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        mask = partial(block.mask, sliding_window, q)
+        if softcap is not None or s_aux is not None:
+            output = _explicit_attention(q @ k.mT * scale, v, mask(), softcap, s_aux)
+        elif block.is_chain and q.is_cpu and k.shape[2] <= (sliding_window or k.shape[2]):
+            output = causal.attend(q, k, v, scale)
         else:
-            output = _explicit_attention(q @ k.mT * scale, v, mask, softcap, s_aux)
+            output = scaled_dot_product_attention(q, k, v, mask(), scale=scale)
         outputs.append(output.permute(2, 0, 1, 3))
     return torch.cat(outputs).flatten(1, 2).unsqueeze(0), None
 
@@ -131,7 +139,7 @@ def flex_agrees(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
     attend = partial(tree_attention, nn.Module(), q, k, v, None, tree_store=None)
 
     def results(flex: Flex | None) -> list[Tensor]:
-        output = attend(tree_blocks=list(blocks(runs, device)), tree_flex=flex)[0].float()
+        output = attend(tree_blocks=list(blocks(runs, device, config)), tree_flex=flex)[0].float()
         return [output, *(g.float() for g in torch.autograd.grad(output.square().sum(), states))]
 
     wanted, tolerance = results(None), 1e-3 if dtype == torch.float32 else 0.05

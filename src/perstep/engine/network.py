@@ -56,7 +56,7 @@ class Network:
                 input_ids=torch.tensor([tree.tokens[slots]], device=self.device),
                 position_ids=torch.tensor([tree.depths[slots]], device=self.device),
                 use_cache=False,
-                tree_blocks=list(attention.blocks(runs, self.device)),
+                tree_blocks=list(attention.blocks(runs, self.device, self.config)),
                 tree_store=store,
                 tree_flex=flex.Flex.of(tree, runs, self.device) if is_fused else None,
             )
