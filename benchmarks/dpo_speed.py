@@ -23,16 +23,17 @@ import perstep
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = Path(__file__).resolve().parents[2] / "shared/data/logs/tau-bench-airline/gpt-4o-airline.json"
-PAIRS, LORA_RANK, RATE = 3, 16, 1e-5
+TASKS = "1", "9", "10"  # the first with about 2,000 tokens or fewer; on 3,900, TRL needs over 23 GB
+LORA_RANK, RATE = 16, 1e-5
 
 
 def corrected(log):
-    """Return, for the first tasks, an episode whose middle step has an edit."""
+    """Return, for each task, an episode whose middle step has an edit."""
     trials = {}
     for episode in perstep.read(log):
-        trials.setdefault(episode.task, []).append(episode)
+        trials.setdefault(str(episode.task), []).append(episode)
     episodes = []
-    for first, second, *_ in list(trials.values())[:PAIRS]:
+    for first, second, *_ in map(trials.get, TASKS):
         place = min(len(first.steps), len(second.steps)) // 2
         first.steps[place].feedback = [
             perstep.Feedback(source="human", edit=second.steps[place].action)

@@ -18,18 +18,18 @@ from perstep.rollout.sending import Player
 from perstep.rollout.tasks import Tasks
 from perstep.settings import Compute, RunSettings
 
-TASKS, SAMPLES, STEPS, REPEATS = 16, 4, 8, 3
+TASKS, SAMPLES, STEPS, REPEATS = 8, 4, 8, 3
 
 
 class Busy:
-    """Each step is about 20 ms of arithmetic in Python."""
+    """Each step is 10 to 20 ms of arithmetic in Python."""
 
     def reset(self, *, seed, options):
         self.state, self.left = seed, STEPS
         return "start", {}
 
     def step(self, action):
-        for _ in range(200_000):
+        for _ in range(50_000):
             self.state = (self.state * 48271 + 1) % 2147483647
         self.left -= 1
         return str(self.state), 0.0, not self.left, False, {}
