@@ -64,7 +64,18 @@ def play(name, recipe, settings, tokens, seed, amount):
     return rows
 
 
-def play_all(pool, jobs):
+def play_or_lose(name, recipe, settings, tokens, seed, amount):
+    """A strategy that can finish no episode within the budget loses every task."""
+    try:
+        return play(name, recipe, settings, tokens, seed, amount)
+    except perstep.InputError as error:
+        if "budget_tokens ran out" not in str(error):
+            raise
+        print(f"{name}, {recipe} {settings}: {error}", file=sys.stderr)
+        return np.tile([0, tokens, 0], (amount, 1))
+
+
+def play_all(pool, jobs, play=play):
     running = {key: pool.submit(play, *arguments) for key, arguments in jobs.items()}
     return {key: future.result() for key, future in running.items()}
 
@@ -134,7 +145,7 @@ def sweep(pool, tuned, scales, most):
         for tokens, n in [(round(scale * tuned["budgets"][name]), min(most, task.held_out))]
     }
     curves = {name: {recipe: [] for recipe in strategies} for name in TASKS}
-    for (name, recipe, budget), rows in play_all(pool, jobs).items():
+    for (name, recipe, budget), rows in play_all(pool, jobs, play_or_lose).items():
         success, tokens, _ = rows.mean(0)
         curves[name][recipe].append({"budget": budget, "tokens": tokens, "success": success})
     return curves
@@ -144,12 +155,13 @@ def plot(curves, path):
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    figure = Figure((9, 4), layout="constrained")
-    grid = figure.subplots(1, len(curves), sharey=True)
+    figure = Figure((3 + 4 * len(curves), 4), layout="constrained")
+    [grid] = figure.subplots(1, len(curves), sharey=True, squeeze=False)
     for axes, (name, found) in zip(grid, curves.items(), strict=True):
         for recipe, points in found.items():
             tokens, success = ([point[key] for point in points] for key in ("tokens", "success"))
-            axes.plot(tokens, success, "k--o" if recipe == BASELINE else "-o", ms=4, label=recipe)
+            style, height = ("k--o", 3) if recipe == BASELINE else ("-o", 2)
+            axes.plot(tokens, success, style, ms=4, label=recipe, zorder=height)
         axes.set(title=name, xlabel="tokens spent on a task", ylim=(-0.02, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     grid[0].set_ylabel("success")
