@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,ray,dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,ray,vision,diffusion,dev]'
 	touch $@
 
 demo: install

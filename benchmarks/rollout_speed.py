@@ -18,18 +18,19 @@ from perstep.rollout.sending import Player
 from perstep.rollout.tasks import Tasks
 from perstep.settings import Compute, RunSettings
 
-TASKS, SAMPLES, STEPS, REPEATS = 8, 4, 8, 3
+SAMPLES, STEPS, REPEATS = 4, 8, 3
+BATCHES = {"": (16, 200_000), "_short": (8, 50_000)}  # tasks, and multiplications a step
 
 
 class Busy:
-    """Each step is 10 to 20 ms of arithmetic in Python."""
+    """Each step is arithmetic in Python: 10 to 20 ms for every 50,000 multiplications."""
 
     def reset(self, *, seed, options):
-        self.state, self.left = seed, STEPS
+        self.state, self.left, self.work = seed, STEPS, options["task"]
         return "start", {}
 
     def step(self, action):
-        for _ in range(50_000):
+        for _ in range(self.work):
             self.state = (self.state * 48271 + 1) % 2147483647
         self.left -= 1
         return str(self.state), 0.0, not self.left, False, {}
@@ -53,14 +54,19 @@ def player():
 
 
 def timed(rollouts):
+    batch(rollouts, 2, 1)
+    return {name: batch(rollouts, *size) for name, size in BATCHES.items()}
+
+
+def batch(rollouts, count, work):
     """Return the median seconds of a batch, and what its episodes saw."""
-    rollouts.collect(Tasks(0).training(0, 2), 1, "warm-up")
+    tasks = [task._replace(data=work) for task in Tasks(0).training(1, count)]
     seconds = []
     for _ in range(REPEATS):
         started = time.perf_counter()
-        episodes = rollouts.collect(Tasks(0).training(1, TASKS), SAMPLES, "timed")
+        episodes = rollouts.collect(tasks, SAMPLES, "timed")
         seconds.append(time.perf_counter() - started)
-    assert [len(episode.steps) for episode in episodes] == [STEPS] * TASKS * SAMPLES
+    assert [len(episode.steps) for episode in episodes] == [STEPS] * count * SAMPLES
     return statistics.median(seconds), [episode.steps[-1].observation for episode in episodes]
 
 
@@ -77,10 +83,13 @@ def main():
     found = [timed(plain())]
     with connected(Compute(rollout_workers=2)):
         found += [on_workers(1), on_workers(2)]
-    (here, one, two), seen = zip(*found, strict=True)
-    assert seen[0] == seen[1] == seen[2]
-    report = {"two_workers": one / two, "two_workers_vs_no_ray": here / two}
-    print(json.dumps(report | {"seconds": [here, one, two]}, indent=None if given.json else 2))
+    report = {}
+    for name in BATCHES:
+        (here, one, two), seen = zip(*(own[name] for own in found), strict=True)
+        assert seen[0] == seen[1] == seen[2]
+        report |= {f"two_workers{name}": one / two, f"two_workers_vs_no_ray{name}": here / two}
+        report[f"seconds{name}"] = [here, one, two]
+    print(json.dumps(report, indent=None if given.json else 2))
 
 
 if __name__ == "__main__":

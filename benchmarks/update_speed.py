@@ -115,7 +115,7 @@ def time_perstep(work, seconds, checkpointing):
         learning_rate=RATE,
     )
     engine = Engine.load(settings, LORA_RANK, gradient_checkpointing=checkpointing)
-    engine.tokenizer = tokenizer()
+    engine.tokenizer.chat_template = tokenizer().chat_template
     policy = LocalPolicy(engine, settings)
     policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
     method = Method(find("grpo"), learns=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -150,3 +151,17 @@ def act(url, messages, tools=(), choices=None, **settings):
     """Return one step of the policy at a URL."""
     with policy_of(RunSettings(model=url, **settings)).conversation(0) as take:
         return asyncio.run(take(messages, list(tools), choices))
+
+
+class Listener:
+    """A port on loopback that notes every connection, and answers none."""
+
+    def __enter__(self):
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self._socket.setblocking(False)
+        self.url, self.visits = f"http://127.0.0.1:{self._socket.getsockname()[1]}/", []
+        return self
+
+    def __exit__(self, *_):
+        with self._socket, suppress(BlockingIOError):
+            self.visits.append(self._socket.accept())

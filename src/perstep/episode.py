@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from perstep import media
+from perstep.media import Patch
+
 Message: TypeAlias = dict[str, Any]
 """A chat message in OpenAI's shape: `role`, `content`, and perhaps `tool_calls`."""
 
@@ -27,18 +30,27 @@ def valid_text(text: str) -> str:
 
 
 def text_of(said: str | Message | Sequence[Message] | None) -> str:
-    """Return the text of a message or several, with each tool call as `name(arguments)`."""
+    """Return the text of a message or several, with each tool call as `name(arguments)`.
+
+    An image is `[image HASH]`.
+    """
     if said is None or isinstance(said, str):
         return said or ""
     if not isinstance(said, dict):
         return "\n".join(map(text_of, said))
     content = said.get("content")
     parts = content if isinstance(content, list) else [content]
-    lines = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
+    lines = list(map(_part_text, parts))
     for call in said.get("tool_calls") or ():
         function = call.get("function", call)
         lines.append(f"{function.get('name')}({canonical(function.get('arguments', ''))})")
     return "\n".join(canonical(line) for line in lines if line not in (None, ""))
+
+
+def _part_text(part: Any) -> Any:
+    if url := media.url_of(part):
+        return media.mention(url)
+    return part.get("text", part) if isinstance(part, dict) else part
 
 
 def _message(value: Any) -> Any:
@@ -114,6 +126,18 @@ class Feedback(_WithMeta):
     kind: Literal["reward", "value", "label"] = "reward"
 
 
+class Medium(_Strict):
+    """An image or a latent, and the ids that stand for it, counted along context and action.
+
+    `skipped` is how many of its first ids a window has cut off.
+    """
+
+    url: str
+    start: int = Field(ge=0)
+    end: int
+    skipped: int = Field(0, ge=0, lt=2**24)
+
+
 class Tokens(_Strict):
     """The exact ids that an open model read and wrote at one step."""
 
@@ -125,6 +149,30 @@ class Tokens(_Strict):
     temperature: float = 1.0
     version: int | None = None
     cut: bool = False
+    media: list[Medium] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, context: Sequence[int], action: Sequence[int], **others: Any) -> Self:
+        """Undo `keyed`."""
+        ids, found = [*context, *action], list[Medium]()
+        for place, patch in enumerate(ids) if min(ids, default=0) < 0 else ():
+            if isinstance(patch, Patch):
+                ids[place], last = patch.token, found[-1] if found else None
+                goes_on = last and patch.offset == last.skipped + place - last.start
+                if last and goes_on and (last.url, last.end) == (patch.url, place):
+                    last.end += 1
+                else:
+                    span = {"start": place, "end": place + 1, "skipped": patch.offset}
+                    found.append(Medium(url=patch.url, **span))
+        return cls(context=ids[: len(context)], action=ids[len(context) :], media=found, **others)
+
+    def keyed(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the context and the action as the engine takes them, with media as patches."""
+        ids = self.context + self.action
+        for medium in self.media:
+            own = enumerate(ids[medium.start : medium.end], medium.skipped)
+            ids[medium.start : medium.end] = (Patch(medium.url, *pair) for pair in own)
+        return tuple(ids[: len(self.context)]), tuple(ids[len(self.context) :])
 
     @model_validator(mode="after")
     def _one_entry_per_token(self) -> Self:

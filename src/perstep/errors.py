@@ -14,11 +14,14 @@ _EXTRAS = {
     "envs": "bm25s jsonschema math_verify mcp referencing",
     "judges": "sklearn z3",
     "ray": "ray",
+    "vision": "PIL playwright resvg_py",
+    "diffusion": "diffusers",
 }
 _PACKAGES = {  # those that are in no extra, by the name that they are imported under
     "bitsandbytes": "bitsandbytes",
     "datasets": "datasets",
     "gem": "gem-llm",
+    "minigrid": "minigrid",
     "mlflow": "mlflow",
     "openenv": "openenv",
     "reasoning_gym": "reasoning-gym",

@@ -28,9 +28,11 @@ class Action(str):
     """What an environment's `step` receives: the text, and the tool calls parsed from it.
 
     Each call is `{"id", "type", "function": {"name", "arguments"}}`, the arguments a JSON string.
+    `images` has the `data:` URL of each image that the policy made.
     """
 
     tool_calls: list[dict[str, Any]]
+    images: Sequence[str] = ()
 
     def __new__(cls, text: str, tool_calls: Sequence[dict[str, Any]] = ()) -> Self:
         action = super().__new__(cls, text)
@@ -69,7 +71,10 @@ class Policy(Protocol):
 
 
 class Chat(Protocol):
-    """A model that helps and does not learn: a judge, a simulated user, a writer of feedback."""
+    """A model that helps and does not learn: a judge, a simulated user, a writer of feedback.
+
+    One that can see has `image_tokens`: how many an image takes.
+    """
 
     max_context: int | None
 

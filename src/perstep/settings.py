@@ -73,6 +73,7 @@ class ModelSettings(Settings):
     quantize: Literal["nf4"] | None = None
     pack_tokens: _Count = 2048
     cache_gb: float = Field(2.0, gt=0)
+    image_tiles: int = Field(1, ge=1, le=6)
 
 
 class PolicySettings(Settings):
@@ -82,6 +83,20 @@ class PolicySettings(Settings):
     max_tokens: _Count = 64
     max_context: _Count | None = None
     stop: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
+
+
+class Denoising(Settings):
+    """How a picture is made.
+
+    Attributes:
+        steps: How many are drawn. One more pass finishes the picture.
+        guidance: The weight of the prompt, for a model that takes one.
+        preview_steps: The most passes in which a latent is finished, to be scored.
+    """
+
+    steps: int = Field(5, ge=1, le=999)
+    guidance: float = 5.0
+    preview_steps: _Count = 1
 
 
 class Lesson(Settings):

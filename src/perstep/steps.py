@@ -3,10 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
 
+from perstep import media
 from perstep.episode import Episode, Message, Step, text_of
 
 Names: TypeAlias = str | Sequence[str]
@@ -123,6 +124,27 @@ def contexts(episode: Episode) -> Iterator[list[Message]]:
     for step in episode.steps:
         yield list(history if step.context is None else step.context)
         history += [action_message(step), *seen_messages(step)]
+
+
+def images_of(episodes: Iterable[Episode]) -> dict[str, str]:
+    """Return the URL of each image that the episodes hold, by its mention."""
+    messages = []
+    for episode in episodes:
+        messages += episode.messages or next((s.context or [] for s in episode.steps), [])
+        for step in episode.steps:
+            messages += [action_message(step), *observation_messages(step)]
+    return {media.mention(url): url for url in media.images_in(*messages)}
+
+
+def advised(messages: Sequence[Message], advice: str | None) -> list[Message]:
+    """Return the messages with advice at their end, as the user's. Roles still alternate."""
+    if not advice:
+        return list(messages)
+    if not messages or (last := messages[-1]).get("role") != "user":
+        return [*messages, _said("user", advice)]
+    if isinstance(parts := last.get("content"), list):
+        return [*messages[:-1], last | {"content": [*parts, {"type": "text", "text": advice}]}]
+    return [*messages[:-1], last | {"content": f"{text_of(last)}\n\n{advice}"}]
 
 
 def _said(role: str, text: str) -> Message:

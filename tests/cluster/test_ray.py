@@ -109,7 +109,8 @@ def test_a_lost_node_costs_only_its_unfinished_episodes(cluster, train, tmp_path
     again = Counter((tmp_path / "resets").read_text().splitlines()) - played
     assert sorted(again.elements()) == sorted((tmp_path / "stalled").read_text().splitlines())
     assert "A rollout worker was lost" in caplog.text
-    assert rows(spread)[0]["tokens"] > 0.9 * rows(alone)[0]["tokens"]  # workers are counted
+    # Workers are counted. In the first update they still have the held-out tasks in their caches.
+    assert rows(spread)[1]["tokens"] >= rows(alone)[1]["tokens"]
 
 
 def test_learners_that_lose_a_node_go_on_from_the_checkpoint(cluster, train, tmp_path):

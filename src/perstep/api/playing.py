@@ -33,7 +33,12 @@ def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> 
     with needs_extras():
         from perstep.engine.core import Engine
         from perstep.policies.local import LocalPolicy
-    return LocalPolicy(cast("Engine", model or Engine.load(settings)), settings)
+    engine: Any = model or Engine.load(settings)
+    if engine.has_words:
+        return LocalPolicy(engine, settings)
+    from perstep.policies.denoising import DenoisingPolicy
+
+    return DenoisingPolicy(engine, settings)
 
 
 def rollouts_of(config: Config[Any], model: "Engine | Server | None" = None) -> Rollouts:

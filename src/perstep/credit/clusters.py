@@ -1,11 +1,12 @@
 """Fuzzy states: each joins the first state of its group that it resembles, or founds a cluster."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import partial
 
 import numpy as np
 
+from perstep import media
 from perstep.errors import InputError
 from perstep.parts import describe, load
 
@@ -45,6 +46,22 @@ def by_embedding(
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     unit = dict(zip(texts, vectors / np.where(lengths > 0, lengths, 1.0), strict=True))
     return _cluster(states, groups, lambda a, b: unit[a] @ unit[b] >= threshold - 1e-9)
+
+
+def by_pictures(
+    states: Sequence[Hashable], groups: Sequence[int], threshold: float, images: Mapping[str, str]
+) -> list[Hashable]:
+    """Cluster states whose words are equal, and whose `images`, by mention, all look alike."""
+
+    def alike(state: str, founder: str) -> bool:
+        ours, theirs = (media.MENTION.split(text) for text in (state, founder))
+        if ours[::2] != theirs[::2]:
+            return False
+        pairs = zip(*(media.MENTION.finditer(text) for text in (state, founder)), strict=True)
+        urls = ((images.get(a[0]), images.get(b[0])) for a, b in pairs if a[0] != b[0])
+        return all(a and b and media.similarity(a, b) >= threshold for a, b in urls)
+
+    return _cluster(states, groups, alike)
 
 
 def _cluster(

@@ -5,16 +5,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from perstep.credit.clusters import by_embedding, by_text
+from perstep.credit.clusters import by_embedding, by_pictures, by_text
 from perstep.episode import Episode, canonical, text_of
 from perstep.errors import InputError, unknown
 from perstep.parts import describe, load
-from perstep.steps import calls
+from perstep.steps import calls, images_of
 
 StateKey: TypeAlias = str | Callable[[Episode, int], Any] | None
 _Keys: TypeAlias = Callable[[Episode], Iterator[Hashable]]
 
-THRESHOLD = 0.9
+THRESHOLDS = {"similar": 0.9, "embedding": 0.9, "visual": 0.99}
 
 
 def keys(
@@ -26,16 +26,18 @@ def keys(
     """Return the state of each row, a row being an episode's index and a step's.
 
     `key` is None for the declared state, else the observation; a name in `EXACT`;
-    `similar[@THRESHOLD]`; `embedding[:ENCODER][@THRESHOLD]`; or a function of an episode and a
-    step's index, itself or as `file.py:name`.
+    `similar[@THRESHOLD]`; `embedding[:ENCODER][@THRESHOLD]`; `visual[@THRESHOLD]`; or a
+    function of an episode and a step's index, itself or as `file.py:name`.
     """
     kind = key.replace("@", ":").partition(":")[0] if isinstance(key, str) else None
-    exact = _exact(None if kind in FUZZY else key)
+    exact = observation if kind == "visual" else _exact(None if kind in FUZZY else key)
     listed = [list(exact(episode)) for episode in episodes]
     states = [listed[episode][turn] for episode, turn in rows]
     if not isinstance(key, str) or kind not in FUZZY:
         return states
-    name, threshold = _threshold(key)
+    name, threshold = _threshold(key, THRESHOLDS[kind])
+    if kind == "visual":
+        return by_pictures(states, groups, threshold, images_of(episodes))
     if kind == "similar":
         return by_text(states, groups, threshold)
     return by_embedding(states, groups, threshold, name.partition(":")[2])
@@ -77,7 +79,7 @@ def calls_so_far(episode: Episode) -> Iterator[Hashable]:
 
 
 EXACT: dict[str, _Keys] = {"observation": observation, "history": history, "calls": calls_so_far}
-FUZZY = ("similar", "embedding")
+FUZZY = tuple(THRESHOLDS)
 
 
 def _exact(key: StateKey) -> _Keys:
@@ -106,10 +108,10 @@ def _hashable(key: Hashable) -> Hashable:
     return object() if key is None else key
 
 
-def _threshold(key: str) -> tuple[str, float]:
+def _threshold(key: str, usual: float) -> tuple[str, float]:
     name, _, given = key.partition("@")
     try:
-        if 0 <= (threshold := float(given or THRESHOLD)) <= 1:
+        if 0 <= (threshold := float(given or usual)) <= 1:
             return name, threshold
     except ValueError:
         pass

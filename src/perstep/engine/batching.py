@@ -1,24 +1,42 @@
 """Gathers whichever callers are waiting into the sampler's next batch."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Generic, Protocol, TypeVar
 
-from perstep.engine.sampling import Sample, Sampler
 from perstep.threads import on_caller
 
 PATIENCE = 0.5  # seconds that a round waits for its last caller
 
 
-class Batcher:
+class _Wanted(Protocol):
+    def abandon(self) -> None:
+        """Have it leave the batch as soon as it can."""
+
+
+Sample = TypeVar("Sample", bound=_Wanted)
+
+
+class Sampler(Protocol[Sample]):
+    """`step` takes on new samples, and returns those that have ended."""
+
+    def __len__(self) -> int: ...
+
+    def reset(self) -> None: ...
+
+    def step(self, new: Iterable[Sample]) -> list[Sample]: ...
+
+
+class Batcher(Generic[Sample]):
     """Samples in rounds while every caller is quick, which makes batches the same in every run.
 
     Once one is late nobody is waited for, and callers join the batch between any two tokens.
     Without `rounds` it is so from the start, and a caller may be cancelled at any time.
     """
 
-    def __init__(self, sampler: Sampler, rounds: bool = True) -> None:
+    def __init__(self, sampler: Sampler[Sample], rounds: bool = True) -> None:
         self._sampler = sampler
         self._seats = 0
         self._rounds = self._in_rounds = rounds
@@ -37,10 +55,8 @@ class Batcher:
         finally:
             self._seats -= 1
             self._news.set()
-            if (
-                self._rounds and self._pump and self._waiting and not self._seats
-            ):  # all were cancelled
-                self._pump.cancel()
+            if self._rounds and self._pump and self._waiting and not self._seats:
+                self._pump.cancel()  # all its callers were
 
     async def _write(self, sample: Sample) -> None:
         written = self._waiting[sample] = asyncio.get_running_loop().create_future()
@@ -51,7 +67,7 @@ class Batcher:
         try:
             await written
         except asyncio.CancelledError:
-            sample.max_tokens = 0  # it leaves the batch at its next token
+            sample.abandon()
             raise
 
     async def _run(self) -> None:

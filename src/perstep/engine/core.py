@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -17,6 +17,7 @@ from perstep.engine.head import ValueHead
 from perstep.engine.network import Network
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Scorer
+from perstep.errors import InputError, needs_extras
 from perstep.settings import ModelSettings, Readout
 
 
@@ -25,17 +26,11 @@ class Engine:
 
     def __init__(self, network: Network, tokenizer: Any, settings: ModelSettings) -> None:
         self.network = network
-        self.tokenizer = tokenizer
+        self._tokenizer = tokenizer
         self.settings = settings
         self.readout: Readout | None = None  # of a reward model
         self.version = 0
-        self.scorer = Scorer(network, settings.pack_tokens)
-        capacity = tokens_in(network, settings.cache_gb)
-        self.sampler = Sampler(
-            FlatCache(network, capacity)
-            if network.obstacle
-            else TreeCache(network, capacity, settings.pack_tokens)
-        )
+        self.scorer, self.sampler = self._halves()
         self.weights: dict[str, nn.Parameter] = {
             name: weight
             for name, weight in network.model.named_parameters()
@@ -54,7 +49,7 @@ class Engine:
         gradient_checkpointing: bool = False,
         readout: Readout | None = None,
         place: layers.Place = layers.speed_up,
-    ) -> Self:
+    ) -> "Engine":
         """Load a model: frozen, or given a `lora_rank` trainable. Rank 0 trains every weight.
 
         With a `readout` it is to learn as a reward model. A frozen one brings its own.
@@ -62,6 +57,13 @@ class Engine:
         """
         device = choose_device(settings.device)
         dtype = choose_dtype(settings.dtype, device)
+        if loading.is_pipeline(settings.model):
+            if readout or place is not layers.speed_up:
+                raise InputError("a diffusion model can be neither a reward model nor sharded")
+            with needs_extras():
+                from perstep.engine.diffusion.core import DiffusionEngine
+            learning = lora_rank, seed, gradient_checkpointing
+            return DiffusionEngine.opened(settings, device, dtype, *learning)
         # Weights that learn stay in float32: bfloat16 would round most updates away.
         kept = torch.float32 if lora_rank == 0 else dtype
         options = loading.quantised(dtype, device, lora_rank) if settings.quantize else {}
@@ -74,7 +76,7 @@ class Engine:
             keep_freed_memory()
         if gradient_checkpointing:
             layers.checkpoint_layers(model)
-        engine = cls(Network(model, dtype), tokenizer, settings)
+        engine = cls(Network(model, dtype, settings.image_tiles), tokenizer, settings)
         if readout or lora_rank is None:
             engine._take_readout(readout, gets_adapter)
         return engine
@@ -84,6 +86,24 @@ class Engine:
         loading.save(self.network.model, self.tokenizer, folder)
         if self.readout:
             loading.save_readout(self.readout, self.network.value_head, folder)
+
+    def merge(self, adapter: Path, folder: Path) -> None:
+        """Write a whole model with an adapter added in: as float32, which keeps small changes."""
+        model, tokenizer = loading.load(str(adapter), torch.float32)
+        loading.save(model.merge_and_unload(), tokenizer, folder)
+
+    @property
+    def has_words(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def tokenizer(self) -> Any:
+        if not self.has_words:
+            raise InputError(
+                f"a part of this run reads or writes text, which {self.settings.model} cannot. "
+                "For a judge, name another model with --set judge_model=MODEL."
+            )
+        return self._tokenizer
 
     @property
     def computed(self) -> int:
@@ -134,6 +154,12 @@ class Engine:
         """Score with the model under the LoRA adapter."""
         weights = self.network.model.named_parameters()
         return self._swapped({name: 0 * w.detach() for name, w in weights if "lora_B" in name})
+
+    def _halves(self) -> tuple[Scorer, Sampler]:
+        network, size = self.network, self.settings.pack_tokens
+        room = tokens_in(network, self.settings.cache_gb)
+        cache = FlatCache(network, room) if network.obstacle else TreeCache(network, room, size)
+        return Scorer(network, size), Sampler(cache)
 
     @contextmanager
     def _swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:

@@ -14,13 +14,21 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.utils.hub import cached_file
 
+from perstep.engine import vision
 from perstep.engine.head import ValueHead
 from perstep.errors import InputError, explain, needs_extras
 from perstep.settings import READOUT, Readout
 
 _HEAD = "head.safetensors"
+_ADAPTER, _PIPELINE = "adapter_config.json", "model_index.json"
 _loading = RLock()
 
 
@@ -40,11 +48,15 @@ def load(name: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
     source = locate(name)
     try:
-        if (Path(source) / "adapter_config.json").is_file():
-            model, tokenizer = _load_adapter(source, dtype, **options)
+        if base := base_of(source):
+            model, tokenizer = load(base, dtype, **options)
+            if (Path(source) / "tokenizer_config.json").is_file():
+                tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            model = PeftModel.from_pretrained(model, source, torch_device="cpu")
         else:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_pretrained(
+            sees = vision.sees(AutoConfig.from_pretrained(source, trust_remote_code=False))
+            model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
                 source, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
             )
     except InputError:
@@ -72,16 +84,26 @@ def quantised(dtype: torch.dtype, device: torch.device, lora_rank: int | None) -
 
 
 def make_trainable(model: Any, lora_rank: int, seed: int) -> Any:
-    """Return the model with new LoRA weights, its existing ones, or (rank 0) all weights free."""
+    """Return the model with new LoRA weights, its existing ones, or (rank 0) all weights free.
+
+    A vision tower stays frozen.
+    """
+    sees = vision.sees(model.config)
     if lora_rank == 0:
         whole = model.merge_and_unload() if isinstance(model, PeftModel) else model
-        return whole.requires_grad_(True)
+        for part in (whole.model.text_model, whole.lm_head) if sees else (whole,):
+            part.requires_grad_(True)
+        return whole
     if isinstance(model, PeftModel):
         model.set_requires_grad("default")
         return model
-    config = LoraConfig(
-        r=lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    targets = r".*text_model\..*_proj" if sees else "all-linear"
+    return adapted(model, lora_rank, seed, target_modules=targets, task_type="CAUSAL_LM")
+
+
+def adapted(model: Any, rank: int, seed: int, **options: Any) -> Any:
+    """Return the model under new LoRA weights, which depend on the seed alone."""
+    config = LoraConfig(r=rank, lora_alpha=32, **options)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2 itself
         torch.default_generator.manual_seed(seed)
@@ -102,14 +124,11 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
     """Write the adapter, or the whole model if it has none, and the tokenizer."""
     options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
     model.save_pretrained(folder, **options)
-    tokenizer.save_pretrained(folder)
+    if not options and vision.sees(model.config):
+        vision.processor_of(model).save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
-
-
-def merge(adapter: Path, folder: Path) -> None:
-    """Write a whole model with the adapter added in: as float32, which keeps small changes."""
-    model, tokenizer = load(str(adapter), torch.float32)
-    save(model.merge_and_unload(), tokenizer, folder)
 
 
 @writing()
@@ -145,20 +164,31 @@ def locate(name: str) -> str:
             raise InputError(f"cannot load the model {name!r}: no such folder")
         return name
     for folder in (path, path / "adapter", path / "model", path / "reward"):
-        if (folder / "adapter_config.json").is_file() or (folder / "config.json").is_file():
+        if any((folder / file).is_file() for file in (_ADAPTER, "config.json", _PIPELINE)):
             return str(folder.resolve())
     if (path / "config.toml").is_file():
         raise InputError(f"the run in {name} has no model yet: finish it with --resume")
     raise InputError(f"cannot load the model {name!r}: the folder has no config.json")
 
 
-def _load_adapter(folder: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
+def is_pipeline(name: str) -> bool:
+    """Say whether a model, or the one under an adapter, is a pipeline of `diffusers`."""
+    source = locate(name)
+    try:
+        return (
+            is_pipeline(base) if (base := base_of(source)) else bool(cached_file(source, _PIPELINE))
+        )
+    except (OSError, ValueError, HfHubHTTPError):  # loading it will name the cause
+        return False
+
+
+def base_of(folder: str) -> str | None:
+    """Return the model under the adapter in a folder, or None if that holds no adapter."""
+    if not (Path(folder) / _ADAPTER).is_file():
+        return None
     if not (Path(folder) / "adapter_model.safetensors").is_file():
         raise InputError(f"{folder} has no adapter_model.safetensors; pickles are never loaded")
     config = PeftConfig.from_pretrained(folder)
     if config.peft_type != "LORA":
         raise InputError(f"{folder} holds an adapter of another kind than LoRA")
-    base, tokenizer = load(str(config.base_model_name_or_path), dtype, **options)
-    if (Path(folder) / "tokenizer_config.json").is_file():
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return PeftModel.from_pretrained(base, folder, torch_device="cpu"), tokenizer
+    return str(config.base_model_name_or_path)

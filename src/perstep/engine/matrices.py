@@ -4,6 +4,7 @@ A decode step has few rows, and BLAS spends half of it on rearranging the matrix
 once, and unlike MKL it uses the widest vectors of every maker's processors.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 SMALL = 2**16  # for fewer numbers than this, a call to oneDNN costs more than it saves
+_KERNELS = 96  # that are kept
 _ROWS = 8  # what the layout is chosen for; it suits thousands too
 
 
@@ -75,7 +77,13 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @cache
 def _has_onednn() -> bool:
-    """These are the operators of torch's own compiler. They are not public, so they are tried."""
+    """These are the operators of torch's own compiler. They are not public, so they are tried.
+
+    oneDNN and torch keep a kernel for each shape that they have met, and each number of rows is
+    another. By default those would grow to over a gigabyte in a long run.
+    """
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, str(_KERNELS))
     x, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
     try:
         copy = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from perstep.engine import attention, flex, support
+from perstep.engine import attention, flex, support, vision
 from perstep.engine.head import ValueHead
 from perstep.engine.logits import Logits, select
 from perstep.engine.tree import Run, Tree
-from perstep.errors import log
+from perstep.errors import InputError, log
 
 
 class Network:
     """A causal language model, perhaps under PEFT, and the path that is exact for it."""
 
-    def __init__(self, model: Any, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype | None = None, image_tiles: int = 1) -> None:
         """`dtype` is what it computes in, where that is not what its weights are kept in."""
         self.model = model.eval()  # for good: dropout would make log-probs random
         self._stock = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -28,6 +28,10 @@ class Network:
         self._autocast = partial(
             torch.autocast, self.device.type, torch.bfloat16, self.dtype != self._stock.dtype
         )
+        self.vision, self._decoder = None, self._stock.base_model
+        if vision.sees(self._stock.config):
+            self.vision = vision.Vision(self._stock, vision.processor_of(self._stock), image_tiles)
+            self._decoder = self._decoder.text_model
         width = self._stock.get_output_embeddings().weight.shape[1]
         self.value_head = ValueHead(width).to(self.device)
         self.stable_length = support.stable_length(self.config)
@@ -52,8 +56,8 @@ class Network:
         is_long = slots.stop - slots.start >= flex.LEAST
         is_fused = is_long and not torch.is_inference_mode_enabled() and self.has_flex
         with self._autocast():
-            output = self._stock.base_model(
-                input_ids=torch.tensor([tree.tokens[slots]], device=self.device),
+            output = self._decoder(
+                **self._inputs([tree.tokens[slots]]),
                 position_ids=torch.tensor([tree.depths[slots]], device=self.device),
                 use_cache=False,
                 tree_blocks=list(attention.blocks(runs, self.device, self.config)),
@@ -84,12 +88,21 @@ class Network:
         """Return the stock model's output on rows of one length, with logits at `keep` only."""
         index = torch.tensor(keep, device=self.device)
         with self._autocast():
-            output = self._stock(
-                input_ids=torch.tensor(rows, device=self.device), logits_to_keep=index, **kwargs
-            )
+            output = self._stock(**self._inputs(rows), logits_to_keep=index, **kwargs)
         if output.logits.shape[1] != len(keep):  # a model that ignores `logits_to_keep`
             output.logits = output.logits.index_select(1, index)
         return output
+
+    def _inputs(self, rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        if self.vision:
+            return {"inputs_embeds": self.vision.embed(rows)}
+        if min(map(min, rows)) < 0:
+            raise InputError("these ids hold an image or a latent, which this model cannot read")
+        return {"input_ids": torch.tensor(rows, device=self.device)}
+
+    def _attend_by(self, name: str) -> None:
+        """A vision tower keeps its own attention."""
+        (self._decoder if self.vision else self._stock).set_attn_implementation(name)
 
     @torch.no_grad()
     def _switch_to_tree(self) -> str | None:
@@ -101,15 +114,15 @@ class Network:
         tree = Tree()
         slots = [*tree.insert(first), *tree.insert(second)]
         if getattr(self.config, "attn_logit_softcapping", None):
-            self._stock.set_attn_implementation("eager")  # the fused kernel drops the cap
+            self._attend_by("eager")  # the fused kernel drops the cap
         expected = self.flat([first, second], range(4), use_cache=False).logits.flatten(0, 1)
-        stock_attention = self._stock.config._attn_implementation
-        self._stock.set_attn_implementation(attention.NAME)
+        stock_attention = self._decoder.config._attn_implementation
+        self._attend_by(attention.NAME)
         got = self.head(self.hidden(tree, tree.take_runs()))(slots, None)
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
         if (got - expected).float().norm() <= tolerance * expected.float().norm():
             return None
-        self._stock.set_attn_implementation(stock_attention)
+        self._attend_by(stock_attention)
         return "a trial on the tree disagreed with the stock model"
 
 

@@ -62,6 +62,10 @@ class Sample:
             self.done = ended or self.cut
         self._skip_forced()
 
+    def abandon(self) -> None:
+        """Have it leave the batch at its next token."""
+        self.max_tokens = 0
+
     def choose(self, logprobs: Mapping[int, float]) -> None:
         """Draw one of the ids that may come next, by argmax(log p + Gumbel noise)."""
         token = max(self.next_ids() or (), key=lambda t: logprobs[t] + self.rng.gumbel())

@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from perstep.engine import vision
+
 # Each of these is tested against stock `transformers`, in values and gradients. A list, because
 # what breaks other models often shows only past some length, where a probe would not look.
 ARCHITECTURES = frozenset(
@@ -34,6 +36,7 @@ _LAYERS = {"full_attention", "sliding_attention"}
 
 def obstacle(config: PreTrainedConfig) -> str | None:
     """Return why this model cannot share tokens along a tree, or None if it can."""
+    config = config.get_text_config() if vision.sees(config) else config
     if other := set(getattr(config, "layer_types", None) or ()) - _LAYERS:
         return f"it has {min(other)} layers"
     if stable_length(config) != sys.maxsize:

@@ -42,6 +42,8 @@ def shard(model: nn.Module, device: torch.device) -> None:
 def leading(engines: Mapping[str, Engine]) -> Iterator[None]:
     """Within this block, these engines score on all the processes. The others must `follow`."""
     for name, engine in engines.items():
+        if not engine.has_words:
+            raise InputError("a diffusion model learns in one process: leave compute.learners at 0")
         sharded = any(isinstance(part, FSDPModule) for part in engine.network.model.modules())
         engine.scorer = _Leader(name, _Member(engine), sharded)
         if sharded:

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from perstep.episode import Episode, Message, Step
+from perstep.episode import Episode, Medium, Message, Step, Tokens
 from perstep.errors import InputError, explain
 from perstep.files import json_lines, write_lines
+from perstep.formats import attachments
 from perstep.sequences import shared_length
 from perstep.steps import action_message, observation_messages
 
@@ -50,7 +51,7 @@ def encode(episode: Episode) -> str:
     """Return an episode's line. `tokens.keep` counts ids taken over from the step before."""
     record = episode.model_dump(exclude_defaults=True, exclude={"steps": {"__all__": {"context"}}})
     record["status"] = episode.status
-    before: list[int] = []
+    before = Tokens(context=[], action=[])
     histories: dict[str | None, list[Any]] = {}
     for step, stored in zip(episode.steps, record["steps"], strict=True):
         if step.context is not None:
@@ -62,11 +63,26 @@ def encode(episode: Episode) -> str:
         if "advantage" in step.model_fields_set:
             stored["advantage"] = step.advantage
         if step.tokens:
-            context = step.tokens.context
-            if keep := shared_length(before, context):
-                stored["tokens"] |= {"keep": keep, "context": context[keep:]}
-            before = context + step.tokens.action
+            stored["tokens"] |= _difference(step.tokens, before)
+            before = step.tokens
+    line = _dumps(record)
+    return _dumps(attachments.pooled(record)) if ";base64," in line else line
+
+
+def _dumps(record: dict[str, Any]) -> str:
     return json.dumps({"format": FORMAT} | record, ensure_ascii=False, separators=(",", ":"))
+
+
+def _difference(tokens: Tokens, before: Tokens) -> dict[str, Any]:
+    if not (keep := shared_length(sum(before.keyed(), ()), tokens.keyed()[0])):
+        return {}
+    kept = _media_within(before, keep)
+    new = [m.model_dump(exclude_defaults=True) for m in tokens.media if m not in kept]
+    return {"keep": keep, "context": tokens.context[keep:]} | ({"media": new} if kept else {})
+
+
+def _media_within(tokens: Tokens, length: int) -> list[Medium]:
+    return [medium for medium in tokens.media if medium.end <= length]
 
 
 def decode(record: Any, place: str) -> Episode:
@@ -84,18 +100,20 @@ def from_record(record: Any) -> Episode:
         raise ValueError("expected an episode: an object with a list of 'steps'")
     if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise ValueError(f"format {version!r:.20} is not {FORMAT}; a newer perstep may read it")
+    record = attachments.restored(record)
     keeps = [_pop_keep(step) for step in record["steps"]]
     kept_messages = [_pop_kept_messages(step) for step in record["steps"]]
     episode = Episode.model_validate(record)
     if any(kept_messages):
         _restore_contexts(episode.steps, kept_messages)
-    before: list[int] = []
+    before = Tokens(context=[], action=[])
     for index, (step, keep) in enumerate(zip(episode.steps, keeps, strict=True)):
-        if step.tokens:
-            if not 0 <= keep <= len(before):
-                raise ValueError(f"steps[{index}].tokens.keep is {keep}, of only {len(before)} ids")
-            step.tokens.context = before[:keep] + step.tokens.context
-            before = step.tokens.context + step.tokens.action
+        if tokens := step.tokens:
+            if not 0 <= keep <= len(ids := before.context + before.action):
+                raise ValueError(f"steps[{index}].tokens.keep is {keep}, of only {len(ids)} ids")
+            tokens.context = ids[:keep] + tokens.context
+            tokens.media[:0] = _media_within(before, keep)
+            before = tokens
     return episode
 
 

@@ -31,7 +31,7 @@ def surprises(
 ) -> tuple[dict[int, list[int]], int]:
     """Return, by each step's `id`, where its most surprising tokens begin; and how many steps were
     too long for the model to read."""
-    template = Template(engine.tokenizer)
+    template = Template(engine.tokenizer, engine.network.vision)
     room = engine.room()
     asked: list[tuple[Step, Request]] = []
     for decision in (d for episode in episodes for d in decisions(episode)):

@@ -10,12 +10,22 @@ from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.parts import Metrics
 from perstep.steps import calls
-from perstep.transforms.pieces import Cut, aligned, content_of, cut_episode, paragraphs, sentences
+from perstep.transforms.pieces import (
+    Cut,
+    aligned,
+    content_of,
+    cut_episode,
+    paragraphs,
+    sentences,
+    spaced,
+)
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
 
-Place: TypeAlias = Literal["paragraph", "sentence", "tool_call", "low_confidence", "high_entropy"]
+Place: TypeAlias = Literal[
+    "paragraph", "sentence", "tool_call", "span", "low_confidence", "high_entropy"
+]
 
 _IN_TEXT = {"paragraph": paragraphs, "sentence": sentences}
 
@@ -29,6 +39,7 @@ def split(
 ) -> tuple[list[Episode], Metrics]:
     """Cut actions into pieces, the later ones marked `continues`.
 
+    `span` cuts between the spans that feedback marks.
     `low_confidence` cuts before the least likely `split_share` of the batch's tokens (Liu et al.
     2025, AdaptiveStep), and `high_entropy` before the most uncertain (Cao et al. 2025, EDU-PRM).
     """
@@ -58,6 +69,9 @@ def _plain_cuts(step: Step, at: Place) -> list[Cut]:
     content = content_of(step)
     if at in _IN_TEXT:
         return [Cut(place) for place in _IN_TEXT[at](content)]
+    if at == "span":
+        ends = {f.span[1] for f in step.feedback if f.span and f.target == "action"}
+        return list(map(Cut, spaced(content, sorted(ends)[:-1])))
     return [Cut(len(content), n) for n in range(not content.strip(), len(calls(step)))]
 
 

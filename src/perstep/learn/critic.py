@@ -80,7 +80,7 @@ def value_loss(
 
 def _request(tokens: Tokens, level: _Level) -> ValueRequest:
     action = tokens.action if level == "token" else tokens.action[:1]
-    return ValueRequest(tuple(tokens.context), tuple(action or [0]))  # the last is never read
+    return ValueRequest(tokens.keyed()[0], tuple(action or [0]))  # the last is never read
 
 
 def _turn_target(step: Step, tokens: Tokens, i: int) -> float:

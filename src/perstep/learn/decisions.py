@@ -24,7 +24,7 @@ class _Learned(NamedTuple):
 
 def request(tokens: Tokens) -> Request:
     """Return the request that scores an action under the distribution that it was drawn from."""
-    return Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
+    return Request.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
 
 
 class Decisions:

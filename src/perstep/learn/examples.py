@@ -1,7 +1,7 @@
 """Episodes and pairs as the ids that a loss is taken over."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from scipy.cluster.hierarchy import DisjointSet
@@ -30,7 +30,7 @@ class Examples:
     """A list of units, each some steps that get one number: an episode, or one side of a pair."""
 
     def __init__(self, engine: Engine) -> None:
-        self.inputs, self._device = Inputs(engine), engine.network.device
+        self.inputs, self._device = _inputs(engine), engine.network.device
         self._readout = engine.readout
         self.units: list[list[Tokens]] = []
         self._numbers: dict[int, int | None] = {}
@@ -106,6 +106,14 @@ class Examples:
         """Return the loss with the counts of what it learns from, and of what did not fit."""
         self.inputs.warn()
         return loss._replace(counts={"examples": examples, **self.inputs.counts})
+
+
+def _inputs(engine: Any) -> Inputs:
+    if engine.has_words:
+        return Inputs(engine)
+    from perstep.policies.denoising import Latents
+
+    return cast("Inputs", Latents(engine))
 
 
 def _asks(decision: Decision) -> tuple[object, ...]:

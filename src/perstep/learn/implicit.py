@@ -16,7 +16,7 @@ from perstep.judges.learned.outputs import likelihood, reference_logprobs
 from perstep.learn.examples import Examples, Pairs
 from perstep.learn.labels import Level, episode_pairs, succeeded
 from perstep.learn.objectives import Loss
-from perstep.learn.preference import Variant, pair_loss, stressed
+from perstep.learn.preference import Variant, clipped, pair_loss, stressed
 from perstep.learn.whole import Measured, Whole
 from perstep.steps import LABELS, Names, signal
 
@@ -45,6 +45,7 @@ def dpo(
     dpo_average: Literal["none", "token", "step"] = "none",
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0,
     chosen_nll: Annotated[float, Field(ge=0)] = 0.0,
+    ratio_clip: Annotated[float, Field(gt=0, lt=1)] | None = None,
     pair_level: Level = "episode",
     labels: Names = LABELS,
     reference: Reference = "start",
@@ -52,7 +53,8 @@ def dpo(
     """The mean of `pair_loss` at x = D(better) - D(worse). Rafailov et al. 2023, DPO.
 
     D may be averaged over tokens, as it is for IPO, or over steps, as in iStar. `chosen_nll`
-    weighs the better sides' mean negative log-likelihood of a token.
+    weighs the better sides' mean negative log-likelihood of a token. With `ratio_clip`, exp(D)
+    is held within that of 1, as in SPO.
     """
     examples = Examples(engine)
     better, worse, doubt = pairs = examples.add_pairs(episodes, pair_level, labels)
@@ -64,7 +66,7 @@ def dpo(
     )
 
     def loss(ratios: Tensor, logprobs: Tensor) -> Measured:
-        scores = examples.sums(ratios) / size
+        scores = clipped(examples.sums(ratios) / size, ratio_clip)
         margin = scores.index_select(0, better) - scores.index_select(0, worse)
         nll = -examples.sums(logprobs).index_select(0, better).sum() / tokens[better].sum()
         total = pair_loss(margin, beta, dpo_variant, smoothing).mean() + chosen_nll * nll

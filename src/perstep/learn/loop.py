@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from perstep.console import stderr
-from perstep.engine import loading
 from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.evaluate.success import Evaluation
@@ -130,7 +129,7 @@ class Training:
         self._export()
         if self.settings.merge and self.settings.lora_rank:
             with replacing(self.folder.model) as draft:
-                loading.merge(self.folder.adapter, draft)
+                self.learners[POLICY].engine.merge(self.folder.adapter, draft)
         report.plot(self.folder, summary)
         write_lines(self.folder.summary, [summary.model_dump_json(indent=2, exclude={"memory"})])
         return summary

@@ -4,6 +4,7 @@ Each loss is over the decisions of the whole batch, given as one share for each 
 gradient does not depend on how the batch is packed.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Annotated, Literal, NamedTuple, TypeAlias
@@ -105,7 +106,7 @@ def entropy(
     """
     batch = Decisions(episodes, engine, agg, scale)
     strength = fading(engine.version, explore_updates)
-    vocabulary = engine.network.config.vocab_size
+    vocabulary = getattr(engine.network.config, "vocab_size", math.inf)  # a Gaussian has no most
     options = batch.column(
         lambda _, tokens, i: len(tokens.allowed[i]) if tokens.allowed else vocabulary
     )

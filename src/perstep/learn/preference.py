@@ -1,5 +1,6 @@
 """The formulas of reward models and preferences, as pure functions of tensors."""
 
+import math
 from typing import Literal, TypeAlias
 
 import torch
@@ -30,6 +31,11 @@ def pair_loss(
             return (margin - 1 / (2 * beta)).square()
         case "robust":
             return ((1 - smoothing) * right - smoothing * wrong) / (1 - 2 * smoothing)
+
+
+def clipped(log_ratio: Tensor, clip: float | None) -> Tensor:
+    """Return log clip(p / p_ref, 1 - clip, 1 + clip)."""
+    return log_ratio.clamp(math.log1p(-clip), math.log1p(clip)) if clip else log_ratio
 
 
 def unpaired_loss(

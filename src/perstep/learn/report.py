@@ -31,6 +31,7 @@ class Pace:
         if "success" in row:
             parts += [
                 "success    ?" if row["success"] is None else f"success {row['success']:4.0%}",
+                *([f"return {row['score']:6.3f}"] if _is_graded(row) else []),
                 f"tokens saved {row['tokens_saved']:3.0%}",
             ]
         models = [key.removesuffix("_grad_norm") for key in row if key.endswith("_grad_norm")]
@@ -42,6 +43,11 @@ class Pace:
         parts += [f"{row[key]} {key}" for key in counted if row.get(key)]
         parts += [f"held-out {summary.after}"] if "held_out" in row else []
         return "  ".join(parts)
+
+
+def _is_graded(row: dict[str, Any]) -> bool:
+    """Say whether the return tells more than success does."""
+    return row.get("score") is not None and abs(row["score"] - (row["success"] or 0)) > 1e-9
 
 
 def evaluations(folder: RunFolder, summary: Summary) -> dict[int, Evaluation]:

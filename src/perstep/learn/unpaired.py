@@ -95,5 +95,5 @@ def _mismatched(examples: Examples, tasks: Sequence[str]) -> Iterator[Request]:
         before = range(number - 1, number - len(tasks), -1)
         other = next((examples.units[n] for n in before if tasks[n] != tasks[number]), [])
         for own, stray in zip(unit, cycle(other)):
-            context = window(tuple(own.context), examples.inputs.limit - len(stray.action))
+            context = window(own.keyed()[0], examples.inputs.limit - len(stray.action))
             yield Request(context, tuple(stray.action))

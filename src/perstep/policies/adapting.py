@@ -121,7 +121,7 @@ def moved(network: Network, update: Tensor | None, reply: Tokens, shift: float) 
     width = network.value_head.moments.shape[1]
     start = torch.zeros(width, width, device=network.device) if update is None else update
     leaf = start.detach().requires_grad_()
-    asked = Request.of(reply.context, reply.action, reply.allowed, reply.temperature or 1.0)
+    asked = Request.of(*reply.keyed(), reply.allowed, reply.temperature or 1.0)
     scores = next(Scorer(Updated(network, leaf), 0).packs([asked]), None)
     if scores is None or (logprob := scores.logprobs.sum()) > CERTAIN:
         return None

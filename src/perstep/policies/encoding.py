@@ -23,7 +23,7 @@ class Encoder:
 
     def __init__(self, engine: Engine, max_context: int | None = None, *, closed: bool) -> None:
         """`closed` ends each turn with the token that a policy must learn to write there."""
-        self._template, self._closed = Template(engine.tokenizer), closed
+        self._template, self._closed = Template(engine.tokenizer, engine.network.vision), closed
         self._vocabulary = engine.network.config.vocab_size
         self.limit = engine.room(max_context)
         self.counts: Counter[str] = Counter()
@@ -59,7 +59,9 @@ class Encoder:
         own, spell = step.tokens, self._template.decode
         if not own or max(own.context + own.action) >= self._vocabulary:
             return encoded
-        return own if spell(tuple(own.context)) == spell(tuple(encoded.context)) else encoded
+        sizes = [[medium.end - medium.start for medium in t.media] for t in (own, encoded)]
+        is_same = sizes[0] == sizes[1] and spell(own.keyed()[0]) == spell(encoded.keyed()[0])
+        return own if is_same else encoded
 
     def warn(self) -> None:
         if windowed := self.counts["windowed"]:
@@ -102,7 +104,7 @@ class Encoder:
         if len(context) > room:
             self.counts["windowed"] += 1
             context = window(context, room)
-        return [Tokens(context=list(context), action=list(action)) for action in actions]
+        return [Tokens.of(context, action) for action in actions]
 
 
 def window(ids: Ids, room: int) -> Ids:

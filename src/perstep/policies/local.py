@@ -18,7 +18,7 @@ from perstep.settings import PolicySettings
 
 class LocalPolicy(TokenPolicy):
     def __init__(self, engine: Engine, settings: PolicySettings, rounds: bool = True) -> None:
-        super().__init__(vocabulary_of(engine), settings)
+        super().__init__(vocabulary_of(engine)._replace(vision=engine.network.vision), settings)
         self.engine, self._model = engine, engine.network
         self._batcher = Batcher(engine.sampler, rounds)
 
@@ -52,5 +52,5 @@ class LocalPolicy(TokenPolicy):
 
 
 def vocabulary_of(engine: Engine) -> Vocabulary:
-    ends = engine.network.model.generation_config.eos_token_id
-    return Vocabulary(engine.tokenizer, engine.room(), ends if isinstance(ends, list) else [ends])
+    tokenizer, ends = engine.tokenizer, engine.network.model.generation_config.eos_token_id
+    return Vocabulary(tokenizer, engine.room(), ends if isinstance(ends, list) else [ends])

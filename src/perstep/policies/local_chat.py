@@ -20,6 +20,7 @@ class LocalChat:
         plain = PolicySettings()
         self.policy = policy.but(**plain.model_dump()) if policy else LocalPolicy(engine, plain)
         self.max_context: int | None = self.policy.max_context
+        self.image_tokens = engine.network.vision.most_tokens if engine.network.vision else 0
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from perstep import media
 from perstep.console import stderr
 from perstep.errors import InputError
 
@@ -48,7 +49,8 @@ def step_meta(usage: Usage | None, prices: Prices | None, ending: str | None) ->
 
 def rough_tokens(text: str) -> int:
     """Estimate a text's tokens with no tokenizer at hand, erring on the high side."""
-    return len(_PIECE.findall(text.encode(errors="replace")))
+    words, images = media.without_images(text)
+    return len(_PIECE.findall(words.encode(errors="replace"))) + images * media.SERVED_TOKENS
 
 
 @dataclass

@@ -1,12 +1,17 @@
 """A tokenizer's chat template, made safe: nothing that it is given goes missing."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
+from uuid import uuid4
 
 from jinja2 import TemplateError
 
+from perstep import media
 from perstep.engine.tree import Ids
+from perstep.engine.vision import Vision
 from perstep.episode import Message, Tool, text_of
 from perstep.errors import InputError, log
 from perstep.policies import tools as tool_text
@@ -17,6 +22,7 @@ _PLAIN = (
     "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
+_MARK = f"<{uuid4().hex}>"  # around an image's URL in a prompt; no user's text can have it
 _QUESTION = {"role": "user", "content": "probe_question"}
 _ANSWER = {"role": "assistant", "content": "probe_answer"}
 
@@ -24,8 +30,8 @@ _ANSWER = {"role": "assistant", "content": "probe_answer"}
 class Template:
     """Turns messages into text, and pieces of that text into ids and back."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, vision: Vision | None = None) -> None:
+        self._tokenizer, self._vision = tokenizer, vision
         self._source = None if tokenizer.chat_template else _PLAIN
         if self._source:
             log.warning("The model has no chat template, so turns are written as 'User: ...'.")
@@ -35,7 +41,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """Return the prompt for the assistant's next turn."""
-        messages = [tool_text.with_object_arguments(_with_text_content(m)) for m in messages]
+        messages = [tool_text.with_object_arguments(self._as_text(m)) for m in messages]
         uses_tools = tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
         if uses_tools and not self._shows_tools:
             messages, tools = tool_text.as_plain_text(messages, tools), ()
@@ -51,15 +57,24 @@ class Template:
 
         Some tokenizers put a space before whatever comes first, so a special token goes first.
         """
+        if self._vision and _MARK in text:
+            first, *rest = text.split(_MARK)
+            ids = self.encode(first, start=start)
+            for url, after in zip(rest[::2], rest[1::2], strict=True):
+                ids += self._vision.patches(url) + self.encode(after)
+            return ids
         lead, lead_id = self._lead
         if not start:
-            first, *ids = self._tokenizer.encode(lead + text, add_special_tokens=False)
-            if first == lead_id:
-                return tuple(ids)
+            led = self._tokenizer.encode(lead + text, add_special_tokens=False)
+            if led[0] == lead_id:
+                return tuple(led[1:])
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, ids: Ids) -> str:
         """Return the exact text of ids that follow other ids."""
+        if min(ids, default=0) < 0:
+            runs = groupby(ids, lambda token: getattr(token, "url", None))
+            return "".join(_marked(url) if url else self.decode(tuple(run)) for url, run in runs)
         lead, lead_id = self._lead
         text: str = self._tokenizer.decode([lead_id, *ids], clean_up_tokenization_spaces=False)
         return text.removeprefix(lead)
@@ -104,21 +119,50 @@ class Template:
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            list(messages),
+            list(map(_with_parts, messages)),
             tools=list(tools) or None,
             chat_template=self._source,
             add_generation_prompt=True,
             tokenize=False,
         )
-        return text
+        return text.replace(self._vision.token + _MARK, _MARK) if self._vision else text
+
+    def _as_text(self, message: Message) -> Message:
+        """Write each image into the text, between marks."""
+        content = message.get("content")
+        if not isinstance(content, list):
+            return message | {"content": text_of({"content": content})}
+        runs = groupby(content, lambda part: isinstance(part, dict) and "text" not in part)
+        texts = (
+            "".join(map(self._image, run)) if is_other else text_of({"content": list(run)})
+            for is_other, run in runs
+        )
+        return message | {"content": "".join(texts)}
+
+    def _image(self, part: Message) -> str:
+        if not (url := media.url_of(part)):
+            raise InputError("a message has a part that is not text, which this model cannot read")
+        if not self._vision:
+            raise InputError(
+                "a message has an image, which this model cannot read here: use a server's "
+                "model, or a local one such as HuggingFaceTB/SmolVLM-256M-Instruct"
+            )
+        self._vision.patches(url)  # one that cannot be read is refused now
+        return _marked(url)
 
 
-def _with_text_content(message: Message) -> Message:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else ()
-    if any(isinstance(part, dict) and "text" not in part for part in parts):
-        raise InputError("a message has a part that is not text, which this model cannot read")
-    return message | {"content": text_of({"content": content})}
+def _marked(url: str) -> str:
+    return f"{_MARK}{url}{_MARK}"
+
+
+def _with_parts(message: Message) -> Message:
+    """Have the template place its own token before each marked image."""
+    if _MARK not in (text := message["content"]):
+        return message
+    parts: list[Message] = []
+    for piece in filter(None, re.split(f"({_MARK}.*?{_MARK})", text)):
+        parts += [{"type": "image"}] * piece.startswith(_MARK) + [{"type": "text", "text": piece}]
+    return message | {"content": parts}
 
 
 def _without_system_role(messages: Sequence[Message]) -> list[Message]:

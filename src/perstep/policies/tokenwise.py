@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from perstep.engine import budget
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
+from perstep.engine.vision import Vision
 from perstep.episode import Message, Step, Tokens, Tool
 from perstep.errors import InputError
 from perstep.parts import Act, ContextOverflowError, Turn
@@ -31,6 +32,7 @@ class Vocabulary(NamedTuple):
     tokenizer: Any
     room: int
     ends: Sequence[int | None]
+    vision: Vision | None = None
 
 
 class TokenPolicy(ABC):
@@ -40,7 +42,7 @@ class TokenPolicy(ABC):
 
     def __init__(self, vocabulary: Vocabulary, settings: PolicySettings) -> None:
         self._settings = settings
-        self._template = Template(vocabulary.tokenizer)
+        self._template = Template(vocabulary.tokenizer, vocabulary.vision)
         self._spell = lru_cache(maxsize=1024)(self._spell_choices)
         self.max_context = min(vocabulary.room, settings.max_context or vocabulary.room)
         ends = self._template.end_of_turn, vocabulary.tokenizer.eos_token_id, *vocabulary.ends
@@ -114,7 +116,7 @@ class TokenPolicy(ABC):
         transcript = Transcript(self._template)
         for messages, tools, step in past:
             if step.tokens and isinstance(step.action, dict):
-                context = tuple(step.tokens.context)
+                context = step.tokens.keyed()[0]
                 cut = len(context) - step.meta.get(GIVEN, 0)
                 transcript.recall(messages, tools, context[:cut])
                 body = self._body(tuple(step.tokens.action))
@@ -162,9 +164,9 @@ class TokenPolicy(ABC):
         return step
 
     def _tokens(self, sample: Sample) -> Tokens:
-        return Tokens(
-            context=list(sample.context),
-            action=list(sample.action),
+        return Tokens.of(
+            sample.context,
+            sample.action,
             logprobs=sample.logprobs,
             allowed=[list(ids) for ids in sample.allowed] or None,
             temperature=sample.temperature,

@@ -7,8 +7,9 @@ from perstep.episode import Episode, Message, Parent, Step, Tool
 from perstep.errors import InputError
 from perstep.parts import Act, Policy
 from perstep.rollout.guidance import NOTE
-from perstep.rollout.play import advised, as_advised
+from perstep.rollout.play import as_advised
 from perstep.rollout.restore import REPLAY, sample_of
+from perstep.steps import advised
 
 __all__ = ["Branch", "advised", "copy_of", "led_by", "sprout"]
 

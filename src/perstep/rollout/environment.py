@@ -14,6 +14,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
 
+from perstep import media
 from perstep.episode import Message, Messages, Tool, canonical, valid_text
 from perstep.errors import explain
 from perstep.parts import Action, Env, describe
@@ -204,23 +205,43 @@ def plain(value: Any, depth: int = 0) -> Any:
         return list(map(inner, value))
     if isinstance(value, Fraction | Decimal):
         return float(value)
+    if media.is_picture(value):
+        return media.part_of(media.embedded(value))
     if hasattr(value, "tolist"):  # NumPy and torch
         return inner(value.tolist())
     return to_jsonable_python(value, fallback=repr, bytes_mode="base64")
 
 
 def _messages(observation: Any, action: Action) -> list[Message]:
-    """Text answers the action's tool calls, in order; with no call left it is the user's."""
+    """Text answers the action's tool calls, in order; with no call left it is the user's.
+
+    Images are the user's, in one message with the user's text beside them.
+    """
     items = observation if isinstance(observation, list) else [observation]
     calls = iter(action.tool_calls)
-    messages = []
+    messages: list[Message] = []
+    is_open = False  # whether the last message is a user's that was made here
     for item in () if observation is None else items:
-        if isinstance(item, str):
-            call = next(calls, None)
-            role = {"role": "tool", "tool_call_id": call["id"]} if call else {"role": "user"}
-            messages.append(role | {"content": item})
+        call = next(calls, None) if isinstance(item, str) else None
+        is_users = not call and (isinstance(item, str) or media.url_of(item) is not None)
+        if call:
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": item})
+        elif is_users and is_open and any(map(media.url_of, items)):
+            messages[-1]["content"] = [*_parts(messages[-1]["content"]), *_parts(item)]
+        elif is_users:
+            messages.append({"role": "user", "content": item if isinstance(item, str) else [item]})
         elif isinstance(item, dict) and isinstance(item.get("role"), str):
             messages.append(item)
         else:
-            raise ValueError(f"observation: expected text or chat messages, got {item!r:.60}")
+            raise ValueError(
+                f"observation: expected text or chat messages, got {item!r:.60}. "
+                "A picture must be an image of Pillow's, as from Image.fromarray"
+            )
+        is_open = is_users
     return messages
+
+
+def _parts(content: Any) -> list[Any]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if isinstance(content, list) else [content]

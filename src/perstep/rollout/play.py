@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
+from perstep import media
 from perstep.episode import Episode, Message, Step, Tool, text_of
 from perstep.parts import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
 from perstep.rollout.echoes import as_sampled
@@ -12,7 +13,7 @@ from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
 from perstep.rollout.guidance import NOTE, described, instructed, noted, recalled
 from perstep.rollout.remarks import Remark
 from perstep.settings import RolloutSettings
-from perstep.steps import action_message, observation_messages
+from perstep.steps import action_message, advised, observation_messages
 
 OVERFLOW = "context overflow"
 ADVICE = "advice"  # in a step's meta: what it alone was told
@@ -22,20 +23,13 @@ class RefusedError(Exception):
     """The policy takes no action, for this reason. The episode ends there, truncated."""
 
 
-def advised(messages: Sequence[Message], advice: str | None) -> list[Message]:
-    """Return the messages with advice at their end, as the user's. Roles still alternate."""
-    if not advice:
-        return list(messages)
-    if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
-        return [*messages[:-1], messages[-1] | {"content": f"{text_of(messages[-1])}\n\n{advice}"}]
-    return [*messages, {"role": "user", "content": advice}]
-
-
 def unadvised(turn: Turn) -> list[Message]:
     """Return what a step was shown, less any advice that was for it alone."""
     if not turn.step.context or not isinstance(advice := turn.step.meta.get(ADVICE), str):
         return turn.messages
     *before, last = turn.messages
+    if isinstance(parts := last["content"], list):
+        return [*before, last | {"content": parts[:-1]}]
     said = text_of(last).removesuffix(advice).removesuffix("\n\n")
     return [*before, last | {"content": said}] if said else before
 
@@ -126,6 +120,7 @@ def action_of(step: Step) -> Sampled:
     """Return a step's action as the environment receives it."""
     message = action_message(step)
     action = Sampled(text_of({"content": message.get("content")}), message.get("tool_calls") or ())
+    action.images = list(media.images_in(message))
     if step.tokens:
         action.usage = len(step.tokens.context), len(step.tokens.action)
     elif isinstance(usage := step.meta.get("usage"), dict):

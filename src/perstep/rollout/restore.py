@@ -13,9 +13,9 @@ from perstep.parts import Env
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
 from perstep.rollout.guidance import instructed, noted
-from perstep.rollout.play import ADVICE, action_of, advised, opening
+from perstep.rollout.play import ADVICE, action_of, opening
 from perstep.rollout.tasks import Task
-from perstep.steps import contexts, observation_messages
+from perstep.steps import advised, contexts, observation_messages
 
 REPLAY = "replay"
 

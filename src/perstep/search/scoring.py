@@ -97,6 +97,7 @@ class Relayed:
 
     def __init__(self, chat: Chat) -> None:
         self._chat, self.max_context = chat, chat.max_context
+        self.image_tokens = getattr(chat, "image_tokens", 0)
 
     def count(self, text: str) -> int:
         return self._chat.count(text)

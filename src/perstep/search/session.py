@@ -16,11 +16,12 @@ from perstep.parts import ContextOverflowError, ModelError
 from perstep.policies.spending import StopError
 from perstep.policies.writing import Prompt, Writer
 from perstep.rollout.environment import EnvError
-from perstep.rollout.play import advised, as_advised
+from perstep.rollout.play import as_advised
 from perstep.search.blinding import MODEL
 from perstep.search.core import OutOfBudgetError, RefusedError, SearchSettings, Strategy
 from perstep.search.lockstep import Lockstep, Tick
 from perstep.search.scoring import Panel, number, step_score
+from perstep.steps import advised
 
 T = TypeVar("T")
 

@@ -53,7 +53,9 @@ def _retries(episodes: list[Episode]) -> Iterator[_Retry]:
         for episode in group:
             for step in episode.steps[max(1, episode.shared) :]:
                 if (first := episode.steps[0].tokens) and step.tokens and step.train:
-                    tokens = step.tokens.model_copy(update={"context": first.context})
+                    tokens = step.tokens.model_copy(
+                        update={"context": first.context, "media": first.media}
+                    )
                     taught = as_first(episode, step, "second_attempts")
                     yield _Retry(taught, tokens, score_of(step) - baseline)
 
@@ -68,4 +70,4 @@ def _logprobs(engine: Engine, actions: Sequence[Tokens]) -> Iterator[list[float]
 
 
 def _request(tokens: Tokens) -> Request:
-    return Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
+    return Request.of(*tokens.keyed(), tokens.allowed, tokens.temperature)

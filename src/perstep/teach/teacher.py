@@ -28,7 +28,7 @@ class Tutorial(NamedTuple):
 
 def tutorials(notes: Iterable[Note], inputs: Inputs, engine: Engine) -> Iterator[Tutorial]:
     """A step that this model wrote keeps its ids, its allowed ids and its temperature."""
-    template = Template(engine.tokenizer)
+    template = Template(engine.tokenizer, engine.network.vision)
     for _, alike in groupby(notes, lambda note: id(note.decision.episode)):
         of_episode = list(alike)
         steps = inputs.of_steps(of_episode[0].decision.episode)
@@ -36,11 +36,11 @@ def tutorials(notes: Iterable[Note], inputs: Inputs, engine: Engine) -> Iterator
             if not (encoded := steps[note.decision.place]):
                 continue
             tokens = inputs.as_sampled(note.decision.step, encoded)
-            student = Request.of(tokens.context, tokens.action, tokens.allowed, tokens.temperature)
+            student = Request.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
             shown = inputs.after(note.decision, note.prompt, student.action)
             if shown and (decided := student.decisions()):
                 within = _within(note, student.action, template)
-                teacher = student._replace(context=tuple(shown.context))
+                teacher = student._replace(context=shown.keyed()[0])
                 yield Tutorial(note, tokens, student, teacher, [within[i] for i in decided])
 
 
@@ -48,7 +48,7 @@ def told(tutorial: Tutorial, text: str, inputs: Inputs) -> Request:
     """Return the teacher's request with other words in the note."""
     note = tutorial.note._replace(text=text)
     tokens = inputs.after(note.decision, note.prompt, tutorial.student.action)
-    return tutorial.student._replace(context=tuple(tokens.context)) if tokens else tutorial.student
+    return tutorial.student._replace(context=tokens.keyed()[0]) if tokens else tutorial.student
 
 
 def teaching(engine: Engine, teacher: Teacher) -> AbstractContextManager[None]:

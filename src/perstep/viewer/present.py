@@ -7,15 +7,13 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
-from perstep import steps
+from perstep import media, steps
 from perstep.episode import Episode, Feedback, Message, Step, canonical, text_of
 from perstep.formats.ratings import is_rating
 
 RESULTS = ("success", "failure", "unknown")
 STRIP = 40  # cells in the list's picture of an episode
 MOST_COMPARED = 4000  # words and marks; a longer edit is shown whole
-
-_EMBEDDED_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,")
 
 
 def shades(episode: Episode) -> tuple[str, list[float | None]]:
@@ -132,8 +130,8 @@ def _step(step: Step, names: dict[str, str]) -> dict[str, Any]:
 
 def _message(message: Message, names: dict[str, str]) -> dict[str, Any]:
     """Only images that the log itself holds are shown. Any other is named, and never fetched."""
-    urls = [url for part in _parts(message) if (url := _image_url(part)) is not None]
-    text = text_of({"content": [part for part in _parts(message) if _image_url(part) is None]})
+    urls = [url for part in _parts(message) if (url := media.url_of(part)) is not None]
+    text = text_of({"content": [part for part in _parts(message) if media.url_of(part) is None]})
     thought = message.get("reasoning_content") or message.get("reasoning")
     shown = {
         "role": canonical(message.get("role") or "message"),
@@ -142,8 +140,8 @@ def _message(message: Message, names: dict[str, str]) -> dict[str, Any]:
         "pretty": _indented(text) if message.get("role") in ("tool", "observation") else None,
         "reasoning": thought and canonical(thought),
         "calls": [_call(call) for call in steps.calls(message)],
-        "images": [url for url in urls if _EMBEDDED_IMAGE.match(url)],
-        "remote": [url[:200] for url in urls if not _EMBEDDED_IMAGE.match(url)],
+        "images": [url for url in urls if media.is_embedded(url)],
+        "remote": [url[:200] for url in urls if not media.is_embedded(url)],
         "error": steps.is_error(message),
     }
     return {key: value for key, value in shown.items() if value}
@@ -185,15 +183,9 @@ def _parts(message: Message) -> list[Any]:
     return content if isinstance(content, list) else [content]
 
 
-def _image_url(part: Any) -> str | None:
-    if not isinstance(part, dict) or (image := part.get("image_url")) is None:
-        return None
-    return canonical(image.get("url") if isinstance(image, dict) else image)
-
-
 def _words(message: Message | str | None) -> str:
     if isinstance(message, dict) and isinstance(message.get("content"), list):
-        message = message | {"content": [p for p in _parts(message) if _image_url(p) is None]}
+        message = message | {"content": [p for p in _parts(message) if media.url_of(p) is None]}
     return text_of(message)
 
 

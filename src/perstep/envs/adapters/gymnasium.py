@@ -51,7 +51,7 @@ class Gymnasium:
             self.close()
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
-        self._env = env = Dice(seed).call(_make, self._id, deepcopy(self._kwargs))
+        self._env = env = Dice(seed).call(make, self._id, deepcopy(self._kwargs))
         inner = type(env.unwrapped)
         is_own = inner.__module__.startswith("gymnasium.")
         self._classic = classic = CLASSICS.get(inner.__name__) if is_own else None
@@ -116,13 +116,17 @@ class Gymnasium:
         return {"state": self._view, "choices": choices or None} | ({"info": info} if info else {})
 
     def _is_won(self, reward: float, ended: bool, info: dict[str, Any]) -> bool:
-        if (told := info.get("is_success", info.get("success"))) is not None:
-            return bool(told)
         if self._classic and self._classic.won_at_end:
-            return bool(ended)
-        if (threshold := getattr(self._env.spec, "reward_threshold", None)) is not None:
-            return bool(self._earned >= threshold)
-        return bool(ended and reward > 0)
+            info = {"success": ended} | info
+        return is_won(self._env, self._earned, reward, ended, info)
+
+
+def is_won(env: Any, earned: float, reward: float, ended: bool, info: dict[str, Any]) -> bool:
+    if (told := info.get("is_success", info.get("success"))) is not None:
+        return bool(told)
+    if (threshold := getattr(env.spec, "reward_threshold", None)) is not None:
+        return bool(earned >= threshold)
+    return bool(ended and reward > 0)
 
 
 def as_text(observation: Any, env: Any = None) -> str:
@@ -133,6 +137,7 @@ def as_text(observation: Any, env: Any = None) -> str:
         raise InputError(
             f"an observation has {count:,} numbers, too many to read as text (over {MAX_NUMBERS}). "
             "Put it in words with a function of (observation, env): --set env.describe=file.py:name"
+            ", or show it with --env control --set env.sees=picture"
         )
     return json.dumps(_rounded(observation), ensure_ascii=False)
 
@@ -151,7 +156,7 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
-def _make(id_: str, kwargs: dict[str, Any]) -> Any:
+def make(id_: str, kwargs: dict[str, Any]) -> Any:
     try:
         with games.making(id_):
             return gymnasium.make(id_, disable_env_checker=True, **kwargs)

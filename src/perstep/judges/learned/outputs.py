@@ -47,18 +47,18 @@ def privilege(episode: Episode, readout: Readout | None) -> str:
 
 def at_end(tokens: Tokens, output: int = 0) -> ValueRequest:
     """Ask for the head's output at a step's last token."""
-    return (ValueRequest, SecondValueRequest)[output]((*tokens.context, *tokens.action), _UNREAD)
+    return (ValueRequest, SecondValueRequest)[output](sum(tokens.keyed(), ()), _UNREAD)
 
 
 def at_each(tokens: Tokens) -> ValueRequest:
     """Ask for the head's output at each token of a step."""
     first, *rest = tokens.action
-    return ValueRequest((*tokens.context, first), (*rest, *_UNREAD))
+    return ValueRequest((*tokens.keyed()[0], first), (*rest, *_UNREAD))
 
 
 def likelihood(tokens: Tokens) -> Request:
     """Ask for the log-prob of each token of a step."""
-    return Request(tuple(tokens.context), tuple(tokens.action))
+    return Request(*tokens.keyed())
 
 
 def reference_logprobs(engine: Engine, requests: Sequence[Request]) -> Tensor:

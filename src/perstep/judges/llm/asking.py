@@ -17,11 +17,12 @@ from perstep.judges.finding import Found
 from perstep.judges.llm.answers import A, parse, unjudged
 from perstep.judges.llm.options import Prompt, Sees, text_or_file
 from perstep.judges.llm.render import Block, has_media, opening
+from perstep.judges.llm.showing import UNSEEN, illustrated
 from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Chat, ContextOverflowError, ModelError, Part
 from perstep.policies.chat import WIDTH, ask_each
 from perstep.policies.spending import is_dry_run
-from perstep.steps import listed
+from perstep.steps import images_of, listed
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -58,6 +59,7 @@ class Asker:
     judge_sees: Sees = ()
     judge_context: Annotated[int, Field(ge=1024)] = 32768
     judge_tokens: Annotated[int, Field(ge=16)] | None = None
+    judge_images: Annotated[int, Field(ge=0)] = 8
 
     def __post_init__(self) -> None:
         self.judge_prompt = text_or_file(self.judge_prompt)  # a recipe's values come unchecked
@@ -66,6 +68,15 @@ class Asker:
         self.reply_tokens = self.judge_tokens or min(4096, self.context // 4)
         self._noted: defaultdict[str, set[int]] = defaultdict(set)
         self._failures = Counter[str]()
+        self._images: dict[str, str] = {}
+        self._most_images = self._image_room = self._crowded = 0
+
+    def look_at(self, episodes: Sequence[Episode]) -> None:
+        """Show these episodes' images from now on, in at most a quarter of the context."""
+        self._images = images_of(episodes)
+        if each := getattr(self.chat, "image_tokens", 0):
+            self._most_images = min(self.judge_images, len(self._images), self.context // 4 // each)
+            self._image_room = self._most_images * each
 
     def question(self, usual: str, form: str = "") -> str:
         """Return the user's question or else the usual one, and then the form of the answer."""
@@ -73,7 +84,7 @@ class Asker:
 
     def room(self, question: str, replies: int = 1) -> int:
         """Return how many tokens of record fit beside a question and so many replies."""
-        asked = self.chat.count(_ROLE + question + _RECONSIDER * (replies > 1))
+        asked = self.chat.count(_ROLE + question + _RECONSIDER * (replies > 1)) + self._image_room
         if (room := self.context - asked - replies * self.reply_tokens - _FRAME) < LEAST_ROOM:
             raise InputError(
                 f"{self.name}: a context of {self.context:,} tokens leaves no room for an episode "
@@ -117,7 +128,7 @@ class Asker:
         """Return the likeliest reply, or with a seed a sampled one, or None if the call failed."""
         return await self._attempt(
             self.chat.reply(
-                messages,
+                self._illustrated(messages),
                 tools=tools,
                 seed=seed or 0,
                 temperature=0.0 if seed is None else VOTING_TEMPERATURE,
@@ -158,7 +169,8 @@ class Asker:
         """Return the probability of `yes` against `no` after each prompt, or None."""
 
         async def ask(some: Sequence[str]) -> list[float | None]:
-            odds = await self._attempt(self.chat.odds(list(map(conversation, some)), (yes, no)))
+            shown = [self._illustrated(conversation(prompt)) for prompt in some]
+            odds = await self._attempt(self.chat.odds(shown, (yes, no)))
             if odds is None and len(some) > 1:  # so that one bad prompt loses only its own answer
                 return [one for [one] in await asyncio.gather(*(ask([p]) for p in some))]
             return [o[0] / sum(o) if o and sum(o) > 0 else None for o in odds or [None]]
@@ -176,12 +188,15 @@ class Asker:
     def report(self, episodes: Sequence[Episode], found: Sequence[Found]) -> None:
         """Warn of all that was not read in full, and of the verdicts that there are not."""
         for episode in episodes:
-            if has_media(episode):
+            if has_media(episode) or (not self._most_images and images_of([episode])):
                 self.note("hold images or files, which the judge was not shown", episode)
             if "reference" in self.sees and episode.reference is None:
                 self.note("have no reference to show", episode)
         for what, which in self._noted.items():
             log.warning(f"%s: %d of %d episodes {what}.", self.name, len(which), len(episodes))
+        if self._crowded and self._most_images:
+            told = "%s: %d prompts showed only %d of their images; see judge_images."
+            log.warning(told, self.name, self._crowded, self._most_images)
         if self._failures:
             [(commonest, _)] = self._failures.most_common(1)
             log.warning("%s: %d calls failed: %s", self.name, self._failures.total(), commonest)
@@ -190,6 +205,13 @@ class Asker:
         if (lost := sum("missing" in f.meta for _, f in found)) and not is_dry_run():
             advice = "" if self._failures else _ADVICE
             log.warning("%s: %d of %d verdicts are missing.%s", self.name, lost, len(found), advice)
+
+    def _illustrated(self, messages: list[Message]) -> list[Message]:
+        first, *rest = messages
+        if self._images:
+            first = illustrated(first, self._images, self._most_images)
+            self._crowded += UNSEEN in text_of(first)
+        return [first, *rest]
 
     async def _attempt(self, call: Awaitable[T]) -> T | None:
         try:
@@ -214,6 +236,7 @@ def llm_judge(judge: Callable[..., Iterable[Found]]) -> Part:
     def asking(episodes: list[Episode], chat: Chat, **settings: Any) -> list[Found]:
         common = {p.name: settings.pop(p.name) for p in shared if p.name in settings}
         asker = Asker(chat, judge.__name__, **common)
+        asker.look_at(episodes)
         found = list(judge(episodes, asker, **settings))
         asker.report(episodes, found)
         return found

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from perstep import media
 from perstep.episode import Episode, Message, Tool, canonical, text_of, valid_text
 from perstep.steps import action_message, observation_messages
 
@@ -62,7 +63,7 @@ def course(episode: Episode) -> Iterator[Block]:
 
 
 def has_media(episode: Episode) -> bool:
-    """Say whether an episode holds images or the like, which a judge is not shown."""
+    """Say whether an episode holds what no judge is shown: files, sound, or links to images."""
     later = (m for s in episode.steps for m in (action_message(s), *observation_messages(s)))
     return any(_is_media(part) for m in (*episode.messages, *later) for part in _parts(m))
 
@@ -81,6 +82,8 @@ def _parts(message: Message) -> list[Message]:
 
 def _is_media(part: object) -> bool:
     kind = str(part.get("type")) if isinstance(part, dict) else ""
+    if media.is_embedded(media.url_of(part) or ""):
+        return False
     return any(word in kind for word in ("image", "audio", "video", "file", "document"))
 
 

@@ -58,7 +58,7 @@ class Reader:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.template = Template(engine.tokenizer)
+        self.template = Template(engine.tokenizer, engine.network.vision)
         policy = LocalPolicy(engine, PolicySettings())
         self.max_context, self.stop_ids = policy.max_context, policy.stop_ids
 
@@ -88,9 +88,7 @@ class Reader:
                 [Request(chain.ids[:start], chain.ids[start:end])] for start, end in chain.spans
             ]
         return [
-            [Request(tuple(t.context), tuple(t.action), tuple(map(tuple, t.allowed or ())) or None)]
-            for step in episode.steps
-            if (t := step.tokens)
+            [Request.of(*t.keyed(), t.allowed, 1.0)] for step in episode.steps if (t := step.tokens)
         ]
 
     def replies(self, episode: Episode, texts: Sequence[str]) -> list[list[Request]]:
@@ -158,7 +156,7 @@ class Reader:
         opening = self.template.render(made[0].prompt, made[0].tools)
         ids = list(self.template.encode(valid_text(opening), start=True))
         first = made[0].step.tokens
-        is_recorded = first is not None and first.context == ids
+        is_recorded = first is not None and first.keyed()[0] == tuple(ids)
         is_recorded &= all(decision.step.tokens for decision in made)
         spans, states = [], [len(ids)]
         for decision in made:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from perstep.episode import Message
 from perstep.policies.server.wire import Entry
-from perstep.steps import spoken
+from perstep.steps import advised, spoken
 
 _TRIM = " \t\r\n\"'`*_.,:;!()[]"
 
@@ -13,10 +13,7 @@ _TRIM = " \t\r\n\"'`*_.,:;!()[]"
 def offered(messages: Sequence[Message], choices: Sequence[str]) -> list[Message]:
     """Return the messages with the choices listed at the end."""
     note = "\n".join(["Reply with exactly one of these, and nothing else:", *choices])
-    *before, last = messages
-    if last.get("role") == "user" and isinstance(last.get("content"), str):
-        return [*before, last | {"content": f"{last['content']}\n\n{note}"}]
-    return [*messages, {"role": "user", "content": note}]
+    return advised(messages, note)
 
 
 def room_for(choices: Sequence[str]) -> int:

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import openai
 from pydantic import ValidationError
 
+from perstep import media
 from perstep.engine import budget
 from perstep.errors import InputError, explain, log
 from perstep.files import parse_json
@@ -35,6 +36,7 @@ Body = dict[str, Any]
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0  # seconds
 DEAD_AFTER = 20  # calls in a row that spent their retries
+_IMAGE_TOKENS = 50_000
 _TEMPLATE_TOKENS = 256  # room for what a server adds to the messages
 _FOR_EVER = 1e9  # seconds
 _NO_KEY = "none"  # the client insists on one
@@ -246,9 +248,13 @@ class Server:
         return Completion.of("", usage)
 
     def _most(self, body: Body) -> Usage | None:
-        """Bound a request's tokens. No token of text is shorter than a byte."""
+        """Bound a request's tokens. No token of text is shorter than a byte.
+
+        A plain picture can have fewer bytes than tokens, so each image adds a generous allowance.
+        """
         limit = body.get("max_tokens") or body.get("max_completion_tokens") or self.max_context
-        size = len(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+        words, images = media.without_images(json.dumps(body, ensure_ascii=False))
+        size = len(words.encode(errors="replace")) + images * _IMAGE_TOKENS
         return Usage(size + _TEMPLATE_TOKENS, limit * body.get("n", 1)) if limit else None
 
     def _offer(self) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
+from perstep import media
 from perstep.episode import Message, Tool
 from perstep.errors import log
 from perstep.policies import spending
@@ -30,7 +31,7 @@ class ServerChat:
     def __init__(self, server: Server, may_remember: Callable[[], bool]) -> None:
         self._server, self._may_remember = server, may_remember
         self._dialect = dialect_of(server)
-        self.max_context = server.max_context
+        self.max_context, self.image_tokens = server.max_context, media.SERVED_TOKENS
 
     def count(self, text: str) -> int:
         return spending.rough_tokens(text)

@@ -1,0 +1,1 @@
+"""Gymnasium environments that are driven through skills, by name or from a program."""

@@ -1,0 +1,1 @@
+"""Environments that are seen: drawings, pages, pictures and simulated worlds."""

@@ -1,0 +1,49 @@
+"""Setting how much noise each denoising step explores with."""
+
+from dataclasses import replace
+from itertools import pairwise, zip_longest
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from perstep.episode import Episode
+from perstep.rollout.plan import Plan
+from perstep.steps import signal
+
+LEAST = 0.1
+
+
+def calibrated_noise(
+    plan: Plan,
+    *,
+    noise_step: Annotated[float, Field(ge=0, le=1)] = 0.05,
+    imbalance: Annotated[float, Field(ge=0, le=1)] = 0.5,
+) -> list[Episode]:
+    """Lower a step's noise where too many more of its draws lose than gain, and else raise it.
+
+    Our reading of DenseGRPO's calibration, made after each update. The temperature is the most
+    that any step gets. A policy that is no diffusion model is left as it is.
+    """
+    policy: Any = plan.rollouts.policy
+    if not noise_step or not hasattr(policy, "with_noise"):
+        return plan.play()
+    scales = plan.memory.get("noise", [])
+    episodes = plan.play(rollouts=replace(plan.rollouts, policy=policy.with_noise(scales)))
+    surplus = [0.0, *map(_surplus_of_losses, zip_longest(*map(_gains, episodes)))]
+    plan.memory["noise"] = [
+        min(1.0, max(LEAST, scale + (-noise_step if lost > imbalance else noise_step)))
+        for scale, lost in zip([*scales, *[1.0] * len(surplus)], surplus, strict=False)
+    ]
+    plan.count("least_noise", min(plan.memory["noise"]))
+    return episodes
+
+
+def _gains(episode: Episode) -> list[float | None]:
+    """The first step has no score before it, and so is not among these."""
+    scores = [signal(step, "env") for step in episode.steps]
+    return [None if a is None or b is None else b - a for a, b in pairwise(scores)]
+
+
+def _surplus_of_losses(gains: tuple[float | None, ...]) -> float:
+    known = [gain for gain in gains if gain is not None]
+    return sum((gain < 0) - (gain > 0) for gain in known) / max(1, len(known))
