@@ -11,13 +11,12 @@ Each runs in a process of its own, so that peak memory is its own.
 import argparse
 import json
 import os
-import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
+
+from processes import apart, peak_gb
 
 import perstep
 
@@ -113,15 +112,6 @@ def time_trl(rows):
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return {"seconds": clock.seconds, "peak_gb": peak_gb()}
-
-
-def peak_gb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def apart(work, given):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(work, given).result()
 
 
 def main():

@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from dpo_speed import apart, peak_gb
+from processes import apart, peak_gb
 from update_speed import SAMPLES, Workload, time_perstep
 
 import perstep

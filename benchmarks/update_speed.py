@@ -10,7 +10,6 @@ import argparse
 import gc
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import log_speed
 import numpy as np
+from processes import peak_gb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES = 8
@@ -279,17 +279,13 @@ def measure_here(trainer, workload, seconds, checkpointing):
     gc.collect()
     timings = TRAINERS[trainer](work, seconds, checkpointing)
     sample, learn = np.mean(timings, axis=0).tolist()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
+    peak = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else peak_gb()
     return {
         "updates": len(timings),
         "seconds": sample + learn,
         "sample_seconds": sample,
         "learn_seconds": learn,
-        "peak_gb": peak / 2**30,
+        "peak_gb": peak,
     }
 
 

@@ -87,16 +87,16 @@ def plot(results, seeds, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one object")
-    parser.add_argument("--full", action="store_true", help="three seeds, and a plot")
+    parser.add_argument("--full", action="store_true", help="two seeds, and a plot")
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which go on from there")
     parser.add_argument("--plot", type=Path, default=Path("visual-learning.png"))
     options = parser.parse_args()
-    seeds = range(3 if options.full else 1)
-    with tempfile.TemporaryDirectory() as scratch:
-        with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
-            folder = options.keep or Path(scratch)
-            jobs = {(n, seed): pool.submit(train, n, seed, folder) for n in RUNS for seed in seeds}
-            results = {key: job.result() for key, job in jobs.items()}
+    seeds = range(2 if options.full else 1)
+    pool = ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as scratch, pool:
+        folder = options.keep or Path(scratch)
+        jobs = {(n, seed): pool.submit(train, n, seed, folder) for n in RUNS for seed in seeds}
+        results = {key: job.result() for key, job in jobs.items()}
     gains = {name: [gain(*results[name, seed][:2]) for seed in seeds] for name in RUNS}
     gains["step_over_final"] = [
         gain(results["final_only", seed][1], results["diffusion", seed][1]) for seed in seeds

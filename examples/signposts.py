@@ -21,12 +21,15 @@ class Signposts:
     defaults: ClassVar = {
         "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
         "history": 0,
-        "tasks": 6,
+        "tasks": 4,
         "samples": 8,
-        "updates": 24,
-        "learning_rate": 3e-4,
-        "eval_episodes": 60,
-        "eval_every": 24,
+        "updates": 14,
+        "learning_rate": 2e-4,
+        "epochs": 3,  # an image costs far more to encode than to learn from again
+        "clip_low": 0.5,
+        "clip_high": 0.6,
+        "eval_episodes": 24,
+        "eval_every": 14,
     }
 
     def __init__(self, blank: bool = False):

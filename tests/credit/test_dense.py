@@ -45,7 +45,17 @@ def test_stepsearch_weighs_rare_words_more():
 
 def test_gigppo_pulls_a_value_towards_the_others_returns_and_never_its_own():
     log = [played(o, {"state": s, "value": 0.2}) for o, s in zip((1, 0, 0, 1), "aaab", strict=True)]
-    assert advantages(log, "gigppo", whiten=False) == near([[0.9], [-0.35], [-0.35], [0.8]])
+    given = advantages(log, "gigppo", whiten=False, state_key=None, peer_weight=0.5)
+    assert given == near([[0.9], [-0.35], [-0.35], [0.8]])
+
+
+def test_gigppo_trusts_the_others_as_far_as_they_predict_returns():
+    def credit(*outcomes):
+        log = [played(o, {"state": s, "value": 0.5}) for o, s in zip(outcomes, "aabb", strict=True)]
+        return [row[0] for row in advantages(log, "gigppo", whiten=False, state_key=None)]
+
+    assert credit(1, 1, 0, 0) == [0, 0, 0, 0]
+    assert credit(1, 0, 1, 0) == [0.5, -0.5, 0.5, -0.5]
 
 
 def test_tp_grpo_credits_a_thought_once_however_it_is_cut():

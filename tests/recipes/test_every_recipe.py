@@ -74,7 +74,7 @@ JUDGED = {
     "tips-ppo": "answer_logprob",
     "siop": "self_consistency",
     "grad2reward": "verdict_attribution",
-    "attrimem": "attribution",
+    "attrimem": "memory_attribution",
     "vsrm": "accuracy",
     "step-pruner": "step_count",
     "stepsearch": "retrieval_gain",

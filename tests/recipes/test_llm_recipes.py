@@ -12,8 +12,8 @@ from helpers import ROOT, advantages, near
 from scripted_judge import Scripted, judged, marks, sensible, told, trusting
 from servers import FakeServer
 
-TRAINING = """capo chatr1 coach criticsearch guide mapo mosaic ppr rlhs rubric-rl safer-steer
-    stepgrpo steptool tp-grpo""".split()
+TRAINING = """capo chatr1 coach criticsearch gigppo guide mapo mosaic ppr rlhs rubric-rl
+    safer-steer steptool tp-grpo""".split()
 
 
 @pytest.fixture

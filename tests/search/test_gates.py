@@ -18,7 +18,8 @@ from perstep.judges.remedies import remedies
 from perstep.parts import ContextOverflowError, ModelError, choose, settings_of
 from perstep.policies.spending import Usage
 from perstep.search.core import RefusedError
-from perstep.search.gates import block, forecast, is_due, review, stop
+from perstep.search.costs import forecast
+from perstep.search.gates import block, is_due, review, stop
 from perstep.search.person import at_terminal
 from perstep.search.routing import route
 

@@ -17,6 +17,8 @@ from perstep.engine.core import Engine
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.schedules import Ddim, Flow
 from perstep.envs.visual.diffusion import Diffusion, redness
+from perstep.episode import text_of
+from perstep.evaluate.success import results
 from perstep.learn.decisions import request
 from perstep.learn.folder import RunFolder
 from perstep.learn.preference import clipped, pair_loss
@@ -25,6 +27,8 @@ from perstep.teach.pairing import siblings
 from perstep.transforms.lessons import preferences
 
 from helpers import advantages, near, play, vectors
+from scripted_judge import Scripted
+from searching import Writer
 from seeing import pipeline
 
 
@@ -262,3 +266,49 @@ def test_pickled_weights_are_never_loaded(made, tmp_path):
     made()[1].save_pretrained(tmp_path, safe_serialization=False)
     with pytest.raises(perstep.InputError, match="cannot load the model"):
         perstep.run(env="diffusion", model=tmp_path)
+
+
+def test_ac_flow_weighs_by_the_group_until_its_critic_has_warmed_up(small, tmp_path):
+    def weights(name, **changes):
+        perstep.train(**small | {"out": tmp_path / name, "updates": 1} | changes, method="ac-flow")
+        return (tmp_path / name / "adapter" / "adapter_model.safetensors").read_bytes()
+
+    assert weights("early") != weights("late", critic_warm_up=0)
+    steps = [step for episode in perstep.read(tmp_path / "early") for step in episode.steps]
+    targets = [step.meta["value_target"] for step in steps]
+    assert (min(targets), max(targets)) == (0, 1)
+    assert RunFolder(tmp_path / "early").rows()[0].keys() >= {"value_loss", "kl"}
+
+
+def test_ac_flow_clips_the_scaled_return_less_the_value():
+    log = [{"task": "t", "outcome": x, "steps": [{"value": v}]} for x, v in [(10, 0.25), (30, -9)]]
+    assert advantages(log, "ac-flow", advantage_clip=2) == near([[-0.25], [2]])
+
+
+@pytest.mark.parametrize("search", ["ppad", "previewdiff"])
+def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
+    made, tmp_path, monkeypatch, search
+):
+    def judge(prompt, _):
+        return "It lacks red."
+
+    def believe(prompt):
+        return 0.1 if not (seen.append(prompt) or len(seen) > 2) else 0.5 + len(seen) / 100
+
+    seen, chat = [], Scripted(judge, believe)
+    chat.policy = Writer(lambda *_: "a red cat\nred")
+    monkeypatch.setattr("perstep.policies.chat._open", lambda _: chat)
+    (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a cat"}')
+    env = {"name": "diffusion", "steps": 3, "data": tasks}
+    given = {"search": search, "judge_model": "m"} | ({"width": 1} if search != "ppad" else {})
+    log = perstep.run(env=env, model=made("sd")[0], tasks=1, dtype="float32", **given)
+    [chosen] = results(log)
+    prompts = [Latent.read(step.action["latent"]).stage.prompt for step in chosen.steps]
+    assert prompts[0] == "a cat"
+    assert (
+        prompts[1]
+        == prompts[2]
+        in ("a cat\n\na red cat", "a cat\n\nred", "a cat, a red cat", "a cat, red")
+    )
+    assert sum(len(episode.steps) == 2 for episode in log) == (2 if search == "ppad" else 4)
+    assert "It lacks red." in text_of(chat.policy.prompts[0].messages)

@@ -119,7 +119,7 @@ def test_an_svg_loads_no_file_and_no_url(tmp_path):
             for code in (
                 '<image href="LINK" width="8" height="8"/>',
                 '<image xlink:href="LINK" width="8" height="8"/>',
-                '<image xmlns:a="http://www.w3.org/1999/xlink" a:href="LINK" width="8" height="8"/>',
+                '<image xmlns:a="http://www.w3.org/1999/xlink" a:href="LINK" width="8" height="8"/>',  # noqa: E501
                 '<filter id="f"><feImage href="LINK"/></filter><rect width="8" height="8" filter="url(#f)"/>',  # noqa: E501
             )
         ]

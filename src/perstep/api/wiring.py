@@ -153,9 +153,8 @@ def _training(
     else:
         assert rollouts
         playing = method.rollout_stages(config.method_settings, learners, rollouts)
-        branches, samples = "rollouts" in method.resources, 1 if learns else settings.samples
-        stages = method.stages(*given, afar)
-        source = Played(settings, supply, rollouts, engine(), stages, playing, branches, samples)
+        steps = method.stages(*given, afar), playing, "rollouts" in method.resources
+        source = Played(settings, supply, rollouts, engine(), *steps, not learns, memory)
     watched = method.fixed_judges if learns else []
     measure: Measure
     if isinstance(supply, Tasks) and learns:

@@ -4,9 +4,16 @@ import numpy as np
 
 from perstep import steps
 from perstep.credit.batch import Batch
-from perstep.credit.operations import Fraction, NonNegative, among_episodes, normalise
+from perstep.credit.operations import (
+    Fraction,
+    NonNegative,
+    among_episodes,
+    highest,
+    mean,
+    normalise,
+)
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import complete, read_signal
+from perstep.credit.signals import column, complete, read_signal
 from perstep.credit.value import turn_advantages
 
 
@@ -62,3 +69,33 @@ def graded(
     batch, x = complete(batch, x, f"a score from {signal!r} on the episode")
     worth = batch.score + judge_weight * x
     return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
+
+
+@without_outcomes
+def spark(batch: Batch, *, use_std: bool = True, signal: str = "critique") -> Credit:
+    """A = z(R), where R is 0 if `outline` faults a step, and else (1 + the lowest verdict) / 2.
+
+    Our reading of SPARK. No outcome is read, so the form is all that keeps a policy from padding
+    its answer with what the judge likes.
+    """
+    batch, x, _, _ = read_signal(batch, signal)
+    faulted = column(batch, lambda step: (steps.signal(step, "outline") or 0) < 0)
+    worth = (1 - highest(faulted, batch.episode)) * (1 - highest(-x, batch.episode)) / 2
+    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
+
+
+def banked(batch: Batch, *, bonus: NonNegative = 0.5, use_std: bool = True) -> Credit:
+    """A = z(R + bonus b; the attempts that were told the same), for the search `banks`.
+
+    Our reading of TMAS. For a success that drew on experience, b is the share of its group's first
+    attempts that failed. For an attempt that was to explore, it is 1 if that did, and else -1.
+    """
+    told = [episode.meta.get("bank", {}) for episode in batch.episodes]
+    counted, first = batch.once(batch.group), batch.spread(not own for own in told) > 0
+    hardness = mean((~batch.success).astype(np.float64), batch.group, counted & first)
+    drew = batch.spread(own.get("name") == "experience" for own in told) * batch.success
+    explored = batch.spread(2 * own["novel"] - 1 if "novel" in own else 0 for own in told)
+    peers = batch.pool((told[i].get("round"), told[i].get("name")) for i in batch.episode)
+    worth = batch.score + bonus * (drew * hardness + explored)
+    advantages = normalise(worth, peers, batch.once(peers), scale=use_std)
+    return Credit(batch, advantages, batch.visitors(peers) > 1)

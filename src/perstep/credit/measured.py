@@ -14,7 +14,7 @@ from perstep.credit.operations import (
 )
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_signal
-from perstep.credit.tokens import TokenRows, token_count
+from perstep.credit.tokens import positions
 from perstep.credit.turns import PoolName, named_pool
 from perstep.episode import Episode, Step
 
@@ -62,23 +62,15 @@ def grad2reward(
     batch, x, _, _ = read_signal(batch.whole(), signal, missing, usual=usual)
     worth = batch.spread(_worth(episode, signal or usual[0]) for episode in batch.episodes)
     batch, both = complete(batch, np.stack([x, worth], 1), "both an outcome and a judge's verdict")
-    by_token = [_by_token(step, signal or usual[0]) for step in batch.steps]
-    is_fine = all(by_token)
-    rows = TokenRows(batch, (len(own) if is_fine else 1 for own in by_token))
-    x = np.array([score for own in by_token for score in own]) if is_fine else both[:, 0]
+    rows, x, tokens = positions(batch, both[:, 0], signal or usual[0])
     reward = both[rows.step, 1] * softmax(sharpness * x, batch.episode[rows.step])
     peers = named_pool(batch, pool)
     returns = to_go(reward, gamma, rows.last)
     advantages = normalise(returns, peers[rows.step], batch.own[rows.step], scale=use_std)
     meta = {"shaped_reward": np.bincount(rows.step, reward).astype(np.float64)}
-    return Credit(batch, advantages, batch.visitors(peers) > 1, rows if is_fine else None, meta)
+    return Credit(batch, advantages, batch.visitors(peers) > 1, tokens, meta)
 
 
 def _worth(episode: Episode, judge: str) -> float:
     worth = steps.signal(episode, judge) if episode.score is None else episode.score
     return np.nan if worth is None else worth
-
-
-def _by_token(step: Step, judge: str) -> list[float]:
-    given = next((f.meta.get("by_token") for f in step.feedback if f.source == judge), None)
-    return given if isinstance(given, list) and len(given) == token_count(step) else []

@@ -9,6 +9,7 @@ from perstep.credit.batch import Batch, Flags, Floats, Pool
 
 Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 NonNegative: TypeAlias = Annotated[float, Field(ge=0)]
+Positive: TypeAlias = Annotated[float, Field(gt=0)]
 Singleton: TypeAlias = Literal["zero", "keep"]
 
 ROUNDING = 1e-12  # a difference this small, relative to the values, is arithmetic and not signal

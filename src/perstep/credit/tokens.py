@@ -23,6 +23,24 @@ class TokenRows:
         return np.where(self.closes, x[self.step], 0.0)
 
 
+def positions(batch: Batch, x: Floats, judge: str) -> tuple[TokenRows, Floats, TokenRows | None]:
+    """Return rows and a judge's score for each: by token if every step has that, or else x.
+
+    The last item is the rows if they are tokens, as `Credit` takes them.
+    """
+    listed = [by_token(step, judge) for step in batch.steps]
+    if not all(listed):
+        return TokenRows(batch, [1] * len(batch)), x, None
+    rows = TokenRows(batch, map(len, listed))
+    return rows, np.array([score for own in listed for score in own], dtype=np.float64), rows
+
+
+def by_token(step: Step, judge: str | None) -> list[float]:
+    """Return a judge's score of each of a step's tokens, or nothing unless it has them all."""
+    given = next((f.meta.get("by_token") for f in step.feedback if f.source == judge), None)
+    return given if isinstance(given, list) and len(given) == token_count(step) else []
+
+
 def token_count(step: Step) -> int | None:
     """Return the length of a step's action in tokens, if its `tokens` or its `meta` gives one."""
     count = len(step.tokens.action) if step.tokens else step.meta.get("tokens")

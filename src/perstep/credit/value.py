@@ -3,10 +3,19 @@
 import numpy as np
 
 from perstep.credit.batch import Batch, Floats
-from perstep.credit.operations import Fraction, discount, gae, to_go, whitened
+from perstep.credit.operations import (
+    Fraction,
+    Positive,
+    among_episodes,
+    discount,
+    gae,
+    highest,
+    to_go,
+    whitened,
+)
 from perstep.credit.result import Credit
 from perstep.credit.signals import complete, read_signal, token_values, values_before
-from perstep.credit.tokens import TokenRows
+from perstep.credit.tokens import TokenRows, positions
 
 
 def gae_turn(
@@ -61,10 +70,15 @@ def gae_token(
     signal: str | None = None,
     missing: float | None = None,
 ) -> Credit:
-    """GAE over the policy's tokens, with each step's reward on its last token."""
-    batch, _, _, reward = read_signal(_with_token_values(batch, value), signal, missing)
+    """GAE over the policy's tokens, with each step's reward on its last token.
+
+    A `signal` that comes by token is paid by token.
+    """
+    batch, x, _, reward = read_signal(_with_token_values(batch, value), signal, missing)
     tokens, values = _tokens(batch, value)
-    advantages = gae(tokens.at_close(reward), values, tokens.last, gamma, lam)
+    _, own, are_tokens = positions(batch, x, signal or "")
+    paid = tokens.at_close(reward - x) + own if are_tokens else tokens.at_close(reward)
+    advantages = gae(paid, values, tokens.last, gamma, lam)
     return _token_credit(batch, tokens, advantages, whiten)
 
 
@@ -99,6 +113,20 @@ def vineppo(batch: Batch, *, value: str = "value") -> Credit:
     values = np.where(past_the_last & ~batch.first, discount(batch.reward, 1.0, batch), values)
     batch, values = complete(batch, values, f"the value {value!r} before some step")
     return Credit(batch, gae(batch.reward, values, batch.last, gamma=1.0, lam=0.0))
+
+
+def ac_flow(batch: Batch, *, advantage_clip: Positive = 5.0, value: str = "value") -> Credit:
+    """A = clip(R' - V), where R' is the return, scaled to run from 0 to 1 over the batch.
+
+    Our reading of AC-Flow. R' is the critic's target. `meta["warm_up"]` has z(R), which stands in
+    for A until the critic is fit to be asked.
+    """
+    batch, returns, values = with_values(batch, batch.score, value)
+    low, high = -highest(-returns, batch.agent), highest(returns, batch.agent)
+    shaped = (returns - low) / np.where(high > low, high - low, 1.0)
+    both = shaped - values, among_episodes(returns, batch)
+    advantages, early = (np.clip(x, -advantage_clip, advantage_clip) for x in both)
+    return Credit(batch, advantages, meta={"value_target": shaped, "warm_up": early})
 
 
 def _with_token_values(batch: Batch, value: str) -> Batch:

@@ -6,10 +6,19 @@ from statistics import fmean
 
 import numpy as np
 
+from perstep import steps
 from perstep.credit.batch import Batch, number
-from perstep.credit.operations import Fraction, among_episodes, mean, members, normalise, total
+from perstep.credit.operations import (
+    Fraction,
+    NonNegative,
+    among_episodes,
+    mean,
+    members,
+    normalise,
+    total,
+)
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import complete, read_potential, read_signal
+from perstep.credit.signals import column, complete, read_potential, read_signal
 from perstep.credit.turns import PoolName, compare_returns
 from perstep.episode import Episode
 from perstep.errors import InputError, log
@@ -59,12 +68,18 @@ def vsrm(
 
 
 @without_outcomes
-def mosaic(batch: Batch, *, use_std: bool = True, signal: str = "preference") -> Credit:
-    """R = the share of its comparisons that an episode won, a tie being half a win.
+def mosaic(
+    batch: Batch,
+    *,
+    form_weight: NonNegative = 0.5,
+    use_std: bool = True,
+    signal: str = "preference",
+) -> Credit:
+    """R = the share of its comparisons won + form_weight x its steps' mean score from `outline`.
 
     Our reading of MOSAIC. A comparison is feedback on one of the two episodes, whose score is its
-    share of the win and whose `meta["against"]` is the other's id. A log with no comparisons has
-    each pair in a group compared by return.
+    share of the win and whose `meta["against"]` is the other's id. A tie is half a win. A log with
+    no comparisons has each pair in a group compared by return.
     """
     episodes = batch.episodes
     if any(f.source == signal for episode in episodes for f in episode.feedback):
@@ -78,7 +93,9 @@ def mosaic(batch: Batch, *, use_std: bool = True, signal: str = "preference") ->
         shares[second].append(1 - share)
     won = batch.spread(fmean(own) if own else np.nan for own in shares)
     batch, won = complete(batch, won, "a comparison with another of their group")
-    return Credit(batch, among_episodes(won, batch, scale=use_std), batch.has_peer)
+    form = mean(column(batch, lambda step: steps.signal(step, "outline") or 0.0), batch.episode)
+    worth = won + form_weight * form
+    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
 
 
 def _judged(episodes: Sequence[Episode], source: str) -> Iterator[_Match]:

@@ -18,6 +18,8 @@ BUILTIN = {
     "retry": "perstep.envs.retry:Retry",
     "search": "perstep.envs.search:Search",
     "shell": "perstep.envs.shell:Shell",
+    "simulated": "perstep.envs.simulated:Simulated",
+    "skills": "perstep.optimize.skills:Skills",
     "svg": "perstep.envs.visual.drawing:Svg",
     "textarena": "perstep.envs.adapters.textarena:TextArena",
     "textworld": "perstep.envs.adapters.textworld:TextWorld",

@@ -104,11 +104,11 @@ class Inner:
 
     def __init__(self, given: str | Part | Mapping[str, Any]) -> None:
         _, make, settings = _made(given)
-        self._make = partial(make, **settings)
+        self.make = partial(make, **settings)
 
     def preflight(self, tasks: list[Any]) -> None:
-        if hasattr(self._make.func, "preflight"):
-            self._make().preflight(tasks)
+        if hasattr(self.make.func, "preflight"):
+            self.make().preflight(tasks)
 
     async def pose(self, seed: int, options: dict[str, Any]) -> Posed:
         async with self._started(seed, options) as (_, _, observation, info):
@@ -135,7 +135,7 @@ class Inner:
     ) -> AsyncIterator[tuple[Any, hooks.Caller, Any, dict[str, Any]]]:
         call, env = hooks.Caller(), None
         try:
-            env = await call(self._make)
+            env = await call(self.make)
             observation, info = await call(partial(env.reset, seed=seed, options=deepcopy(options)))
             yield env, call, observation, dict(info or {})
         finally:

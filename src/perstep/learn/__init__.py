@@ -8,6 +8,8 @@ _BY_MODULE = {
     "unpaired": ("kto", "outcome_kto"),
     "distillation": ("distill", "gated_distill"),
     "imitation": ("likelihood",),
+    "bootstrapping": ("success_td", "q_learning"),
+    "weighting": ("weighted_likelihood",),
     "bandit": ("bandit",),
     "mirroring": ("mirror",),
 }

@@ -48,8 +48,8 @@ def step_labels(
             if tokens and place in given:
                 examples.add([tokens])
                 targets.append(_probability(given[place]) if soft_labels else given[place] >= 0)
-    loss = _cross_entropy(list(map(at_end, examples.steps)), examples.column(targets))
-    return examples.counted(_of_head(loss, engine, head_learning_rate), len(targets))
+    loss = cross_entropy(list(map(at_end, examples.steps)), examples.column(targets))
+    return examples.counted(of_head(loss, engine, head_learning_rate), len(targets))
 
 
 def token_edits(
@@ -68,8 +68,8 @@ def token_edits(
     for both in filter(None, map(examples.inputs.of_pair, step_pairs(episodes, labels))):
         examples.add(both)
         targets += [*[1.0] * len(both[0].action), *_kept(*both)]
-    loss = _cross_entropy(list(map(at_each, examples.steps)), examples.column(targets))
-    return examples.counted(_of_head(loss, engine, head_learning_rate), len(examples.units))
+    loss = cross_entropy(list(map(at_each, examples.steps)), examples.column(targets))
+    return examples.counted(of_head(loss, engine, head_learning_rate), len(examples.units))
 
 
 def ranking(
@@ -100,7 +100,7 @@ def ranking(
 
     loss = Whole(engine, requests, "values", of_values).loss()
     loss = _at_right_angles(loss, engine) if heads == 2 else loss
-    return examples.counted(_of_head(loss, engine, head_learning_rate), len(better))
+    return examples.counted(of_head(loss, engine, head_learning_rate), len(better))
 
 
 def redistribution(
@@ -130,10 +130,12 @@ def redistribution(
 
     loss = Whole(engine, list(map(at_end, examples.steps)), "values", of_values).loss()
     rate = head_learning_rate / math.sqrt(fmean(counts or [1]))  # a change adds up over the steps
-    return examples.counted(_of_head(loss, engine, rate), len(used))
+    return examples.counted(of_head(loss, engine, rate), len(used))
 
 
-def _cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
+def cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
+    """Return the mean cross-entropy of the head's logits against these probabilities."""
+
     def share(scores: Scores) -> Measured:
         wanted = targets[scores.places]
         total = binary_cross_entropy_with_logits(scores.values, wanted, reduction="sum")
@@ -142,7 +144,8 @@ def _cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
     return Loss(list(requests), share)
 
 
-def _of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
+def of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
+    """Return the loss as one that trains the head, at this rate."""
     return loss._replace(stepped=engine.network.value_head.adapt, head_rate=rate)
 
 

@@ -17,7 +17,8 @@ from perstep.learn import POLICY, checkpoints, hacking, report
 from perstep.learn.folder import Fit, RunFolder, Summary
 from perstep.learn.learner import Learner
 from perstep.learn.sources import Source
-from perstep.settings import TrainSettings
+from perstep.rollout.guidance import LEARNED
+from perstep.settings import GUIDANCE, TrainSettings
 
 Measure: TypeAlias = Callable[[], tuple[list[Episode], Evaluation]]
 
@@ -58,6 +59,7 @@ class Training:
     def _start(self) -> Summary:
         if self.folder.checkpoint.exists():
             summary = checkpoints.restore(self.folder.checkpoint, self.learners)
+            self.memory.update(json.loads(summary.memory))
             stderr.print(f"Resuming after update {summary.updates}.")
         else:
             started = perf_counter()
@@ -130,6 +132,8 @@ class Training:
         if self.settings.merge and self.settings.lora_rank:
             with replacing(self.folder.model) as draft:
                 self.learners[POLICY].engine.merge(self.folder.adapter, draft)
+        if LEARNED in self.memory:
+            write_lines(self.folder.path / GUIDANCE, [json.dumps(self.memory[LEARNED], indent=1)])
         report.plot(self.folder, summary)
         write_lines(self.folder.summary, [summary.model_dump_json(indent=2, exclude={"memory"})])
         return summary

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias, cast
 
 from perstep.engine.core import Engine
@@ -13,6 +13,7 @@ from perstep.learn.update import through, update
 from perstep.parts import Part, Stage
 from perstep.rollout.counting import require_some
 from perstep.rollout.groups import Rollouts
+from perstep.rollout.guidance import LEARNED, learned
 from perstep.rollout.plan import Plan
 from perstep.rollout.sending import Sent
 from perstep.rollout.tasks import Task, Tasks
@@ -33,7 +34,10 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Played:
-    """Episodes that the policy plays."""
+    """Episodes that the policy plays, under any guidance that a stage has left in `memory`.
+
+    A policy that is `frozen` plays held-out tasks as it does the others, for the models that learn.
+    """
 
     settings: TrainSettings
     tasks: Tasks
@@ -42,11 +46,12 @@ class Played:
     stages: Sequence[Stage]
     rollout_stages: Sequence[Part] = ()
     branches: bool = False
-    held_out_samples: int = 1
+    frozen: bool = False
+    memory: dict[str, Any] = field(default_factory=dict)
 
     def update(self, number: int, memory: dict[str, Any]) -> Updated:
         tasks = self.tasks.training(number, self.settings.tasks)
-        plan = Plan(number, tasks, self.rollouts, self.tasks, self.rollout_stages, memory=memory)
+        plan = Plan(number, tasks, self._guided(), self.tasks, self.rollout_stages, memory=memory)
         if ahead := self.settings.compute.staleness:
             coming = range(number, min(number + ahead, self.settings.updates) + 1)
             batches = {f"u{n}": self.tasks.training(n, self.settings.tasks) for n in coming}
@@ -56,8 +61,20 @@ class Played:
             return update(plan, self.stages, self.engine)
 
     def held_out(self) -> list[Episode]:
-        tasks = self.tasks.held_out(max(1, self.settings.eval_episodes // self.held_out_samples))
-        return play_held_out(tasks, self.rollouts, self.engine, self.held_out_samples)
+        count, rollouts = self.settings.eval_episodes, self._guided()
+        if not self.frozen:
+            return play_held_out(self.tasks.held_out(count), rollouts, self.engine)
+        tasks = self.tasks.held_out(max(1, count // self.settings.samples))
+        self.engine.sampler.reset()
+        episodes = Plan(0, tasks, rollouts, self.tasks, self.rollout_stages).play()
+        require_some(episodes)
+        return episodes
+
+    def _guided(self) -> Rollouts:
+        if LEARNED not in self.memory:
+            return self.rollouts
+        update = {"guidance": learned(self.memory, self.settings)}
+        return replace(self.rollouts, settings=self.rollouts.settings.model_copy(update=update))
 
 
 @dataclass(frozen=True)
@@ -79,11 +96,9 @@ class Logged:
         return self.shelf.held_out()
 
 
-def play_held_out(
-    tasks: Sequence[Task], rollouts: Rollouts, engine: Engine, samples: int = 1
-) -> list[Episode]:
+def play_held_out(tasks: Sequence[Task], rollouts: Rollouts, engine: Engine) -> list[Episode]:
     """Play the tasks, with the same random draws each time."""
     engine.sampler.reset()
-    episodes = rollouts.collect(tasks, samples, "held-out")
+    episodes = rollouts.collect(tasks, 1, "held-out")
     require_some(episodes)
     return episodes

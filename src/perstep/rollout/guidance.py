@@ -15,6 +15,7 @@ from perstep.rollout.echoes import news
 from perstep.settings import Guidance, RolloutSettings
 
 NOTE = "guidance"
+LEARNED = "guidance"  # in a run's memory: what the policy is shown from then on
 
 
 def guide(
@@ -24,6 +25,11 @@ def guide(
     found = RolloutSettings.checked({"guidance": guidance}).guidance or Guidance()
     said = instructed(messages, _joined(found.instructions, recalled(found, messages)))
     return said, described(tools, found.tools)
+
+
+def learned(memory: Mapping[str, Any], settings: RolloutSettings) -> Guidance:
+    """Return the guidance that a run has come to, or else that which it began with."""
+    return Guidance.model_validate(memory.get(LEARNED) or settings.guidance or {})
 
 
 def note_of(settings: RolloutSettings) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class Plan:
     """What an update is about to play. A stage changes it, plays it, and returns the episodes.
 
     Attributes:
-        update: The update's number, from 1.
+        update: The update's number, from 1, or 0 for held-out tasks.
         tasks: One for each group.
         rollouts: The policy, the environment and the run's settings.
         memory: Plain data that lasts from update to update, and is saved with each checkpoint.
@@ -35,7 +35,8 @@ class Plan:
 
     @property
     def label(self) -> str:
-        return f"u{self.update}.{self.round}" if self.round else f"u{self.update}"
+        name = f"u{self.update}" if self.update else "held-out"
+        return f"{name}.{self.round}" if self.round else name
 
     def play(self, **changes: Any) -> list[Episode]:
         """Pass the plan, with these attributes changed, to the next stage, or else collect it."""

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, chain, pairwise, repeat
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from perstep.envs.hooks import Hook, loaded
 from perstep.episode import Episode, text_of
 from perstep.errors import InputError
-from perstep.judges.llm.options import commas
+from perstep.judges.llm.options import several
 from perstep.judges.loops import loops
-from perstep.parts import ContextOverflowError, ModelError
-from perstep.policies.spending import Usage, rough_tokens
-from perstep.rollout.play import action_of
+from perstep.parts import ContextOverflowError, Location, ModelError
 from perstep.search.core import OutOfBudgetError, RefusedError, Search
+from perstep.search.costs import forecast, forecaster, usages
 from perstep.search.faults import Fault, advice, doubts, through_edit
 from perstep.search.moves import Count, finish
 from perstep.search.person import Review, at_terminal, require_terminal, reviewed
@@ -30,11 +29,7 @@ def _widening(gaps: Sequence[int]) -> Sequence[int]:
     return gaps
 
 
-def _several(value: Any) -> Any:
-    return [value] if isinstance(value, int) else commas(value)
-
-
-Gaps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(_several), AfterValidator(_widening)]
+Gaps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several), AfterValidator(_widening)]
 
 
 async def block(search: Search, *, rounds: Rounds = 2, threshold: float = 0.0) -> Episode:
@@ -56,29 +51,20 @@ async def stop(
     repeats: Annotated[int, Field(ge=2)] = 3,
     token_limit: Count | None = None,
     turns_ahead: Count = 3,
+    past_log: Location | None = None,
 ) -> Episode:
-    """Refuse to go on once the last step closed a loop, or the `forecast` passes `token_limit`."""
+    """Refuse to go on once the last step closed a loop, or the forecast passes `token_limit`.
+
+    That looks `turns_ahead`, or with `past_log` to the end, by how that log's episodes went on.
+    """
     root = search.root
     with _closed(search):
         if any(step is root.steps[-1] for step, _ in loops([root], repeats=repeats)):
             raise RefusedError(f"stopped: the same action had the same result {repeats} times")
-        if token_limit and (total := forecast(_usages(root), turns_ahead)) > token_limit:
+        total = forecaster(past_log)(root) if past_log else forecast(usages(root), turns_ahead)
+        if token_limit and total > token_limit:
             raise RefusedError(f"stopped: a forecast of {total:,.0f} tokens is over token_limit")
         return await finish(search, root)
-
-
-def forecast(used: Sequence[Usage], ahead: int) -> float:
-    """Return the tokens read and written so far, and in h more turns: h (c + o) + g h (h + 1) / 2.
-
-    c is the latest context, g its mean growth a turn, and o the mean reply. Each turn reads again
-    all that came before it.
-    """
-    if not used:
-        return 0.0
-    first, latest = used[0].input_tokens, used[-1].input_tokens
-    reply = sum(usage.output_tokens for usage in used) / len(used)
-    growth = max(latest - first, 0) / (len(used) - 1) if len(used) > 1 else reply
-    return sum(map(sum, used)) + ahead * (latest + reply) + growth * ahead * (ahead + 1) / 2
 
 
 async def review(
@@ -137,13 +123,3 @@ def _closed(search: Search) -> Iterator[None]:
         if all(node.status == "open" for node in search.nodes):
             raise
         raise RefusedError(f"blocked: cut short before a reply passed: {error}") from error
-
-
-def _usages(episode: Episode) -> list[Usage]:
-    """Return each turn's tokens, as recorded or else as estimated from its text."""
-    used = []
-    for turn in decisions(episode):
-        read, written = action_of(turn.step).usage
-        read = read or rough_tokens(text_of(turn.prompt))
-        used.append(Usage(read, written or rough_tokens(turn.step.text)))
-    return used

@@ -3,7 +3,10 @@
 Each step is an attempt at the whole task, with its score in `turn_score`, as in `--env retry`.
 """
 
-from itertools import pairwise
+from itertools import pairwise, permutations
+from typing import Annotated
+
+from pydantic import Field
 
 from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction
@@ -13,7 +16,7 @@ from perstep.credit.turns import PoolName, compare_returns
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.steps import signal
-from perstep.transforms.lessons import lesson, played, preferred
+from perstep.transforms.lessons import excerpt, lesson, played, preferred
 
 
 def attempt_returns(
@@ -32,6 +35,23 @@ def improvements(episodes: list[Episode]) -> list[Episode]:
             if score_of(after) > score_of(before) and after.text != before.text:
                 better, worse = (as_first(episode, s, "improvements") for s in (after, before))
                 made += preferred(better, worse)
+    return episodes + made
+
+
+def ranked_attempts(
+    episodes: list[Episode], *, most_pairs: Annotated[int, Field(ge=1)] = 6
+) -> list[Episode]:
+    """Pair an episode's attempts by their scores, each after its own history. POLO.
+
+    Of each episode, the `most_pairs` whose scores differ most are kept.
+    """
+    made = []
+    for episode in played(episodes):
+        own = list(enumerate(episode.own_steps, episode.shared))
+        leads = [(score_of(a) - score_of(b), i, j) for (i, a), (j, b) in permutations(own, 2)]
+        for _, *places in sorted((x for x in leads if x[0] > 0), reverse=True)[:most_pairs]:
+            better, worse = (excerpt(episode, "ranked_attempts", n, n + 1) for n in places)
+            made += preferred(better, worse)
     return episodes + made
 
 

@@ -5,8 +5,8 @@ from perstep.errors import InputError
 from perstep.parts import Metrics
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import signal
+from perstep.teach.grading import extremes
 from perstep.teach.selecting import actions_of
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import addressed, excerpt, played, preferred
 
 JUDGE, POLICY, REWARD = "reward_model", "policy", "reward"
@@ -14,18 +14,13 @@ JUDGE, POLICY, REWARD = "reward_model", "policy", "reward"
 
 def best_over_worst(episodes: list[Episode]) -> list[Episode]:
     """For the policy, pair each task's episodes that the reward model scores highest and lowest."""
-    scores = {id(e): score for e in played(episodes) if (score := signal(e, JUDGE)) is not None}
-    if scores and not any(scores.values()):
+    if {signal(episode, JUDGE) for episode in played(episodes)} - {None} == {0}:
         raise InputError(
             "the reward model is untrained, and scores everything 0. Train one with --method "
             "ranking, and start from it: --set reward.model=RUN"
         )
-    pairs: list[Episode] = []
-    for group in groups(episode for episode in episodes if id(episode) in scores):
-        ranked = sorted(group, key=lambda episode: scores[id(episode)])
-        if scores[id(ranked[-1])] > scores[id(ranked[0])]:
-            pairs += _pair(ranked[-1], ranked[0], "best_over_worst", POLICY)
-    return episodes + pairs
+    pairs = (_pair(*both, "best_over_worst", POLICY) for both in extremes(episodes, JUDGE))
+    return episodes + [side for pair in pairs for side in pair]
 
 
 def after_over_before(episodes: list[Episode], rollouts: Rollouts) -> tuple[list[Episode], Metrics]:

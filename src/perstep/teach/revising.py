@@ -3,18 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
 from perstep.episode import Episode, Step
-from perstep.parts import Metrics
+from perstep.judges.llm.panel import Panelists
+from perstep.parts import Metrics, Policy
+from perstep.policies.chat import open_chat
+from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Branch, Rollouts
-from perstep.steps import spoken
+from perstep.steps import Names, spoken
+from perstep.teach.comments import comment
 from perstep.teach.critics import REVIEW, is_review
-from perstep.transforms.lessons import addressed, excerpt, imitated, lesson, preferred
+from perstep.teach.pairing import Taught
+from perstep.transforms.decisions import decisions
+from perstep.transforms.lessons import addressed, excerpt, imitated, lesson, played, preferred
 
 ADVISED_BY = "advised_by"  # in a revision's meta: the id of the review that it followed
+
+Advisor: TypeAlias = Literal["policy", "critic"]
 
 
 class Case(NamedTuple):
@@ -44,21 +52,27 @@ def revisions(
     *,
     branches: Annotated[int, Field(ge=1)] = 1,
     only_failures: bool = False,
+    panelists: Panelists = (),
 ) -> list[Episode]:
     """Play on from each step that a review stopped, with its advice.
 
+    That step is redone by the policy, or else by each of the `panelists`.
+
     The revisions of one step are a group, so an advised step is never compared with a plain one.
     """
+    writers: list[Policy | None]
+    writers = [ChatPolicy(open_chat(str(model)), rollouts.settings) for model in panelists]
     stopped = [
-        (review, Branch(episode, place, advice=advice(episode.steps[place], _words(review))))
+        (review, Branch(episode, place, None, advice(episode.steps[place], _words(review)), writer))
         for review, episode, place, _ in _cases(episodes)
         if place is not None and not (only_failures and episode.success)
+        for writer in writers or [None]
     ] * branches
-    played = rollouts.branch([point for _, point in stopped], f"r{len(episodes)}", keep=False)
-    for (review, point), revision in zip(stopped, played, strict=True):
+    redone = rollouts.branch([point for _, point in stopped], f"r{len(episodes)}", keep=False)
+    for (review, point), revision in zip(stopped, redone, strict=True):
         revision.group = f"{point.episode.id}/revised/{point.shared}"
         revision.meta[ADVISED_BY] = review.id
-    return episodes + played
+    return episodes + redone
 
 
 def improvement(
@@ -115,7 +129,7 @@ def reweighted(
     return _replaced(episodes, before + after)
 
 
-def advice_pairs(episodes: list[Episode]) -> list[Episode]:
+def advice_pairs(episodes: list[Episode], *, advisor: Advisor = "policy") -> list[Episode]:
     """Add, of the advice on each step, that which gained most against that which gained least."""
     rivals = defaultdict[tuple[str | None, int | None], list[Case]](list)
     for case in _cases(episodes):
@@ -126,7 +140,7 @@ def advice_pairs(episodes: list[Episode]) -> list[Episode]:
         best, worst = (pick(cases, key=lambda case: case.gain) for pick in (max, min))
         if best.gain > worst.gain and _words(best.review) != _words(worst.review):
             sides = [lesson(c.review, "advice_pairs", c.review.steps[-1:]) for c in (best, worst)]
-            pairs += preferred(sides[0], sides[1])
+            pairs += [addressed(side, advisor) for side in preferred(sides[0], sides[1])]
     return episodes + pairs
 
 
@@ -138,6 +152,52 @@ def better_revisions(episodes: list[Episode]) -> list[Episode]:
         for revision in case.revisions
         if (revision.score or 0.0) > (case.episode.score or 0.0)
     ]
+
+
+def vindicated(
+    episodes: list[Episode], *, advisor: Advisor = "policy"
+) -> tuple[list[Episode], Metrics]:
+    """Imitate each review that passed a success, or whose advice turned a failure into one.
+
+    Critic-CoT and AutoMathCritique, which so need no label on any step.
+    """
+    cases = list(_cases(episodes))
+    kept = [
+        addressed(imitated(lesson(review, "vindicated", review.steps)), advisor)
+        for review, episode, place, revised in cases
+        if (place is None if episode.success else any(e.success for e in revised))
+    ]
+    return episodes + kept, {"reviews": len(cases), "kept": len(kept)}
+
+
+def recoveries(episodes: list[Episode]) -> list[Episode]:
+    """Imitate the successes, and each revision that became one as if it had had no advice."""
+    won = [e for e in played(episodes) if e.success and ADVISED_BY not in e.meta]
+    lessons = [excerpt(episode, "recoveries") for episode in won if not is_review(episode)] + [
+        unprompted(revision, case.episode, "recoveries")
+        for case in _cases(episodes)
+        for revision in case.revisions
+        if revision.success
+    ]
+    return episodes + list(map(imitated, lessons))
+
+
+def second_tries(episodes: list[Episode], rollouts: Rollouts, *, comments: Names = ()) -> Taught:
+    """Play each criticised episode again, in its group, with the critique in view. Agent-RRM."""
+    heard = [(e, comment([*decisions(e)][-1], comments)) for e in played(episodes)]
+    points = [
+        Branch(episode, 0, advice=f"A review of your last try:\n{words}\n\nTry again.")
+        for episode, words in heard
+        if words
+    ]
+    return episodes + rollouts.branch(points, "again", keep=False), {"tries": len(points)}
+
+
+def unprompted(branch: Episode, parent: Episode, by: str, steps: int | None = None) -> Episode:
+    """Return an advised branch's own steps as a lesson, under the prompt that its parent had."""
+    made = excerpt(branch, by, start := branch.shared, steps and start + steps)
+    made.steps[start].context = parent.steps[start].context
+    return made
 
 
 def _cases(episodes: Sequence[Episode]) -> Iterator[Case]:

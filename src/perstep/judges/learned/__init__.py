@@ -1,3 +1,6 @@
 """Judges that read a trained reward model."""
 
-JUDGES = {"reward_model": "perstep.judges.learned.reward_model:reward_model"}
+JUDGES = {
+    name: f"perstep.judges.learned.reward_model:{name}"
+    for name in ("reward_model", "success_chance", "token_rewards")
+}

@@ -1,4 +1,4 @@
-"""The judge that asks a reward model."""
+"""The judges that ask a reward model."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -8,9 +8,13 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode, Feedback
 from perstep.errors import InputError
 from perstep.judges.finding import Found
+from perstep.judges.gaps import unscored
 from perstep.judges.learned.aggregation import Aggregate, aggregated
-from perstep.judges.learned.outputs import open_reward
+from perstep.judges.learned.outputs import Inputs, at_each, open_reward, readout_of
 from perstep.judges.learned.scoring import kind_of, step_scores
+from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.summaries import summarised
+from perstep.policies.chat import open_chat
 
 
 def reward_model(
@@ -20,17 +24,19 @@ def reward_model(
     reward_model: parts.Location | None = None,
     aggregate: Aggregate | None = None,
     rescale: bool = False,
+    summary_model: parts.Location | None = None,
 ) -> Iterator[Found]:
     """Score each step with a model that perstep trained, and each episode by its steps.
 
     `rescale` divides by the largest sum of scores still to come at any step, as PRIME does.
+    With `summary_model`, a step is read after that model's summary of those before it.
     """
-    if reward_model or not engine.readout:
-        engine = open_reward(str(reward_model or engine.settings.model), engine)
+    engine = _opened(reward_model, engine)
     kind = kind_of(engine)
     if aggregate == "product" and not kind.odds:
         raise InputError("aggregate = 'product' needs a reward model that gives probabilities")
-    rows = step_scores(engine, episodes)
+    writer = summary_model and Asker(open_chat(str(summary_model)), "summary_model")
+    rows = step_scores(engine, summarised(episodes, writer) if writer else episodes)
     if rescale:
         _rescale(rows)
     for episode, row in zip(episodes, rows, strict=True):
@@ -39,6 +45,48 @@ def reward_model(
         yield from zip(episode.steps, row, strict=True)
         how = aggregate or kind.aggregate
         yield episode, Feedback(source="", score=_overall(row, how), meta={"aggregate": how})
+
+
+def success_chance(
+    episodes: list[Episode], engine: Engine, *, reward_model: parts.Location | None = None
+) -> Iterator[Found]:
+    """Give a classifier's probability after each step as a value, so that its rises are paid."""
+    readout_of(engine := _opened(reward_model, engine), "classifier")
+    for episode, row in zip(episodes, step_scores(engine, episodes), strict=True):
+        for step, said in zip(episode.steps, row, strict=True):
+            value = {"kind": "value", "score": said.meta.get("probability")}
+            yield step, said.model_copy(update=value)
+
+
+def token_rewards(
+    episodes: list[Episode], engine: Engine, *, reward_model: parts.Location
+) -> Iterator[Found]:
+    """Pay each of a step's n sampled tokens (2 p - 1) / n, p being the chance that it is kept.
+
+    Xu et al. 2024. The model, of the kind `tokens`, must have the policy's tokenizer.
+    """
+    readout_of(reward := open_reward(str(reward_model), engine), "tokens")
+    if reward.tokenizer.get_vocab() != engine.tokenizer.get_vocab():
+        raise InputError(f"token_rewards needs a model with the policy's tokens: {reward_model}")
+    inputs, asked, unread = Inputs(reward), [], []
+    for episode in episodes:
+        for step, read in zip(episode.steps, inputs.of_steps(episode), strict=True):
+            if read and step.tokens and step.tokens.action:
+                asked.append((step, read.model_copy(update={"action": step.tokens.action})))
+            else:
+                unread.append(step)
+    inputs.warn()
+    chances = reward.scorer.values([at_each(tokens) for _, tokens in asked]).double().sigmoid()
+    rows = (2 * chances - 1).split([len(tokens.action) for _, tokens in asked])
+    for (step, _), row in zip(asked, rows, strict=True):
+        meta = {"by_token": (row / len(row)).tolist()}
+        yield step, Feedback(source="", score=row.mean().item(), meta=meta)
+    yield from unscored(unread, "token_rewards", "they are too long, or have no token ids")
+
+
+def _opened(name: parts.Location | None, engine: Engine) -> Engine:
+    is_another = name or not engine.readout
+    return open_reward(str(name or engine.settings.model), engine) if is_another else engine
 
 
 def _overall(row: Sequence[Feedback], how: Aggregate) -> float | None:

@@ -9,6 +9,9 @@ _MODULES = {
     "investigator": "investigator",
     "induced": "induced",
     "rewriting": "rewrite",
+    "panel": "panel",
+    "qualifying": "qualified_rubric",
+    "formalising": "autoformal",
 }
 
 JUDGES: dict[str, str] = {

@@ -18,6 +18,11 @@ def commas(value: Any) -> Any:
     return listed(value) if isinstance(value, str) else value
 
 
+def several(value: Any) -> Any:
+    """Read one whole number, or some with commas between, as a list."""
+    return [value] if isinstance(value, int) else commas(value)
+
+
 def text_or_file(value: Any) -> Any:
     """Read one word that ends in .txt or .md as the name of a file, and return that file's text."""
     if not isinstance(value, Path) and not re.fullmatch(r"\S+\.(txt|md)", str(value)):

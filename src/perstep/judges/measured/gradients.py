@@ -1,7 +1,8 @@
 """Judges that trace a likelihood back to the tokens of each step, by one backward pass."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, TypeAlias
 
 from perstep.console import progress
@@ -45,6 +46,48 @@ def attribution(
     yield from found
     why = "their episodes have no answer, in the reference or of their own"
     yield from unscored(steps_of(e for e in episodes if not _answer(e)), "attribution", why)
+
+
+def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Found]:
+    """The same for what the last step was shown of the earlier steps' words, such as their notes.
+
+    AttriMem. A token that the answer was not written from gets 0. The answer is the reference's, or
+    else the last step's own, and then the signs are turned if the episode failed.
+    """
+    from perstep.engine.attribution import attribute
+    from perstep.engine.packing import Request
+
+    unread: list[Step] = []
+    with progress("Attributing", len(episodes)) as advance:
+        for episode in episodes:
+            sampled = [step.tokens for step in episode.steps if step.tokens]
+            if sampled and len(sampled) == len(episode.steps):
+                (context, own), gold = sampled[-1].keyed(), gold_answers(episode)
+                wanted = engine.tokenizer.encode(gold[0], add_special_tokens=False) if gold else ()
+                scores = attribute(engine.scorer, Request(context, tuple(wanted) or own))[1]
+                sign = -1 if not wanted and episode.success is False else 1
+                rows = _carried([tokens.action for tokens in sampled[:-1]], context, scores)
+                for step, row in zip(episode.steps, [*rows, [0.0] * len(own)], strict=True):
+                    meta = {"by_token": [sign * score for score in row]}
+                    yield step, Feedback(source="", score=sign * math.fsum(row), meta=meta)
+            else:
+                unread += episode.steps
+            advance()
+    yield from unscored(unread, "memory_attribution", "their episodes lack token ids")
+
+
+def _carried(
+    actions: Sequence[list[int]], context: Sequence[int], scores: Sequence[float]
+) -> Iterator[list[float]]:
+    """Give each action the scores of its longest run in the context, after the run before it."""
+    matcher, start = SequenceMatcher(None, (), context, autojunk=False), 0
+    for action in actions:
+        matcher.set_seq1(action)
+        first, at, size = matcher.find_longest_match(blo=start)
+        row = [0.0] * len(action)
+        if 2 * size >= len(action):  # a shorter one is chance
+            row[first : first + size], start = scores[at : at + size], at + size
+        yield row
 
 
 def verdict_attribution(

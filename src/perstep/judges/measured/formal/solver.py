@@ -64,6 +64,23 @@ class Facts:
         self._script = [c for c in whole if possible or c in self._script or "( assert" not in c]
         return possible
 
+    def follows(self, script: str) -> bool:
+        """Say whether a script's last assertion follows from the others, or raise `ValueError`."""
+        if (commands := _commands(script)) is None:
+            raise ValueError("it may only declare and assert, in balanced brackets")
+        try:
+            stated = list(z3.parse_smt2_string("\n".join(commands), ctx=self._context))
+        except z3.Z3Exception as error:
+            raise ValueError(str(error)) from error
+        if not stated:
+            raise ValueError("it asserts nothing")
+        *given, conclusion = stated
+        if self._satisfiable(given) is False:
+            raise ValueError("what is given contradicts itself")
+        if (can_fail := self._satisfiable([*given, z3.Not(conclusion)])) is None:
+            raise ValueError("it is too hard to decide")
+        return not can_fail
+
     def _satisfiable(self, formulas: list[Any]) -> bool | None:
         solver = z3.SimpleSolver(ctx=self._context)
         solver.set(rlimit=EFFORT, timeout=TIMEOUT_MS)

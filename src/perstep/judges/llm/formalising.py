@@ -1,0 +1,63 @@
+"""A model states each step in logic, and a solver decides it."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode, Feedback, text_of
+from perstep.judges.finding import FAULT, NOTE, Found
+from perstep.judges.llm.answers import undecided, verdict
+from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.rubric import recorded
+from perstep.steps import spoken
+
+_QUESTION = (
+    "Put the agent's last action into SMT-LIB, between <smt> and </smt>. Declare its quantities, "
+    "assert what the task and the earlier steps give, and last of all assert what this action "
+    "concludes, whether or not that is right. If it concludes nothing, answer <smt></smt>."
+)
+_AGAIN = "The solver could not use that: {}\nWrite it again, between <smt> and </smt>."
+_SCRIPT = re.compile(r".*<smt>(.*?)</smt>", re.DOTALL)
+
+
+@llm_judge
+def autoformal(
+    episodes: list[Episode], asker: Asker, *, formal_retries: Annotated[int, Field(ge=0)] = 3
+) -> list[Found]:
+    """Call a step proved (1) or not (-1), and an episode proved if all that it concludes is.
+
+    Leang et al. 2025, TP-as-a-Judge. A script that does not run is sent back with the error.
+    """
+    from perstep.judges.measured.formal.solver import Facts, new_context  # which needs Z3
+
+    facts = Facts(new_context())
+
+    async def decided(so_far: Episode) -> Feedback:
+        if (record := await recorded(asker, so_far, _QUESTION, replies=2)) is None:
+            return undecided()
+        messages = conversation(f"{record}\n{_QUESTION}")
+        for tries in range(1, formal_retries + 2):
+            if not (reply := await asker.reply(messages)):
+                break
+            found = _SCRIPT.match((said := text_of(reply))[spoken(said)])
+            if found and not found[1].strip():
+                return verdict(NOTE, tries=tries)
+            try:
+                if facts.follows(script := found[1] if found else ""):
+                    return verdict(1.0, script=script, tries=tries)
+                return verdict(FAULT, "This does not follow.", script=script, tries=tries)
+            except ValueError as error:
+                messages = [messages[0], reply, {"role": "user", "content": _AGAIN.format(error)}]
+        return undecided()
+
+    async def judge(episode: Episode) -> list[Found]:
+        found: list[Found] = []
+        for place, step in enumerate(episode.own_steps, episode.shared):
+            steps = [*episode.steps[:place], step.model_copy(update={"observation": None})]
+            found.append((step, await decided(episode.model_copy(update={"steps": steps}))))
+        scores = [said.score for _, said in found]
+        whole = FAULT if FAULT in scores else float(any(scores))
+        return [*found, (episode, undecided() if whole >= 0 and None in scores else verdict(whole))]
+
+    return asker.over(episodes, judge)

@@ -1,0 +1,57 @@
+"""Several models criticise an episode, and one more vets each of their points."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+from pydantic import BeforeValidator, Field
+
+from perstep.episode import Episode, Step
+from perstep.errors import InputError
+from perstep.judges.finding import FAULT, Found
+from perstep.judges.llm.answers import undecided, verdict
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.hindsight import hindsight
+from perstep.judges.llm.options import commas
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.rubric import recorded
+from perstep.judges.llm.stepwise import NO, YES
+from perstep.parts import Location
+from perstep.policies.chat import open_chat
+
+Panelists: TypeAlias = Annotated[Sequence[Location], BeforeValidator(commas), Field(max_length=16)]
+
+_VET = "Is that criticism true of the record, and does it matter? Answer with one word: Yes or No."
+
+
+@llm_judge
+def panel(episodes: list[Episode], asker: Asker, *, panelists: Panelists = ()) -> list[Found]:
+    """Fault a step (-1) with those of the panelists' objections that the judge upholds.
+
+    Lan et al. 2024, MultiCritique. A step with none is good (1), if every panelist was heard.
+    """
+    if not panelists:
+        raise InputError("the judge panel needs panelists: the models that criticise, with commas")
+    points, unheard = dict[int, list[str]](), set[int]()
+    for model in panelists:
+        for step, said in hindsight(episodes, open_chat(str(model)), judge_sees=asker.sees):
+            if said.score is None:
+                unheard.add(id(step))
+            elif said.score < 0:
+                points.setdefault(id(step), []).append(said.text or "This step is wrong.")
+
+    async def vet(episode: Episode, place: int, step: Step) -> Found:
+        raised = list(dict.fromkeys(points.get(id(step), ())))
+        shown = [[Block("criticism", point, place)] for point in raised]
+        records = [await recorded(asker, episode, _VET, after=after) for after in shown]
+        if None in records:
+            return step, undecided()
+        chances = await asker.chances([f"{record}\n{_VET}" for record in records], YES, NO)
+        if upheld := [p for p, chance in zip(raised, chances, strict=True) if (chance or 0) > 0.5]:
+            return step, verdict(FAULT, "\n".join(upheld), dismissed=len(raised) - len(upheld))
+        is_open = None in chances or id(step) in unheard
+        return step, undecided() if is_open else verdict(1.0, dismissed=len(raised))
+
+    async def judge(episode: Episode) -> list[Found]:
+        return [await vet(episode, *own) for own in enumerate(episode.own_steps, episode.shared)]
+
+    return asker.over(episodes, judge)

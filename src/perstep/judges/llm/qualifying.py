@@ -1,0 +1,75 @@
+"""A rubric that is itself graded and rewritten before it is used."""
+
+from collections.abc import Sequence
+from typing import Annotated
+from weakref import WeakKeyDictionary
+
+from pydantic import BaseModel, Field
+
+from perstep.episode import Episode, Step
+from perstep.judges.finding import Found
+from perstep.judges.llm.answers import Number, Prose
+from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.criteria import Criteria, Criterion, criteria_for, numbered
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.rubric import USUAL, grade
+from perstep.parts import Chat
+
+OF_RUBRICS = (
+    Criterion(name="observable", text="Each criterion can be checked from the work alone."),
+    Criterion(name="single", text="Each asks one thing, and no two ask the same."),
+    Criterion(name="clear", text="Two graders would agree on whether each is met."),
+)
+_TASK = {"role": "user", "content": "Write a rubric by which an agent's work can be graded."}
+_REWRITE = (
+    "Rewrite the criteria that the review faults, keeping what each is after. Answer with one line "
+    'of JSON for each: {"criterion": NUMBER, "text": "the new wording"}'
+)
+
+_Rubric = tuple[Criterion, ...]
+_known = WeakKeyDictionary[Chat, dict[tuple[_Rubric, int], _Rubric]]()  # a search asks many times
+
+
+class _Wording(BaseModel):
+    criterion: Number
+    text: Prose
+
+
+@llm_judge
+def qualified_rubric(
+    episodes: list[Episode],
+    asker: Asker,
+    *,
+    criteria: Criteria = (),
+    rubric_rounds: Annotated[int, Field(ge=1)] = 2,
+) -> list[Found]:
+    """Grade as `rubric` does, once the criteria have been revised by a rubric of rubrics. iRULER.
+
+    The wording that was used is in the verdict's `meta["rubric"]`.
+    """
+    of, known = criteria_for(episodes, criteria, USUAL), _known.setdefault(asker.chat, {})
+    new = list({(tuple(own), rubric_rounds): None for own in of.values()}.keys() - known.keys())
+    known |= zip(new, asker.each(lambda given: _qualified(asker, *given), new), strict=True)
+
+    async def judge(episode: Episode) -> list[Found]:
+        own = known[tuple(of[id(episode)]), rubric_rounds]
+        found = await grade(asker, episode, own)
+        found[0][1].meta["rubric"] = [criterion.text for criterion in own]
+        return found
+
+    return asker.over(episodes, judge)
+
+
+async def _qualified(asker: Asker, criteria: Sequence[Criterion], rounds: int) -> _Rubric:
+    for _ in range(rounds):
+        work = Episode(messages=[_TASK], steps=[Step(action=numbered(criteria))])
+        review = (await grade(asker, work, OF_RUBRICS))[0][1]
+        if review.score is None or review.score >= 1:
+            break
+        shown = f"{Block('rubric', numbered(criteria))}{Block('review', review.text or '')}"
+        new = {a.criterion: a.text for a in await asker.answers(shown + _REWRITE, _Wording)}
+        criteria = [
+            old.model_copy(update={"text": new.get(number) or old.text})
+            for number, old in enumerate(criteria, 1)
+        ]
+    return tuple(criteria)

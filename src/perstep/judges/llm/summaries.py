@@ -1,0 +1,51 @@
+"""A running summary of an episode, which a judge reads in place of all its earlier steps."""
+
+from collections.abc import Sequence
+
+from perstep.episode import Episode, Message, Step, text_of
+from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.render import Block, opening
+from perstep.judges.llm.windows import abridged, joined
+from perstep.steps import seen_messages, spoken
+
+SUMMARY = "summary"  # in a step's meta: the `prompt` that its summary answered, and the `text`
+
+_QUESTION = (
+    "Bring the summary up to date with that action and its result. Keep every finding that the "
+    "task needs, and what is still to do. Write only the summary."
+)
+
+
+def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
+    """Return copies whose steps have as their context the task, a summary and the latest result.
+
+    Lee et al. 2025, PRInTS. From a summary that could not be had, the steps keep their history.
+    """
+
+    async def one(episode: Episode) -> Episode:
+        steps, summary = list(episode.steps), ""
+        for place, (before, step) in enumerate(zip(episode.steps, episode.steps[1:], strict=False)):
+            prompt = _prompt(asker, episode, summary, before)
+            said = text_of(await asker.reply(prompt))
+            if not (summary := said[spoken(said)].strip()):
+                asker.note("were left without a summary of some steps", episode)
+                break
+            told = {"role": "user", "content": f"So far: {summary}"}
+            changes = {
+                "context": [*episode.messages, told, *seen_messages(before)],
+                "meta": step.meta | {SUMMARY: {"prompt": prompt, "text": summary}},
+            }
+            steps[place + 1] = step.model_copy(update=changes)
+        return episode.model_copy(update={"steps": steps})
+
+    made = asker.each(one, episodes)
+    asker.report(episodes, [])
+    return made
+
+
+def _prompt(asker: Asker, episode: Episode, summary: str, step: Step) -> list[Message]:
+    news = [Block("action", step.text), Block("result", text_of(seen_messages(step)))]
+    whole = [*opening(episode), Block("summary", summary), *news]
+    if (shown := abridged(whole, asker.room(_QUESTION), asker.chat.count)) != whole:
+        asker.note("had a step shortened to be summarised", episode)
+    return conversation(f"{joined(shown)}\n{_QUESTION}")

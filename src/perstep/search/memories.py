@@ -1,0 +1,78 @@
+"""Searches that carry what they have learned into later tries."""
+
+from perstep.episode import Episode
+from perstep.errors import InputError
+from perstep.judges.llm.render import Block
+from perstep.judges.llm.stepwise import NO, YES
+from perstep.parts import Location
+from perstep.rollout.guidance import recalled
+from perstep.search.core import Search
+from perstep.search.faults import doubts
+from perstep.search.moves import Count, ask_about, best, together
+from perstep.search.revising import Rounds
+from perstep.settings import RolloutSettings
+from perstep.steps import seen_messages
+
+_FINDINGS = "In a sentence, state the results here that others can rely on and build from."
+_STRATEGY = "In a few words, name the overall strategy of this attempt."
+_IS_NEW = "Is the strategy of this attempt different from all of those? Answer Yes or No."
+_PLAN = "Split what is left of the task into subtasks, and state only the next one, in a sentence."
+_KEEPS = "Does the agent's last action keep those rules? Answer Yes or No."
+_WHY = "Say briefly which of those rules the agent's last action breaks."
+
+
+async def banks(search: Search, *, rounds: Count = 3, branches: Count = 4) -> Episode:
+    """Solve in rounds, which share a bank of checked findings and a bank of strategies tried.
+
+    Our reading of TMAS. After the first round, half of the attempts build on the findings, and the
+    others are to take a new way. Each of those has its `name` and `round` under `meta["bank"]`.
+    """
+    findings, tried, drafts = dict[str, None](), dict[str, None](), list[Episode]()
+
+    async def attempts(name: str, count: int, number: int) -> list[Episode]:
+        bank = str(Block(name, "\n".join(findings if name == "experience" else tried)))
+        told = "Build on this." if name == "experience" else "These were tried. Take another way."
+        nodes = await search.propose(search.root, count, steps=None, advice=bank + told)
+        for node in nodes:
+            node.meta["bank"] = {"name": name, "round": number}
+        for node in nodes if name == "strategies" else ():
+            said = await ask_about(search, node, bank + _IS_NEW, (YES, NO))
+            node.meta["bank"]["novel"] = said == YES
+        return nodes
+
+    async def lessons(node: Episode) -> tuple[str, str]:
+        if found := await doubts(search, node, 0.0):
+            finding = " ".join(f"A pitfall: {fault.text}" for fault in found if fault.text)
+        else:
+            finding = await ask_about(search, node, _FINDINGS)
+        return finding, await ask_about(search, node, _STRATEGY)
+
+    latest = await search.propose(search.root, branches, steps=None)
+    for number in range(1, rounds):
+        await search.score(latest)
+        for finding, strategy in await together(map(lessons, latest)):
+            findings[finding] = tried[strategy] = None
+        shares = {"experience": branches - branches // 2, "strategies": branches // 2}
+        made = await together(attempts(name, n, number) for name, n in shares.items() if n)
+        drafts, latest = drafts + latest, [node for nodes in made for node in nodes]
+    return await best(search, drafts + latest)
+
+
+async def plan_and_check(search: Search, *, lessons: Location, rounds: Rounds = 3) -> Episode:
+    """Plan the next subtask, draft an action for it, and check that against the lessons recalled.
+
+    Nguyen and Shareghi 2024, STEP. `lessons` is what `perstep optimize --method memory` wrote.
+    """
+    if search.executes:
+        raise InputError('a draft is checked before it is executed, which needs level = "reply"')
+    root, memory = search.root, RolloutSettings.checked({"guidance": lessons}).guidance
+    rules = recalled(memory, seen_messages(root.steps[-1]) if root.steps else root.messages)
+    shown = str(Block("rules", rules)) if rules else ""
+    told = plan = f"{shown}Your next subtask: {await ask_about(search, root, shown + _PLAN)}"
+    for left in reversed(range(rounds + 1)):
+        [draft] = await search.propose(root, steps=None, advice=told)
+        if not (rules and left) or await ask_about(search, draft, shown + _KEEPS, (YES, NO)) != NO:
+            break
+        why = await ask_about(search, draft, shown + _WHY)
+        told = f"{plan}\nYour draft, {draft.steps[-1].text!r}, was refused: {why}"
+    return draft

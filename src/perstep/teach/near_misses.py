@@ -1,0 +1,71 @@
+"""Single-turn tasks that are made from the wrong attempts of episodes which then succeeded."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from perstep.episode import Episode, Step, text_of
+from perstep.judges.llm.asking import conversation
+from perstep.judges.llm.stepwise import NO, YES, whole_questions
+from perstep.parts import Metrics, Policy
+from perstep.policies.chat import ask_each
+from perstep.rollout.groups import Branch, Rollouts
+from perstep.steps import seen_messages
+from perstep.teach.attempts import as_first, score_of
+from perstep.teach.critics import answer, seed_of, voice_of
+from perstep.teach.revising import advice
+from perstep.transforms.lessons import played
+
+if TYPE_CHECKING:
+    from perstep.engine.core import Engine
+
+
+def near_misses(
+    episodes: list[Episode],
+    engine: "Engine",
+    rollouts: Rollouts,
+    *,
+    branches: Annotated[int, Field(ge=2)] = 4,
+) -> tuple[list[Episode], Metrics]:
+    """Return groups of single turns: first attempts, revisions of a near miss, and checks. REVES.
+
+    A revision sees the task, one wrong attempt and its feedback. A check says whether an attempt
+    is right, and is also made of the attempt that succeeded.
+    """
+    sound = played(episodes)
+    recovered = [e for e in sound if e.success and len(e.steps) > 1]
+    misses = [(e, place) for e in recovered for place in range(len(e.steps) - 1)] * branches
+    points = [Branch(e, 0, 1, _told(e.steps[place])) for e, place in misses]
+    drawn = zip(misses, rollouts.branch(points, "revised", keep=False), strict=True)
+    revised = [_alone(new, f"{e.id}/revised/{n}") for (e, n), new in drawn if played([new])]
+    cases = [
+        (e, n, draw) for e in recovered for n in range(len(e.steps)) for draw in range(branches)
+    ]
+    checks = ask_each(partial(_check, voice_of(engine, 16)[0]), cases, "Checking attempts")
+    firsts = [_alone(episode, episode.group) for episode in sound]
+    return firsts + revised + checks, {"revisions": len(revised), "checks": len(checks)}
+
+
+def _told(attempt: Step) -> str:
+    return advice(attempt, text_of(seen_messages(attempt)))
+
+
+def _alone(episode: Episode, group: str | None) -> Episode:
+    """Return an episode's first attempt as one that has ended, with that attempt's score."""
+    score = score_of(first := episode.steps[0])
+    ended = {"status": "done", "reason": None, "outcome": score, "success": score >= 1}
+    steps = [first.model_copy(update={"reward": 0.0})]
+    return episode.model_copy(update=ended | {"steps": steps, "group": group, "parent": None})
+
+
+async def _check(policy: Policy, case: tuple[Episode, int, int]) -> Episode:
+    episode, place, draw = case
+    [question] = whole_questions(as_first(episode, episode.steps[place], "near_misses"))
+    with policy.conversation(seed_of(episode, place << 16 | draw)) as act:
+        step = await answer(act, conversation(question), YES, NO)
+    is_right = (step.text == YES) == (place + 1 == len(episode.steps))
+    group = f"{episode.id}/checked/{place}"
+    return Episode(
+        id=f"{group}/{draw}", task=episode.task, group=group, steps=[step], outcome=is_right
+    )
