@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test lint format
+.PHONY: install demo test test-slow test-extras docs lint format
 
 install: .venv/.installed
 
@@ -22,9 +23,19 @@ demo: install
 	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/bitsandbytes bitsandbytes==0.50.2
 	touch $@
 
-test: install .venv/verl/.installed .venv/bitsandbytes/.installed
-	$(BIN)/pytest -m "not isolated"
+test: install .venv/bitsandbytes/.installed
+	$(PYTEST) -m "not (slow or real or isolated)"
+
+test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
+	$(PYTEST) -m "(slow or real) and not (isolated or extras)"
 	$(BIN)/python tests/loopback.py $(BIN)/pytest -m isolated tests/cluster
+
+test-extras: install
+	$(PYTEST) -m extras tests/test_install.py
+
+docs: install
+	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

@@ -88,3 +88,16 @@ def test_the_commands_on_the_example_log_run(cli, command, shown):
     status, out, _ = cli(line.replace("examples/", f"{ROOT}/examples/"))
     assert status == 0
     assert shown in out
+
+
+@pytest.mark.parametrize("user", ["developers", "engineers", "researchers"])
+def test_each_users_page_runs_from_top_to_bottom(cli, tmp_path, model_folder, monkeypatch, user):
+    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "mine.py").write_text("".join(blocks(name := f"docs/for-{user}.md", "python")))
+    lines = "".join(blocks(name, "sh")).splitlines()
+    assert len(lines) >= 3
+    for line in lines:
+        tiny = f" --model {model_folder}" * ("--env" in line and "--model" not in line)
+        status, _, errors = cli(line.removeprefix("perstep ") + tiny)
+        assert status == 0, f"{line}: {errors}"

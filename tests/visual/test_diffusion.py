@@ -301,7 +301,7 @@ def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
     (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a cat"}')
     env = {"name": "diffusion", "steps": 3, "data": tasks}
     given = {"search": search, "judge_model": "m"} | ({"width": 1} if search != "ppad" else {})
-    log = perstep.run(env=env, model=made("sd")[0], tasks=1, dtype="float32", **given)
+    log = perstep.run(env=env, model=made("sd")[0], tasks=1, samples=1, dtype="float32", **given)
     [chosen] = results(log)
     prompts = [Latent.read(step.action["latent"]).stage.prompt for step in chosen.steps]
     assert prompts[0] == "a cat"

@@ -1,0 +1,70 @@
+"""The generated pages are up to date and true, and the manual builds as a site."""
+
+import csv
+import json
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+from typer.main import get_command
+
+import perstep
+from perstep.cli import app
+from perstep.envs import BUILTIN
+from perstep.judges import JUDGES
+from perstep.parts import import_file
+from perstep.recipes.schema import builtin
+
+from helpers import ROOT
+
+generated = import_file(ROOT / "docs" / "generate.py")
+
+
+@pytest.mark.parametrize("name", generated.PAGES)
+def test_the_page_is_up_to_date(name):
+    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == generated.PAGES[name]()
+
+
+def test_the_site_builds_with_no_broken_anchor(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "index.html").exists()
+
+
+def test_the_schema_takes_what_is_written_and_refuses_what_is_not_read(tmp_path):
+    checker = jsonschema.Draft202012Validator(json.loads(generated.schema()))
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 400}}
+    messages = [{"role": "user", "content": [image]}] * 20
+    steps = [
+        {"action": "a", "context": messages, "tokens": {"context": [1] * n, "action": [1]}}
+        for n in (30, 32)
+    ]
+    log = [perstep.Episode(steps=steps), *perstep.read(ROOT / "examples" / "lake.jsonl")]
+    perstep.write(log, path := tmp_path / "log.jsonl")
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert lines[0]["media"]
+    assert all("keep" in lines[0]["steps"][1][key] for key in ("context", "tokens"))
+    assert all(map(checker.is_valid, lines))
+    for bad in ({}, {"steps": [{"reward": "much"}]}, {"steps": [], "status": "fine"}):
+        assert not checker.is_valid(bad)
+
+
+def test_every_part_that_is_named_exists():
+    known = {recipe.name for recipe in builtin()} | {f"--env {name}" for name in BUILTIN}
+    known |= {f"--judge {name}" for name in JUDGES}
+    known |= {f"perstep {name}" for name in get_command(app).commands}
+    named = {part for row in generated.rows() for part in row["parts"].split(", ") if part}
+    assert named - known == set()
+
+
+def test_each_system_in_scope_is_covered_or_else_listed():
+    if not (scope := ROOT.parent / "shared" / "methods" / "catalogue.tsv").exists():
+        pytest.skip("the list of systems in scope is not beside the repository")
+    with scope.open(encoding="utf-8") as file:
+        kinds = {row["name"]: row["fit"] for row in csv.DictReader(file, delimiter="\t")}
+    covered = {name for recipe in builtin() for name in recipe.covers}
+    wanted = {n: kind for n, kind in kinds.items() if kind != "method" or n not in covered}
+    assert {row["name"]: row["kind"] for row in generated.rows()} == wanted
+    assert covered <= kinds.keys()
