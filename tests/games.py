@@ -74,7 +74,7 @@ class AnnotatedCoins(ForkedCoins):
     def reset(self, *, seed, options):
         seen, info = super().reset(seed=seed, options=options)
         reference = {"answer": self.coins[-1], "waypoints": self.coins, "passages": self.coins}
-        return seen, info | {"reference": reference | {"actions": []}}
+        return seen, info | {"reference": reference | {"actions": [], "key_steps": ["left"]}}
 
     def step(self, action):
         *answer, info = super().step(action)

@@ -10,6 +10,7 @@ from perstep.episode import Parent
 from perstep.judges import JUDGES, RULES, STEERING
 from perstep.steps import is_missing, verdict_on
 
+import learning
 from helpers import ROOT
 from scripted_judge import Scripted, sensible, told, trusting
 
@@ -25,8 +26,10 @@ OBJECTING = {
     "to_label",
     "root_cause",
     "rewrite",
+    "outline",
 }
 OF_THE_WHOLE = {"rubric", "aftermath", "investigator", "induced", "preference"}
+OF_THE_WHOLE |= {"qualified_rubric", "key_steps", "world_outcome"}
 REPLAYING = {"monte_carlo", "prover"}
 
 
@@ -34,7 +37,11 @@ class Versatile(Scripted):
     """Finds fault with "left", and as a prover plays "right"."""
 
     def __init__(self):
-        super().__init__(lambda prompt, _: sensible(prompt, ["left"]), self.of_left)
+        super().__init__(self.on_left, self.of_left)
+
+    @staticmethod
+    def on_left(prompt, _):
+        return "<smt>(assert true)</smt>" if "SMT-LIB" in prompt else sensible(prompt, ["left"])
 
     @staticmethod
     def of_left(prompt):
@@ -80,6 +87,11 @@ def needs(model_folder, tmp_path_factory):
     AutoTokenizer.from_pretrained(model_folder).save_pretrained(folder / "classifier")
     on_log = {"data": folder / "examples.jsonl", "updates": 1, "out": folder / "prm"}
     perstep.train(model=model_folder, method="prm", **on_log)
+    perstep.write(
+        [learning.said(f"{n}", "left", edit="right") for n in range(4)], folder / "edits.jsonl"
+    )
+    on_edits = {"data": folder / "edits.jsonl", "updates": 1, "out": folder / "prm-tokens"}
+    perstep.train(model=model_folder, method="token-edits", **on_edits)
     return {
         "examples": str(folder / "examples.jsonl"),
         "rubric_file": str(folder / "rubric.toml"),
@@ -88,6 +100,8 @@ def needs(model_folder, tmp_path_factory):
         "calibrate": "guess",
         "scored_by": "guess",
         "sources": "hindsight,stepwise",
+        "sections": ["right"],
+        "panelists": "a,b",
     } | dict.fromkeys(["label_rollouts", "prover_rollouts", "forced_answers"], 1)
 
 
@@ -118,6 +132,8 @@ def arguments(name, needs, model):
     names = ["hindsight", "stepwise", name] if name == "consensus" else [name]
     method = panel.methods_of([name])[name]
     given = {key: value for key, value in needs.items() if key in method.offered}
+    if name == "token_rewards":
+        given["reward_model"] += "-tokens"
     if method.resources or name == "consensus":
         given["model"] = str(model)
     return names, given | ({"env": GAME} if name in REPLAYING else {})
@@ -180,6 +196,8 @@ def test_it_reads_pieces_and_text_without_ids(name, log, needs, model_folder):
 
 def test_they_all_work_in_one_training_run(needs, model_folder, tmp_path):
     stages = [*(f'judge = "{name}"' for name in NAMES), 'credit = "perstep.credit.judged:capo"']
+    of_tokens = f'\nsettings = {{ reward_model = "{needs["reward_model"]}-tokens" }}'
+    stages[NAMES.index("token_rewards")] += of_tokens
     recipe = "".join(f"[[stages]]\n{stage}\n" for stage in [*stages, 'learn = "policy"'])
     (method := tmp_path / "all.toml").write_text(recipe)
     small = {"updates": 1, "tasks": 1, "samples": 4, "eval_episodes": 1, "out": tmp_path / "run"}

@@ -135,6 +135,11 @@ def test_dialogrpt_learns_what_gets_upvotes_whatever_a_threads_size(once):
     assert signal(better, "reward_model") > signal(worse, "reward_model")
 
 
+def test_a_long_thread_is_paired_a_batch_at_a_time(once):
+    log = [voted(f"go {n}", "left " * votes, votes) for n in range(3) for votes in range(1, 30)]
+    assert once("dialogrpt", log=log, tasks=1, samples=5).row["engaging_pairs"] == 10
+
+
 def test_turngate_learns_the_first_harmful_turn_and_block_then_stops_it(once, model_folder):
     log = [
         told(*turns, task=f"{n}{turns}")

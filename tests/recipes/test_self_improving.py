@@ -15,6 +15,7 @@ from perstep.transforms.lessons import played, preferences
 
 from games import Coins, Sums
 from scripted_judge import Scripted, actions, lines, sensible, told, trusting
+from searching import Writer
 from training import imitations, lessons, shown
 
 
@@ -260,9 +261,9 @@ def test_wer_pays_a_skill_the_frozen_agents_returns_and_refines_from_a_matched_p
 
 
 def test_tmas_learns_from_attempts_that_were_told_each_bank(once):
-    run = once(
-        "tmas", Scripted(believe=partial(trusting, wrong="left")), env=Corridor, rounds=2, tasks=3
-    )
+    chat = Scripted(believe=partial(trusting, wrong="left"))
+    chat.policy = Writer(lambda prompt, rng: rng.choice(prompt.choices or ["go right"]))
+    run = once("tmas", chat, env=Corridor, rounds=2, tasks=3, judge_model="m")
     told = [(e.meta.get("bank", {}).get("name"), shown([e])) for e in run.batch]
     assert (
         sorted(str(name) for name, _ in told)

@@ -5,12 +5,11 @@ import pytest
 import perstep
 from perstep.episode import text_of
 from perstep.evaluate.success import results
-from perstep.learn.folder import RunFolder
-from perstep.learn.learner import Learner
 from perstep.teach.critics import is_review
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 from scripted_judge import told
+from training import shown, trainer
 
 
 class Call:
@@ -30,28 +29,13 @@ class Call:
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     """Return the first row of metrics and its episodes. `learned` has what each stage was given."""
-    learned, learn = [], Learner.learn
-
-    def spy(self, episodes, objectives):
-        learned.append(episodes)
-        return learn(self, episodes, objectives)
-
-    monkeypatch.setattr(Learner, "learn", spy)
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    once = trainer(model_folder, tmp_path, monkeypatch)
 
     def run(method, **changes):
-        small = {"env": Call, "updates": 1, "tasks": 2, "eval_episodes": 8, "dtype": "float32"}
-        folder = RunFolder(tmp_path / "run")
-        given = {"model": model_folder, "method": method, "out": folder.path} | small | changes
-        run.summary, run.out = perstep.train(**given), folder.path
-        return folder.rows()[0], perstep.read(folder.episodes(1))
+        vars(run).update(vars(once(method, **{"env": Call, "eval_episodes": 8} | changes)))
+        return run.row, run.batch
 
-    run.learned = learned
     return run
-
-
-def shown(episodes):
-    return "".join(text_of([*e.messages, *(s.context or [])]) for e in episodes for s in e.steps)
 
 
 @pytest.mark.parametrize("method", ["waltzrl", "stride"])

@@ -90,7 +90,7 @@ def banked(batch: Batch, *, bonus: NonNegative = 0.5, use_std: bool = True) -> C
     Our reading of TMAS. For a success that drew on experience, b is the share of its group's first
     attempts that failed. For an attempt that was to explore, it is 1 if that did, and else -1.
     """
-    told = [episode.meta.get("bank", {}) for episode in batch.episodes]
+    told = [own if isinstance(own := e.meta.get("bank"), dict) else {} for e in batch.episodes]
     counted, first = batch.once(batch.group), batch.spread(not own for own in told) > 0
     hardness = mean((~batch.success).astype(np.float64), batch.group, counted & first)
     drew = batch.spread(own.get("name") == "experience" for own in told) * batch.success

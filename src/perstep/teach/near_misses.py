@@ -8,7 +8,7 @@ from pydantic import Field
 from perstep.episode import Episode, Step, text_of
 from perstep.judges.llm.asking import conversation
 from perstep.judges.llm.stepwise import NO, YES, whole_questions
-from perstep.parts import Metrics, Policy
+from perstep.parts import ContextOverflowError, Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import seen_messages
@@ -42,9 +42,11 @@ def near_misses(
     cases = [
         (e, n, draw) for e in recovered for n in range(len(e.steps)) for draw in range(branches)
     ]
-    checks = ask_each(partial(_check, voice_of(engine, 16)[0]), cases, "Checking attempts")
+    asked = ask_each(partial(_check, voice_of(engine, 16)[0]), cases, "Checking attempts")
+    checks = [check for check in asked if check]
+    counts = {"revisions": len(revised), "checks": len(checks), "too_long": asked.count(None)}
     firsts = [_alone(episode, episode.group) for episode in sound]
-    return firsts + revised + checks, {"revisions": len(revised), "checks": len(checks)}
+    return firsts + revised + checks, dict(counts)
 
 
 def _told(attempt: Step) -> str:
@@ -59,11 +61,14 @@ def _alone(episode: Episode, group: str | None) -> Episode:
     return episode.model_copy(update=ended | {"steps": steps, "group": group, "parent": None})
 
 
-async def _check(policy: Policy, case: tuple[Episode, int, int]) -> Episode:
+async def _check(policy: Policy, case: tuple[Episode, int, int]) -> Episode | None:
     episode, place, draw = case
     [question] = whole_questions(as_first(episode, episode.steps[place], "near_misses"))
-    with policy.conversation(seed_of(episode, place << 16 | draw)) as act:
-        step = await answer(act, conversation(question), YES, NO)
+    try:
+        with policy.conversation(seed_of(episode, place << 16 | draw)) as act:
+            step = await answer(act, conversation(question), YES, NO)
+    except ContextOverflowError:
+        return None
     is_right = (step.text == YES) == (place + 1 == len(episode.steps))
     group = f"{episode.id}/checked/{place}"
     return Episode(

@@ -8,7 +8,7 @@ from perstep.judges.llm.render import Block, opening
 from perstep.judges.llm.windows import abridged, joined
 from perstep.steps import seen_messages, spoken
 
-SUMMARY = "summary"  # in a step's meta: the `prompt` that its summary answered, and the `text`
+SUMMARY = "running_summary"  # in a step's meta: its `prompt` and its `text`
 
 _QUESTION = (
     "Bring the summary up to date with that action and its result. Keep every finding that the "
@@ -24,6 +24,7 @@ def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
 
     async def one(episode: Episode) -> Episode:
         steps, summary = list(episode.steps), ""
+        task = episode.messages or next((step.context or [] for step in steps), [])
         for place, (before, step) in enumerate(zip(episode.steps, episode.steps[1:], strict=False)):
             prompt = _prompt(asker, episode, summary, before)
             said = text_of(await asker.reply(prompt))
@@ -32,7 +33,7 @@ def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
                 break
             told = {"role": "user", "content": f"So far: {summary}"}
             changes = {
-                "context": [*episode.messages, told, *seen_messages(before)],
+                "context": [*task, told, *seen_messages(before)],
                 "meta": step.meta | {SUMMARY: {"prompt": prompt, "text": summary}},
             }
             steps[place + 1] = step.model_copy(update=changes)
