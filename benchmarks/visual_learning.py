@@ -1,7 +1,7 @@
 """Whether an agent learns from what it sees, and a diffusion model from its previews.
 
 Each figure is the mean gain in return on held-out tasks, over its standard error. A task is played
-before and after training with the same random draws. Settings were chosen on seeds 100 and 101.
+before and after training with the same random draws. Settings were chosen on seed 100.
 """
 
 import argparse

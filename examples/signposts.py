@@ -22,13 +22,12 @@ class Signposts:
         "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
         "history": 0,
         "tasks": 4,
-        "samples": 16,
-        "updates": 9,
+        "samples": 8,
+        "updates": 18,
         "learning_rate": 2e-4,
-        "epochs": 6,  # an image costs far more to encode than to learn from again
-        "clip_low": 0.8,
-        "clip_high": 2.0,
-        "barrier": 0.2,  # or else it settles on one word before it has looked
+        "epochs": 3,  # an image costs far more to encode than to learn from again
+        "clip_low": 0.5,
+        "clip_high": 0.6,
         "eval_episodes": 24,
     }
 

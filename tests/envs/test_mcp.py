@@ -12,6 +12,8 @@ from perstep.envs.mcp_client import Server
 from acting import Script, call, one, played, prepared, seen
 from calling import gold
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("mcp")
 
 ROW = {"prompt": "Add 2.", "actions": [gold("add", n=2)]}

@@ -4,6 +4,8 @@ import textworld
 import perstep
 from perstep.envs.adapters.textworld import TextWorld, generated
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def game(tmp_path_factory):

@@ -24,6 +24,8 @@ Dataset = pytest.importorskip("datasets").Dataset
 
 from perstep.integrations.trl import GRPOTrainer  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 SEEN = 99  # the token that stands for an observation
 GAMES = [  # each turn's tokens, state and reward; then the outcome
     ([([7, 8], "a", 0.0), ([9], "b", 0.5), ([4, 5, 2], "c", 0.0)], 1.0),

@@ -16,6 +16,8 @@ from perstep.errors import InputError
 
 from helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 MASK = [
     [1, 1, 0, 0, 1, 0, 1, 1],
     [1, 0, 0, 0, 0, 0, 0, 0],

@@ -24,6 +24,8 @@ import planted
 import tiny
 from helpers import ROOT, advantages
 
+pytestmark = pytest.mark.slow
+
 SILENT = {"reward.reasoning_tokens": 0}
 COINS = f"{ROOT}/tests/games.py:ForkedCoins"
 

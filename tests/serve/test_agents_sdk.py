@@ -14,6 +14,8 @@ from perstep.settings import PolicySettings
 import tiny
 from helpers import ROOT, play
 
+pytestmark = pytest.mark.slow
+
 agents = pytest.importorskip("agents")
 agents.set_tracing_disabled(True)
 

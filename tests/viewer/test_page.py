@@ -11,6 +11,8 @@ from perstep.viewer import page as pages
 from perstep.viewer.library import Library
 from perstep.viewer.settings import ViewSettings
 
+pytestmark = pytest.mark.slow
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACH5BAEKAAEALAAAAAABAAEAAAICTAEAOw=="

@@ -21,6 +21,8 @@ from helpers import ROOT
 from sandboxes import started
 from servers import Listener
 
+pytestmark = pytest.mark.slow
+
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 
 KIOSK = ROOT / "examples/kiosk"

@@ -24,6 +24,8 @@ from perstep.rollout.tasks import Task
 from helpers import Repeater, play
 from players import rollouts_in, roots
 
+pytestmark = pytest.mark.slow
+
 DIRECTIONS = ["up", "down", "left", "right"]
 TILES = [
     (partial(TextArena, "2048-v0"), [f"[{move}]" for move in DIRECTIONS]),

@@ -21,6 +21,8 @@ from perstep.rollout.tasks import Task
 from helpers import Repeater, play
 from players import rollouts_in, roots
 
+pytestmark = pytest.mark.slow
+
 
 class Step(package.Action):
     way: Literal["left", "right"]
