@@ -96,7 +96,7 @@ def test_a_title_is_skipped_with_a_warning_and_an_empty_cell_is_null(tmp_path, c
         ("a.csv", b"q,a\n", "it holds no tasks"),
         ("a.jsonl", b'{"q": 1}\n{q}\n{"q": 2}\n', "line 2: not valid JSON"),
         ("a.json", b'[{"q": 1},', "not valid JSON"),
-        ("a.jsonl.gz", gzip.compress(b'{"q": 1}\n' * 99)[:-9], "ended before"),
+        ("a.jsonl.gz", gzip.compress(b'{"q": 1}\n' * 99, mtime=0)[:-9], "ended before"),
         ("a.parquet", b"PAR1 and no more", "not valid Parquet"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
