@@ -27,8 +27,6 @@ from perstep.settings import TrainSettings
 from games import Coins
 from helpers import play
 
-pytestmark = pytest.mark.slow
-
 SIZE = 3
 KINDS = {"copied": (4, speed_up), "whole": (0, speed_up), "sharded": (4, team.shard)}
 OBJECTIVES = {
