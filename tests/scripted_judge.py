@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import perstep
 from perstep.episode import text_of
@@ -15,12 +16,13 @@ class Scripted:
 
     def __init__(self, say=None, believe=None, max_context=8192):
         self.say, self.believe = say or (lambda prompt, _: sensible(prompt)), believe or trusting
-        self.max_context, self.prompts = max_context, []
+        self.max_context, self.prompts, self.shown = max_context, [], []
 
     def count(self, text):
         return len(text) // 4 + 1
 
     def _read(self, messages, reply):
+        self.shown.append(messages)
         self.prompts.append(prompt := text_of(messages))
         if self.count(prompt) + reply > self.max_context:
             raise ContextOverflowError(f"{self.count(prompt)} tokens")
@@ -52,6 +54,8 @@ def sensible(prompt, wrong=("oops", "$95")):
     criteria = [int(n) for n in re.findall(r"^(\d+)\. [^<]", prompt, re.MULTILINE)]
     if "Write brief notes" in prompt:
         return "Someone said oops." if "oops" in prompt else "All is well."
+    if "SMT-LIB" in prompt:
+        return f"<smt>(assert {str(steps[-1] not in bad).lower()})</smt>"
     if '"verdict"' in prompt:
         return lines(*({"step": n, "verdict": "bad" if n in bad else "good"} for n in steps))
     if '"grades"' in prompt:
@@ -89,6 +93,9 @@ def told(*said, **keys):
 
 def judged(name, chat, *episodes, **settings):
     judge = load(name, "judge", JUDGES)
+    if name == "panel" and "panelists" not in settings:
+        with mock.patch("perstep.policies.chat._open", lambda _: chat):
+            return judged(name, chat, *episodes, panelists=["itself"], **settings)
     return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
 
 

@@ -37,11 +37,7 @@ class Versatile(Scripted):
     """Finds fault with "left", and as a prover plays "right"."""
 
     def __init__(self):
-        super().__init__(self.on_left, self.of_left)
-
-    @staticmethod
-    def on_left(prompt, _):
-        return "<smt>(assert true)</smt>" if "SMT-LIB" in prompt else sensible(prompt, ["left"])
+        super().__init__(lambda prompt, _: sensible(prompt, ["left"]), self.of_left)
 
     @staticmethod
     def of_left(prompt):

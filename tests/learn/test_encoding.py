@@ -67,5 +67,5 @@ def test_calls_are_written_out_and_a_step_that_is_too_long_is_counted(caplog):
 def test_an_image_is_refused():
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
     episode = Episode(messages=[picture], steps=[{"action": "up"}])
-    with pytest.raises(perstep.InputError, match="not text"):
+    with pytest.raises(perstep.InputError, match="has an image"):
         Encoder(tiny.engine(), closed=True).steps(episode)

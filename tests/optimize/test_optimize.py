@@ -332,7 +332,7 @@ def test_turns_are_commented_on_and_past_rounds_are_replayed(lab):
 
 def test_uniapo_shows_images_to_the_critic_alone(lab):
     lab(env={"name": Doors, "picture": True}, method="uniapo", images=2, budget=18)
-    assert [prompt.count("data:door") for prompt in lab.chat.prompts] == [2, 0]
+    assert [str(messages).count("data:door") for messages in lab.chat.shown] == [2, 0]
 
 
 @pytest.mark.parametrize("padding", [0, 30])

@@ -153,11 +153,12 @@ def test_a_tokenizer_that_adds_a_leading_space_adds_none_between_turns():
     assert template.decode((1, 3)) == " b"
 
 
-def test_an_image_is_refused_and_not_dropped():
-    with pytest.raises(InputError, match="not text"):
-        Template(tiny.tokenizer()).render(
-            [user([{"type": "image_url", "image_url": {"url": "x"}}])]
-        )
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("image_url", "has an image"), ("input_audio", "not text")]
+)
+def test_an_image_or_a_sound_is_refused_and_not_dropped(kind, cause):
+    with pytest.raises(InputError, match=cause):
+        Template(tiny.tokenizer()).render([user([{"type": kind, kind: {"url": "x"}}])])
 
 
 @pytest.mark.parametrize(

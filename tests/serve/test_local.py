@@ -186,7 +186,7 @@ def test_options_are_refused_or_warned_of(served, caplog):
         ({"temperature": "hot"}, "temperature"),
         ({"messages": []}, "no messages"),
         ({"messages": [{"role": "cat", "content": "x"}]}, "unknown role"),
-        ({"messages": [{"role": "user", "content": picture}]}, "not text"),
+        ({"messages": [{"role": "user", "content": picture}]}, "has an image"),
         ({"route": "responses", "input": [{"type": "item_reference"}]}, "item_reference"),
         ({"route": "responses", "input": "x", "conversation": "c"}, "whole conversation"),
     ]:

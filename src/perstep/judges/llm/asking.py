@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import update_wrapper
 from itertools import chain
 from typing import Annotated, Any, TypeVar
@@ -66,10 +66,15 @@ class Asker:
         self.sees = listed(self.judge_sees)
         self.context = min(self.judge_context, self.chat.max_context or self.judge_context)
         self.reply_tokens = self.judge_tokens or min(4096, self.context // 4)
-        self._noted: defaultdict[str, set[int]] = defaultdict(set)
+        self._noted: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._failures = Counter[str]()
         self._images: dict[str, str] = {}
         self._most_images = self._image_room = self._crowded = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keyword fields, for another judge that works on this one's behalf."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.kw_only}
 
     def look_at(self, episodes: Sequence[Episode]) -> None:
         """Show these episodes' images from now on, in at most a quarter of the context."""
@@ -178,8 +183,11 @@ class Asker:
         return await ask(prompts) if prompts else []
 
     def note(self, what: str, episode: Episode) -> None:
-        """Count an episode towards the warning that so many episodes `what`."""
-        self._noted[what].add(id(episode))
+        """Count an episode towards the warning that so many episodes `what`.
+
+        A copy with fewer steps shares its `messages`, and so counts as the same episode.
+        """
+        self._noted[what].add((episode.id, id(episode.messages)))
 
     def failed(self, cause: str) -> None:
         """Count a call that failed."""

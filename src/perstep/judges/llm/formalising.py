@@ -13,10 +13,11 @@ from perstep.judges.llm.rubric import recorded
 from perstep.steps import spoken
 
 _QUESTION = (
-    "Put the agent's last action into SMT-LIB, between <smt> and </smt>. Declare its quantities, "
-    "assert what the task and the earlier steps give, and last of all assert what this action "
-    "concludes, whether or not that is right. If it concludes nothing, answer <smt></smt>."
+    "Put the agent's last action into logic. Declare its quantities, assert what the task and the "
+    "earlier steps give, and last of all assert what this action concludes, whether or not that is "
+    "right."
 )
+_FORM = "Write SMT-LIB between <smt> and </smt>. If it concludes nothing, answer <smt></smt>."
 _AGAIN = "The solver could not use that: {}\nWrite it again, between <smt> and </smt>."
 _SCRIPT = re.compile(r".*<smt>(.*?)</smt>", re.DOTALL)
 
@@ -31,12 +32,12 @@ def autoformal(
     """
     from perstep.judges.measured.formal.solver import Facts, new_context  # which needs Z3
 
-    facts = Facts(new_context())
+    facts, question = Facts(new_context()), asker.question(_QUESTION, _FORM)
 
     async def decided(so_far: Episode) -> Feedback:
-        if (record := await recorded(asker, so_far, _QUESTION, replies=2)) is None:
+        if (record := await recorded(asker, so_far, question, replies=2)) is None:
             return undecided()
-        messages = conversation(f"{record}\n{_QUESTION}")
+        messages = conversation(f"{record}\n{question}")
         for tries in range(1, formal_retries + 2):
             if not (reply := await asker.reply(messages)):
                 break

@@ -33,7 +33,7 @@ def panel(episodes: list[Episode], asker: Asker, *, panelists: Panelists = ()) -
         raise InputError("the judge panel needs panelists: the models that criticise, with commas")
     points, unheard = dict[int, list[str]](), set[int]()
     for model in panelists:
-        for step, said in hindsight(episodes, open_chat(str(model)), judge_sees=asker.sees):
+        for step, said in hindsight(episodes, open_chat(str(model)), **asker.settings):
             if said.score is None:
                 unheard.add(id(step))
             elif said.score < 0:
