@@ -94,7 +94,7 @@ def told(*said, **keys):
 def judged(name, chat, *episodes, **settings):
     judge = load(name, "judge", JUDGES)
     if name == "panel" and "panelists" not in settings:
-        with mock.patch("perstep.policies.chat._open", lambda _: chat):
+        with mock.patch("perstep.policies.chat._open", return_value=chat):
             return judged(name, chat, *episodes, panelists=["itself"], **settings)
     return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
 
