@@ -426,3 +426,34 @@ def test_a_format_can_be_named(read):
     with pytest.raises(perstep.InputError, match="Did you mean 'tau-bench'"):
         read(both, format="taubench")
     assert all(f"`{name}`" in (ROOT / "docs/logs.md").read_text() for name in FORMATS)
+
+
+IMAGE = block("image_url", image_url={"url": "data:image/png;base64,ab+/"})
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        block("image", source={"type": "base64", "media_type": "image/png", "data": "ab+/"}),
+        {"inlineData": {"mimeType": "image/png", "data": "ab+/"}},
+        {"inline_data": {"mime_type": "image/png", "data": "ab-_"}},
+        block("image", mimeType="image/png", data="ab+/"),
+        block("image", mime_type="image/png", base64="ab+/"),
+        block("blob", modality="image", mime_type="image/png", content="ab+/"),
+    ],
+)
+def test_an_image_is_read_as_one_however_it_is_spelled(read, part):
+    asked = {"role": "user", "parts": [{"text": "what?"}, part]}
+    [episode] = read({"messages": [asked, said("assistant", "red")]})
+    assert episode.messages == [said("user", [block("text", text="what?"), IMAGE])]
+
+
+def test_a_computer_calls_screenshot_is_an_image(read):
+    shot = block("computer_screenshot", image_url=IMAGE["image_url"]["url"])
+    items = [
+        said("user", "go"),
+        block("computer_call", call_id="c", action={"type": "screenshot"}),
+        block("computer_call_output", call_id="c", output=shot),
+    ]
+    [episode] = read({"messages": items})
+    assert episode.steps[0].observation == [answer("c", [IMAGE])]

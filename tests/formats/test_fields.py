@@ -57,12 +57,18 @@ def test_a_map_of_names_alone_leaves_the_steps_to_the_format(read):
     [
         ([0, "-1"], [[(0, "a")], [(-1, "a")]]),
         (["False", True], [[(-1, "a")], [(1, "a")]]),
+        (["incorrect", "Pass"], [[(-1, "a")], [(1, "a")]]),
         ([None, 1, -1, None], [[(1, "a"), (-1, "o")], []]),
         ({"3": -1}, [[], [(-1, "a")]]),
     ],
 )
 def test_labels_by_step_by_message_and_by_index(read, given, expected):
     assert labels(read({"messages": CHAT, "y": given}, label="y")[0]) == expected
+
+
+def test_continues_needs_no_other_field(read):
+    [episode] = read({"messages": [*CHAT[:2], CHAT[1]]}, continues=True)
+    assert [step.continues for step in episode.steps] == [False, True]
 
 
 def test_a_first_error_may_be_the_users_or_none(read):
@@ -97,6 +103,10 @@ def test_rows_join_their_tool_results_and_keep_their_rewards(read):
         ({"content": "score", "role": "score"}, "fields.id must name its conversation"),
         ({"content": "a"}, "content needs role or agent"),
         ({"action": "a", "messages": "a"}, "only one of"),
+        ({"action": "a", "answer": "score"}, "answer needs reference"),
+        ({"action": "a", "reason": "score"}, "reason needs label or first_error"),
+        ({"action": "a", "label_range": [0, 1]}, "label_range needs label"),
+        ({"action": "a", "order": "score"}, "line 1: fields.order sorts rows"),
     ],
 )
 def test_a_wrong_map_is_explained(read, fields, message):

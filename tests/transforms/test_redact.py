@@ -92,6 +92,15 @@ def test_a_number_can_be_a_secret():
     assert calls(clean.steps[0])[0].arguments == {"ssn": "[redacted-1]"}
 
 
+def test_an_image_is_left_whole():
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,xAnn"}}
+    opening = [{"role": "user", "content": [{"type": "text", "text": "Ann"}, image]}]
+    redact = Redactor(["Ann"])
+    clean = redact(perstep.Episode(messages=opening, steps=[]))
+    assert clean.messages[0]["content"] == [{"type": "text", "text": "[redacted-1]"}, image]
+    assert redact.matches == {"Ann": 1}
+
+
 def test_a_bad_pattern_is_named():
     with pytest.raises(InputError, match="nor a regular expression"):
         Redactor(["(a"])

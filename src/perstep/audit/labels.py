@@ -89,15 +89,15 @@ class Labels:
         rows = [rows[i] for i in self._places]
         tasks = [episodes[i].task or episodes[i].group or i for i in self._places]
         numbers = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
-        task_of = np.array([numbers[task] for task in tasks])
+        task_index = np.array([numbers[task] for task in tasks])
         firsts = {i: at for i, row in enumerate(rows) if (at := _first_error(row)) is not None}
         self._decided, self._first = list(firsts), list(firsts.values())
         self._clean = np.array(self._first) == CLEAN
-        self._episode_task = task_of[self._decided]
+        self._episode_task = task_index[self._decided]
         labels = np.concatenate(rows)
         self._signed = np.abs(labels) > 0
         self._good = labels[self._signed] > 0
-        self._step_task = np.repeat(task_of, [len(row) for row in rows])[self._signed]
+        self._step_task = np.repeat(task_index, [len(row) for row in rows])[self._signed]
         self.counts = {
             "episodes": len(rows),
             "tasks": len(numbers),
@@ -173,12 +173,12 @@ class Labels:
             | {"nonzero_steps": int((np.abs(scores) > 0).sum())}
         )
 
-    def _estimate(self, key: str, statistic: Weighted, task_of: Pool) -> dict[str, object]:
+    def _estimate(self, key: str, statistic: Weighted, task_index: Pool) -> dict[str, object]:
         """Return a statistic and its interval, in which an item counts as often as its task."""
         tasks = self.counts["tasks"]
 
         def resampled(drawn: Pool) -> float:
-            return statistic(np.bincount(drawn, minlength=tasks).astype(np.float64)[task_of])
+            return statistic(np.bincount(drawn, minlength=tasks).astype(np.float64)[task_index])
 
         if math.isnan(value := resampled(np.arange(tasks))):
             return {key: None, f"{key}_interval": None}

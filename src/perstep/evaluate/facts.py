@@ -102,11 +102,16 @@ def _row(episode: Episode, place: int, facts: Facts, solved: str | None) -> dict
             "solved": _solved(episode, solved),
             "shared": episode.shared,
             "steps": len(steps),
-            "turns": sum(index == 0 or not step.continues for index, step in enumerate(steps)),
+            "turns": max(_turn_numbers(steps), default=0),
             "input_tokens": _tokens(episode, "input_tokens", "context"),
             "output_tokens": _tokens(episode, "output_tokens", "action"),
         }
     )
+
+
+def _turn_numbers(steps: list[Step]) -> list[int]:
+    """Return each step's turn, from 1. A step that `continues` is in the turn before it."""
+    return list(accumulate(int(i == 0 or not step.continues) for i, step in enumerate(steps)))
 
 
 def _solved(episode: Episode, name: str | None) -> float | None:
@@ -116,7 +121,7 @@ def _solved(episode: Episode, name: str | None) -> float | None:
         return None
     if name is None and not success:
         return math.inf
-    turns = list(accumulate(int(i == 0 or not step.continues) for i, step in enumerate(steps)))
+    turns = _turn_numbers(steps)
     values = [signal(step, name or "reward") for step in steps]
     reached = (turn for turn, value in zip(turns, values, strict=True) if (value or 0) >= 1)
     if name is None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perstep.episode import Message, Step, Tool, text_of
+from perstep.episode import Message, Tool, text_of
 from perstep.files import write_lines
 from perstep.steps import calls
 
@@ -112,7 +112,7 @@ def _message(message: Message) -> Message:
         shaped["tool_calls"] = [
             ({} if call.id is None else {"id": call.id})
             | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls(Step(action=message))
+            for call in calls(message)
         ]
     return shaped | {key: message[key] for key in ("tool_call_id", "name") if message.get(key)}
 

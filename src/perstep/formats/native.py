@@ -63,7 +63,7 @@ def encode(episode: Episode) -> str:
         if "advantage" in step.model_fields_set:
             stored["advantage"] = step.advantage
         if step.tokens:
-            stored["tokens"] |= _difference(step.tokens, before)
+            stored["tokens"] |= _token_difference(step.tokens, before)
             before = step.tokens
     line = _dumps(record)
     return _dumps(attachments.pooled(record)) if ";base64," in line else line
@@ -73,7 +73,7 @@ def _dumps(record: dict[str, Any]) -> str:
     return json.dumps({"format": FORMAT} | record, ensure_ascii=False, separators=(",", ":"))
 
 
-def _difference(tokens: Tokens, before: Tokens) -> dict[str, Any]:
+def _token_difference(tokens: Tokens, before: Tokens) -> dict[str, Any]:
     if not (keep := shared_length(sum(before.keyed(), ()), tokens.keyed()[0])):
         return {}
     kept = _media_within(before, keep)
@@ -101,13 +101,13 @@ def from_record(record: Any) -> Episode:
     if (version := record.pop("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise ValueError(f"format {version!r:.20} is not {FORMAT}; a newer perstep may read it")
     record = attachments.restored(record)
-    keeps = [_pop_keep(step) for step in record["steps"]]
+    kept_ids = [_pop_kept_ids(step) for step in record["steps"]]
     kept_messages = [_pop_kept_messages(step) for step in record["steps"]]
     episode = Episode.model_validate(record)
     if any(kept_messages):
         _restore_contexts(episode.steps, kept_messages)
     before = Tokens(context=[], action=[])
-    for index, (step, keep) in enumerate(zip(episode.steps, keeps, strict=True)):
+    for index, (step, keep) in enumerate(zip(episode.steps, kept_ids, strict=True)):
         if tokens := step.tokens:
             if not 0 <= keep <= len(ids := before.context + before.action):
                 raise ValueError(f"steps[{index}].tokens.keep is {keep}, of only {len(ids)} ids")
@@ -131,18 +131,20 @@ def _restore_contexts(steps: list[Step], keeps: list[int]) -> None:
             histories[step.agent] = _history_after(step)
 
 
+class _Kept(BaseModel):
+    """Checks the count that a stored difference takes over from the step before."""
+
+    keep: int
+
+
 def _pop_kept_messages(step: Any) -> int:
     stored = step.get("context") if isinstance(step, dict) else None
     if not isinstance(stored, dict) or stored.keys() != {"keep", "then"}:
         return 0
     step["context"] = stored["then"] or []
-    return _Difference(keep=stored["keep"]).keep
+    return _Kept(keep=stored["keep"]).keep
 
 
-class _Difference(BaseModel):
-    keep: int
-
-
-def _pop_keep(step: Any) -> int:
+def _pop_kept_ids(step: Any) -> int:
     has_tokens = isinstance(step, dict) and isinstance(step.get("tokens"), dict)
-    return _Difference(keep=step["tokens"].pop("keep", 0)).keep if has_tokens else 0
+    return _Kept(keep=step["tokens"].pop("keep", 0)).keep if has_tokens else 0

@@ -33,6 +33,11 @@ def number(value: Any, name: str) -> float | None:
     return None if math.isnan(result) else result
 
 
+def is_yes_or_no(value: Any) -> bool:
+    """Say whether a value is a boolean, or a word for one such as `pass` or `incorrect`."""
+    return str(value).strip().lower() in _WORDS
+
+
 def whole(value: Any, name: str) -> int | None:
     if (result := number(value, name)) is not None and not result.is_integer():
         raise ValueError(f"{name}: expected a whole number, got {value!r:.60}")

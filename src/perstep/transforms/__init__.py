@@ -1,1 +1,1 @@
-"""Episodes to episodes: filters, splits and pairs."""
+"""From episodes to what is learned from: filters, splits, verdicts, pairs, lessons and rows."""

@@ -40,10 +40,8 @@ def dataset(
     episodes: Sequence[Episode], kind: str, settings: RowSettings, account: Account
 ) -> list[tuple[Episode, Row]]:
     """Return the rows, each with its episode. No rows at all is an error that says why."""
-    whole, dropped = (
-        [episode for episode in episodes if episode.status != "failed"],
-        account.dropped,
-    )
+    whole = [episode for episode in episodes if episode.status != "failed"]
+    dropped = account.dropped
     dropped["episodes that broke"] += len(episodes) - len(whole)
     rows, longest = [], 0
     for make, episode, grounds in KINDS[kind](whole, _rater(whole, kind, settings), dropped):

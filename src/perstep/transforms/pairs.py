@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from perstep.episode import Episode, Message, Step, Tool, canonical, text_of
+from perstep.episode import Episode, Message, Tool, canonical, text_of
 from perstep.steps import calls
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.verdicts import Rater
@@ -82,7 +82,7 @@ def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
 
 def gist(message: Message) -> str:
     """Return what a message says, less its call ids and the layout of its arguments."""
-    made = [call[:2] for call in calls(Step(action=message))]
+    made = [call[:2] for call in calls(message)]
     content = message.get("content")
     return canonical([message.get("role", "assistant"), text_of({"content": content}), made])
 
@@ -144,4 +144,5 @@ def _is_rated_wrong(other: Any) -> bool:
 
 
 def learnable(decision: Decision) -> bool:
+    """Say whether a step has an action, is to be trained on, and is not a parent's."""
     return decision.step.train and decision.step.action is not None and not decision.is_copy

@@ -25,6 +25,7 @@ _PLACEHOLDER = re.compile(rf"\[(?:{'|'.join(PATTERNS)}|redacted)-\d+\]")
 _SPELLS_TEXT = re.compile(
     r"(token|input|output|prompt|completion|response)_ids$|^logprobs$|^tokens$"
 )
+_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 _FREE = {"meta", "reference", "env", "parameters", "arguments"}
 _FIXED = {"status", "kind", "target", "source", "role", "type"}
 
@@ -81,6 +82,8 @@ class Redactor:
 
     def _string(self, text: str) -> str:
         """Redact text. JSON is redacted value by value first, since escapes can hide a match."""
+        if _IMAGE.fullmatch(text):  # a match in its bytes is chance, and would break the image
+            return text
         if (data := _parsed(text)) is not None:
             before = self.matches.total()
             clean = self._walk(data, free=True)

@@ -38,7 +38,7 @@ create table credits (n integer primary key, advantages);
 _CREDITED = "score is not null and not held_out"  # held-out groups recur, with other weights
 _SHOWN = {
     "all": "1",
-    **{name: f"result = '{name}'" for name in present.RESULTS},
+    **{name: f"result = '{name}'" for name in present.RESULTS.values()},
     "errors": "errors > 0",
     "rated": "rated > 0",
     "to_label": "to_label > 0",
@@ -96,7 +96,7 @@ class Index:
         row["strip"] = to_json(row["strip"])
         row["fingerprints"] = " ".join(ratings.fingerprints(episode))
         row["computed"] = False
-        text = present.searched(episode)
+        text = present.search_text(episode)
         body = episode.model_dump_json(
             exclude_defaults=True, exclude={"steps": {"__all__": {"tokens"}}}, fallback=str
         )

@@ -9,9 +9,10 @@ from typing import Any
 
 from perstep import media, steps
 from perstep.episode import Episode, Feedback, Message, Step, canonical, text_of
+from perstep.evaluate.success import verdict
 from perstep.formats.ratings import is_rating
 
-RESULTS = ("success", "failure", "unknown")
+RESULTS = {True: "success", False: "failure", None: "unknown"}
 STRIP = 40  # cells in the list's picture of an episode
 MOST_COMPARED = 4000  # words and marks; a longer edit is shown whole
 
@@ -39,12 +40,11 @@ def colours(episode: Episode) -> dict[str, Any]:
 def summary(episode: Episode) -> dict[str, Any]:
     """Return the episode's line in the list."""
     asked = (message for message in episode.messages if message.get("role") != "system")
-    judged = episode.success is not None and episode.status != "failed"
     return {
         "id": episode.id,
         "task": episode.task,
         "group": episode.group,
-        "result": ("success" if episode.success else "failure") if judged else "unknown",
+        "result": RESULTS[verdict(episode)],
         "score": episode.score,
         "steps": len(episode.steps),
         "errors": sum(len(steps.errors(step)) for step in episode.steps),
@@ -61,7 +61,7 @@ def _is_wanted(step: Step) -> bool:
     return is_marked and not any(map(is_rating, step.feedback))
 
 
-def searched(episode: Episode) -> str:
+def search_text(episode: Episode) -> str:
     """Return the text that a search looks in: all but system prompts and images, in lower case."""
     said: list[Message | str | None] = [m for m in episode.messages if m.get("role") != "system"]
     texts = [episode.id, episode.task, episode.group, episode.reason]

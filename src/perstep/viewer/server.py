@@ -87,7 +87,7 @@ def refusal(method: str, path: str, headers: Mapping[str, str], host: str) -> st
 
 
 def server(library: Library, host: str) -> uvicorn.Server:
-    """Return a server to be run on the socket from `listen`."""
+    """Return a server to be run on the socket from `hosts.listen`."""
     app = create(library, host)
     return uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2))
 

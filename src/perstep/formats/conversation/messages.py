@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from perstep import media
 from perstep.episode import Message, Tool, canonical
 from perstep.formats.records import Object
 from perstep.formats.values import listed, mapping, nested, number, rest, truth, usage
@@ -148,6 +149,8 @@ def _typed(part: Any) -> Any:
             return made | {"type": "tool_call"}
         case {"functionResponse": dict(result)} | {"function_response": dict(result)}:
             return result | {"type": "tool_call_response"}
+        case {"inlineData": dict(blob)} | {"inline_data": dict(blob)}:
+            return blob | {"type": "blob"}
     return part
 
 
@@ -198,13 +201,23 @@ def _part(block: Object) -> Object:
     if kind in ("text", "input_text", "output_text", "refusal"):
         text = block.get("text") or block.get("content") or block.get("refusal") or ""
         return {"type": "text", "text": canonical(text)}
+    url = _image_url(block) if kind in ("image", "input_image", "blob") else None
+    return media.part_of(url) if url else block
+
+
+def _image_url(block: Object) -> Any:
+    """Return where a block's image is, or the image itself as a `data:` URL, if it has one."""
     source = block.get("source") or block.get("image") or block.get("image_url")
-    if kind not in ("image", "input_image") or not source:
-        return block
     if isinstance(source, dict):
         inline = f"data:{source.get('media_type')};base64,{source.get('data')}"
-        source = source.get("url") or source.get("path") or ("data" in source and inline)
-    return {"type": "image_url", "image_url": {"url": source}} if source else block
+        return source.get("url") or source.get("path") or ("data" in source and inline)
+    # Gemini, MCP, LangChain and OpenTelemetry keep the bytes in the block itself.
+    kind = block.get("mimeType") or block.get("mime_type")
+    data = block.get("data") or block.get("base64") or block.get("content")
+    if str(kind).startswith("image/") and isinstance(data, str):
+        standard = data.replace("-", "+").replace("_", "/")  # it may be URL-safe base64
+        return f"data:{kind};base64,{standard}"
+    return source
 
 
 def _result(block: Object) -> Said:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from perstep import media
 from perstep.episode import text_of
 from perstep.formats.conversation.messages import Said, call, message, say
 from perstep.formats.records import Object
@@ -60,12 +61,10 @@ def _item(item: Object) -> list[Said]:
         thought = text_of({"content": parts})
         return [say("assistant", "", **rest({"reasoning_content": thought}))]
     if kind.endswith("_output"):
-        result = {
-            "role": "tool",
-            "content": item.get("output"),
-            "tool_call_id": item.get("call_id"),
-        }
-        return [*message(result)]
+        output = item.get("output")
+        if kind == "computer_call_output" and (screenshot := media.url_of(output)):
+            output = [media.part_of(screenshot)]
+        return [*message({"role": "tool", "content": output, "tool_call_id": item.get("call_id")})]
     if not kind.endswith("_call"):
         return [say("system", item)]
     own = rest(item, "type", "id", "call_id", "status")

@@ -68,6 +68,12 @@ class FieldMap(Settings):
             raise InputError("user and observation need action")
         if self.reward and self.score:
             raise InputError("give reward (of each step) or score (so far), not both")
+        if self.answer and not self.reference:
+            raise InputError("answer needs reference, to be compared with")
+        if self.reason and not (self.label or self.first_error):
+            raise InputError("reason needs label or first_error")
+        if self.label_range and not self.label:
+            raise InputError("label_range needs label")
         if self.label_range and self.label_range[0] == self.label_range[1]:
             raise InputError("label_range needs two different ends")
         return self
@@ -79,7 +85,7 @@ class FieldMap(Settings):
     @property
     def only_names(self) -> bool:
         """Whether it leaves the steps to a format that is detected."""
-        return self.paths.keys() <= {"records", "error", *OF_EPISODE}
+        return not self.continues and self.paths.keys() <= {"records", "error", *OF_EPISODE}
 
 
 LABELLED = {

@@ -40,7 +40,7 @@ def episodes(fields: FieldMap, records: Iterable[Record]) -> Drafts:
                 if (held := find(record.value, body(fields))) is ABSENT:
                     raise ValueError(f"nothing is at {body(fields)!r}")
                 if not (fields.content or fields.action) or _holds_turns(fields, held):
-                    yield record, _whole(fields, record)
+                    yield record, _from_record(fields, record)
                 elif fields.action and not fields.id:
                     yield record, _from_rows(fields, [record])
                 else:
@@ -115,7 +115,10 @@ def _others(fields: FieldMap, record: Object) -> Object:
     return rest(without(record, [*used, body(fields)]))
 
 
-def _whole(fields: FieldMap, record: Record) -> Object:
+def _from_record(fields: FieldMap, record: Record) -> Object:
+    """Read a record that holds all the turns of an episode."""
+    if fields.order:
+        raise ValueError("fields.order sorts rows of one turn each, but this record holds a list")
     found, meta = values(fields, record), _others(fields, record.value)
     given: Object = {}
     if fields.content or fields.action:

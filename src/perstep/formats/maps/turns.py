@@ -7,7 +7,7 @@ from perstep.formats.conversation.messages import ROLES, Said, message, observed
 from perstep.formats.conversation.transcripts import label
 from perstep.formats.maps.fields import FieldMap
 from perstep.formats.records import Object
-from perstep.formats.values import key, listed, nested, number, rest, whole
+from perstep.formats.values import is_yes_or_no, key, listed, nested, number, rest, whole
 
 
 def from_columns(fields: FieldMap, found: Object, others: Sequence[Object] = ()) -> list[Said]:
@@ -131,8 +131,7 @@ def _on_scale(fields: FieldMap, value: Any) -> float | None:
     """Return a label between -1 (bad) and +1 (good). False is bad, while 0 is neutral."""
     if (score := number(value, fields.paths["label"])) is None:
         return None
-    is_flag = str(value).strip().lower() in ("true", "false", "yes", "no")
-    bad, good = (0, 1) if is_flag else fields.label_range or (-1, 1)
+    bad, good = (0, 1) if is_yes_or_no(value) else fields.label_range or (-1, 1)
     if not min(bad, good) <= score <= max(bad, good):
         cause = f"{score:g} is not between {bad:g} and {good:g}; set fields.label_range"
         raise ValueError(f"{fields.label}: {cause}")

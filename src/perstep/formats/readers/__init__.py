@@ -1,1 +1,4 @@
-"""One module a format, each with `matches` and `episodes`. Traces take three."""
+"""One module a format, each with `matches` and `episodes`.
+
+`spans` and `span_messages` are no formats, but the parts of `otel`.
+"""

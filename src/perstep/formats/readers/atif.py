@@ -56,17 +56,13 @@ def _episode(chain: list[Record]) -> Object:
     if not any("usage" in one.meta for one in said):
         totals = mapping(last.get("final_metrics"), "final_metrics")
         meta |= usage({name.removeprefix("total_"): count for name, count in totals.items()})
-    return (
-        transcript(said, meta)
-        | {"id": first.get("trajectory_id") or first.get("session_id")}
-        | {"tools": tool_schemas(agent.get("tool_definitions"))}
-        | (
-            {"status": "open", "reason": f"it continues in {last[_NEXT]}"}
-            if last.get(_NEXT)
-            else {}
-        )
-        | _trial(chain[0].file)
-    )
+    episode = transcript(said, meta) | {
+        "id": first.get("trajectory_id") or first.get("session_id"),
+        "tools": tool_schemas(agent.get("tool_definitions")),
+    }
+    if last.get(_NEXT):
+        episode |= {"status": "open", "reason": f"it continues in {last[_NEXT]}"}
+    return episode | _trial(chain[0].file)
 
 
 def _said(trajectory: Object, thread: tuple[object, ...], agent: str | None = None) -> list[Said]:
@@ -128,9 +124,8 @@ def _trial(file: Path) -> Object:
     facts = rest({"id": trial.get("trial_name"), "task": trial.get("task_name")})
     if reward.is_file():
         return facts | {"outcome": number(reward.read_text("utf-8-sig"), str(reward))}
-    if (
-        score := ((trial.get("verifier_result") or {}).get("rewards") or {}).get("reward")
-    ) is not None:
+    rewards = (trial.get("verifier_result") or {}).get("rewards") or {}
+    if (score := rewards.get("reward")) is not None:
         return facts | {"outcome": number(score, str(result))}
     if error := trial.get("exception_info"):
         return facts | {"status": "failed", "reason": error.get("exception_type")}

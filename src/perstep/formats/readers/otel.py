@@ -54,7 +54,9 @@ def _episode(trace: list[Span]) -> Object:
     talk = {id(s): (content.request(s), content.reply(s)) for s in trace if not content.is_tool(s)}
     calls = {id(span) for span in trace if any(talk.get(id(span), ()))}
     # A framework's span and its provider's both hold the call. The inner one is kept.
-    calls -= {id(outer) for s in trace if id(s) in calls for outer in _above(s, by_id, False)}
+    calls -= {
+        id(outer) for s in trace if id(s) in calls for outer in _above(s, by_id, past_tools=False)
+    }
     steps = _Steps()
     episode: Object = {}
     for order, span in enumerate(trace):
@@ -63,7 +65,7 @@ def _episode(trace: list[Span]) -> Object:
         elif id(span) in calls:
             names = (
                 content.attribute(s, "gen_ai.agent.name", "agent.name")
-                for s in (span, *_above(span, by_id, True))
+                for s in (span, *_above(span, by_id, past_tools=True))
             )
             steps.add_call(order, *talk[id(span)], next(filter(None, names), None))
             episode["tools"] = episode.get("tools") or content.tools(span)
@@ -73,7 +75,8 @@ def _episode(trace: list[Span]) -> Object:
     return episode
 
 
-def _above(span: Span, by_id: dict[str, Span], past_tools: bool) -> Iterator[Span]:
+def _above(span: Span, by_id: dict[str, Span], *, past_tools: bool) -> Iterator[Span]:
+    """Yield the spans that enclose one, the nearest first."""
     seen = set()
     while span.parent in by_id and span.parent not in seen:
         seen.add(span.parent)

@@ -2,24 +2,18 @@
 
 import csv
 import io
-import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
-from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from pydantic_core import to_jsonable_python
-
-from perstep.errors import InputError, log, needs_extras
+from perstep.errors import InputError, log
 from perstep.files import MAX_LINE_BYTES, parse_json, parsed_lines
+from perstep.formats.storage import hub
 from perstep.formats.storage.sources import head, opened
-from perstep.formats.storage.tables import parquet_rows
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)")
-_SUFFIX = re.compile(r"\.[a-z]{3,7}$", re.IGNORECASE)
+from perstep.formats.storage.tables import filled, fits, parquet_rows, repeated_name
 
 
 class _Layout(NamedTuple):
@@ -32,7 +26,7 @@ def values_in(source: str | Path) -> Iterator[Any]:
     """Yield the rows of a file, or of a data set: `name`, `name:split` or `name:subset:split`."""
     path = Path(source).expanduser()
     if path.is_dir() or not path.exists():
-        yield from _data_set(str(source))
+        yield from hub.rows_of(str(source))
         return
     try:
         for where, value in _in_file(path):
@@ -80,65 +74,30 @@ def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, 
         try:
             for cells in reader:
                 where, line = f"line {line}", reader.line_num + 1
-                if not (filled := _filled(cells)):
+                if not filled(cells):
                     continue
                 if header:
                     yield where, _row(header, cells)
-                elif filled < min(width, 2):
+                elif filled(cells) < min(width, 2):
                     log.warning(f"{path}, {where}: skipped it as a title above the header")
                 else:
                     header = [cell.strip() for cell in cells]
-                    if twice := [n for n, count in Counter(header).items() if n and count > 1]:
-                        yield where, ValueError(f"two columns are named {twice[0]!r}")
+                    if twice := repeated_name(header):
+                        yield where, ValueError(f"two columns are named {twice!r}")
         except csv.Error as error:
             yield f"line {line}", ValueError(f"not valid CSV: {error}")
 
 
 def _layout(sample: str, delimiter: str) -> _Layout:
     reader = csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter)
-    rows = list(islice(filter(_filled, reader), 20)) or [[""]]
+    rows = list(islice(filter(filled, reader), 20)) or [[""]]
     [(usual, _)] = Counter(map(len, rows)).most_common(1)
-    header = next((row for row in rows if _filled(row) > 1), [])
+    header = next((row for row in rows if filled(row) > 1), [])
     is_spaced = bool(header) and all(name.startswith(" ") for name in header[1:])
-    return _Layout(min(usual, max(map(_filled, rows[:6]))), delimiter, is_spaced)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    return _Layout(min(usual, max(map(filled, rows[:6]))), delimiter, is_spaced)
 
 
 def _row(header: list[str], cells: list[str]) -> dict[str, str | None] | ValueError:
-    if any(header[len(cells) :]) or _filled(cells[len(header) :]):
+    if not fits(header, cells):
         return ValueError(f"it has {len(cells)} cells under {len(header)} columns")
     return {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _data_set(source: str) -> list[Any]:
-    name, *rest = [source] if Path(source).exists() else source.rsplit(":", 2)
-    *subset, split = rest or ["train"]
-    folder = Path(name).expanduser()
-    if not (name and folder.is_dir()):
-        _require_hub_name(name, source)
-    with needs_extras():
-        import datasets
-    try:
-        if (folder / "state.json").is_file():  # `save_to_disk` wrote it
-            rows = datasets.load_from_disk(folder)
-        elif (folder / "dataset_dict.json").is_file():
-            rows = datasets.load_from_disk(folder / split)
-        else:
-            rows = datasets.load_dataset(str(folder), *subset, split=split)
-        return list(to_jsonable_python(rows.to_list(), bytes_mode="base64"))
-    except Exception as error:  # it has errors of many kinds, and so has the hub
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{source} is no file here, and `datasets` says: {cause}") from error
-
-
-def _require_hub_name(name: str, source: str) -> None:
-    """Refuse what is meant as a path, so that a mistyped one is never sent to the hub."""
-    path = Path(name).expanduser()
-    beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    if nearest := get_close_matches(path.name, beside, n=1, cutoff=0.8):
-        raise InputError(f"{source}: no such file. Did you mean {path.with_name(nearest[0])}?")
-    if not _HUB_NAME.fullmatch(name) or _SUFFIX.search(name) or path.parent.is_dir():
-        raise InputError(f"{source}: no such file. A data set on the hub is named as owner/name.")

@@ -57,18 +57,27 @@ def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
                 if index == titles:
                     titled = [cell.strip() for cell in cells]
                     header = [plain_name(t) if plain_name(t) in _KNOWN else t for t in titled]
-                    if twice := [n for n, count in Counter(header).items() if n and count > 1]:
-                        yield where, NotALog(f"two columns are named {twice[0]!r}")
+                    if twice := repeated_name(header):
+                        yield where, NotALog(f"two columns are named {twice!r}")
                         return
-                elif (
-                    header and any(map(str.strip, cells)) and list(map(str.strip, cells)) != titled
-                ):
+                elif header and filled(cells) and list(map(str.strip, cells)) != titled:
                     yield where, _row(header, cells)
         except csv.Error as error:
-            yield (
-                f"line {line}",
-                NotALog(f"not valid CSV: {error}; nothing after it can be read"),
-            )
+            yield f"line {line}", NotALog(f"not valid CSV: {error}; nothing after it can be read")
+
+
+def filled(cells: list[str]) -> int:
+    """Count the cells that are not blank."""
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def fits(header: list[str], cells: list[str]) -> bool:
+    """Say whether each named column has a cell, and no text lies beyond the header."""
+    return not any(header[len(cells) :]) and not filled(cells[len(header) :])
+
+
+def repeated_name(header: list[str]) -> str | None:
+    return next((name for name, count in Counter(header).items() if name and count > 1), None)
 
 
 def _layout(sample: str) -> tuple[str, int] | None:
@@ -77,20 +86,17 @@ def _layout(sample: str) -> tuple[str, int] | None:
     for delimiter in ",\t;|" * ("\0" not in sample.partition("\n")[0]):
         reader = csv.reader(io.StringIO(sample, ""), delimiter=delimiter, skipinitialspace=True)
         rows = list(islice(reader, 20))
-        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-        width = Counter(len(row) for row, n in zip(rows, filled, strict=True) if n > 1).most_common(
-            1
-        )
+        widths = Counter(len(row) for row in rows if filled(row) > 1)
         for index, row in enumerate(rows[:6]):
             names = all(len(cell) < 100 and "\n" not in cell for cell in row)
-            if names and filled[index] > 1 and len(row) >= width[0][0]:
+            if names and filled(row) > 1 and len(row) >= widths.most_common(1)[0][0]:
                 choices.append((-index, len(row), delimiter))
                 break
     return (max(choices)[2], -max(choices)[0]) if choices else None
 
 
 def _row(header: list[str], cells: list[str]) -> Object | ValueError:
-    if any(header[len(cells) :]) or any(map(str.strip, cells[len(header) :])):
+    if not fits(header, cells):
         return NotALog(f"read as a table, it has {len(cells)} cells under {len(header)} columns")
     if any(map(_NOT_UTF8.search, [*header, *cells])):
         return NotALog("the text is not UTF-8; save the file as 'CSV UTF-8'")
