@@ -121,6 +121,7 @@ def test_a_url_gets_the_key_and_its_death_fails_the_episode(url, monkeypatch):
         ({"mcp": [sys.executable, "-c", "import absent_module"]}, "No module named"),
         ({"mcp": "./no-such-program"}, "No such file"),
         ({"mcp": "a", "mcp_variables": ["TRIAL_UNSET"]}, "TRIAL_UNSET, which is not set"),
+        ({"mcp": "http://127.0.0.1:1", "mcp_variables": ["PATH"]}, "unless env.mcp is a command"),
         ({"mcp": ""}, "give a command or a URL"),
     ],
 )

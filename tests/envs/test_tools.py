@@ -11,9 +11,12 @@ from typing import Annotated, Literal
 import jsonschema
 import pytest
 from pydantic import BaseModel, Field
+from shop import SPECS
 
 import perstep
+from perstep.envs.apis import Apis
 from perstep.envs.functions import signature
+from perstep.envs.tools import Tools
 from perstep.learn.folder import RunFolder
 from perstep.rollout.groups import Branch
 
@@ -458,3 +461,10 @@ def test_a_parameter_without_an_annotation_is_warned_of(caplog):
 
     signature(add, "add")
     assert "add has no annotation for b," in caplog.text
+
+
+def test_what_would_be_ignored_is_refused():
+    with pytest.raises(perstep.InputError, match=r"env\.mcp_variables has no use"):
+        Tools(tools=[cost], mcp_variables=["PATH"])
+    with pytest.raises(perstep.InputError, match=r"cannot use env\.data"):
+        Apis(SPECS, "simulator").preflight([{"prompt": "Hello."}])

@@ -9,6 +9,7 @@ import perstep
 from perstep.engine.core import Engine
 from perstep.episode import Tokens
 from perstep.policies.local import LocalPolicy
+from perstep.rollout.calibration import calibrated_noise
 from perstep.rollout.curricula import frontier, head_start
 from perstep.rollout.groups import Branch
 from perstep.rollout.plan import Plan
@@ -134,3 +135,14 @@ def test_a_head_start_shrinks_while_the_task_is_solved():
     assert rollouts.spent["steps"] == 2 * (1 + 2 + 3 + 4 + 4)
     with pytest.raises(perstep.InputError, match="has no solution"):
         plan(rollouts, head_start).play()
+
+
+def test_the_least_noise_is_not_added_up_over_an_updates_rounds():
+    class Denoiser(Repeater):
+        def with_noise(self, scales):
+            return self
+
+    planned = plan(rollouts_in(Mixed, Denoiser("a")), calibrated_noise)
+    planned.play()
+    planned.again().play()
+    assert planned.metrics == {"least_noise": 1.0}

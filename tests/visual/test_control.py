@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 import perstep
 from perstep import media
+from perstep.envs.adapters.gymnasium import Gymnasium
 from perstep.envs.control.env import Control
 from perstep.episode import text_of
 
@@ -79,6 +80,16 @@ def test_without_skills_it_acts_as_gymnasium_does():
     env = started(Control("Pendulum-v1"), None)
     assert env.step("act([1.5], repeat=3)")[1] == pytest.approx(wanted)
     assert "must lie in Box" in env.step("act([9.0])")[0]
+
+
+def test_the_episodes_of_a_group_have_their_own_luck():
+    def walk(make, action, sample):
+        (env := make("CliffWalkingSlippery-v1")).reset(seed=0, options={"sample": sample})
+        return tuple(env.step(action)[1] for _ in range(20))
+
+    walks = [walk(Control, "act(1)", sample) for sample in range(3)]
+    assert walks == [walk(Gymnasium, "right", sample) for sample in range(3)]
+    assert len(set(walks)) == 3
 
 
 def test_a_users_skill_can_watch_the_simulator_as_it_goes(tmp_path):

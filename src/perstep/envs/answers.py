@@ -64,7 +64,7 @@ def checker() -> Workers:
 
 def final_answer(reply: str) -> str | None:
     """Return the marked answer, or else the last formula or list of numbers of the last line."""
-    said = replies.said(reply).text.strip()
+    said = replies.words(reply)
     if (marked := marked_answer(said)) is not None:
         return marked
     return _formulas(_undelimited(said).rpartition("\n")[2])[-1] or None

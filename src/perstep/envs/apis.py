@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from perstep.envs import replies
-from perstep.envs.base import Result, Start, schema, seed_of
+from perstep.envs.base import Result, Start, require_no_tasks, schema, seed_of
 from perstep.envs.schemas import call_fault, fault
 from perstep.envs.tools import UNREADABLE
 from perstep.episode import Message, text_of
@@ -87,6 +87,7 @@ class Apis:
         self._requests, self._chain = requests, chain
 
     def preflight(self, tasks: list[Any]) -> None:
+        require_no_tasks(tasks, "apis")
         for api in self._apis.values():
             try:
                 fault({}, api.parameters), fault({}, api.returns)

@@ -1,7 +1,8 @@
 """What the built-in environments share: reading their tasks, and the shapes that they return."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -14,7 +15,7 @@ Start: TypeAlias = tuple[Any, dict[str, Any]]
 Result: TypeAlias = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Read one text, or a list, which a table's cell may spell. `[ "$x" ]` is bash, and no list."""
     if not isinstance(value, str):
         return value
@@ -29,7 +30,7 @@ def _asked(value: Any) -> Any:
     return value
 
 
-Texts: TypeAlias = Annotated[list[str], BeforeValidator(listed)]
+Texts: TypeAlias = Annotated[list[str], BeforeValidator(as_list)]
 Asked: TypeAlias = Annotated[str, BeforeValidator(_asked)]
 
 
@@ -59,6 +60,21 @@ class TaskRow(BaseModel):
                 "--set env.data=FILE"
             )
         return [cls.of(row, f"env.data, task {number}") for number, row in enumerate(rows, 1)]
+
+
+@contextmanager
+def in_task(number: int) -> Iterator[None]:
+    """Say in an `InputError` which task of `env.data` it is about, counted from 1."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"env.data, task {number}: {error}") from error
+
+
+def require_no_tasks(tasks: Sequence[Any], name: str) -> None:
+    """Refuse rows that the environment of this name would never read."""
+    if tasks:
+        raise InputError(f"{name} draws its tasks from the seed, and cannot use env.data")
 
 
 def lacking(column: str | int, row: Any) -> str:

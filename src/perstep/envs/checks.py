@@ -50,7 +50,7 @@ def require(check: Part) -> None:
 
 def exact(reply: str, answer: str | float) -> dict[str, Any]:
     """Compare the reply, or the answer that it marks, as text. A number is compared by value."""
-    said = replies.said(reply).text.strip()
+    said = replies.words(reply)
     *before, last = _LABEL.split(said)
     given = last.strip("* \n").partition("\n")[0] if before else answers.marked_answer(said) or said
     gold = answers.marked_answer(str(answer)) or str(answer)

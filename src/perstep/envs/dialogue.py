@@ -67,7 +67,7 @@ class Dialogue:
 
     async def step(self, action: Action) -> Result:
         user, before = self._user, self._user.progress
-        reply = replies.said(action).text.strip()
+        reply = replies.words(action)
         heard = [*user.messages, {"role": "assistant", "content": reply}]
         said = await user.hear(reply)
         outcome, notes = user.facts["satisfaction"], []

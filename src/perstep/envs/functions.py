@@ -111,7 +111,7 @@ class Functions(Toolbox):
             raise InputError(f"two tools are called {twice[0]}")
         self._signatures = dict(zip(names, found, strict=True))
         self.schemas = {name: one.schema for name, one in self._signatures.items()}
-        self.has_state = self._class is not None and _is_ours(self._class, "state")
+        self.has_state = self._class is not None and _has_bare_method(self._class, "state")
         self.forks = self._class is None or self.has_state
 
     def preflight(self, task: Any) -> None:
@@ -156,7 +156,7 @@ class Functions(Toolbox):
         return twin
 
     async def close(self) -> None:
-        closes = self.subject is not None and _is_ours(type(self.subject), "close")
+        closes = self.subject is not None and _has_bare_method(type(self.subject), "close")
         await self.caller.finish(self.subject.close if closes else None)
 
     def _checked(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -197,12 +197,12 @@ def _methods(cls: type) -> Iterator[Signature]:
         held = inspect.getattr_static(cls, name)
         if name.startswith("_") or not inspect.isroutine(held) or not callable(getattr(cls, name)):
             continue
-        if name not in ("state", "close") or not _is_ours(cls, name):
+        if name not in ("state", "close") or not _has_bare_method(cls, name):
             is_bound = isinstance(held, staticmethod | classmethod)
             yield signature(getattr(cls, name), name, 0 if is_bound else 1)
 
 
-def _is_ours(cls: type, name: str) -> bool:
+def _has_bare_method(cls: type, name: str) -> bool:
     """Say whether the class has this method with no arguments: `close(ticket)` is a tool."""
     method = getattr(cls, name, None)
     return inspect.isfunction(method) and len(inspect.signature(method).parameters) == 1

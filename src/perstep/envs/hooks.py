@@ -73,7 +73,7 @@ async def call(function: Callable[[], Any]) -> Any:
 
 
 def _carried(function: Callable[[], Any]) -> Any:
-    """No future can pass on these two exceptions."""
+    """Call it, and turn the two exceptions that no future can carry into ones that it can."""
     try:
         return function()
     except StopIteration as error:  # from next(...) over a search that found nothing

@@ -8,11 +8,11 @@ from pydantic import AliasChoices, AliasPath, Field, field_validator
 
 from perstep.envs import answers
 from perstep.envs.base import Asked, Result, Start, TaskRow
-from perstep.envs.replies import PYTHON, Runner, blocks
+from perstep.envs.replies import PYTHON, TextTool, blocks
 from perstep.envs.sandbox import Kind, Megabytes, Sandbox, Seconds
 
 INSTRUCTION = "Work it out, and put the final answer in \\boxed{}."
-TOOL = Runner("python", "code", "Run a Python program and return what it prints.")
+TOOL = TextTool("python", "code", "Run a Python program and return what it prints.")
 WITH_PYTHON = "To compute something first, write a ```python block that prints it, and stop there."
 
 

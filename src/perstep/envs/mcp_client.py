@@ -29,10 +29,14 @@ GRACE = 6.0  # the client closes a server's input, and then signals it twice, 2 
 _running: set["Server"] = set()
 
 
+def is_command(address: str | list[str]) -> bool:
+    return not (isinstance(address, str) and address.startswith(("http://", "https://")))
+
+
 def _address(given: str | list[str]) -> str | list[str]:
     """Return a URL as it is, and a command as words whose files are found from any folder."""
-    if isinstance(given, str) and given.startswith(("http://", "https://")):
-        if "@" in urlsplit(given).netloc:
+    if not is_command(given):
+        if "@" in urlsplit(str(given)).netloc:
             raise ValueError(f"a URL is saved with the run, so put the key in {TOKEN}")
         return given
     if not (words := shlex.split(given) if isinstance(given, str) else given):

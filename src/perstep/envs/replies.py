@@ -28,9 +28,10 @@ def said(reply: str) -> Block:
     return Block(reply[part], part.start)
 
 
-def words(reply: Message) -> str:
-    """Return what a helper model said, without its reasoning."""
-    return said(text_of({"content": reply.get("content")})).text.strip()
+def words(reply: str | Message) -> str:
+    """Return what a reply says, without its thinking, its tool calls or its margins."""
+    text = reply if isinstance(reply, str) else text_of({"content": reply.get("content")})
+    return said(text).text.strip()
 
 
 def is_garbled(action: str) -> bool:
@@ -45,7 +46,7 @@ def blocks(reply: str, languages: Collection[str]) -> list[Block]:
     return [Block(match[2], match.start(2)) for match in found if match[1].lower() in languages]
 
 
-class Runner(NamedTuple):
+class TextTool(NamedTuple):
     """A tool that takes one text."""
 
     name: str

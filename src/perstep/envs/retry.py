@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from perstep.envs import hooks, leaks
-from perstep.envs.base import Result, Start, digest, listed, seed_of
+from perstep.envs.base import Result, Start, as_list, digest, seed_of
 from perstep.envs.replies import words
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
 from perstep.episode import canonical
@@ -163,7 +163,7 @@ def _golds(reference: Any) -> list[str]:
 
 def _hints(task: Any) -> list[str]:
     given = (task.get("hints") or task.get("hint") or []) if isinstance(task, dict) else []
-    hints = listed(given)
+    hints = as_list(given)
     if not isinstance(hints, list) or not all(isinstance(hint, str) for hint in hints):
         raise InputError(f"a task's hints must be text, not {given!r:.60}")
     return hints

@@ -10,12 +10,12 @@ from pydantic import Field
 from perstep.envs.base import Result, Start
 from perstep.envs.corpus import Index, corpus_index, task_index
 from perstep.envs.questions import Question, f1, normalised
-from perstep.envs.replies import Runner, said
+from perstep.envs.replies import TextTool, words
 from perstep.errors import InputError, log
 from perstep.parts import Action, Location
 
 NO_RESULTS = "No passage has any of these words."
-TOOL = Runner("search", "query", "Find the passages that best match some keywords.", most=4)
+TOOL = TextTool("search", "query", "Find the passages that best match some keywords.", most=4)
 
 _ANSWER = "When you know the answer, give it in a few words as <answer>...</answer>."
 _WITH_TOOL = f"Use the search tool to find the facts that you need. {_ANSWER}"
@@ -67,7 +67,7 @@ class Search:
         return task.question, info | offer
 
     def step(self, action: Action) -> Result:
-        reply = said(action).text.strip()
+        reply = words(action)
         if self._tool and (queries := TOOL.texts(action)):
             return self._search(queries)
         if tag := _TAG.search(reply):  # the first: a model may go on to make up the results

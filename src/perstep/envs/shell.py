@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from perstep.envs.base import Result, Start, TaskRow, listed
-from perstep.envs.replies import Runner, blocks, said
+from perstep.envs.base import Result, Start, TaskRow, as_list, in_task
+from perstep.envs.replies import TextTool, blocks, said, words
 from perstep.envs.sandbox import Kind, Megabytes, Run, Sandbox, Seconds
 from perstep.errors import InputError, log
 from perstep.formats.values import nested
 
-BASH = Runner("bash", "command", "Run a bash command and return what it prints.")
+BASH = TextTool("bash", "command", "Run a bash command and return what it prints.")
 SYSTEM = (
     "You work in bash, with no network. {how} Files in the work folder and the current directory "
     "last from one command to the next; variables and background jobs do not."
@@ -47,7 +47,7 @@ class ShellTask(TaskRow):
     prompt: str = Field(validation_alias=AliasChoices("prompt", "query", "instruction", "question"))
     check: Annotated[
         list[Annotated[str, Field(pattern=r"\S", max_length=30_000)]],
-        BeforeValidator(listed),
+        BeforeValidator(as_list),
         Field(min_length=1),
     ]
     files: Annotated[
@@ -78,10 +78,8 @@ class Shell:
     def preflight(self, tasks: Sequence[Any]) -> None:
         ShellTask.all(tasks)
         self.sandbox.check()
-        try:
+        with in_task(1):
             self.reset(seed=0, options={"task": tasks[0]})
-        except InputError as error:
-            raise InputError(f"env.data, task 1: {error}") from error
         if self.task.solution:
             self._run(self.task.solution)
             if self._checked() < 1:
@@ -110,7 +108,7 @@ class Shell:
         commands = BASH.texts(action) if self.tool else [command_in(action)]
         seen = [BASH.usage if command is None else self._run(command) for command in commands]
         if not commands:
-            self.output = said(action).text.strip() or self.output
+            self.output = words(action) or self.output
         before, self.passed = self.passed, self._checked()
         solved = self.passed == 1
         command = "\n".join(filter(None, commands))

@@ -67,7 +67,7 @@ class Checked:
         return Posed(task.prompt, {"system": task.system, "reference": task.answer}, seed, options)
 
     async def attempt(self, posed: Posed, action: Action) -> Tried:
-        check = self._bound(posed.options["task"], replies.said(action).text.strip())
+        check = self._bound(posed.options["task"], replies.words(action))
         mark = checks.Mark.of(await hooks.call(check))
         info = {"feedback": mark.text, "turn_score": mark.score}
         info |= {} if mark.answer is None else {"answer": mark.answer}

@@ -11,10 +11,10 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from perstep import threads
 from perstep.envs import checks, hooks, leaks, replies
-from perstep.envs.base import Result, Start, TaskRow, Texts, digest, lacking
+from perstep.envs.base import Result, Start, TaskRow, Texts, digest, in_task, lacking
 from perstep.envs.expected import Expected, objections, tally
 from perstep.envs.functions import Functions
-from perstep.envs.mcp_client import Address, Server
+from perstep.envs.mcp_client import Address, Server, is_command
 from perstep.envs.toolbox import Made, RefusalError, Toolbox
 from perstep.envs.user import SimulatedUser, Who
 from perstep.episode import Messages, canonical, text_of
@@ -31,13 +31,16 @@ def _listed(given: Any) -> Any:
 
 
 def _placed(name: str | Path) -> str:
+    """Return a name under which a file, a function or a class is found from any folder."""
     return located(name) if str(name).endswith(".py") else name_of(str(name))
 
 
 _Source: TypeAlias = Annotated[str | Path, AfterValidator(_placed)] | Callable[..., Any]
 
 
-class Job(TaskRow):
+class ToolsTask(TaskRow):
+    """A row of `env.data`. Its `answer`, `outputs` and `actions` are the reference."""
+
     prompt: str | Messages | None = Field(
         None, validation_alias=AliasChoices("prompt", "question", "messages")
     )
@@ -92,6 +95,8 @@ class Tools:
     ) -> None:
         if bool(tools) == bool(mcp):
             raise InputError("give one of env.tools=FILE.py and env.mcp=COMMAND_OR_URL")
+        if mcp_variables and not (mcp and is_command(mcp)):
+            raise InputError("env.mcp_variables has no use unless env.mcp is a command")
         self._check: Part | None = checks.find(check) if check else None
         self._user = SimulatedUser(user, patience) if user else None
         others = [self._check, self._user.function if self._user else None]
@@ -101,7 +106,7 @@ class Tools:
         self._read_only, self._system = _listed(read_only) or [], system
 
     def preflight(self, tasks: list[Any]) -> None:
-        jobs = Job.all(tasks)
+        parsed = ToolsTask.all(tasks)
         threads.run(self._box.survey(), patience=600)
         if not (names := self._box.schemas):
             raise InputError("there are no tools to call")
@@ -110,12 +115,10 @@ class Tools:
                 raise InputError(f"env.read_only: {unknown('tool', glob, names)}")
         if self._check:
             checks.require(self._check)
-        for number, (row, job) in enumerate(zip(tasks, jobs, strict=True), 1):
-            try:
-                self._inspect(row, job)
-            except InputError as error:
-                raise InputError(f"env.data, task {number}: {error}") from error
-        if unscored := sum(not (self._is_checked(job) or self._user) for job in jobs):
+        for number, (row, task) in enumerate(zip(tasks, parsed, strict=True), 1):
+            with in_task(number):
+                self._inspect(row, task)
+        if unscored := sum(not (self._is_checked(task) or self._user) for task in parsed):
             log.warning(
                 "%d tasks have no answer, outputs or actions, and there is no env.check: "
                 "their outcomes will be unknown.",
@@ -123,28 +126,28 @@ class Tools:
             )
 
     async def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
-        self._row, self._job = options["task"], Job.of(options["task"])
-        job, self._draws = self._job, (seed, options.get("sample", 0))
+        self._row, self._task = options["task"], ToolsTask.of(options["task"])
+        task, self._draws = self._task, (seed, options.get("sample", 0))
         await self._box.open(self._row, *self._draws)
-        self._expected = [wanted.completed(self._box) for wanted in job.actions or ()]
+        self._expected = [wanted.completed(self._box) for wanted in task.actions or ()]
         self._made: tuple[Made, ...] = ()
-        self._unsaid, self._replies = job.outputs or [], 0
-        opening = job.prompt
+        self._unsaid, self._replies = task.outputs or [], 0
+        opening = task.prompt
         if self._user:
-            first = await self._user.begin(self._row, job.goal, *self._draws, job.asked)
+            first = await self._user.begin(self._row, task.goal, *self._draws, task.asked)
             opening = opening or first
         info = {
-            "system": job.system or self._system,
+            "system": task.system or self._system,
             "tools": list(self._box.schemas.values()),
-            "reference": job.reference or None,
-            "outcome": 0.0 if self._is_checked(job) or self._user else None,  # if a limit ends it
+            "reference": task.reference or None,
+            "outcome": 0.0 if self._is_checked(task) or self._user else None,  # if a limit ends it
         }
         return opening, info | {"state": await self._state()}
 
     async def step(self, action: Action) -> Result:
         wanted = calls({"tool_calls": action.tool_calls})
         is_garbled = replies.is_garbled(action)
-        reply = replies.said(action).text.strip()
+        reply = replies.words(action)
         if not is_garbled:
             self._unsaid = [text for text in self._unsaid if not leaks.mentions(reply, text)]
         if not wanted and not is_garbled:
@@ -169,21 +172,21 @@ class Tools:
         twin._box, twin._user = self._box.fork(), self._user and self._user.fork(seed)
         return twin
 
-    def _inspect(self, row: Any, job: Job) -> None:
-        if not job.prompt and not self._user:
+    def _inspect(self, row: Any, task: ToolsTask) -> None:
+        if not task.prompt and not self._user:
             raise InputError(lacking("prompt", row))
         self._box.preflight(row)
-        for wanted in job.actions or ():
+        for wanted in task.actions or ():
             wanted.completed(self._box)
         if self._user:
-            if job.follow_ups:
+            if task.follow_ups:
                 raise InputError("it has follow_ups, which cannot go with env.user")
-            self._user.preflight(row, job.goal)
+            self._user.preflight(row, task.goal)
         if self._check:
             hooks.by_name(self._check, row, reply="", calls=[], tools=None)
 
-    def _is_checked(self, job: Job) -> bool:
-        return bool(self._check or job.answer or job.outputs or job.actions is not None)
+    def _is_checked(self, task: ToolsTask) -> bool:
+        return bool(self._check or task.answer or task.outputs or task.actions is not None)
 
     def _reads(self, name: str) -> bool:
         return name in self._box.read_only or any(fnmatchcase(name, g) for g in self._read_only)
@@ -196,8 +199,8 @@ class Tools:
         try:
             return tuple(await asyncio.gather(*running))
         finally:
-            for task in running:
-                task.cancel()
+            for one in running:
+                one.cancel()
 
     async def _run(self, call: Call) -> Made:
         name, arguments = call.name, call.arguments
@@ -214,10 +217,10 @@ class Tools:
 
     async def _answer(self, reply: str) -> Result:
         """Let the user have its turn. If it has nothing more to say, score the episode."""
-        scripted = (self._job.follow_ups or [])[self._replies :]
+        scripted = (self._task.follow_ups or [])[self._replies :]
         heard = await self._user.hear(reply) if self._user else next(iter(scripted), None)
         info = self._user.facts if self._user else {}
-        if not self._is_checked(self._job):
+        if not self._is_checked(self._task):
             info["outcome"] = info.get("satisfaction")
         elif heard is None:
             mark = await self._mark(reply)
@@ -226,7 +229,7 @@ class Tools:
         return heard, 0.0, heard is None, False, info | {"state": await self._state()}
 
     async def _mark(self, reply: str) -> checks.Mark:
-        job, box = self._job, self._box
+        task, box = self._task, self._box
         if self._check:
             made = [call._asdict() for call in self._made]
             check = hooks.by_name(
@@ -234,11 +237,11 @@ class Tools:
             )
             return checks.Mark.of(await box.caller(check))
         faults = [f"It never said {output!r}." for output in self._unsaid]
-        if job.answer and not checks.exact(reply, job.answer)["score"]:
-            faults.append(f"The answer is {job.answer!r}.")
-        if job.actions is not None:
+        if task.answer and not checks.exact(reply, task.answer)["score"]:
+            faults.append(f"The answer is {task.answer!r}.")
+        if task.actions is not None:
             played = (self._row, *self._draws)
-            faults += await objections(box, played, job.actions, self._made, self._reads)
+            faults += await objections(box, played, task.actions, self._made, self._reads)
         return checks.Mark(score=not faults, text=" ".join(faults) or None)
 
     async def _state(self) -> str:

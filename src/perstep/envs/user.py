@@ -50,6 +50,7 @@ def _is_function(name: str) -> bool:
 
 
 def _placed(name: str | Path) -> str:
+    """Return a name under which a function or a model is found from any folder."""
     return name_of(str(name)) if _is_function(str(name)) else located(name)
 
 

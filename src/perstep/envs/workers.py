@@ -35,7 +35,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def lanes(size: int) -> ThreadPool:
+def thread_pool(size: int) -> ThreadPool:
     """Return threads that take calls in turn, and never hold up the end of the process."""
     pool = ThreadPool(size)
     atexit.register(pool.terminate)  # or it may be collected too late, with a traceback
@@ -50,7 +50,7 @@ class Workers:
 
     def __init__(self, function: str, seconds: float, size: int | None = None) -> None:
         self.function, self.seconds = function, seconds
-        self._threads = lanes(size or min(cores(), 8))
+        self._threads = thread_pool(size or min(cores(), 8))
         self._own = threading.local()
 
     def __call__(self, *arguments: Any) -> Any:

@@ -34,7 +34,7 @@ def calibrated_noise(
         min(1.0, max(LEAST, scale + (-noise_step if lost > imbalance else noise_step)))
         for scale, lost in zip([*scales, *[1.0] * len(surplus)], surplus, strict=False)
     ]
-    plan.count("least_noise", min(plan.memory["noise"]))
+    plan.metrics["least_noise"] = min(plan.memory["noise"])
     return episodes
 
 

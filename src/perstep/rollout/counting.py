@@ -18,11 +18,12 @@ def counts(episodes: Sequence[Episode]) -> Metrics:
         "failed": sum(episode.status == "failed" for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
-        "cut_actions": sum(map(_is_cut, steps)),
+        "cut_actions": sum(map(is_cut, steps)),
     }
 
 
-def _is_cut(step: Step) -> bool:
+def is_cut(step: Step) -> bool:
+    """Say whether the limit on tokens ended the action."""
     return step.tokens.cut if step.tokens else step.meta.get("finish_reason") == "length"
 
 

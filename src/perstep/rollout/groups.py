@@ -37,6 +37,8 @@ __all__ = ["Branch", "Job", "Rollouts", "counts", "episode_ids", "require_some"]
 
 
 class Job(NamedTuple):
+    """An episode to fill in, from `point` if it is a branch. `keeps` allows snapshots along it."""
+
     episode: Episode
     task: Task
     point: Branch | None = None
@@ -210,7 +212,7 @@ class Rollouts:
         redrawn = False
         try:
             async with AsyncExitStack() as stack:
-                async with _in_step(start):
+                async with _then_waiting(start):
                     turns = past(episode, self.settings.history)
                     act = stack.enter_context(converse(self.policy, seed, turns))
                     act = led_by(point, act, seed) if point else act
@@ -253,7 +255,7 @@ def episode_ids(prefix: str, label: str, tasks: int, samples: int) -> list[str]:
 
 
 @asynccontextmanager
-async def _in_step(start: asyncio.Barrier) -> AsyncIterator[None]:
+async def _then_waiting(start: asyncio.Barrier) -> AsyncIterator[None]:
     """Wait for the others after the block, even if this episode failed in it."""
     try:
         yield

@@ -18,6 +18,9 @@ class Plan:
         update: The update's number, from 1, or 0 for held-out tasks.
         tasks: One for each group.
         rollouts: The policy, the environment and the run's settings.
+        supply: Where `again` gets more tasks.
+        stages: The stages that have yet to have their say.
+        round: How many times `again` has been called in this update.
         memory: Plain data that lasts from update to update, and is saved with each checkpoint.
         metrics: Added to the update's row.
         played: Every episode that the policy has played from its start, kept or not.

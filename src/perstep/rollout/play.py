@@ -74,7 +74,7 @@ async def play(
         if len(episode.steps) == pause_at:
             _pay(episode, [answer.reward for answer in answers[1:]])
             episode.status, episode.reference = "open", _latest(answers, "reference")
-            _amend(episode, answers)
+            _apply_remarks(episode, answers)
             return
         try:
             await _take_step(episode, answers, env, act, settings)
@@ -90,7 +90,7 @@ async def play(
     rewards = [answer.reward for answer in answers[1:]]
     last_word = await env.wrap_up() if limit and not answers[-1].truncated else []
     _score(episode, rewards, answers + last_word)
-    _amend(episode, answers + last_word)
+    _apply_remarks(episode, answers + last_word)
     if limit:
         episode.status, episode.reason = "truncated", limit
     if is_refused:  # it counts, even if the environment gave no verdict
@@ -187,7 +187,9 @@ def _pay(episode: Episode, rewards: Sequence[float | None]) -> None:
         step.reward = reward or 0.0
 
 
-def _amend(episode: Episode, answers: Sequence[Answer], late: Sequence[Remark] = ()) -> None:
+def _apply_remarks(
+    episode: Episode, answers: Sequence[Answer], late: Sequence[Remark] = ()
+) -> None:
     for remark in (*(remark for answer in answers for remark in answer.info.remarks), *late):
         if remark.step is not None and not 0 <= remark.step < len(episode.steps):
             raise EnvError(f"a remark is about step {remark.step}, of only {len(episode.steps)}")
@@ -199,7 +201,7 @@ def _salvage(episode: Episode, answers: Sequence[Answer], late: Sequence[Remark]
     for step, answer in zip(episode.steps, answers[1:], strict=False):
         if answer.reward and not math.isnan(answer.reward):
             step.reward = answer.reward
-    _amend(episode, answers, late)
+    _apply_remarks(episode, answers, late)
     episode.outcome = episode.success = None
 
 

@@ -64,15 +64,15 @@ def before_uncertain(group: Sequence[Episode], width: int) -> list[Branch]:
 def after_failed(group: Sequence[Episode], turn: int, width: int, passing: float) -> list[Branch]:
     """Go on after the `width` best of the attempts at `turn` that fell short and were retried."""
     failed = [
-        (_mark(step), Branch(e, turn + 1))
+        (_turn_score(step), Branch(e, turn + 1))
         for e in group
         for i, step in _own(e)
-        if i == turn and i + 1 < len(e.steps) and _mark(step) < passing
+        if i == turn and i + 1 < len(e.steps) and _turn_score(step) < passing
     ]
     return _best(failed)[:width]
 
 
-def _mark(step: Step) -> float:
+def _turn_score(step: Step) -> float:
     score = signal(step, "turn_score")
     return step.reward if score is None else score
 

@@ -89,7 +89,7 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
         answers.append(answer := await env.step(action_of(step)))
         seen = observation_messages(step)
         _require_same(f"the observation of step {number}", seen, answer.observation)
-        if episode.status != "failed" and answer.reward is not None:  # a failed one has no rewards
+        if episode.status != "failed" and answer.reward is not None:  # else it may lack rewards
             _require_same(f"the reward of step {number}", step.reward, answer.reward)
         if answer.terminated or answer.truncated:
             raise DivergedError(f"it ended at step {number}, where the episode went on")

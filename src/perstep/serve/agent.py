@@ -21,7 +21,7 @@ from perstep.rollout.echoes import news
 from perstep.rollout.environment import EnvError, Sampled, plain
 from perstep.rollout.remarks import Remark, entries
 from perstep.serve import hosts
-from perstep.serve.ask import Ask, RefusedError, Reply
+from perstep.serve.ask import Ask, Reply, RequestError
 from perstep.serve.delivery import deliver
 from perstep.serve.endpoint import Server, model_list
 from perstep.serve.notes import Note, reply_key
@@ -113,7 +113,7 @@ class AgentEnv:
     async def answer(self, ask: Ask, options: Options) -> list[Reply]:
         """Wait for the policy. A client that gave up and asks again gets the same replies."""
         if self._is_over:
-            raise RefusedError(_OVER)
+            raise RequestError(_OVER)
         same = (c for c in self._calls if (c.ask.body, c.ask.role) == (ask.body, ask.role))
         if not (call := next((call for call in same if not call.listener), None)):
             self._calls.append(call := _Call(ask, options, ask))
@@ -125,14 +125,14 @@ class AgentEnv:
             call.listener = None
         self._calls.remove(call)
         if len(call.replies) < options.n:
-            raise RefusedError(_OVER)
+            raise RequestError(_OVER)
         keys = (reply_key(ask.id, choice) for choice in range(options.n))
         self._step_of.update(zip(keys, call.steps, strict=True))
         return call.replies
 
     def note(self, note: Note) -> Object:
         if note.task or note.group:
-            raise RefusedError("task and group are set by the run")
+            raise RequestError("task and group are set by the run")
         remark = note.remark(self._steps + self._blanks, self._step_of.get(note.key))
         if remark.step is not None and remark.step >= self._steps:
             remark = Remark(outcome=remark.outcome, success=remark.success)
@@ -233,7 +233,7 @@ class _Switchboard:
     async def answer(self, ask: Ask) -> Response:
         episode, options = self._find(ask.episode), Options.of(ask)
         if options.previous_response_id:
-            raise RefusedError("previous_response_id is not kept in a run: send the whole input")
+            raise RequestError("previous_response_id is not kept in a run: send the whole input")
         options.shape(ask)
         overridden = options.model_fields_set & {"temperature", "max_tokens", "seed", "stop"}
         ignored = self._warnings.ignoring(
@@ -249,7 +249,7 @@ class _Switchboard:
 
     def _find(self, name: str | None) -> AgentEnv:
         if name not in self._episodes:
-            raise RefusedError("no episode is being played at this URL", 404)
+            raise RequestError("no episode is being played at this URL", 404)
         return self._episodes[name]
 
 

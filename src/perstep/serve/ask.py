@@ -14,7 +14,7 @@ DONE: Object = {"type": "[DONE]"}
 """Stands for the line that ends a chat stream, which is not JSON."""
 
 
-class RefusedError(Exception):
+class RequestError(Exception):
     """Why a request gets no answer, and its HTTP status."""
 
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:

@@ -18,9 +18,9 @@ from perstep.files import parse_json
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.records import Object
 from perstep.parts import ContextOverflowError, ModelError, describe
-from perstep.rollout import play
+from perstep.rollout.play import RefusedError
 from perstep.serve import completions, hosts, responses
-from perstep.serve.ask import Ask, Dialect, RefusedError
+from perstep.serve.ask import Ask, Dialect, RequestError
 from perstep.serve.notes import Note
 
 MOST_BYTES = 32 * 2**20
@@ -37,7 +37,7 @@ _GONE = 499
 
 
 class Backend(Protocol):
-    """What answers. Each method may raise `RefusedError`."""
+    """What answers. Each method may raise `RequestError`."""
 
     async def answer(self, ask: Ask) -> Response:
         """Reply. This is cancelled if the client goes away."""
@@ -97,18 +97,18 @@ class Server(uvicorn.Server):
         if self._token:
             given = request.headers.get("authorization", "").encode()
             if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
-                raise RefusedError("give PERSTEP_TOKEN as the API key", 401, "invalid_api_key")
+                raise RequestError("give PERSTEP_TOKEN as the API key", 401, "invalid_api_key")
         elif reason := hosts.foreign(request.headers, self._host):
-            raise RefusedError(reason, 403)
+            raise RequestError(reason, 403)
 
     async def _route(self, request: Request) -> Response:
         if not (path := _PATH.fullmatch(request.scope["path"])):
-            raise RefusedError(
+            raise RequestError(
                 "the routes are /v1/{chat/completions,responses,feedback,models}", 404
             )
         episode, role, route = path["episode"], path["role"], path["route"]
         if request.method != (method := "GET" if route == "models" else "POST"):
-            raise RefusedError(f"/v1/{route} takes {method}", 405)
+            raise RequestError(f"/v1/{route} takes {method}", 405)
         if route == "models":
             return await self._backend.models()
         body = await _body(request)
@@ -118,20 +118,20 @@ class Server(uvicorn.Server):
         return await _while_connected(request, self._backend.answer(ask))
 
 
-def refusal(error: Exception) -> RefusedError:
+def refusal(error: Exception) -> RequestError:
     """Return any error as a client is told of it."""
-    if isinstance(error, RefusedError):
+    if isinstance(error, RequestError):
         return error
     if isinstance(error, ContextOverflowError):
-        return RefusedError(f"the context is full: {error}", code="context_length_exceeded")
+        return RequestError(f"the context is full: {error}", code="context_length_exceeded")
     if isinstance(error, InputError):
-        return RefusedError(str(error))
-    if isinstance(error, play.RefusedError):
-        return RefusedError(str(error), code="refused")
+        return RequestError(str(error))
+    if isinstance(error, RefusedError):
+        return RequestError(str(error), code="refused")
     if isinstance(error, ModelError):
-        return RefusedError(str(error), 502)
+        return RequestError(str(error), 502)
     log.warning("A request failed: %s", describe(error))
-    return RefusedError(describe(error), 500)
+    return RequestError(describe(error), 500)
 
 
 def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -145,20 +145,20 @@ def model_list(name: str) -> Response:
 
 async def _body(request: Request) -> Object:
     if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
-        raise RefusedError("send the request with Content-Type: application/json", 415)
+        raise RequestError("send the request with Content-Type: application/json", 415)
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
         if len(raw) > MOST_BYTES:
-            raise RefusedError(f"a request has at most {MOST_BYTES:,} bytes", 413)
+            raise RequestError(f"a request has at most {MOST_BYTES:,} bytes", 413)
     try:
         body = parse_json(bytes(raw))
     except ValueError as error:
-        raise RefusedError(f"the request is not valid JSON: {error}") from error
+        raise RequestError(f"the request is not valid JSON: {error}") from error
     if not isinstance(body, dict):
-        raise RefusedError("the request must be a JSON object")
+        raise RequestError("the request must be a JSON object")
     if _is_deeper(body, MOST_DEPTH):
-        raise RefusedError(f"a request is nested at most {MOST_DEPTH} levels deep")
+        raise RequestError(f"a request is nested at most {MOST_DEPTH} levels deep")
     return body
 
 
@@ -174,9 +174,9 @@ def _ask(dialect: Dialect, body: Object, episode: str | None, role: str | None) 
         given = dialect.messages(body)
         tools = tool_schemas(body.get("tools") or body.get("functions"))
     except (ValueError, TypeError) as error:
-        raise RefusedError(str(error).partition(";")[0]) from error  # the rest is advice for logs
+        raise RequestError(str(error).partition(";")[0]) from error  # the rest is advice for logs
     if not given:
-        raise RefusedError("the request has no messages")
+        raise RequestError("the request has no messages")
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]
     return Ask(dialect, body, episode, role, messages, tools)
 

@@ -13,9 +13,10 @@ from fastapi import Response
 from perstep.episode import Message, Step, Tool
 from perstep.formats.records import Object
 from perstep.parts import Turn
+from perstep.rollout.counting import is_cut
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
-from perstep.serve.ask import Ask, RefusedError, Reply
+from perstep.serve.ask import Ask, Reply, RequestError
 from perstep.serve.delivery import Show, deliver
 from perstep.serve.endpoint import model_list
 from perstep.serve.notes import Note
@@ -52,7 +53,7 @@ class Local:
     async def answer(self, ask: Ask) -> Response:
         options = Options.of(ask)
         if not self._recorder.recall(ask):
-            raise RefusedError("previous_response_id is not of an open episode", 404)
+            raise RequestError("previous_response_id is not of an open episode", 404)
         options.shape(ask)
         ignored = self._warnings.ignoring(options)
         return await deliver(ask, self._model, ignored, partial(self._replies, ask, options))
@@ -103,8 +104,7 @@ def _reply(step: Step) -> Reply:
     """Return a step as a reply, having given its calls ids that no other request's calls have."""
     for call in action_message(step).get("tool_calls", ()):
         call["id"] = f"call_{secrets.token_hex(8)}"
-    is_cut = step.tokens.cut if step.tokens else step.meta.get("finish_reason") == "length"
-    return Reply(action_message(step), action_of(step).usage, is_cut)
+    return Reply(action_message(step), action_of(step).usage, is_cut(step))
 
 
 def _certain(text: str, stop: Sequence[str], has_tools: bool) -> str:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from perstep.episode import Feedback, Message
 from perstep.errors import explain
 from perstep.rollout.remarks import Remark
-from perstep.serve.ask import RefusedError
+from perstep.serve.ask import RequestError
 
 _FEEDBACK = {"source", "score", "text", "edit", "span", "target", "kind"}
 
@@ -51,7 +51,7 @@ class Note(BaseModel):
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            raise RefusedError(explain(error)) from error
+            raise RequestError(explain(error)) from error
 
     @property
     def feedback(self) -> list[Feedback]:
@@ -68,10 +68,10 @@ class Note(BaseModel):
         """Return it as a remark on an episode of so many steps, where `key` is the step `found`."""
         step = found
         if self.completion is not None and found is None:
-            raise RefusedError(f"no open episode has the completion {self.completion!r:.80}", 404)
+            raise RequestError(f"no open episode has the completion {self.completion!r:.80}", 404)
         if self.step is not None:
             if not -steps <= self.step < steps:
-                raise RefusedError(f"there is no step {self.step}: the episode has {steps}", 404)
+                raise RequestError(f"there is no step {self.step}: the episode has {steps}", 404)
             step = self.step % steps
         return Remark(
             step=step,

@@ -19,7 +19,7 @@ from perstep.episode import Message, text_of
 from perstep.errors import explain, log
 from perstep.formats.records import Object
 from perstep.serve import responses
-from perstep.serve.ask import Ask, RefusedError
+from perstep.serve.ask import Ask, RequestError
 
 MOST_CHOICES = 64
 
@@ -107,9 +107,9 @@ class Options(BaseModel):
         try:
             options = cls.model_validate(given)
         except ValidationError as error:
-            raise RefusedError(explain(error)) from error
+            raise RequestError(explain(error)) from error
         if wanted := _impossible(ask, options):
-            raise RefusedError(f"perstep cannot give {wanted}", code="unsupported_parameter")
+            raise RequestError(f"perstep cannot give {wanted}", code="unsupported_parameter")
         return options
 
     @property
@@ -125,7 +125,7 @@ class Options(BaseModel):
         """Leave a request the tools that the model is shown, and ask in words for any JSON."""
         chosen = [tool for tool in ask.tools if self.function in (None, tool["function"]["name"])]
         if self.forces_call and not chosen:
-            raise RefusedError("tool_choice asks for a tool that is not among the tools")
+            raise RequestError("tool_choice asks for a tool that is not among the tools")
         ask.tools = [] if self.tool_choice == "none" else chosen
         if self.response_format.type != "text":
             ask.messages = _instructed(ask.messages, self.response_format.instruction)

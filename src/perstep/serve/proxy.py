@@ -16,7 +16,7 @@ from perstep.formats.values import usage
 from perstep.parts import describe
 from perstep.policies.server import address
 from perstep.policies.spending import Tally, Usage, step_meta
-from perstep.serve.ask import DONE, Ask, RefusedError, event
+from perstep.serve.ask import DONE, Ask, RequestError, event
 from perstep.serve.notes import Note
 from perstep.serve.recorder import Recorder
 
@@ -79,7 +79,7 @@ class Proxy:
                         is_recorded = True
                         self._record(ask, lambda: ask.dialect.gathered(events))
                     yield chunk
-        except RefusedError as error:
+        except RequestError as error:
             yield "\n\n" + event({"error": error.error})
         finally:
             if not is_recorded:
@@ -106,7 +106,7 @@ class Proxy:
     def _whole(self, answer: httpx2.Response) -> Response:
         if answer.status_code == 401:  # its text may quote part of the key
             variable = self._options.key_variable or "key_env"
-            raise RefusedError(f"{self._url} wants another key in serve's {variable}", 401)
+            raise RequestError(f"{self._url} wants another key in serve's {variable}", 401)
         content = answer.content
         if self._key and not answer.is_success:
             content = content.replace(self._key.encode(), b"[key]")
@@ -117,7 +117,7 @@ class Proxy:
         try:
             yield
         except httpx2.HTTPError as error:
-            raise RefusedError(f"no answer from {self._url}: {type(error).__name__}", 502) from None
+            raise RequestError(f"no answer from {self._url}: {type(error).__name__}", 502) from None
 
 
 def _headers(answer: httpx2.Response) -> dict[str, str]:

@@ -9,7 +9,7 @@ from perstep.errors import log
 from perstep.formats.records import Object
 from perstep.rollout.echoes import as_sampled, gist, news
 from perstep.rollout.play import append, past, unadvised
-from perstep.serve.ask import Ask, RefusedError
+from perstep.serve.ask import Ask, RequestError
 from perstep.serve.journal import Journal
 from perstep.serve.notes import Note, reply_key
 from perstep.steps import action_message
@@ -44,7 +44,7 @@ class Recorder:
 
     def add(self, ask: Ask, steps: Sequence[Step], completion: str) -> None:
         """Record a step for each choice of the answer with this id, which a server may reuse."""
-        episode, mark = self._place(ask)
+        episode, key = self._place(ask)
         shown = as_sampled(ask.messages, episode.steps)
         keys = []
         for choice, step in enumerate(steps):
@@ -56,19 +56,19 @@ class Recorder:
                 step.meta["instructions"] = True
             keys.append((reply_key(completion, choice), len(episode.steps)))
             if not ask.episode:
-                keys.append((_marks([*shown, action_message(step)])[-1], len(episode.steps)))
+                keys.append((_history_keys([*shown, action_message(step)])[-1], len(episode.steps)))
             append(episode, step, shown, ask.tools)
         episode.status = "open" if action_message(steps[-1]).get("tool_calls") else "done"
-        self._journal.save(episode, keys, spent=mark)
+        self._journal.save(episode, keys, spent=key)
 
     def note(self, name: str | None, note: Note) -> Object:
         """Take feedback. An outcome ends the episode, which then goes to the log."""
-        name = name and self._present(name)
+        name = name and self._current_id(name)
         if not name and note.completion is None:
-            raise RefusedError("give a completion's id, or post to /episodes/NAME/v1/feedback")
+            raise RequestError("give a completion's id, or post to /episodes/NAME/v1/feedback")
         name, step = self._journal.find(note.key, name) or (name, None)
         if not (episode := self._journal.load(name or "")):
-            raise RefusedError(
+            raise RequestError(
                 "no such episode is open: it is unknown, or already in the log because it got "
                 "its outcome or was idle",
                 404,
@@ -85,35 +85,35 @@ class Recorder:
         return {"episode": episode.id, "step": remark.step, "ended": has_ended}
 
     def _place(self, ask: Ask) -> tuple[Episode, str | None]:
-        """Return a request's episode, and the mark of the history by which it was found."""
-        name, mark = ask.episode and self._present(ask.episode), None
-        for mark in () if name else reversed(_marks(ask.messages)):
-            if found := self._journal.find(mark):
+        """Return a request's episode, and the key of the history by which it was found."""
+        name, key = ask.episode and self._current_id(ask.episode), None
+        for key in () if name else reversed(_history_keys(ask.messages)):
+            if found := self._journal.find(key):
                 name = found[0]
                 break
         if not (episode := self._journal.load(name or "")):
             blank = Episode(id=name or ask.id, messages=ask.messages, tools=ask.tools, steps=[])
             return blank, None
         if len(episode.steps) < MOST_STEPS and self._journal.size(str(name)) < MOST_BYTES:
-            return episode, mark
+            return episode, key
         episode.status, episode.reason = "truncated", "it is as long as a served episode may be"
         log.warning("Episode %s is too long, so it ends here and goes on as a new one.", name)
         self._journal.save(episode)
         self._journal.write(str(episode.id))
         return self._place(ask)
 
-    def _present(self, name: str) -> str:
+    def _current_id(self, name: str) -> str:
         """Return the id that a name stands for now: a name that is used again gets a number."""
         ids = (f"{name}/{number}" if number > 1 else name for number in count(1))
         return next(one for one in ids if not self._journal.is_written(one))
 
 
-def _marks(messages: Sequence[Message]) -> list[str]:
+def _history_keys(messages: Sequence[Message]) -> list[str]:
     """Return a digest of the history up to each reply. Instructions may change, as in a handoff."""
-    digest, marks = hashlib.sha256(), []
+    digest, keys = hashlib.sha256(), []
     for message in messages:
         if message["role"] != "system":
             digest.update(gist(message).encode())
         if message["role"] == "assistant":
-            marks.append(digest.hexdigest())
-    return marks
+            keys.append(digest.hexdigest())
+    return keys

@@ -168,6 +168,19 @@ def test_two_orders_of_the_same_moves_reach_one_state():
     assert state("[4]", "[8]") == state("[8]", "[4]") != state("[8]", "[5]")
 
 
+def test_a_thought_is_no_move_and_the_opponent_does_not_see_it():
+    def opponent(view):
+        views.append(view)
+        return first_move(view)
+
+    views = []
+    env = TextArena("TicTacToe-v0", opponent=opponent, player=0, choices=False)
+    now(env.reset(seed=0, options={}))
+    now(env.step("<think>Perhaps [8].</think>[4]"))
+    assert "in cell 4" in views[0]
+    assert "Perhaps" not in views[0]
+
+
 def test_a_model_is_an_opponent_and_its_forfeit_is_marked(monkeypatch):
     class Rambler:
         async def reply(self, messages, *, choices, **_):
@@ -239,6 +252,7 @@ def test_an_answer_is_never_run_as_code(id_, tmp_path):
         (partial(TextArena, "QuantumTicTacToe-v0"), "it is for 2 players"),
         (partial(TextArena, "TicTacToe-v0-raw"), "use TicTacToe-v0$"),
         (partial(TextArena, "2048-v0", opponent="random"), "cannot be played with an opponent"),
+        (partial(TextArena, "2048-v0", player=1), "env.player=1 needs env.opponent"),
         (partial(TextArena, "Nim-v0", opponent="random"), "lists no moves"),
         (partial(TextArena, "2048-v0", {"size": 3}), "unexpected keyword argument 'size'"),
         (partial(Gem, "game:Sudoku-easy"), "Did you mean 'game:Sudoku-v0-easy'"),

@@ -158,3 +158,8 @@ def test_a_task_is_the_options_of_reset():
 def test_what_cannot_be_played_is_refused(id_, settings, cause):
     with pytest.raises(InputError, match=cause):
         Gymnasium(id_, **settings).preflight([])
+
+
+def test_names_for_free_text_actions_are_refused():
+    with pytest.raises(InputError, match="actions are free text"):
+        started("Custom-v0", kwargs={"actions": spaces.Text(5)}, actions=["yes", "no"])

@@ -1,6 +1,6 @@
 """What the adapters of game packages share: their errors, and reading a game's attributes."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from threading import Lock
@@ -18,11 +18,6 @@ _SECRETS = "game_number game_code secret_code secret_word target_word full_grid 
 def require_known(id_: str, known: Collection[str], package: str) -> None:
     if id_ not in known:
         raise unknown(f"{package} id", id_, known)
-
-
-def require_no_tasks(tasks: Sequence[Any], package: str) -> None:
-    if tasks:
-        raise InputError(f"{package} draws its tasks from the seed, and cannot use env.data")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from perstep.envs.adapters import games
 from perstep.envs.adapters.dice import Dice
-from perstep.envs.base import Result, Start, seed_of
+from perstep.envs.base import Result, Start, require_no_tasks, seed_of
 from perstep.errors import InputError, needs_extras
 
 _GAMES = "gem.envs.game_env."
@@ -30,7 +30,7 @@ class Gem:
         self._earned = 0.0
 
     def preflight(self, tasks: Sequence[Any]) -> None:
-        games.require_no_tasks(tasks, "GEM")
+        require_no_tasks(tasks, "GEM")
         self.reset(seed=0, options={})
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:

@@ -59,7 +59,7 @@ class Gymnasium:
         self._dice = Dice(seed)
         observation, info = self._dice.call(env.reset, seed=seed, options=options.get("task"))
         if sample := options.get("sample"):
-            self._redraw(seed_of(seed, sample))
+            self._dice = redraw(env, seed_of(seed, sample))
         goal = self._system or (classic.goal if classic else f"Earn a high reward in {self._id}.")
         self._menu = f"Reply with one action: {', '.join(self._moves)}." if self._moves else ""
         seen = self._look(observation, info)
@@ -85,11 +85,8 @@ class Gymnasium:
     def _fork(self, seed: int) -> Self:
         twin, table = copy(self), getattr(self._env.unwrapped, "P", None) if self._classic else None
         twin._env = deepcopy(self._env, {id(table): table})  # the transitions are large, and fixed
-        twin._redraw(seed)
+        twin._dice = redraw(twin._env, seed)
         return twin
-
-    def _redraw(self, seed: int) -> None:
-        self._dice, self._env.unwrapped.np_random = Dice(seed), np.random.default_rng(seed)
 
     def _move(self, action: str) -> Any:
         """A server need not keep to the choices, so the last action that it names is taken."""
@@ -119,6 +116,12 @@ class Gymnasium:
         if self._classic and self._classic.won_at_end:
             info = {"success": ended} | info
         return is_won(self._env, self._earned, reward, ended, info)
+
+
+def redraw(env: Any, seed: int) -> Dice:
+    """Draw the environment's later chance from `seed`, and return the dice to call it with."""
+    env.unwrapped.np_random = np.random.default_rng(seed)
+    return Dice(seed)
 
 
 def is_won(env: Any, earned: float, reward: float, ended: bool, info: dict[str, Any]) -> bool:
@@ -167,6 +170,8 @@ def make(id_: str, kwargs: dict[str, Any]) -> Any:
 def _moves(env: Any, names: Sequence[str] | None) -> dict[str, Any]:
     """Return each action under its name, or none where actions are free text."""
     if isinstance(env.action_space, spaces.Text):
+        if names:
+            raise InputError("env.actions has no use where actions are free text")
         return {}
     moves = _listed(env.action_space)
     meanings = getattr(env.unwrapped, "get_action_meanings", list)

@@ -8,8 +8,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, get_args, get_type_hints
 
 import httpx
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
 from openenv.core import GenericEnvClient
 from openenv.core.env_server import (
     Action,
@@ -20,6 +18,7 @@ from openenv.core.env_server import (
 )
 from pydantic import ValidationError
 
+from perstep.envs import schemas
 from perstep.envs.adapters.dice import Dice
 from perstep.errors import InputError, explain, log
 
@@ -67,8 +66,7 @@ class Remote:
             time.sleep(pause := min(2 * pause, 1))
 
     def fault(self, action: dict[str, Any]) -> str | None:
-        error = best_match(Draft202012Validator(self.schema).iter_errors(action))
-        return ": ".join([*map(str, error.absolute_path), error.message]) if error else None
+        return schemas.fault(action, self.schema)
 
     def step(self, action: dict[str, Any]) -> Reply:
         return _reply(self._client.step(action))

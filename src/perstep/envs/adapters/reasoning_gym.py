@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 from perstep.envs.adapters import games
 from perstep.envs.adapters.dice import Dice
-from perstep.envs.base import Result, Start
-from perstep.envs.replies import said
+from perstep.envs.base import Result, Start, require_no_tasks
+from perstep.envs.replies import words
 from perstep.errors import needs_extras
 
 SYSTEM = "Solve the problem. End with the answer alone, written as <answer>...</answer>."
@@ -28,7 +28,7 @@ class ReasoningGym:
         self._id, self._kwargs = id, kwargs or {}
 
     def preflight(self, tasks: Sequence[Any]) -> None:
-        games.require_no_tasks(tasks, "reasoning-gym")
+        require_no_tasks(tasks, "reasoning-gym")
         self.reset(seed=0, options={})
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
@@ -46,7 +46,7 @@ class ReasoningGym:
     def step(self, action: str) -> Result:
         from reasoning_gym.utils import extract_answer
 
-        reply = said(action).text.strip()
+        reply = words(action)
         tagged = extract_answer(reply)
         score, is_read = self._judged(answer := reply if tagged is None else tagged)
         verdict = "That is right." if score >= 1 else "That is not right."

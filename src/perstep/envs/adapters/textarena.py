@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, Self
 from perstep.envs import hooks
 from perstep.envs.adapters import games
 from perstep.envs.adapters.dice import Dice
-from perstep.envs.base import Result, Start, seed_of
-from perstep.envs.replies import words
+from perstep.envs.base import Result, Start, require_no_tasks, seed_of
+from perstep.envs.replies import said, words
 from perstep.errors import InputError, needs_extras
 from perstep.parts import Location
 from perstep.policies.chat import open_chat
@@ -60,8 +60,10 @@ class Table:
 
     def listed_moves(self, player: int) -> list[str] | None:
         """Return the moves that the game lists in its latest message to a player."""
-        said = [text for sender, text, _ in self.state.observations[player][-1:] if sender == _GAME]
-        lists = _LISTED.findall(said[0]) if said else []
+        latest = [
+            text for sender, text, _ in self.state.observations[player][-1:] if sender == _GAME
+        ]
+        lists = _LISTED.findall(latest[0]) if latest else []
         return list(dict.fromkeys(re.findall(_MOVE, lists[-1]))) if lists else None
 
     def view(self, player: int) -> str:
@@ -104,6 +106,8 @@ class TextArena:
     ) -> None:
         if opponent and opponent_model:
             raise InputError("give env.opponent or env.opponent_model, not both")
+        if player and not (opponent or opponent_model):
+            raise InputError("env.player=1 needs env.opponent or env.opponent_model")
         self._id, self._kwargs, self._player, self._choices = id, kwargs or {}, player, choices
         self._players = 2 if opponent or opponent_model else 1
         builtin = {"random": f"{__name__}:random_move"}
@@ -111,7 +115,7 @@ class TextArena:
         self._chat = open_chat(str(opponent_model)) if opponent_model else None
 
     def preflight(self, tasks: Sequence[Any]) -> None:
-        games.require_no_tasks(tasks, "TextArena")
+        require_no_tasks(tasks, "TextArena")
         table = Table(self._id, self._kwargs, self._players, 0)
         if self._opponent is random_move:
             random_move(table.view(table.state.current_player_id))
@@ -130,7 +134,7 @@ class TextArena:
         return observation, info | {"player": self._me, "reference": reference}
 
     async def step(self, action: str) -> Result:
-        is_valid = await _apart(self._table.move, str(action))
+        is_valid = await _apart(self._table.move, said(action).text)
         await self._let_opponent_move()
         observation, info = await _apart(self._look)
         return observation, 0.0, self._table.state.done, False, info | {"valid": is_valid}

@@ -13,7 +13,7 @@ import textworld
 from pydantic import Field
 
 from perstep.envs.base import Result, Start, digest
-from perstep.envs.replies import said
+from perstep.envs.replies import words
 from perstep.errors import InputError
 from perstep.files import cache_folder
 
@@ -129,10 +129,10 @@ def _command(reply: str, verbs: Sequence[str]) -> str:
 
     The interpreter knows others, which write files or print the whole hidden world.
     """
-    line = said(reply).text.strip().partition("\n")[0][:150]
-    words = re.findall(r"[a-z\d'-]+", re.split(r"[.,;]", line.lower())[0])
-    words = list(takewhile(lambda word: word != "then", words))
-    return " ".join(words) if words and words[0] in verbs else "?"
+    line = words(reply).partition("\n")[0][:150]
+    typed = re.findall(r"[a-z\d'-]+", re.split(r"[.,;]", line.lower())[0])
+    first = list(takewhile(lambda word: word != "then", typed))
+    return " ".join(first) if first and first[0] in verbs else "?"
 
 
 def _tidy(text: str) -> str:

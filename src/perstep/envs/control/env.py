@@ -12,7 +12,7 @@ from perstep import media
 from perstep.envs import replies
 from perstep.envs.adapters.dice import Dice
 from perstep.envs.adapters.gymnasium import as_text, make
-from perstep.envs.base import Result, Start
+from perstep.envs.base import Result, Start, seed_of
 from perstep.envs.commands import Command, CommandError, last_command, menu
 from perstep.envs.control import memory, programs
 from perstep.envs.control.robot import Robot, Skills
@@ -68,6 +68,8 @@ class Control:
         drawn = {} if self._sees == "words" else {"render_mode": "rgb_array"}
         self._env = env = Dice(seed).call(make, self._id, drawn | deepcopy(self._kwargs))
         self._robot = Robot(env, seed, options.get("task"), self._skills, self._stage_reward)
+        if sample := options.get("sample"):
+            self._robot.redraw(seed_of(seed, sample))
         mission = self._ask("mission", f"Earn a high reward in {self._id}.")
         scene, info = self._look()
         picture = media.embedded(scene[-1]) if self._sees != "words" else None

@@ -39,6 +39,7 @@ def recall(log: str, mission: str, picture: str | None) -> Memory:
 
 @lru_cache(maxsize=4)
 def memories(log: str, written: int) -> list[Memory]:
+    """Read a log. `written` is its time, so that one that has changed is read again."""
     return list(map(_memory, all_episodes(log, ReadSettings())))
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from pydantic import Field
 
 from perstep.envs.adapters.dice import Dice
-from perstep.envs.adapters.gymnasium import is_won
+from perstep.envs.adapters.gymnasium import is_won, redraw
 from perstep.envs.commands import Command, CommandError
 from perstep.errors import InputError, needs_extras, unknown
 from perstep.parts import import_file
@@ -72,6 +72,10 @@ class Robot:
     @property
     def is_over(self) -> bool:
         return self.ended or self.cut
+
+    def redraw(self, seed: int) -> None:
+        """Draw all later chance from `seed`."""
+        self._dice = redraw(self.env, seed)
 
     def perform(self, command: Command) -> Any:
         """Carry out a skill, and return what it returns. One that fails raises `ValueError`."""

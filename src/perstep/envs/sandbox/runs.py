@@ -19,7 +19,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from pydantic import AfterValidator, Field
 
 from perstep.envs.sandbox import backends
-from perstep.envs.workers import cores, lanes
+from perstep.envs.workers import cores, thread_pool
 from perstep.errors import InputError, log
 
 
@@ -106,8 +106,8 @@ class Sandbox:
         It blocks. As many commands run at a time as there are cores, and the rest wait in turn.
         """
         job = {"command": command, "stdin": stdin, "files": dict(files or {})}
-        with _making_lanes:
-            pool = _lanes()
+        with _making_pool:
+            pool = _pool()
         return pool.apply(self._run, (job | {"folder": folder, "keep": keep},))
 
     def check(self) -> None:
@@ -194,10 +194,10 @@ def _started(launch: backends.Launch, folder: str) -> subprocess.Popen[bytes]:
         raise SandboxError(f"the sandbox did not start: {error}") from error
 
 
-_making_lanes = Lock()
+_making_pool = Lock()
 
 
 @cache
-def _lanes() -> ThreadPool:
+def _pool() -> ThreadPool:
     """A pool, not a semaphore: an episode's thread may be abandoned at any line."""
-    return lanes(cores())
+    return thread_pool(cores())

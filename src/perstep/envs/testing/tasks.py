@@ -83,9 +83,9 @@ class CodeTask(TaskRow):
 
     def split(self, public: int) -> tuple[list[str | Case], list[str | Case]]:
         """Return the public and the hidden tests. At least one is hidden."""
-        tests = [self._called(test) if isinstance(test, str) else test for test in self.tests]
+        tests = self._runnable(self.tests)
         if self.public_tests is not None:
-            return [self._called(t) if isinstance(t, str) else t for t in self.public_tests], tests
+            return self._runnable(self.public_tests), tests
         shown = min(public, len(tests) - 1)
         return tests[:shown], tests[shown:]
 
@@ -94,7 +94,11 @@ class CodeTask(TaskRow):
         own = [self.entry_point] if self.entry_point else defined
         return Suite(sandbox, self.starter, self.setup_code, own)
 
+    def _runnable(self, tests: list[str | Case]) -> list[str | Case]:
+        return [self._called(test) if isinstance(test, str) else test for test in tests]
+
     def _called(self, test: str) -> str:
+        """HumanEval's tests define `check`, and leave it to us to call it."""
         is_uncalled = re.search(r"^def check\(", test, re.M) and "\ncheck(" not in test
         return f"{test}\ncheck({self.entry_point})\n" if self.entry_point and is_uncalled else test
 

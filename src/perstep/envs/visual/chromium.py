@@ -10,11 +10,12 @@ import shutil
 from collections.abc import Callable, Coroutine
 from functools import cache, partial
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from perstep.errors import InputError, log, needs_extras
+from perstep.threads import new_loop
 
 T = TypeVar("T")
 Site: TypeAlias = Callable[[str], str | Path | None]
@@ -36,6 +37,7 @@ _FLAGS = [
     "--disable-partial-raster",  # or equal pages differ in a pixel here and there
 ]
 _starting, _launching = Lock(), Lock()
+_loop = cache(new_loop)
 
 
 def call(work: Coroutine[Any, Any, T]) -> T:
@@ -69,13 +71,6 @@ def files_in(folder: Path) -> Site:
             return None
 
     return found
-
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 @cache

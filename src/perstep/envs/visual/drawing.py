@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from perstep import media
-from perstep.envs.base import Result, Start, TaskRow
+from perstep.envs.base import Result, Start, TaskRow, in_task
 from perstep.envs.replies import said
 from perstep.envs.visual import markup, pictures, renderers
 from perstep.errors import InputError
@@ -73,10 +73,8 @@ class _Drawing:
     def preflight(self, tasks: list[Any]) -> None:
         self._target_of(_Task(code=self.made_up(Random(0))))
         for number, task in enumerate(_Task.all(tasks) if tasks else (), 1):
-            try:
+            with in_task(number):
                 self._target_of(task)
-            except InputError as error:
-                raise InputError(f"env.data, task {number}: {error}") from error
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         task = _Task.of(options.get("task") or {"code": self.made_up(Random(seed))})
