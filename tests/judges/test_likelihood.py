@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from tokenizers import pre_tokenizers
 
 import perstep
 from perstep.judges import JUDGES
@@ -278,3 +279,20 @@ def test_accuracy_rises_at_the_step_after_which_the_model_knows():
         optimiser.zero_grad()
     got = scores("accuracy", searching(), tiny.engine(model.requires_grad_(False)))
     assert got[:3] == pytest.approx([0, 0, 1], abs=0.21)
+
+
+def test_a_remembered_answer_is_spelt_as_the_policy_would_write_it():
+    """Some tokenizers put a space before a text that stands alone."""
+    spacing, note = tiny.engine(), ids("go left")
+    backend = spacing.tokenizer.backend_tokenizer
+    first = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([first, backend.pre_tokenizer])
+    assert spacing.tokenizer.encode("left", add_special_tokens=False) == ids(" left")
+    steps = [
+        {"tokens": {"context": ids("pick"), "action": note}},
+        {"tokens": {"context": note + ids("?"), "action": ids("left")}},
+    ]
+    given, own = (searching(steps=steps, reference=answer) for answer in ("left", None))
+    expected = scores("memory_attribution", own, spacing)
+    assert expected[1]
+    assert scores("memory_attribution", given, spacing) == expected

@@ -11,7 +11,7 @@ import perstep
 from perstep.judges.llm import JUDGES
 from perstep.parts import ModelError
 from perstep.policies.chat import open_chat
-from perstep.policies.spending import StopError
+from perstep.policies.spending import StopError, metered
 
 from helpers import advantages, near, shared
 from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
@@ -369,3 +369,34 @@ def test_one_pass_reads_a_fraction_of_what_step_by_step_does():
 def test_a_local_model_gives_a_score_to_every_step(model_folder):
     [episode] = judged("stepwise", open_chat(str(model_folder)), told("left", "right"))
     assert all(-1 < score < 1 for score in marks(episode))
+
+
+@pytest.mark.parametrize(("step", "scores"), [("2", ["-", -1]), ("none", ["-", "-"])])
+def test_a_rubric_faults_a_step_whose_number_is_in_quotes(step, scores):
+    said = lines({"criterion": 1, "grade": "unmet", "step": step})
+    [episode] = judged("rubric", Scripted(lambda *_: said), told("x", "y"), criteria="Be kind.")
+    assert (episode.feedback[0].score, marks(episode)) == (-1, scores)
+
+
+def test_the_reason_for_a_grade_comes_from_a_vote_for_it():
+    ballots = [
+        {"step": 1, "reason": "Outvoted.", "grades": {"2": "met", "1": "unmet"}},
+        *[{"step": 1, "reason": "Elected.", "grades": {"1": "met", "2": "unmet"}}] * 2,
+    ]
+    chat = Scripted(lambda _, seed: lines(ballots[seed]))
+    [episode] = judged("principles", chat, told("x"), criteria="Be kind.\nBe brief.", votes=3)
+    assert (marks(episode), episode.steps[0].feedback[0].text) == ([-0.5], "Elected.")
+
+
+def test_a_rubric_is_not_reviewed_by_the_question_about_the_agent():
+    judged("qualified_rubric", chat := Scripted(), told("a"), judge_prompt="MY QUESTION")
+    found = [("Write a rubric" in prompt, "MY QUESTION" in prompt) for prompt in chat.prompts]
+    assert found == [(True, False), (False, True)]
+
+
+def test_a_dry_run_does_not_stand_in_for_the_review_of_a_rubric():
+    chat = Scripted()
+    with metered(dry_run=True):
+        judged("qualified_rubric", chat, told("a"))
+    judged("qualified_rubric", chat, told("a"))
+    assert sum("Write a rubric" in prompt for prompt in chat.prompts) == 2

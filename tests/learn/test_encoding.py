@@ -69,3 +69,13 @@ def test_an_image_is_refused():
     episode = Episode(messages=[picture], steps=[{"action": "up"}])
     with pytest.raises(perstep.InputError, match="has an image"):
         Encoder(tiny.engine(), closed=True).steps(episode)
+
+
+def test_words_after_a_call_in_one_turn_do_not_repeat_the_turn():
+    call = {"function": {"name": "look", "arguments": "{}"}}
+    first = {"role": "assistant", "content": "go", "tool_calls": [call]}
+    episode = Episode(steps=[Step(action=first), Step(action="left", continues=True)])
+    engine = tiny.engine()
+    called, said = Encoder(engine, closed=False).steps(episode)
+    assert said.context == called.context + called.action
+    assert engine.tokenizer.decode(said.action) == "left"

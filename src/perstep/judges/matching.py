@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
-from perstep.episode import Step, canonical
+from perstep.episode import canonical
 from perstep.judges.attempts import Attempt, spelt
 from perstep.judges.finding import quote
 from perstep.steps import calls
@@ -19,7 +19,7 @@ ABSENT: Any = object()
 
 def _parsed(arguments: Any) -> Any:
     """Read arguments as a call's are read, so that a JSON string will do."""
-    return calls(Step(action={"tool_calls": [{"arguments": arguments}]}))[0].arguments
+    return calls({"tool_calls": [{"arguments": arguments}]})[0].arguments
 
 
 class Expected(BaseModel):

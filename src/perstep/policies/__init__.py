@@ -1,1 +1,1 @@
-"""What chooses actions: chat templates, tool calls, and the policy on the local engine."""
+"""What chooses actions: chat templates, tool calls, local and server models, and their cost."""

@@ -83,15 +83,10 @@ class Encoder:
             if decision.opening is None:
                 context = transcript.context(_prefaced(decision.prompt, preface), decision.tools)
             yield decision, context
-            context += self._piece(decision, decision.reply())
-
-    def _piece(self, decision: Decision, reply: Message) -> Ids:
-        """Return the ids of what `reply` adds to the earlier pieces of its turn."""
-        before = written(decision.opening) if decision.opening else ""
-        return self._template.encode(written(reply).removeprefix(before))
+            context += self._template.encode(added(decision, decision.reply()))
 
     def _action(self, decision: Decision, reply: Message) -> Ids:
-        ids = self._piece(decision, reply)
+        ids = self._template.encode(added(decision, reply))
         was_cut = is_cut(decision.step) and reply == decision.reply()
         ends = not ids or (self._closed and decision.ends_turn and not was_cut)
         return ids + (self._template.end_of_turn,) * ends
@@ -122,6 +117,17 @@ def written(message: Message) -> str:
     said = message | {"role": "assistant", "content": text_of({"content": message.get("content")})}
     [plain] = tool_text.as_plain_text([tool_text.with_object_arguments(said)], ())
     return valid_text(plain["content"])
+
+
+def added(decision: Decision, reply: Message) -> str:
+    """Return what `reply` adds to the earlier pieces of its turn, as a model would write it."""
+    opening = decision.opening or {}
+    whole, before = written(reply), written(opening)
+    if whole.startswith(before) or not (made := opening.get("tool_calls")):
+        return whole.removeprefix(before)
+    said, earlier = (text_of({"content": m.get("content")}) for m in (reply, opening))
+    words = said.removeprefix(earlier).removeprefix("\n\n")  # they follow a call in their turn
+    return written({"content": words, "tool_calls": reply.get("tool_calls", [])[len(made) :]})
 
 
 def _prefaced(prompt: list[Message], preface: str) -> list[Message]:

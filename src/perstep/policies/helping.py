@@ -8,6 +8,7 @@ import numpy as np
 
 from perstep.episode import Message, Step, Tool, text_of
 from perstep.parts import Act, Chat
+from perstep.policies.writing import before_stop
 from perstep.settings import PolicySettings
 
 
@@ -36,6 +37,9 @@ class ChatPolicy:
                 temperature=self.settings.temperature,
                 max_tokens=self.settings.max_tokens,
             )
+            said = "" if choices else text_of({"content": reply.get("content")})
+            if (kept := before_stop(said, self.settings.stop)) != said:
+                return Step(action=reply | {"content": kept})
             is_cut = not choices and self.chat.count(text_of(reply)) >= self.settings.max_tokens
             return Step(action=reply, meta={"cut": True} if is_cut else {})
 

@@ -79,11 +79,19 @@ class Template:
         text: str = self._tokenizer.decode([lead_id, *ids], clean_up_tokenization_spaces=False)
         return text.removeprefix(lead)
 
+    def closing(self, following: Sequence[Message]) -> str:
+        """Return what closes the assistant's turn, says these messages, and opens its next."""
+        return self.render([_QUESTION, _ANSWER, *following]).partition(_ANSWER["content"])[2]
+
+    @cached_property
+    def handover(self) -> str:
+        """The text between the assistant's last word and the user's first."""
+        return self.closing([_QUESTION]).partition(_QUESTION["content"])[0]
+
     @cached_property
     def end_of_turn(self) -> int:
         """The token with which the template closes an assistant's turn."""
-        after = self.render([_QUESTION, _ANSWER, _QUESTION]).partition(_ANSWER["content"])[2]
-        closing = self.encode(after.partition(_QUESTION["content"])[0].lstrip())[:1]
+        closing = self.encode(self.handover.lstrip())[:1]
         is_special = closing and closing[0] in self._tokenizer.added_tokens_decoder
         return closing[0] if is_special else self._lead[1]
 

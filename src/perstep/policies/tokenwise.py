@@ -18,7 +18,7 @@ from perstep.parts import Act, ContextOverflowError, Turn
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
-from perstep.policies.writing import Prompt
+from perstep.policies.writing import Prompt, before_stop
 from perstep.settings import PolicySettings
 
 GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its context
@@ -182,7 +182,7 @@ class TokenPolicy(ABC):
         return bool(watch and watch(self._before_stop(text))) or is_stopped
 
     def _before_stop(self, text: str) -> str:
-        return min([text, *(text.partition(stop)[0] for stop in self._settings.stop)], key=len)
+        return before_stop(text, self._settings.stop)
 
     def _spell_choices(self, choices: tuple[str, ...]) -> dict[Ids, str]:
         """Return the choices by their ids. One that is the start of another ends the turn."""

@@ -27,6 +27,11 @@ class Prompt(NamedTuple):
         return "".join(step.text for step in self.begun) + self.start
 
 
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """Return a text up to the earliest of the stop strings in it."""
+    return min([text, *(text.partition(stop)[0] for stop in stops)], key=len)
+
+
 class Writer(Protocol):
     """A policy that a search can steer."""
 

@@ -62,7 +62,8 @@ class Examiner:
         if len(ids) > room:
             log.warning("Long episodes were read without their middle, to fit the reward model.")
         ask = _THINK if self._readout.reasoning_tokens else self.scale.question
-        return [_user(f"{ask}\n\n{self._template.decode(window(ids, room))}{step}")]
+        shown = self._template.decode(window(ids, room))
+        return [{"role": "user", "content": f"{ask}\n\n{shown}{step}"}]
 
     def sample(self, prompts: Sequence[tuple[list[Message], int]]) -> list[list[Step]]:
         """Answer each prompt under its seed. The last step of each answer is the verdict."""
@@ -72,7 +73,7 @@ class Examiner:
             with self._policy.conversation(seeded[1]) as act:
                 if self._readout.reasoning_tokens:
                     steps.append(thought := await act(messages, [], None))
-                    thought.observation = [_user(self.scale.question)]
+                    thought.observation = [{"role": "user", "content": self.scale.question}]
                     messages += [action_message(thought), *thought.observation]
                 return [*steps, await act(messages, [], list(self.scale.scores))]
 
@@ -88,14 +89,11 @@ class Examiner:
 
         texts: list[str | None] = [None] * len(prompts)
         if self._readout.reasoning_tokens:
-            thoughts, question = ask_each(think, prompts, "Reasoning"), _user(self.scale.question)
+            thoughts = ask_each(think, prompts, "Reasoning")
+            question = {"role": "user", "content": self.scale.question}
             prompts = [[*p, said, question] for p, said in zip(prompts, thoughts, strict=True)]
             texts = [text_of(said) for said in thoughts]
         choices, scores = zip(*self.scale.scores.items(), strict=True)
         odds = self._policy.odds((prompt, choices) for prompt in prompts)
         means = odds.reshape(len(prompts), len(choices)) @ np.array(scores)
         return list(zip(means.tolist(), texts, strict=True))
-
-
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}

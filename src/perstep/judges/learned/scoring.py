@@ -19,6 +19,7 @@ from perstep.judges.learned.outputs import (
     readout_of,
     reference_logprobs,
 )
+from perstep.judges.llm.answers import verdict
 from perstep.transforms.decisions import decisions
 
 _TOGETHER = 64  # episodes whose ids are in memory at once
@@ -58,16 +59,16 @@ def _from_ids(read: _Read, engine: Engine, episodes: Sequence[Episode]) -> Itera
     steps = [tokens for episode in episodes for tokens in inputs.of_steps(episode)]
     inputs.warn()
     scores = iter(read(engine, [tokens for tokens in steps if tokens]))
-    return (next(scores) if tokens else _said(None, missing="too long") for tokens in steps)
+    return (next(scores) if tokens else verdict(None, missing="too long") for tokens in steps)
 
 
 def _probabilities(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
     chances = engine.scorer.values(list(map(at_end, steps))).double().sigmoid()
-    return [_said(2 * p - 1, probability=p) for p in chances.tolist()]
+    return [verdict(2 * p - 1, probability=p) for p in chances.tolist()]
 
 
 def _outputs(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
-    return list(map(_said, engine.scorer.values(list(map(at_end, steps))).tolist()))
+    return list(map(verdict, engine.scorer.values(list(map(at_end, steps))).tolist()))
 
 
 def _worst_tokens(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
@@ -75,7 +76,7 @@ def _worst_tokens(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
     rows = _by_step((2 * chances - 1).tolist(), steps)
     pieces = (engine.tokenizer.batch_decode([[i] for i in tokens.action]) for tokens in steps)
     return [
-        _said(min(row), tokens=texts, token_scores=row)
+        verdict(min(row), tokens=texts, token_scores=row)
         for row, texts in zip(rows, pieces, strict=True)
     ]
 
@@ -85,7 +86,7 @@ def _log_ratios(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
     readout, requests = readout_of(engine, "implicit"), list(map(likelihood, steps))
     ratios = engine.scorer.logprobs(requests) - reference_logprobs(engine, requests)
     rows = _by_step(ratios.tolist(), steps)
-    return [_said(readout.beta * (fmean(row) if readout.average else sum(row))) for row in rows]
+    return [verdict(readout.beta * (fmean(row) if readout.average else sum(row))) for row in rows]
 
 
 def _verdicts(engine: Engine, episodes: Sequence[Episode]) -> Iterator[Feedback]:
@@ -94,16 +95,12 @@ def _verdicts(engine: Engine, episodes: Sequence[Episode]) -> Iterator[Feedback]
     answers = examiner.expected([prompt for prompt in prompts if prompt])
     engine.sampler.reset()  # what is sampled next must not depend on what was scored
     scores = (Feedback(source="", score=score, text=text) for score, text in answers)
-    return (next(scores) if prompt else _said(None, missing="too long") for prompt in prompts)
+    return (next(scores) if prompt else verdict(None, missing="too long") for prompt in prompts)
 
 
 def _by_step(values: list[float], steps: Sequence[Tokens]) -> list[list[float]]:
     flat = iter(values)
     return [list(islice(flat, len(tokens.action))) for tokens in steps]
-
-
-def _said(score: float | None, **meta: object) -> Feedback:
-    return Feedback(source="", score=score, meta=meta)
 
 
 KINDS = {

@@ -37,6 +37,12 @@ def parse(reply: str, shape: type[A]) -> list[A]:
     return found
 
 
+def enclosed(reply: str, tag: str) -> str | None:
+    """Return what stands between the last `<tag>` and `</tag>` that follow a reply's thinking."""
+    found = re.match(f".*<{tag}>(.*?)</{tag}>", reply[spoken(reply)], re.DOTALL)
+    return found[1] if found else None
+
+
 def elect(ballots: Sequence[T], choice: Callable[[T], Hashable]) -> T | None:
     """Return the first ballot for the commonest choice, or None if there is a tie or no ballot."""
     ranked = Counter(map(choice, ballots)).most_common(2)

@@ -22,7 +22,7 @@ from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Chat, ContextOverflowError, ModelError, Part
 from perstep.policies.chat import WIDTH, ask_each
 from perstep.policies.spending import is_dry_run
-from perstep.steps import images_of, listed
+from perstep.steps import advised, images_of, listed
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -160,7 +160,7 @@ class Asker:
             said = text_of(await self.reply(messages, seed))
             found = parse(said, shape)
             if found and meta_critique:
-                messages += [{"role": "assistant", "content": said}, _user(_RECONSIDER)]
+                messages = advised([*messages, {"role": "assistant", "content": said}], _RECONSIDER)
                 found += parse(text_of(await self.reply(messages, seed)), shape)
             return {subject(answer): answer for answer in found}
 
@@ -233,7 +233,7 @@ class Asker:
 
 def conversation(prompt: str) -> list[Message]:
     """Return a prompt as one user's message, since some templates refuse a system message."""
-    return [_user(f"{_ROLE}\n\n{prompt}")]
+    return [{"role": "user", "content": f"{_ROLE}\n\n{prompt}"}]
 
 
 def llm_judge(judge: Callable[..., Iterable[Found]]) -> Part:
@@ -252,7 +252,3 @@ def llm_judge(judge: Callable[..., Iterable[Found]]) -> Part:
     update_wrapper(asking, judge)
     vars(asking)["__signature__"] = inspect.Signature([episodes, chat, *own, *shared])
     return asking
-
-
-def _user(text: str) -> Message:
-    return {"role": "user", "content": text}

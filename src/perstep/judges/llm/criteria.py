@@ -73,6 +73,12 @@ def criteria_for(
     return found
 
 
+def weighted_mean(scores: Mapping[Criterion, float]) -> float:
+    """Return the mean of the criteria's scores by their weights, or 0 if there are none."""
+    weight = sum(criterion.weight for criterion in scores) or 1.0
+    return sum(criterion.weight * score for criterion, score in scores.items()) / weight
+
+
 def numbered(criteria: Sequence[Criterion]) -> str:
     return "\n".join(f"{n}. {as_data(criterion.text)}" for n, criterion in enumerate(criteria, 1))
 

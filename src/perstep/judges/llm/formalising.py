@@ -1,16 +1,15 @@
 """A model states each step in logic, and a solver decides it."""
 
-import re
 from typing import Annotated
 
 from pydantic import Field
 
 from perstep.episode import Episode, Feedback, text_of
 from perstep.judges.finding import FAULT, NOTE, Found
-from perstep.judges.llm.answers import undecided, verdict
+from perstep.judges.llm.answers import enclosed, undecided, verdict
 from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.reading import up_to
 from perstep.judges.llm.rubric import recorded
-from perstep.steps import spoken
 
 _QUESTION = (
     "Put the agent's last action into logic. Declare its quantities, assert what the task and the "
@@ -19,7 +18,6 @@ _QUESTION = (
 )
 _FORM = "Write SMT-LIB between <smt> and </smt>. If it concludes nothing, answer <smt></smt>."
 _AGAIN = "The solver could not use that: {}\nWrite it again, between <smt> and </smt>."
-_SCRIPT = re.compile(r".*<smt>(.*?)</smt>", re.DOTALL)
 
 
 @llm_judge
@@ -41,11 +39,11 @@ def autoformal(
         for tries in range(1, formal_retries + 2):
             if not (reply := await asker.reply(messages)):
                 break
-            found = _SCRIPT.match((said := text_of(reply))[spoken(said)])
-            if found and not found[1].strip():
+            script = enclosed(text_of(reply), "smt")
+            if script is not None and not script.strip():
                 return verdict(NOTE, tries=tries)
             try:
-                if facts.follows(script := found[1] if found else ""):
+                if facts.follows(script or ""):
                     return verdict(1.0, script=script, tries=tries)
                 return verdict(FAULT, "This does not follow.", script=script, tries=tries)
             except ValueError as error:
@@ -55,8 +53,7 @@ def autoformal(
     async def judge(episode: Episode) -> list[Found]:
         found: list[Found] = []
         for place, step in enumerate(episode.own_steps, episode.shared):
-            steps = [*episode.steps[:place], step.model_copy(update={"observation": None})]
-            found.append((step, await decided(episode.model_copy(update={"steps": steps}))))
+            found.append((step, await decided(up_to(episode, place))))
         scores = [said.score for _, said in found]
         whole = FAULT if FAULT in scores else float(any(scores))
         return [*found, (episode, undecided() if whole >= 0 and None in scores else verdict(whole))]

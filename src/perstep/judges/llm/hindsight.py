@@ -11,7 +11,15 @@ from perstep.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, Word, elect, undecided, verdict
 from perstep.judges.llm.asking import Asker, llm_judge
-from perstep.judges.llm.criteria import GRADES, Criteria, Criterion, Grade, criteria_for, numbered
+from perstep.judges.llm.criteria import (
+    GRADES,
+    Criteria,
+    Criterion,
+    Grade,
+    criteria_for,
+    numbered,
+    weighted_mean,
+)
 from perstep.judges.llm.options import Votes
 from perstep.judges.llm.reading import pages
 
@@ -107,14 +115,12 @@ def _graded(criteria: list[Criterion], ballots: list[_Grades]) -> Feedback:
     meta = {"criteria": {criterion.name: scores.get(criterion) for criterion in criteria}}
     if None in won.values():
         return undecided(tie=all(cast.values()), **meta)
-    weight = sum(criterion.weight for criterion in scores) or 1.0
-    nearest = max(ballots, key=lambda b: sum(map(str.__eq__, b.grades.values(), won.values())))
+    elected = dict(enumerate(won.values(), 1))
+    nearest = max(ballots, key=lambda ballot: len(ballot.grades.items() & elected.items()))
     if unmet := [criterion for criterion, score in scores.items() if score < 0]:
-        share = sum(criterion.weight for criterion in unmet) / weight
+        share = weighted_mean({criterion: criterion in unmet for criterion in scores})
         return verdict(-share, nearest.reason, cause=f"unmet: {unmet[0].name}", **meta)
-    return verdict(
-        sum(c.weight * score for c, score in scores.items()) / weight, nearest.reason, **meta
-    )
+    return verdict(weighted_mean(scores), nearest.reason, **meta)
 
 
 async def _each_step(

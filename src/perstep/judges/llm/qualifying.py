@@ -1,6 +1,7 @@
 """A rubric that is itself graded and rewritten before it is used."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Annotated
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from perstep.judges.llm.criteria import Criteria, Criterion, criteria_for, numbe
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import USUAL, grade
 from perstep.parts import Chat
+from perstep.policies.spending import is_dry_run
 
 OF_RUBRICS = (
     Criterion(name="observable", text="Each criterion can be checked from the work alone."),
@@ -47,9 +49,13 @@ def qualified_rubric(
 
     The wording that was used is in the verdict's `meta["rubric"]`.
     """
-    of, known = criteria_for(episodes, criteria, USUAL), _known.setdefault(asker.chat, {})
-    new = list({(tuple(own), rubric_rounds): None for own in of.values()}.keys() - known.keys())
-    known |= zip(new, asker.each(lambda given: _qualified(asker, *given), new), strict=True)
+    of = criteria_for(episodes, criteria, USUAL)
+    known = {} if is_dry_run() else _known.setdefault(asker.chat, {})
+    needed = dict.fromkeys((tuple(own), rubric_rounds) for own in of.values())
+    new = [given for given in needed if given not in known]
+    reviewer = copy(asker)  # it shares the counts of what was lost
+    reviewer.judge_prompt = None  # that is a question about an agent, and not about a rubric
+    known |= zip(new, asker.each(lambda given: _qualified(reviewer, *given), new), strict=True)
 
     async def judge(episode: Episode) -> list[Found]:
         own = known[tuple(of[id(episode)]), rubric_rounds]

@@ -68,6 +68,12 @@ async def digest(asker: Asker, episode: Episode, room: int, question: str) -> st
     return notes + joined(last) + _unfinished(episode)
 
 
+def up_to(episode: Episode, place: int) -> Episode:
+    """Return a copy that ends with the action at `place`, before anything came of it."""
+    last = episode.steps[place].model_copy(update={"observation": None})
+    return episode.model_copy(update={"steps": [*episode.steps[:place], last]})
+
+
 def _extent(episode: Episode, shown: Sequence[int], is_whole: bool) -> str:
     part = (
         f"This is a part of the record, from steps {shown[0] + 1} to {shown[-1] + 1} of "

@@ -1,17 +1,17 @@
 """The judge that turns what was said of a step into a corrected step."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 
 from perstep.episode import Episode, Feedback, Message, Step, canonical, text_of
 from perstep.judges.finding import Found
-from perstep.judges.llm.answers import undecided
+from perstep.judges.llm.answers import enclosed, undecided
 from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.reading import up_to
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import recorded
 from perstep.policies import tools as tool_text
-from perstep.steps import action_message, calls, spoken
+from perstep.steps import action_message, calls
 from perstep.transforms.pairs import gist
 from perstep.transforms.verdicts import Rater
 
@@ -21,7 +21,6 @@ _QUESTION = (
 )
 _FORM = "Think it through, and then give the whole action between <rewrite> and </rewrite>."
 _CALLING = ' In there, a tool call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
-_REWRITE = re.compile(r".*<rewrite>(.*?)</rewrite>", re.DOTALL)
 
 
 @llm_judge
@@ -63,18 +62,16 @@ async def rewritten(
 
     The writer is shown nothing that came after the action, which the agent could not have known.
     """
-    step = episode.steps[place]
-    steps = [*episode.steps[:place], step.model_copy(update={"observation": None})]
+    step, so_far = episode.steps[place], up_to(episode, place)
     tools = episode.tools if step.tools is None else step.tools
-    has_tools = bool(tools) or any(map(calls, steps))
+    has_tools = bool(tools) or any(map(calls, so_far.steps))
     question = asker.question(_QUESTION, _FORM + _CALLING * has_tools)
     after = [Block("schemas", canonical(tools))] * bool(tools)
     after += [Block("comment", _comment(feedback, step), place) for feedback in said]
-    so_far = episode.model_copy(update={"steps": steps})
     if (record := await recorded(asker, so_far, question, after=after)) is None:
         return None
     reply = text_of(await asker.reply(conversation(f"{record}\n{question}")))
-    if not (found := _REWRITE.match(reply[spoken(reply)])) or not (text := found[1].strip()):
+    if not (text := (enclosed(reply, "rewrite") or "").strip()):
         return None
     if "&lt;" not in step.text:
         text = text.replace("&lt;", "<")

@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perstep.episode import Episode, text_of
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Number, Prose, elect, undecided, verdict
 from perstep.judges.llm.asking import Asker, conversation, llm_judge
-from perstep.judges.llm.criteria import GRADES, Criteria, Criterion, Grade, criteria_for, numbered
+from perstep.judges.llm.criteria import (
+    GRADES,
+    Criteria,
+    Criterion,
+    Grade,
+    criteria_for,
+    numbered,
+    weighted_mean,
+)
 from perstep.judges.llm.options import Votes
 from perstep.judges.llm.reading import digest
 from perstep.judges.llm.render import Block
@@ -40,7 +48,7 @@ class Finding(BaseModel):
     criterion: Number
     grade: Grade
     reason: Prose = ""
-    step: Number | Prose | None = None
+    step: Number | Prose | None = Field(None, union_mode="left_to_right")  # "2" is a number
     advice: Prose = ""
 
 
@@ -133,10 +141,8 @@ def findings(
         tie, faulted = all(cast.values()), {id(step) for step, _ in faults}
         unknown = [(s, undecided(tie=tie)) for s in episode.own_steps if id(s) not in faulted]
         return [(episode, undecided(tie=tie, **meta)), *unknown, *faults]
-    weight = sum(criterion.weight for criterion in scores) or 1.0
-    score = sum(criterion.weight * score for criterion, score in scores.items()) / weight
     text = "\n".join(f"{criterion.name} ({f.grade}): {_told(f)}" for criterion, f in won.items())
-    return [(episode, verdict(score, text, **meta)), *faults]
+    return [(episode, verdict(weighted_mean(scores), text, **meta)), *faults]
 
 
 def _told(finding: Finding) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from perstep.credit.batch import Floats
-from perstep.episode import Episode, Feedback, Step, canonical
+from perstep.episode import Episode, Feedback, canonical
 from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
@@ -119,7 +119,7 @@ def _expected(episode: Episode) -> list[Expected]:
         raise InputError(f"{where}: each reference action must be a {{'name', 'arguments'}}")
     return [
         Expected(call, item.get("compare_args"))
-        for call, item in zip(calls(Step(action={"tool_calls": listed})), listed, strict=True)
+        for call, item in zip(calls({"tool_calls": listed}), listed, strict=True)
         if item.get("requestor") != "user"
     ]
 

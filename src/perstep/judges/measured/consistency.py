@@ -10,7 +10,14 @@ from perstep.episode import Episode, text_of
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import agree, own_answer, words
-from perstep.judges.measured.likelihood import LEAD, UNREAD, answer_levels, reading, unknown, values
+from perstep.judges.measured.levels import (
+    LEAD,
+    UNREAD,
+    answer_levels,
+    reading,
+    steps_without,
+    values,
+)
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -51,7 +58,7 @@ def self_consistency(
     judged = {id(episode) for episode, _ in aimed}
     silent = steps_of(episode for episode in episodes if id(episode) not in judged)
     yield from unscored(silent, "self_consistency", "no episode of their group gave an answer")
-    yield from unscored(unknown(found), "self_consistency", UNREAD)
+    yield from unscored(steps_without(found), "self_consistency", UNREAD)
 
 
 def targets(group: Sequence[Episode]) -> Iterator[tuple[Episode, Target]]:

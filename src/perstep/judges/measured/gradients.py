@@ -11,7 +11,7 @@ from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import gold_answers, own_answer
-from perstep.judges.measured.likelihood import LEAD, UNREAD, reading
+from perstep.judges.measured.levels import LEAD, UNREAD, reading
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -56,15 +56,16 @@ def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Fo
     """
     from perstep.engine.attribution import attribute
     from perstep.engine.packing import Request
+    from perstep.policies.template import Template
 
-    unread: list[Step] = []
+    template, unread = Template(engine.tokenizer), list[Step]()
     with progress("Attributing", len(episodes)) as advance:
         for episode in episodes:
             sampled = [step.tokens for step in episode.steps if step.tokens]
             if sampled and len(sampled) == len(episode.steps):
                 (context, own), gold = sampled[-1].keyed(), gold_answers(episode)
-                wanted = engine.tokenizer.encode(gold[0], add_special_tokens=False) if gold else ()
-                scores = attribute(engine.scorer, Request(context, tuple(wanted) or own))[1]
+                wanted = template.encode(gold[0]) if gold else ()
+                scores = attribute(engine.scorer, Request(context, wanted or own))[1]
                 sign = -1 if not wanted and episode.success is False else 1
                 rows = _carried([tokens.action for tokens in sampled[:-1]], context, scores)
                 for step, row in zip(episode.steps, [*rows, [0.0] * len(own)], strict=True):
@@ -104,7 +105,9 @@ def verdict_attribution(
     from perstep.engine.packing import Request
 
     with reading(engine, frozen_scorer) as reader:
-        question = reader.encode(reader.closing([{"role": "user", "content": verdict_question}]))
+        question = reader.encode(
+            reader.template.closing([{"role": "user", "content": verdict_question}])
+        )
         yes, no = (reader.encode(word)[0] for word in ("Yes", "No"))
         if yes == no:
             raise InputError("the model's tokenizer begins Yes and No with the same token")

@@ -1,29 +1,31 @@
-"""Judges that read likelihoods: of the right answer, of a user's reply, and of the step itself.
-
-Recipes that name them are read without torch, so `Reader` is imported only when one runs.
-"""
+"""Judges that read likelihoods: of the right answer, of a user's reply, and of the step itself."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from itertools import islice, pairwise
+from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
-import numpy as np
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, Step
+from perstep.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers
+from perstep.judges.measured.levels import (
+    LEAD,
+    UNREAD,
+    Levels,
+    answer_levels,
+    reading,
+    steps_without,
+    values,
+)
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
     from perstep.judges.measured.reader import Reader
 
-LEAD = "The answer is "
-UNREAD = "the model cannot read so much, or there is nothing to read"
 APPROVING = (
     "Thanks, that is just what I needed.",
     "That makes sense, thank you.",
@@ -36,9 +38,6 @@ COMPLAINING = (
     "That is wrong, please try again.",
     "Sorry, that does not help at all.",
 )
-
-Levels: TypeAlias = list[float | None]
-"""A number before an episode's first step, and after each step."""
 
 _Replies: TypeAlias = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1)
@@ -128,49 +127,6 @@ def confidence(
     yield from unscored((step for step, scores in scored if not scores), "confidence", UNREAD)
 
 
-@contextmanager
-def reading(engine: "Engine", frozen: bool) -> Iterator["Reader"]:
-    """Read with the model as it is, or if `frozen` as it was before training."""
-    from perstep.judges.measured.reader import Reader
-
-    with engine.at_start() if frozen else nullcontext():
-        yield Reader(engine)
-
-
-def answer_levels(
-    asked: Sequence[tuple[Episode, list[str]]], reader: "Reader", lead: str, *, observed: bool
-) -> Iterator[Levels]:
-    """Yield log sum_a exp(L_a) along each episode: after each observation, or else before it."""
-    rows = []
-    for episode, answers in asked:
-        if chain := reader.chain(episode):
-            ends = chain.states if observed else [chain.states[0], *(e for _, e in chain.spans)]
-            rows += [[reader.answer(chain, end, lead, a) for a in answers] for end in ends]
-        else:
-            rows += [[] for _ in range(len(episode.steps) + 1)]
-    levels = (
-        float(np.logaddexp.reduce([score.logprob for score in scores])) if scores else None
-        for scores in reader.scores(rows, "Answers")
-    )
-    for episode, _ in asked:
-        yield list(islice(levels, len(episode.steps) + 1))
-
-
-def values(episode: Episode, levels: Levels, **meta: Any) -> Iterator[Found]:
-    """Yield the levels that are known, as values. `meta` goes with the one on the episode."""
-    subjects: list[Episode | Step] = [episode, *episode.steps]
-    for subject, level in zip(subjects, levels, strict=True):
-        if level is not None:
-            notes = meta if subject is episode else {}
-            yield subject, Feedback(source="", kind="value", score=level, meta=notes)
-
-
-def unknown(found: Sequence[tuple[Episode, Levels]]) -> list[Step]:
-    """Return the steps whose number is None. A number before the first step is passed over."""
-    pairs = (zip(reversed(e.steps), reversed(numbers), strict=False) for e, numbers in found)
-    return [step for pair in pairs for step, number in pair if number is None]
-
-
 def _gold_levels(
     episodes: list[Episode], reader: "Reader", lead: str
 ) -> Iterator[tuple[Episode, Levels]]:
@@ -189,4 +145,4 @@ def _gaps(
     judge: str, episodes: list[Episode], found: Sequence[tuple[Episode, Levels]]
 ) -> Iterator[Found]:
     yield from unscored(steps_of(e for e in episodes if not gold_answers(e)), judge, NO_GOLD)
-    yield from unscored(unknown(found), judge, UNREAD)
+    yield from unscored(steps_without(found), judge, UNREAD)

@@ -12,18 +12,16 @@ from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
-from perstep.episode import Episode, Message, Step, valid_text
+from perstep.episode import Episode, Step, valid_text
 from perstep.errors import InputError, log
 from perstep.policies.chat import ask_each
-from perstep.policies.encoding import written
+from perstep.policies.encoding import added
 from perstep.policies.local import LocalPolicy
 from perstep.policies.template import Template
 from perstep.settings import PolicySettings
-from perstep.steps import action_message, seen_messages
+from perstep.steps import seen_messages
 from perstep.transforms.decisions import Decision, decisions
 
-_QUESTION = {"role": "user", "content": "probe_question"}
-_REPLY = {"role": "assistant", "content": "probe_reply"}
 _AT_ONCE = 256  # requests between two moves of the progress bar
 
 
@@ -75,10 +73,6 @@ class Reader:
     def encode(self, text: str) -> Ids:
         return self.template.encode(valid_text(text))
 
-    def closing(self, following: Sequence[Message]) -> str:
-        """Return what closes the assistant's turn, says these messages, and opens the next."""
-        return self.template.render([_QUESTION, _REPLY, *following]).partition(_REPLY["content"])[2]
-
     def actions(self, episode: Episode) -> list[list[Request]]:
         """Ask for each step's own tokens. Sampled ones keep the context and choices they had."""
         if not (chain := self.chain(episode)):
@@ -95,7 +89,7 @@ class Reader:
         """Ask for each text as what a user says to each step."""
         if not (chain := self.chain(episode)):
             return [[] for _ in episode.steps]
-        turn = self.encode(self.closing([_QUESTION]).partition(_QUESTION["content"])[0])
+        turn = self.encode(self.template.handover)
         replies = list(map(self.encode, texts))
         return [[Request(chain.ids[:end] + turn, r) for r in replies] for _, end in chain.spans]
 
@@ -160,21 +154,18 @@ class Reader:
         is_recorded &= all(decision.step.tokens for decision in made)
         spans, states = [], [len(ids)]
         for decision in made:
-            action = self._sampled(decision.step) if is_recorded else self._written(decision)
+            if is_recorded:
+                action = self._sampled(decision.step)
+            else:
+                action = self.encode(added(decision, decision.reply()))
             spans.append((len(ids), len(ids) + len(action)))
             ids += action
             seen = seen_messages(decision.step)
             if seen or (decision.ends_turn and decision is not made[-1]):
-                ids += self.encode(self.closing(seen))
+                ids += self.encode(self.template.closing(seen))
             states.append(len(ids))
         return Chain(tuple(ids), spans, states, is_recorded)
 
     def _sampled(self, step: Step) -> Ids:
         action = tuple(step.tokens.action if step.tokens else ())
         return action[:-1] if action and action[-1] in self.stop_ids else action
-
-    def _written(self, decision: Decision) -> Ids:
-        """Return what a step adds to its turn, with tool calls as the policy would write them."""
-        whole, before = written(decision.reply()), written(decision.opening or {})
-        alone = written(action_message(decision.step))
-        return self.encode(whole[len(before) :] if whole.startswith(before) else alone)

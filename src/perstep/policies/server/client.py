@@ -59,6 +59,7 @@ async def on_loop(work: Coroutine[Any, Any, T]) -> T:
 class Server:
     def __init__(self, url: str, model: str | None, options: address.Options) -> None:
         self.url, self.model, self.options = url, model or "", options
+        self.root = url.removesuffix("/v1")  # where its routes beyond OpenAI's are
         self.card = Card(id=self.model)
         self.refused: set[str] = set()  # fields of a request that it does not take
         self._client = _client(url, options.key())

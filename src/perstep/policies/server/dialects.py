@@ -19,7 +19,15 @@ from perstep.policies.server.client import Body, Server
 from perstep.policies.server.wire import Completion, Entry, Shape
 from perstep.policies.spending import Usage
 
-_UNCUT = {"top_p": 1.0, "min_p": 0.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+UNCUT: Body = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+"""The fields under which vLLM and SGLang sample from the plain softmax."""
 
 
 class Sampled(NamedTuple):
@@ -49,7 +57,7 @@ class _Vllm(Dialect):
     """Whether its log-probs are tempered is set where it starts, so only temperature 1 is sure."""
 
     gives_tokens = True
-    uncut: ClassVar[Body] = _UNCUT | {"top_k": -1, "repetition_penalty": 1.0}
+    uncut: ClassVar[Body] = UNCUT
     asks: ClassVar[Body] = {"return_token_ids": True}
     prefill: ClassVar[Body | None] = {
         "continue_final_message": True,
@@ -133,7 +141,7 @@ class _LlamaCpp(Dialect):
         return (await self.server.post(self._url("tokenize"), fields, _Ids, paid=False)).tokens
 
     def _url(self, route: str) -> str:
-        return f"{self.server.url.removesuffix('/v1')}/{route}"
+        return f"{self.server.root}/{route}"
 
 
 class _Rendered(Shape):

@@ -16,7 +16,7 @@ from perstep.policies.server.asking import request
 from perstep.policies.server.client import Server
 from perstep.policies.server.dialects import Dialect, Sampled, dialect_of
 from perstep.policies.spending import Usage, step_meta
-from perstep.policies.writing import Prompt
+from perstep.policies.writing import Prompt, before_stop
 from perstep.settings import PolicySettings
 
 CHOICE_TRIES = 3
@@ -61,9 +61,8 @@ class ServerPolicy:
             return await self._choose(prompt.messages, prompt.choices, seed)
         sampled = await self._write(prompt, seed)
         message = sampled.completion.choices[0].said(f"call_{turn}_")
-        for stop in self._settings.stop:  # not every server heeds them
-            message["content"] = message["content"].partition(stop)[0]
-        step = self._step(message | {"content": prompt.opening + message["content"]}, [sampled])
+        said = before_stop(message["content"], self._settings.stop)  # not every server heeds them
+        step = self._step(message | {"content": prompt.opening + said}, [sampled])
         return step.model_copy(update={"tokens": None}) if prompt.opening else step
 
     async def _write(self, prompt: Prompt, seed: int) -> Sampled:

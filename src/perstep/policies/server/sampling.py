@@ -9,10 +9,8 @@ from pydantic import Field
 from perstep.engine.tree import Ids
 from perstep.errors import InputError
 from perstep.policies.server.client import Body, Server, connect
+from perstep.policies.server.dialects import UNCUT
 from perstep.policies.server.wire import Shape
-
-_UNCUT = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-_UNCUT |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class Draw(NamedTuple):
@@ -29,7 +27,7 @@ class Vllm:
     """An `adapter` is the name of one that was loaded, or None for the model's own weights."""
 
     def __init__(self, server: Server) -> None:
-        self.server, self.root = server, server.url.removesuffix("/v1")
+        self.server = server
 
     async def write(self, adapter: str | None, ids: Ids, draw: Draw) -> list[tuple[int, float]]:
         """Return the ids that follow, each with its log-prob."""
@@ -52,8 +50,8 @@ class Vllm:
     async def reload(self, folder: Path) -> None:
         """Take up whole weights, and forget what the old ones computed."""
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self.server.command(f"{self.root}/collective_rpc", body)
-        await self.server.command(f"{self.root}/reset_prefix_cache", {})
+        await self.server.command(f"{self.server.root}/collective_rpc", body)
+        await self.server.command(f"{self.server.root}/reset_prefix_cache", {})
 
     async def _complete(self, adapter: str | None, ids: Ids, draw: Draw, asks: Body) -> "_Choice":
         body = _sampling(draw) | asks | {"max_tokens": draw.max_tokens, "seed": draw.seed}
@@ -74,20 +72,20 @@ class Sglang(Vllm):
 
     async def load(self, name: str, folder: Path) -> None:
         body = {"lora_name": name, "lora_path": str(folder)}
-        await self.server.command(f"{self.root}/load_lora_adapter", body)
+        await self.server.command(f"{self.server.root}/load_lora_adapter", body)
 
     async def unload(self, name: str) -> None:
-        await self.server.command(f"{self.root}/unload_lora_adapter", {"lora_name": name})
+        await self.server.command(f"{self.server.root}/unload_lora_adapter", {"lora_name": name})
 
     async def reload(self, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}
-        await self.server.command(f"{self.root}/update_weights_from_disk", body)
+        await self.server.command(f"{self.server.root}/update_weights_from_disk", body)
 
     async def _generate(self, adapter: str | None, ids: Ids, draw: Draw, asks: Body) -> "_Meta":
         own = _sampling(draw) | {"max_new_tokens": draw.max_tokens, "sampling_seed": draw.seed}
         body = asks | {"input_ids": ids, "sampling_params": own, "return_logprob": True}
         body |= {"lora_path": adapter} if adapter else {}
-        return (await self.server.ask(f"{self.root}/generate", body, _Generated)).meta_info
+        return (await self.server.ask(f"{self.server.root}/generate", body, _Generated)).meta_info
 
 
 def reach(name: str) -> Vllm:
@@ -101,7 +99,7 @@ def reach(name: str) -> Vllm:
 def _sampling(draw: Draw) -> Body:
     """Send every field, since gaps are filled from the model's generation defaults."""
     stops = {"stop_token_ids": sorted(draw.stop_ids), "stop": list(draw.stop)}
-    return _UNCUT | stops | {"temperature": draw.temperature}
+    return UNCUT | stops | {"temperature": draw.temperature}
 
 
 class _Logprobs(Shape):

@@ -10,7 +10,7 @@ from perstep.episode import Episode
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded
-from perstep.judges.measured.likelihood import LEAD, UNREAD, Levels, reading, unknown, values
+from perstep.judges.measured.levels import LEAD, UNREAD, Levels, reading, steps_without, values
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -47,7 +47,7 @@ def accuracy(
         found.append((episode, levels))
         yield from values(episode, levels)
     yield from unscored(steps_of(e for e in episodes if not gold_answers(e)), "accuracy", NO_GOLD)
-    yield from unscored(unknown(found), "accuracy", UNREAD)
+    yield from unscored(steps_without(found), "accuracy", UNREAD)
 
 
 def _states(episode: Episode, reader: "Reader", lead: str) -> list[tuple["Ids", int] | None]:
