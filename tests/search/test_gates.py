@@ -255,3 +255,8 @@ def test_text_and_calls_are_changed_in_an_editor(monkeypatch, capsys):
     assert json.dumps(edit) == json.dumps(CALL).replace("rm", "ls")
     assert typing(monkeypatch, "e\ns\n", {"content": "cat"}) == {"stop": True}
     assert "nothing was changed" in capsys.readouterr().err
+
+
+def test_a_past_log_with_no_limit_to_hold_it_to_is_refused():
+    with pytest.raises(perstep.InputError, match="set a token_limit"):
+        gated(stop, always("b"), past_log="log.jsonl")

@@ -9,9 +9,9 @@ import perstep
 from perstep.episode import text_of
 from perstep.learn.folder import RunFolder
 from perstep.learn.objectives import policy_gradient
-from perstep.teach.attempts import improvements
-from perstep.teach.critiquing import CRITICISE
-from perstep.teach.second_attempts import second_attempts
+from perstep.teach.attempts.distilling import second_attempts
+from perstep.teach.attempts.pairs import improvements
+from perstep.teach.self_critique import CRITICISE
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import tiny

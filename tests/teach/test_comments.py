@@ -11,7 +11,7 @@ from perstep.formats import ratings
 from perstep.learn.folder import RunFolder
 from perstep.settings import RunSettings
 from perstep.teach.conditioning import conditioned
-from perstep.teach.critiquing import CRITICISE, REVISE, critiques
+from perstep.teach.self_critique import CRITICISE, REVISE, critiques
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import weight_of
 

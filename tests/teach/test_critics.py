@@ -2,13 +2,16 @@
 
 import re
 from contextlib import contextmanager
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 import perstep
 from perstep.episode import text_of
 from perstep.judges.llm.asking import Asker
-from perstep.teach import correctors, critics, meta_rewarding, revising
+from perstep.teach import advising, correctors, critics, meta_rewarding, review_credit, revising
+from perstep.teach.seeds import episode_seed
 from perstep.transforms.lessons import LEARNER, is_lesson, preferences, weight_of
 
 from players import rollouts_in, roots
@@ -70,7 +73,7 @@ def reviewed(monkeypatch):
     def run(usual, *words, **settings):
         rollouts = rollouts_in(Doors, obedient(usual))
         [root] = roots(rollouts)
-        by_seed = {critics.seed_of(root, n): word for n, word in enumerate(words)}
+        by_seed = {episode_seed(root, n): word for n, word in enumerate(words)}
 
         def say(prompt, choices, seed):
             stops = by_seed[seed] and len(actions(prompt)) == 2
@@ -112,7 +115,7 @@ def test_a_critic_sees_no_outcome_reference_feedback_or_result_of_the_step(revie
     ("usual", "paid"), [("wait", [1.25, 0.25, 0, None]), ("open", [0, -1, 0.25, None])]
 )
 def test_a_critic_earns_the_improvement_and_a_little_for_the_right_verdict(reviewed, usual, paid):
-    batch, _ = revising.improvement(reviewed(usual, "open", "sing", None, "smash"))
+    batch, _ = review_credit.improvement(reviewed(usual, "open", "sing", None, "smash"))
     assert outcomes(batch) == paid
 
 
@@ -122,7 +125,7 @@ def test_only_failures_may_be_redirected(reviewed, usual, count):
 
 
 def test_every_request_of_a_task_earns_their_mean_gain_and_its_words_earn_nothing(reviewed):
-    batch, _ = revising.requests(reviewed("wait", "open", "sing", None))
+    batch, _ = review_credit.requests(reviewed("wait", "open", "sing", None))
     assert outcomes(batch) == [0.5, 0.5, 0]
     assert [[step.train for step in e.steps] for e in batch[2:4]] == [
         [True, True, False],
@@ -132,17 +135,19 @@ def test_every_request_of_a_task_earns_their_mean_gain_and_its_words_earn_nothin
 
 
 def test_advice_that_helped_is_preferred_to_advice_that_did_not(reviewed):
-    [(chosen, rejected, _)] = preferences(revising.advice_pairs(reviewed("wait", "sing", "open")))
+    [(chosen, rejected, _)] = preferences(
+        review_credit.advice_pairs(reviewed("wait", "sing", "open"))
+    )
     assert (chosen.steps[0].text, rejected.steps[0].text) == ("open", "sing")
     assert chosen.steps[0].context == rejected.steps[0].context
-    assert not [*preferences(revising.advice_pairs(reviewed("wait", "sing", "hum")))]
+    assert not [*preferences(review_credit.advice_pairs(reviewed("wait", "sing", "hum")))]
 
 
 def test_advantages_shift_from_before_a_request_to_after_it(reviewed):
     batch = reviewed("wait", "open")
     for step in (step for episode in batch for step in episode.own_steps):
         step.advantage = 2.0
-    given = [[step.advantage for step in e.steps] for e in revising.reweighted(batch)]
+    given = [[step.advantage for step in e.steps] for e in review_credit.reweighted(batch)]
     assert given == [[1, 2], [2, 2, 2], [None, 3]]
 
 
@@ -179,6 +184,18 @@ def test_ratings_comments_and_edits_become_a_critics_lessons():
 def test_in_a_success_the_last_comment_is_no_objection_and_an_earlier_one_is():
     log = commented({"text": "Too low."}, {"text": "Right."}, outcome=1)
     assert taught_to_critic(log) == [("a", "No"), ("a", "Too low."), ("b", "Yes")]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        critics.critic_lessons,
+        partial(advising.second_tries, rollouts=Mock(branch=lambda *_, **__: [])),
+    ],
+)
+def test_a_misspelt_source_of_comments_is_warned_of(part, caplog):
+    part([commented({"text": "Too soon."})], comments="humans")
+    assert "No comment is from 'humans'. Sources: human." in caplog.text
 
 
 def test_a_log_of_objections_alone_is_warned_of(caplog):
@@ -224,7 +241,7 @@ def test_a_corrector_rewrites_a_whole_reply_and_then_its_own():
     step, _ = replied(correctors.corrected, policy, **settings)
     assert step.text == "d"
     assert [text_of(prompt.messages) for prompt in fixer.prompts] == [
-        f"Go.\n\n{revising.advice(perstep.Step(action=draft))}" for draft in ("a\n\nb", "c")
+        f"Go.\n\n{advising.advice(perstep.Step(action=draft))}" for draft in ("a\n\nb", "c")
     ]
 
 
@@ -242,7 +259,7 @@ def test_length_control_takes_the_shortest_good_answer_and_the_longest_bad_one(r
 
 def test_meta_rewarding_pairs_answers_by_grades_and_judgements_by_the_meta_judge(monkeypatch):
     log = [told(said, group="g", id=said, outcome=said == "bad") for said in ("bad", "odd", "good")]
-    odd = {critics.seed_of(log[1], n): grade for n, grade in enumerate("2435")}
+    odd = {episode_seed(log[1], n): grade for n, grade in enumerate("2435")}
 
     def say(prompt, choices, seed):
         grade = odd.get(seed) or {"bad": "1", "good": "5"}[actions(prompt)[0][1]]

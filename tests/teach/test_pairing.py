@@ -9,6 +9,7 @@ from perstep import Feedback
 from perstep.judges.feedback import add_feedback
 from perstep.steps import is_missing
 from perstep.teach import pairing, refining
+from perstep.teach.engagement import engaging
 from perstep.teach.facts import facts
 from perstep.transforms.lessons import preferences
 
@@ -115,3 +116,8 @@ def test_a_step_is_checked_against_the_facts_of_its_own_branch():
     assert marks(second) == ["-", "-", None]
     assert is_missing(second.steps[2], "facts")
     assert len(chat.prompts) == 5
+
+
+def test_missing_engagement_is_blamed_on_its_own_setting(caplog):
+    engaging(TREE, engagement="likes")
+    assert "No step of a batch has likes: see engagement." in caplog.text

@@ -7,7 +7,7 @@ import pytest
 from retried import Guess
 
 from perstep import Episode, Feedback, InputError
-from perstep.teach import retrying
+from perstep.teach.attempts import best
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
@@ -28,7 +28,7 @@ def course(lesson):
 def test_each_retry_gets_the_best_of_its_draws_and_each_turn_its_own_weight():
     rollouts = rollouts_in(Guess)
     played = roots(rollouts, tasks=4, samples=3)
-    episodes, counts = retrying.best_retries(played, rollouts, branches=8)
+    episodes, counts = best.best_retries(played, rollouts, branches=8)
     turns = sum(len(episode.steps) for episode in played)
     lessons = list(filter(is_lesson, episodes))
     assert counts == {"retries": turns - 12, "passed": turns - 12}
@@ -44,7 +44,7 @@ def test_a_teacher_writes_the_retries(monkeypatch):
     monkeypatch.setattr("perstep.policies.chat._open", lambda _: Scripted(lambda *_: "taught"))
     rollouts = rollouts_in(Guess)
     played = roots(rollouts, tasks=4, samples=3)
-    episodes, counts = retrying.best_retries(played, rollouts, branches=1, judge_model="teacher")
+    episodes, counts = best.best_retries(played, rollouts, branches=1, judge_model="teacher")
     taught = [lesson for lesson in episodes if lesson.steps[-1].text == "taught"]
     assert len(taught) == counts["retries"] > 0
     assert all(len(lesson.steps) > 1 for lesson in taught)
@@ -53,12 +53,12 @@ def test_a_teacher_writes_the_retries(monkeypatch):
 def test_a_weight_that_would_overflow_is_refused():
     rollouts = rollouts_in(Guess)
     with pytest.raises(InputError, match="higher reward_temperature"):
-        retrying.best_retries(roots(rollouts, 4, 3), rollouts, reward_temperature=1e-3)
+        best.best_retries(roots(rollouts, 4, 3), rollouts, reward_temperature=1e-3)
 
 
 def test_the_verifier_sees_both_solutions_after_one_prompt():
     log = [tried("a", "B"), tried("c", "d"), tried("E"), tried("f", task="unsolved")]
-    pairs = list(preferences(retrying.passing_over_failing(log)))
+    pairs = list(preferences(best.passing_over_failing(log)))
     found = [(course(pair.chosen), course(pair.rejected)) for pair in pairs]
     assert found == [("B", "a"), ("E", "c"), ("c B", "c d")]
 
@@ -70,9 +70,9 @@ def test_the_best_passing_solution_follows_failed_states_first(monkeypatch):
         assert all(len(list(decisions(episode))) == 1 for episode in episodes)
         return [[Feedback(source="", score=likes[course(episode)])] for episode in episodes]
 
-    monkeypatch.setattr(retrying, "step_scores", verifier)
+    monkeypatch.setattr(best, "step_scores", verifier)
     log = [tried("a", "b", "C"), tried("f", "e", "D"), tried("x", "y", "z", task="unsolved")]
-    episodes, counts = retrying.relabelled(log, None, keep_per_task=4)
+    episodes, counts = best.relabelled(log, None, keep_per_task=4)
     lessons = episodes[3:]
     assert list(map(course, lessons)) == ["D", "f D", "a D", "f e D", "x y", "y", "x y y"]
     assert all(math.fsum(map(weight_of, e.steps)) == weight_of(e.steps[-1]) == 1 for e in lessons)
@@ -80,7 +80,7 @@ def test_the_best_passing_solution_follows_failed_states_first(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "part", [retrying.passing_over_failing, partial(retrying.best_retries, rollouts=None)]
+    "part", [best.passing_over_failing, partial(best.best_retries, rollouts=None)]
 )
 def test_steps_that_are_not_attempts_are_refused(part):
     with pytest.raises(InputError, match="--env retry"):

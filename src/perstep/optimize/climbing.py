@@ -17,8 +17,8 @@ from perstep.optimize.evidence import failures, traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
 from perstep.optimize.rewriter import instructing, quoted
-from perstep.optimize.study import Candidate, Study
-from perstep.optimize.trees import Count, history
+from perstep.optimize.study import Candidate, Count, Study
+from perstep.optimize.wording import history
 from perstep.rollout.tasks import Task
 
 _FACT = re.compile(r"`[^`\n]+`|https?://[^\s)>]*[\w/]|\d+(?:[.,:]\d+)*")

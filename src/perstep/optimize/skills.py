@@ -3,9 +3,7 @@
 import asyncio
 from copy import copy
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Self
-
-from pydantic import Field
+from typing import Any, ClassVar, Self
 
 from perstep.envs.base import Result, Start, seed_of
 from perstep.envs.single import Inner, InnerGiven
@@ -13,6 +11,7 @@ from perstep.episode import Episode, text_of
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
 from perstep.optimize.evidence import traces
+from perstep.optimize.study import Count
 from perstep.parts import Action, Location
 from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
@@ -23,7 +22,6 @@ from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
 from perstep.steps import spoken
 
-_Count = Annotated[int, Field(ge=1)]
 _WRITE = "Write a skill: brief instructions with which an agent will do tasks like this one well."
 _REFINE = "With that skill, the agent did better once than the other time. Write a better skill."
 
@@ -47,9 +45,9 @@ class Skills:
         self,
         inner: InnerGiven,
         agent_model: Location,
-        runs: _Count = 4,
-        phases: _Count = 2,
-        agent_tokens: _Count = 256,
+        runs: Count = 4,
+        phases: Count = 2,
+        agent_tokens: Count = 256,
     ) -> None:
         self._inner, self._chat = Inner(inner), open_chat(str(agent_model))
         self._runs, self._left = runs, phases

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Annotated, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from perstep.console import stderr
 from perstep.episode import Episode
@@ -24,6 +26,8 @@ from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
 from perstep.settings import Guidance, OptimizeSettings
 from perstep.steps import signal
+
+Count: TypeAlias = Annotated[int, Field(ge=1)]
 
 PATIENCE = 3  # batches in a row that may fail whole
 
@@ -89,7 +93,8 @@ class Study:
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.settings.seed)
-        self._lowest, self._unscored, self._broken = 0.0, 0, PATIENCE - 1
+        self._lowest, self._unscored = 0.0, 0
+        self._broken = PATIENCE - 1  # so that the very first batch may not fail whole
 
     @property
     def best(self) -> Candidate:

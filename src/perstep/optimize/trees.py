@@ -1,7 +1,7 @@
 """Methods that give a prompt several children: tree search, and a beam."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Annotated
@@ -12,11 +12,10 @@ from pydantic import Field
 from perstep.evaluate.intervals import Floats
 from perstep.judges.llm.render import Block
 from perstep.optimize.evidence import complaints, failures, traces
-from perstep.optimize.study import Candidate, Study
-from perstep.rollout.guidance import likeness
+from perstep.optimize.study import Candidate, Count, Study
+from perstep.optimize.wording import history, likenesses, wording
 from perstep.settings import Guidance
 
-Count = Annotated[int, Field(ge=1)]
 SHALLOW = 2  # no branch is stopped early at this depth or less
 NOISE = 0.25  # the share of a validation score's variance that the predictor takes for luck
 
@@ -103,20 +102,3 @@ def forecast(pool: Sequence[Candidate], drafts: Sequence[Guidance]) -> Floats:
     weights = np.linalg.solve(likenesses(known, known) + NOISE * np.eye(len(known)), near)
     doubt = np.sqrt(1 - (weights * near).sum(axis=0))
     return np.asarray(scores.mean() + (scores - scores.mean()) @ weights + scores.std() * doubt)
-
-
-def likenesses(rows: Sequence[str], columns: Sequence[str]) -> Floats:
-    return np.array([[likeness(a, b) for b in columns] for a in rows]).reshape(len(rows), -1)
-
-
-def wording(guidance: Guidance) -> str:
-    tools = (f"{name}: {text}" for name, text in guidance.tools.items())
-    return "\n".join([guidance.instructions, *tools])
-
-
-def history(candidates: Iterable[Candidate]) -> list[Block]:
-    """Return earlier prompts, each with its score."""
-    return [
-        Block("earlier_prompt", f"{wording(c.guidance)}\n(It scored {c.score:.3g}.)")
-        for c in candidates
-    ]

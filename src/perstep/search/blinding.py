@@ -10,8 +10,8 @@ from perstep.search.core import Reveal
 
 _Judged = TypeVar("_Judged", Episode, Step)
 
-MODEL = "written_by"  # in a step's meta, if the policy did not write it
-_POLICYS = {ADVICE, MODEL, "given_tokens", "usage", "finish_reason"}
+WRITTEN_BY = "written_by"  # in a step's meta, if the policy did not write it
+_POLICY_META = {ADVICE, WRITTEN_BY, "given_tokens", "usage", "finish_reason"}  # none is a verdict
 
 
 def blind(episode: Episode, reveal: Reveal) -> Episode:
@@ -27,7 +27,7 @@ def blind_step(step: Step, reveal: Reveal, notes: Collection[str] = ()) -> Step:
     """`notes` are further keys of `meta` that did not come from the environment."""
     if reveal != "nothing":
         return copy_of(step)
-    meta = {key: value for key, value in step.meta.items() if key in _POLICYS or key in notes}
+    meta = {key: value for key, value in step.meta.items() if key in _POLICY_META or key in notes}
     return step.model_copy(update={"reward": 0.0, "feedback": [], "meta": meta})
 
 

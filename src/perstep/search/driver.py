@@ -100,7 +100,7 @@ class Searches(Rollouts):
                 episode.parent = Parent(episode=str(furthest.id), shared=len(furthest.steps))
         elif chosen:
             vars(episode).update(vars(chosen) | {"id": name})
-            for node in (node for node in nodes if node.parent):
+            for node in nodes:
                 if node.parent and node.parent.episode == chosen.id:
                     node.parent = Parent(episode=str(name), shared=node.shared)
         return [node for node in nodes if node is not chosen]

@@ -10,6 +10,8 @@ from perstep.episode import Episode, Feedback, Message
 from perstep.judges.attempts import gist
 from perstep.search.core import Search
 
+AGAIN = "Answer again in full, with these put right. Do not mention the draft."
+
 
 class Fault(NamedTuple):
     """One judge's objection to the step at `place`, or with None to the whole draft."""
@@ -51,6 +53,11 @@ async def faults(
 ) -> list[Fault]:
     """Return the `doubts` that a judge stated. A verdict that was lost asks for no revision."""
     return [fault for fault in await doubts(search, node, threshold, since) if fault.is_stated]
+
+
+async def last_faults(search: Search, node: Episode, threshold: float) -> list[Fault]:
+    """Return the faults of the last step taken, whose result is known."""
+    return await faults(search, node, threshold, len(node.steps) - 1) if node.steps else []
 
 
 def _objections(

@@ -15,10 +15,9 @@ from perstep.judges.loops import loops
 from perstep.parts import ContextOverflowError, Location, ModelError
 from perstep.search.core import OutOfBudgetError, RefusedError, Search
 from perstep.search.costs import forecast, forecaster, usages
-from perstep.search.faults import Fault, advice, doubts, through_edit
-from perstep.search.moves import Count, finish
+from perstep.search.faults import AGAIN, Fault, advice, doubts, through_edit
+from perstep.search.moves import Count, Rounds, finish
 from perstep.search.person import Review, at_terminal, require_terminal, reviewed
-from perstep.search.revising import AGAIN, Rounds
 from perstep.steps import calls
 from perstep.transforms.decisions import decisions
 
@@ -35,7 +34,7 @@ Gaps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several), AfterVali
 async def block(search: Search, *, rounds: Rounds = 2, threshold: float = 0.0) -> Episode:
     """Send the first reply that every judge passes, or else refuse. A lost verdict is no pass."""
     told = None
-    with _closed(search):
+    with _failing_closed(search):
         for _ in range(rounds + 1):
             [draft] = await search.propose(search.root, steps=None, advice=told)
             if not (found := await doubts(search, draft, threshold)):
@@ -57,8 +56,10 @@ async def stop(
 
     That looks `turns_ahead`, or with `past_log` to the end, by how that log's episodes went on.
     """
+    if past_log and not token_limit:
+        raise InputError("past_log only forecasts tokens: set a token_limit to hold them to")
     root = search.root
-    with _closed(search):
+    with _failing_closed(search):
         if any(step is root.steps[-1] for step, _ in loops([root], repeats=repeats)):
             raise RefusedError(f"stopped: the same action had the same result {repeats} times")
         total = forecaster(past_log)(root) if past_log else forecast(usages(root), turns_ahead)
@@ -83,7 +84,7 @@ async def review(
     if reviewer is None:
         require_terminal()
     ask = loaded(reviewer or at_terminal, "reviewer")
-    with _closed(search):
+    with _failing_closed(search):
         if not is_due(len(root.steps) + 1, review_gaps):
             return await finish(search, root)
         for _ in range(rounds + 1):
@@ -113,7 +114,7 @@ def is_due(turn: int, gaps: Sequence[int]) -> bool:
 
 
 @contextmanager
-def _closed(search: Search) -> Iterator[None]:
+def _failing_closed(search: Search) -> Iterator[None]:
     """Other searches send their best draft when they are cut short. A gate must send none."""
     if search.executes:
         raise InputError('a gate holds a reply before it is executed, and so needs level = "reply"')

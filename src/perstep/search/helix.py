@@ -6,7 +6,7 @@ from statistics import fmean
 from perstep.episode import Episode
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
-from perstep.search.moves import Count, ask_about, distinct, together
+from perstep.search.moves import Count, ask_about, distinct, next_turn, together
 
 _GRADES = tuple("0123456789")
 _SUPPOSE = (
@@ -21,14 +21,13 @@ async def helix(search: Search, *, width: Count = 3) -> Episode:
 
     An action is graded without what came of it.
     """
-    node, steps = search.root, 1 if search.executes else None
+    node = search.root
     while node.status == "open":
         held: list[Block] = []
         for _ in range(width):
             question = "".join(map(str, held)) + _SUPPOSE
             held.append(Block("hypothesis", await ask_about(search, node, question)))
-        drawn = await together(search.propose(node, steps=steps, advice=h.text) for h in held)
-        tries = distinct(one for [one] in drawn)
+        tries = distinct(await together(next_turn(search, node, h.text) for h in held))
         rows = await together(_grades(search, node, h, tries) for h in held if tries[1:])
         node = tries[decide([row for row in rows if row])]
     return node

@@ -8,8 +8,7 @@ from perstep.parts import Location
 from perstep.rollout.guidance import recalled
 from perstep.search.core import Search
 from perstep.search.faults import doubts
-from perstep.search.moves import Count, ask_about, best, together
-from perstep.search.revising import Rounds
+from perstep.search.moves import Count, Rounds, ask_about, best, together
 from perstep.settings import RolloutSettings
 from perstep.steps import seen_messages
 

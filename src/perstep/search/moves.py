@@ -1,9 +1,9 @@
-"""What the selecting strategies share: growing several nodes at once, and ranking them."""
+"""What strategies share: growing nodes, ranking them, and asking a model about one."""
 
 import asyncio
 import math
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Annotated, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ from perstep.search.core import Search
 T = TypeVar("T")
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
+Rounds: TypeAlias = Annotated[int, Field(ge=0)]
 
 
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
@@ -42,6 +43,17 @@ async def best(search: Search, nodes: Sequence[Episode]) -> Episode:
 async def finish(search: Search, node: Episode) -> Episode:
     """Return the node if it has ended, and else one branch of it that is played to its end."""
     return (await search.propose(node, steps=None))[0] if node.status == "open" else node
+
+
+async def next_turn(
+    search: Search, node: Episode, advice: str | None = None, **options: Any
+) -> Episode:
+    """Return a branch with one more whole turn: a step of the environment, or all of the reply.
+
+    The `options` are those of `Search.propose`.
+    """
+    steps = 1 if search.executes else None
+    return (await search.propose(node, steps=steps, advice=advice, **options))[0]
 
 
 def or_worst(score: float | None) -> float:

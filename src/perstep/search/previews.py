@@ -10,7 +10,7 @@ from perstep.errors import InputError
 from perstep.judges.llm.options import several
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
-from perstep.search.faults import faults
+from perstep.search.faults import last_faults
 from perstep.search.moves import Count, best, or_worst, together
 
 _Steps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several)]
@@ -78,7 +78,7 @@ async def _step(search: Search, course: _Course, again: bool = False) -> _Course
 
 async def _edits(search: Search, course: _Course, count: int, threshold: float) -> list[str]:
     """Return up to so many new additions to the prompt, or none if no judge objects in words."""
-    found = await faults(search, course.node, threshold, len(course.node.steps) - 1)
+    found = await last_faults(search, course.node, threshold)
     if not (review := " ".join(fault.text for fault in found if fault.text)):
         return []
     if not search.settings.judge_model:

@@ -1,22 +1,16 @@
 """Strategies that draft, hear what is wrong, and write again. Each returns its latest draft."""
 
 import asyncio
-from typing import Annotated, TypeAlias
-
-from pydantic import Field
 
 from perstep.envs.corpus import corpus_index
 from perstep.episode import Episode, Step, text_of
 from perstep.errors import InputError
 from perstep.parts import Location
 from perstep.search.core import Search
-from perstep.search.faults import Fault, advice, did, faults, shown, through_edit
-from perstep.search.moves import Count, ask_about, finish
+from perstep.search.faults import AGAIN, Fault, advice, did, faults, shown, through_edit
+from perstep.search.moves import Count, Rounds, ask_about, finish
 from perstep.steps import calls
 
-Rounds: TypeAlias = Annotated[int, Field(ge=0)]
-
-AGAIN = "Answer again in full, with these put right. Do not mention the draft."
 _ONWARD = "Go on from the last sound step, with this put right. Do not mention the draft."
 _EXPLAIN = "A check found fault with {}. Say briefly what is wrong there, and how to put it right."
 

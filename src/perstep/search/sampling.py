@@ -6,7 +6,7 @@ from perstep.episode import Episode
 from perstep.search.core import Search
 from perstep.search.moves import Count, best, distinct
 
-USUAL = 4
+_USUAL_BRANCHES = 4
 
 
 async def best_of_n(search: Search, *, branches: Count | None = None) -> Episode:
@@ -15,7 +15,9 @@ async def best_of_n(search: Search, *, branches: Count | None = None) -> Episode
     Under a budget each is finished and judged before the next begins, so at most one is wasted.
     """
     if not any(search.settings.limits):
-        return await best(search, await search.propose(search.root, branches or USUAL, steps=None))
+        return await best(
+            search, await search.propose(search.root, branches or _USUAL_BRANCHES, steps=None)
+        )
     drawn: list[Episode] = []
     for _ in range(branches) if branches else count():
         drawn += await search.propose(search.root, steps=None)
@@ -25,7 +27,7 @@ async def best_of_n(search: Search, *, branches: Count | None = None) -> Episode
     return await best(search, drawn)
 
 
-async def step_best_of_n(search: Search, *, branches: Count = USUAL) -> Episode:
+async def step_best_of_n(search: Search, *, branches: Count = _USUAL_BRANCHES) -> Episode:
     """At each step draw `branches` candidates, and go on from the best alone."""
     node = search.root
     while node.status == "open":

@@ -17,9 +17,10 @@ from perstep.policies.spending import StopError
 from perstep.policies.writing import Prompt, Writer
 from perstep.rollout.environment import EnvError
 from perstep.rollout.play import as_advised
-from perstep.search.blinding import MODEL
+from perstep.search.blinding import WRITTEN_BY
 from perstep.search.core import OutOfBudgetError, RefusedError, SearchSettings, Strategy
 from perstep.search.lockstep import Lockstep, Tick
+from perstep.search.moves import or_worst
 from perstep.search.scoring import Panel, number, step_score
 from perstep.steps import advised
 
@@ -82,7 +83,7 @@ class Session:
         self._team, self._level, self._seeds = team, level, Random(f"{seed}/branches")
         self._budget, self._judge_tokens = Budget(*team.settings.limits), 0
         self._clock, self._numbers = Lockstep(), count(1)
-        self._judged: dict[str | None, int] = {}  # how many of a node's first steps are
+        self._judged: dict[str | None, int] = {}  # by a node's id: how many steps were judged
         self._scores: dict[int, tuple[Episode, float | None]] = {}
         self._unscored: list[Episode] = []
         self._is_over = False
@@ -104,7 +105,7 @@ class Session:
             budget.close()
         if error and not isinstance(error, RefusedError):
             ended = [node for node in self.nodes if node.status in ("done", "truncated")]
-            chosen = max(ended, key=self._rank, default=None)
+            chosen = max(ended, key=lambda node: or_worst(self._known_score(node)), default=None)
         elif chosen and chosen.status == "open":
             chosen, error = None, RefusedError("the search chose an unfinished branch")
         spent = {"tokens": budget.tokens, "judge_tokens": self._judge_tokens, "calls": budget.calls}
@@ -283,12 +284,11 @@ class Session:
     def _name(self) -> str:
         return f"{self.root.id}/{next(self._numbers)}"
 
-    def _rank(self, node: Episode) -> float:
-        score = self._scores.get(id(node), (node, None))[1]
-        return -math.inf if score is None else score
+    def _known_score(self, node: Episode) -> float | None:
+        return self._scores.get(id(node), (node, None))[1]
 
     def _record(self, node: Episode) -> Episode:
-        record, score = self._level.record(node), self._scores.get(id(node), (node, None))[1]
+        record, score = self._level.record(node), self._known_score(node)
         mark = {"chosen": False} | ({} if score is None else {"score": score})
         return record.model_copy(
             update={"parent": node.parent, "meta": record.meta | {SEARCH: mark}}
@@ -310,5 +310,5 @@ def _by(writer: str, step: Step) -> Step:
         }
         step.meta |= {"finish_reason": "length"} if step.tokens.cut else {}
     step.meta.pop("given_tokens", None)
-    step.tokens, step.train, step.meta[MODEL] = None, False, writer
+    step.tokens, step.train, step.meta[WRITTEN_BY] = None, False, writer
     return step

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.faults import Fault, faults
-from perstep.search.moves import ask_about
+from perstep.search.faults import Fault, last_faults
+from perstep.search.moves import ask_about, next_turn
 
 PLAN = "plan"
 
@@ -22,7 +22,9 @@ async def guide(search: Search, *, threshold: float = 0.0) -> Episode:
     """After a turn that went wrong, and only then, show the next the judges' words on it."""
 
     async def turn(node: Episode) -> Episode:
-        return await _next(search, node, _words(await last_faults(search, node, threshold)) or None)
+        return await next_turn(
+            search, node, _words(await last_faults(search, node, threshold)) or None
+        )
 
     return await _to_the_end(search, turn)
 
@@ -43,7 +45,9 @@ async def replan(
         }
         known = "".join(f"{title}:\n{note}\n\n" for title, note in notes.items() if note)
         plan = await ask_about(search, node, f"{known}{_DESIGN}\n{menu}")
-        after = await _next(search, node, f"Your plan:\n{plan}\n\nCarry out its first line now.")
+        after = await next_turn(
+            search, node, f"Your plan:\n{plan}\n\nCarry out its first line now."
+        )
         for step in after.steps[len(node.steps) :]:
             step.meta[PLAN] = plan
         return after
@@ -51,20 +55,11 @@ async def replan(
     return await _to_the_end(search, turn)
 
 
-async def last_faults(search: Search, node: Episode, threshold: float) -> list[Fault]:
-    """Return the faults of the last step taken, whose result is known."""
-    return await faults(search, node, threshold, len(node.steps) - 1) if node.steps else []
-
-
 async def _to_the_end(search: Search, turn: Callable[[Episode], Awaitable[Episode]]) -> Episode:
     node = search.root
     while node.status == "open":
         node = await turn(node)
     return node
-
-
-async def _next(search: Search, node: Episode, advice: str | None) -> Episode:
-    return (await search.propose(node, steps=1 if search.executes else None, advice=advice))[0]
 
 
 def _words(found: list[Fault]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from perstep.envs.retry import AGAIN
-from perstep.episode import Episode, Message, text_of
+from perstep.episode import Episode, Feedback, Message, text_of
 from perstep.errors import log
 from perstep.steps import Names, listed, seen_messages
 from perstep.transforms.decisions import Decision, decisions
@@ -15,14 +15,19 @@ SHOWN = "observation"
 """The name of a source that stands for what the policy was told after a step."""
 
 
+def feedback_on(decision: Decision) -> list[Feedback]:
+    """Return the feedback on a step. That on an episode goes to its last."""
+    episode, step = decision.episode, decision.step
+    return step.feedback + episode.feedback * (step is episode.steps[-1])
+
+
 def comment(decision: Decision, sources: Names = ()) -> str:
-    """Return what these sources, or all, said of a step. Words on an episode go to its last."""
-    names, episode, step = listed(sources), decision.episode, decision.step
-    entries = step.feedback + episode.feedback * (step is episode.steps[-1])
+    """Return what these sources, or all, said in the `feedback_on` a step."""
+    names, entries = listed(sources), feedback_on(decision)
     heard = (f for f in entries if f.target == "action" and (f.source in names or not names))
     texts = [entry.text or "" for entry in heard]
     if SHOWN in names:
-        texts.append(text_of(seen_messages(step)).removesuffix(AGAIN))
+        texts.append(text_of(seen_messages(decision.step)).removesuffix(AGAIN))
     return "\n".join(dict.fromkeys(filter(None, map(str.strip, texts))))
 
 
@@ -34,7 +39,9 @@ def warn_of_silence(episodes: Sequence[Episode], sources: Names) -> None:
         log.warning("No comment is from %r. Sources: %s.", name, ", ".join(sorted(heard)) or "none")
 
 
-def commented(episodes: Sequence[Episode], sources: Names = ()) -> Iterator[tuple[Decision, str]]:
+def commented_steps(
+    episodes: Sequence[Episode], sources: Names = ()
+) -> Iterator[tuple[Decision, str]]:
     """Yield each decision that has a comment, with it."""
     warn_of_silence(episodes, sources)
     for episode in played(episodes):

@@ -12,7 +12,7 @@ from perstep.judges.llm.render import as_data
 from perstep.parts import Metrics
 from perstep.rollout.guidance import instructed, noted
 from perstep.steps import Names, signal
-from perstep.teach.comments import comment, commented, correction, warn_of_silence
+from perstep.teach.comments import comment, commented_steps, correction, warn_of_silence
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import imitated, lesson, played
 from perstep.transforms.pairs import learnable
@@ -44,7 +44,7 @@ def conditioned(episodes: list[Episode], *, comments: Names = ()) -> tuple[list[
 def refinements(episodes: list[Episode], *, advice: Names = ()) -> list[Episode]:
     """Imitate each correction as the next turn, after the user has given the advice. DRESS."""
     made = []
-    for decision, text in commented(episodes, advice):
+    for decision, text in commented_steps(episodes, advice):
         if edit := correction(decision):
             steps = [
                 Step(action=decision.reply(), observation=text, train=False),

@@ -8,12 +8,14 @@ from pydantic import Field
 
 from perstep.episode import Episode, Step
 from perstep.parts import Location
-from perstep.rollout.branches import Branch, advised
+from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.points import origin
 from perstep.search.core import Search
-from perstep.teach.critics import seed_of
-from perstep.teach.revising import advice
+from perstep.search.moves import next_turn
+from perstep.steps import advised
+from perstep.teach.advising import advice
+from perstep.teach.seeds import random_place
 from perstep.transforms.decisions import decisions
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import LEARNER, addressed, imitated, lesson
@@ -35,7 +37,7 @@ def corrections(
     corrector, points = LocalPolicy(engine, rollouts.settings), []
     for episode in episodes:
         if episode.steps and episode.score is not None and not episode.success:
-            place = seed_of(episode) % len(episode.steps)
+            place = random_place(episode)
             told = advice(episode.steps[place])
             points.append(Branch(episode, place, advice=told, policy=corrector))
     return episodes + rollouts.branch(points, f"c{len(episodes)}", keep=False)
@@ -45,15 +47,13 @@ async def corrected(
     search: Search, *, corrector: Location, rounds: Annotated[int, Field(ge=1)] = 1
 ) -> Episode:
     """Let the policy draft each turn, and the corrector rewrite it `rounds` times over."""
-    node, turn = search.root, 1 if search.executes else None
+    node = search.root
     while node.status == "open":
         keep = len(node.steps)
-        [node] = await search.propose(node, steps=turn)
+        node = await next_turn(search, node)
         for _ in range(rounds):
             told = advice(Step(action=[*decisions(node)][-1].reply()))
-            [node] = await search.propose(
-                node, keep=keep, steps=turn, advice=told, model=str(corrector)
-            )
+            node = await next_turn(search, node, told, keep=keep, model=str(corrector))
     return node
 
 

@@ -6,7 +6,6 @@ It reads what the judge `critique` reads: no outcome, reference, feedback or lat
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeAlias
-from zlib import crc32
 
 from pydantic import Field
 
@@ -18,7 +17,8 @@ from perstep.parts import Act, Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.settings import PolicySettings
 from perstep.steps import Names
-from perstep.teach.comments import comment
+from perstep.teach.comments import comment, warn_of_silence
+from perstep.teach.seeds import episode_seed
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import addressed, exchange, imitated, played
 from perstep.transforms.verdicts import Rater
@@ -39,6 +39,7 @@ def critic_lessons(
 
     Paul et al. 2023, REFINER. A comment on an unrated step objects, unless a success ends there.
     """
+    warn_of_silence(episodes, comments)
     taught = [
         (said, addressed(imitated(exchange(episode, "critic_lessons", prompt, said)), CRITIC))
         for episode in played(episodes)
@@ -87,15 +88,10 @@ async def answer(act: Act, prompt: list[Message], *choices: str) -> Step:
     return step
 
 
-def seed_of(episode: Episode, number: int = 0) -> int:
-    """Return a seed for a draw about an episode, whatever the run name that opens its id."""
-    return crc32(repr([episode.seed, str(episode.id).split("/", 1)[-1], number]).encode())
-
-
 async def _review(critic: Policy, case: tuple[Episode, dict[int, list[str]], int]) -> Episode:
     episode, asked, number = case
     steps, stopped = [], None
-    with critic.conversation(seed_of(episode, number)) as act:
+    with critic.conversation(episode_seed(episode, number)) as act:
         for place, prompt in ((p, conversation(q)) for p, parts in asked.items() for q in parts):
             steps.append(await answer(act, prompt, YES, NO))
             if steps[-1].text == NO:

@@ -11,10 +11,10 @@ from perstep.engine.core import Engine
 from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.judges.learned.outputs import Inputs, likelihood
-from perstep.parts import ContextOverflowError
 from perstep.policies.chat import ask_each
 from perstep.policies.local import LocalPolicy
 from perstep.settings import PolicySettings
+from perstep.teach.drafts import sampled
 from perstep.teach.pairing import Taught, contrast, taught
 from perstep.transforms.decisions import Decision
 from perstep.transforms.lessons import imitated, instead, is_cut, played
@@ -24,7 +24,7 @@ _Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Round: TypeAlias = list[dict[str, Any]]
 """The replies that one policy drew at a prompt, as plain data."""
 
-MIX = (0.7, 0.2, 0.1)
+MIX = (0.7, 0.2, 0.1)  # the shares of the three kinds of pair in `demonstrations`
 
 
 def expert_steps(
@@ -81,11 +81,7 @@ def _drawn(steps: Sequence[Decision], engine: Engine, draws: int, tokens: int) -
 
     async def draw(asked: tuple[Decision, int]) -> Step | None:
         decision, number = asked
-        try:
-            with policy.conversation(engine.version << 32 | number) as act:
-                return await act(decision.prompt, decision.tools, None)
-        except ContextOverflowError:
-            return None
+        return await sampled(policy, engine.version << 32 | number, decision.prompt, decision.tools)
 
     asked = [(step, n * draws + k) for n, step in enumerate(steps) for k in range(draws)]
     replies = ask_each(draw, asked, "Sampling beside the demonstrations") if asked else []

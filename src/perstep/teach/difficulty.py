@@ -13,8 +13,8 @@ from perstep.judges.llm.rubric import recorded
 from perstep.parts import Chat, Metrics
 from perstep.rollout.points import uncertainty
 from perstep.steps import action_message
-from perstep.teach.critiquing import REVISE
 from perstep.teach.drafts import drafts, openings
+from perstep.teach.self_critique import REVISE
 from perstep.transforms.lessons import excerpt, preferred
 
 _Ranked: TypeAlias = tuple[Episode, Episode]

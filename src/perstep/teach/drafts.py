@@ -1,15 +1,15 @@
 """The starting policy's answers to prompts, for methods that make their own data from them."""
 
-import zlib
 from collections.abc import Iterable, Sequence
 
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Step, canonical
+from perstep.episode import Episode, Message, Step, Tool, canonical
 from perstep.errors import log
-from perstep.parts import ContextOverflowError
+from perstep.parts import ContextOverflowError, Policy
 from perstep.policies.chat import ask_each
 from perstep.policies.local import LocalPolicy
 from perstep.settings import PolicySettings
+from perstep.teach.seeds import prompt_seed
 from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import is_lesson
 
@@ -27,22 +27,13 @@ def openings(episodes: Iterable[Episode]) -> list[Episode]:
     return list(found.values())
 
 
-def seed_of(prompt: Episode, draw: int = 0) -> int:
-    """Return a seed that depends on the prompt alone, so that it always gets the same answers."""
-    return zlib.crc32(canonical([prompt.messages, draw]).encode(errors="surrogatepass"))
-
-
 def drafts(engine: Engine, prompts: Sequence[Episode], draw: int = 0) -> list[Episode | None]:
     """Return each prompt with one step, sampled as the run samples, or None if it has no room."""
     chosen = engine.settings.model_dump(include=set(PolicySettings.model_fields))
     policy = LocalPolicy(engine, PolicySettings(**chosen))
 
     async def answer(prompt: Episode) -> Step | None:
-        try:
-            with policy.conversation(seed_of(prompt, draw)) as act:
-                return await act(prompt.messages, prompt.tools, None)
-        except ContextOverflowError:
-            return None
+        return await sampled(policy, prompt_seed(prompt, draw), prompt.messages, prompt.tools)
 
     engine.sampler.reset()  # what it has cached is of other weights, both before and after
     with engine.at_start():
@@ -52,3 +43,14 @@ def drafts(engine: Engine, prompts: Sequence[Episode], draw: int = 0) -> list[Ep
         log.warning("%d prompts were left out: they leave the model no room to answer.", lost)
     answered = zip(prompts, steps, strict=True)
     return [p.model_copy(update={"steps": [step]}) if step else None for p, step in answered]
+
+
+async def sampled(
+    policy: Policy, seed: int, prompt: list[Message], tools: list[Tool]
+) -> Step | None:
+    """Return one reply to a prompt, or None if the prompt leaves the policy no room."""
+    try:
+        with policy.conversation(seed) as act:
+            return await act(prompt, tools, None)
+    except ContextOverflowError:
+        return None

@@ -9,7 +9,7 @@ from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.steps import signal
 from perstep.teach.pairing import Margin, Sibling, Taught, families, leads, taught
-from perstep.transforms.lessons import excerpt, instead, preferred
+from perstep.transforms.lessons import instead, preferred
 from perstep.transforms.pairs import gist
 
 
@@ -26,25 +26,20 @@ def engaging(
     whose `time` is that close are compared. Each prompt's best also beats the best reply to another
     prompt, which is out of place there.
     """
-    ranked, lessons, apart = list(families(episodes, engagement)), [], 0
+    ranked, lessons, apart = list(families(episodes, engagement, "engagement")), [], 0
     for family, other in zip(ranked, [*ranked[1:], *ranked[:1]], strict=True):
         for better, worse in permutations(family, 2):
             if leads(better.value, worse.value, pair_margin):
                 if posted_within and abs(_time(better) - _time(worse)) > posted_within:
                     apart += 1
                 else:
-                    lessons += preferred(_alone(better), _alone(worse))
+                    lessons += preferred(better.lesson("engaging"), worse.lesson("engaging"))
         best, stray = family[0].decision, other[0].decision.reply()
         if all(gist(stray) != gist(sibling.decision.reply()) for sibling in family):
             lessons += preferred(
-                _alone(family[0]), instead(best.episode, "engaging", best.place, stray)
+                family[0].lesson("engaging"), instead(best.episode, "engaging", best.place, stray)
             )
     return taught(episodes, lessons, too_far_apart=apart)
-
-
-def _alone(sibling: Sibling) -> Episode:
-    episode, place, *_ = sibling.decision
-    return excerpt(episode, "engaging", place, place + 1)
 
 
 def _time(sibling: Sibling) -> float:

@@ -12,9 +12,9 @@ from perstep.episode import Episode, Message, text_of
 from perstep.parts import Metrics
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import seen_messages
-from perstep.teach.critics import seed_of
+from perstep.teach.advising import unprompted
 from perstep.teach.pairing import leads
-from perstep.teach.revising import unprompted
+from perstep.teach.seeds import random_place
 from perstep.transforms.decisions import Decision
 from perstep.transforms.lessons import addressed, exchange, imitated, instead, played
 from perstep.transforms.pairs import gist, keyed
@@ -55,7 +55,7 @@ def foreseen(
     Yu et al. 2025, Dyna-GRPO. The lesson does not hold the future, which is thus to be foreseen.
     """
     lost = [e for e in played(episodes) if e.score is not None and not e.success]
-    places = (seed_of(episode) % len(episode.steps) for episode in lost)
+    places = map(random_place, lost)
     points = [
         Branch(episode, place, advice=_AGAIN.format(_future(episode, place, foresight)))
         for episode, place in zip(lost, places, strict=True)

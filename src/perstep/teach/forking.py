@@ -19,7 +19,7 @@ from perstep.judges.llm.rubric import recorded
 from perstep.judges.rollouts import continuations
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import is_missing
-from perstep.teach.pairing import Margin, Taught, contrast, leads, said, taught
+from perstep.teach.pairing import Margin, Taught, actions_of, contrast, leads, taught
 from perstep.transforms.lessons import played
 
 _Count: TypeAlias = Annotated[int, Field(ge=1)]
@@ -195,7 +195,7 @@ def _better(branches: Sequence[Episode], parent: Episode) -> list[Episode]:
 
 
 def _differ(first: Episode, second: Episode, place: int) -> bool:
-    return said(first, place, place + 1) != said(second, place, place + 1)
+    return actions_of(first, place, place + 1) != actions_of(second, place, place + 1)
 
 
 def _heated(

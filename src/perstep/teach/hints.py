@@ -27,11 +27,6 @@ def solved(episodes: list[Episode]) -> Iterator[Found]:
                 yield from ((n.decision.step, Feedback(source="", text=n.text)) for n in said)
 
 
-def unsuccessful(episodes: list[Episode]) -> list[Episode]:
-    """Keep the episodes that ended and are not known to have succeeded."""
-    return [e for e in episodes if e.status in ("done", "truncated") and not e.success]
-
-
 def culprits(
     episodes: list[Episode],
     *,
@@ -51,10 +46,3 @@ def culprits(
         return episode.model_copy(update={"steps": steps})
 
     return list(map(narrowed, episodes))
-
-
-def inherited(episodes: list[Episode]) -> Iterator[Found]:
-    """Label every step with how its episode ended: 1 for a success, and -1 for a failure."""
-    for episode in (e for e in episodes if e.success is not None and e.status != "failed"):
-        label = Feedback(source="", score=1 if episode.success else -1, kind="label")
-        yield from ((step, label) for step in episode.own_steps)

@@ -23,6 +23,13 @@ SUMMARISER = "summariser"  # the recipe's model
 _DEAD_END = "No check fails here, but the search seldom found a sound way on from this step."
 
 
+def inherited(episodes: list[Episode]) -> Iterator[Found]:
+    """Label every step with how its episode ended: 1 for a success, and -1 for a failure."""
+    for episode in (e for e in episodes if e.success is not None and e.status != "failed"):
+        label = Feedback(source="", score=1 if episode.success else -1, kind="label")
+        yield from ((step, label) for step in episode.own_steps)
+
+
 def up_to_closure(
     episodes: list[Episode], *, labels: Names = LABELS
 ) -> tuple[list[Episode], Metrics]:

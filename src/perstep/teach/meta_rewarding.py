@@ -15,7 +15,8 @@ from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.steps import action_message
-from perstep.teach.critics import CriticTokens, answer, seed_of, voice_of
+from perstep.teach.critics import CriticTokens, answer, voice_of
+from perstep.teach.seeds import episode_seed
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, lesson, played, preferred
 
@@ -93,7 +94,7 @@ def _record(asker: Asker, episode: Episode, room: int) -> str:
 async def _graded(judge: Policy, episode: Episode, record: str, count: int) -> Graded:
     async def judgement(number: int) -> list[Step]:
         prompt = conversation(f"{record}\n{_ASSESS}")
-        with judge.conversation(seed_of(episode, number)) as act:
+        with judge.conversation(episode_seed(episode, number)) as act:
             reasons = await answer(act, prompt)
             asked = [*prompt, action_message(reasons), _GRADE]
             return [reasons, await answer(act, asked, *_GRADES)]

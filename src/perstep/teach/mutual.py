@@ -6,7 +6,7 @@ from perstep.parts import Metrics
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import signal
 from perstep.teach.grading import extremes
-from perstep.teach.selecting import actions_of
+from perstep.teach.pairing import actions_of
 from perstep.transforms.lessons import addressed, excerpt, played, preferred
 
 JUDGE, POLICY, REWARD = "reward_model", "policy", "reward"

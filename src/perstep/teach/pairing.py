@@ -26,6 +26,11 @@ class Sibling(NamedTuple):
     value: float
     visits: float
 
+    def lesson(self, by: str) -> Episode:
+        """Return this step alone as a lesson, with those before it as its context."""
+        episode, place, *_ = self.decision
+        return excerpt(episode, by, place, place + 1)
+
 
 def siblings(
     episodes: list[Episode],
@@ -47,7 +52,7 @@ def siblings(
         for loser in beaten[taken]:
             share = loser.visits / (loser.visits + max(1, best.visits))
             doubt = min(0.5, share) if visit_smoothing else 0.0
-            lessons += preferred(_alone(best.decision), _alone(loser.decision), doubt)
+            lessons += preferred(best.lesson("siblings"), loser.lesson("siblings"), doubt)
     return taught(episodes, lessons)
 
 
@@ -63,8 +68,13 @@ def corrected(episodes: list[Episode]) -> Taught:
     return taught(episodes, lessons)
 
 
-def families(episodes: Sequence[Episode], sources: Names) -> Iterator[list[Sibling]]:
-    """Yield the valued actions at each prompt, the best first. One taken twice gets its mean."""
+def families(
+    episodes: Sequence[Episode], sources: Names, setting: str = "sibling_value"
+) -> Iterator[list[Sibling]]:
+    """Yield the valued actions at each prompt, the best first. One taken twice gets its mean.
+
+    `setting` is the one by which the user named the `sources`.
+    """
     met: dict[bytes, dict[str, list[Sibling]]] = {}
     for episode in played(episodes):
         for key, decision in keyed(episode):
@@ -72,7 +82,7 @@ def families(episodes: Sequence[Episode], sources: Names) -> Iterator[list[Sibli
                 alike = met.setdefault(key, {}).setdefault(gist(decision.reply()), [])
                 alike.append(Sibling(decision, value, signal(decision.step, "visits") or 0))
     if not met:
-        log.warning("No step of a batch has %s: see sibling_value.", " or ".join(listed(sources)))
+        log.warning("No step of a batch has %s: see %s.", " or ".join(listed(sources)), setting)
     for actions in met.values():
         yield sorted(map(_merged, actions.values()), key=lambda sibling: -sibling.value)
 
@@ -80,9 +90,9 @@ def families(episodes: Sequence[Episode], sources: Names) -> Iterator[list[Sibli
 def contrast(
     better: Episode, worse: Episode, by: str, start: int, steps: int | None = None
 ) -> list[Episode]:
-    """Return two episodes as a pair, from `start` for so many steps. None if they say the same."""
+    """Return two episodes as a pair, from `start` for so many steps, or [] if they act alike."""
     stop = None if steps is None else start + steps
-    if said(better, start, stop) == said(worse, start, stop):
+    if actions_of(better, start, stop) == actions_of(worse, start, stop):
         return []
     return preferred(excerpt(better, by, start, stop), excerpt(worse, by, start, stop))
 
@@ -92,9 +102,9 @@ def leads(first: float | None, second: float | None, margin: float = 0.0) -> boo
     return first is not None and second is not None and first - second > margin + 1e-9
 
 
-def said(episode: Episode, start: int, stop: int | None) -> list[str]:
-    """Return the actions between two places, as texts that equal actions share."""
-    return [gist(action_message(step)) for step in episode.steps[start:stop]]
+def actions_of(episode: Episode, start: int = 0, stop: int | None = None) -> tuple[str, ...]:
+    """Return what an episode did between two places, as texts that equal actions share."""
+    return tuple(gist(action_message(step)) for step in episode.steps[start:stop])
 
 
 def taught(episodes: list[Episode], lessons: list[Episode], **counts: float) -> Taught:
@@ -115,7 +125,3 @@ def _value(decision: Decision, sources: Names) -> float | None:
 
 def _merged(alike: Sequence[Sibling]) -> Sibling:
     return Sibling(alike[0].decision, fmean(s.value for s in alike), max(s.visits for s in alike))
-
-
-def _alone(decision: Decision) -> Episode:
-    return excerpt(decision.episode, "siblings", decision.place, decision.place + 1)

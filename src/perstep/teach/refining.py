@@ -10,6 +10,7 @@ from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.rewriting import rewritten
 from perstep.policies.local_chat import LocalChat
 from perstep.steps import Names, action_message, listed
+from perstep.teach.comments import feedback_on
 from perstep.teach.pairing import Taught, families
 from perstep.transforms.decisions import Decision
 from perstep.transforms.pairs import gist
@@ -45,9 +46,7 @@ def refined(
 
 
 def _words(decision: Decision, sources: Names) -> list[Feedback]:
-    step, episode = decision.step, decision.episode
-    said = step.feedback + episode.feedback * (step is episode.steps[-1])
-    return [feedback for feedback in said if feedback.text and feedback.source in listed(sources)]
+    return [f for f in feedback_on(decision) if f.text and f.source in listed(sources)]
 
 
 def _branch(decision: Decision, action: Message) -> Episode:

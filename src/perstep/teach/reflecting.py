@@ -18,7 +18,8 @@ from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.rollout.points import origin
 from perstep.steps import LABELS, Names, action_message, listed, rating
-from perstep.teach.selecting import actions_of, succeeded
+from perstep.teach.pairing import actions_of
+from perstep.teach.selecting import succeeded
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, played
 

@@ -12,7 +12,8 @@ from perstep.errors import InputError
 from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.render import Block
 from perstep.parts import Chat, Metrics
-from perstep.teach.drafts import drafts, openings, seed_of
+from perstep.teach.drafts import drafts, openings
+from perstep.teach.seeds import prompt_seed
 from perstep.transforms.lessons import excerpt, imitated
 
 _Weight: TypeAlias = Annotated[float, Field(ge=0)]
@@ -75,7 +76,7 @@ def _written(asker: Asker, rule: str, prompts: Sequence[Episode], question: str)
 
     async def write(prompt: Episode) -> Episode | None:
         asked = [{"role": "user", "content": _ask(rule, prompt, question)}]
-        if not (request := words(await asker.reply(asked, seed_of(prompt)) or {})):
+        if not (request := words(await asker.reply(asked, prompt_seed(prompt)) or {})):
             return None
         messages = [*prompt.messages[:-1], {"role": "user", "content": request}]
         return prompt.model_copy(update={"messages": messages, "id": None})

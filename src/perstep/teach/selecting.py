@@ -10,12 +10,12 @@ from pydantic import Field
 from perstep.episode import Episode
 from perstep.errors import log
 from perstep.parts import Metrics
-from perstep.steps import LABELS, Names, action_message, rating
+from perstep.steps import LABELS, Names, rating
+from perstep.teach.pairing import actions_of
 from perstep.transforms.decisions import Decision
 from perstep.transforms.examples import examples
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, instead, played, was_played
-from perstep.transforms.pairs import gist
 from perstep.transforms.verdicts import Rater, rater
 
 
@@ -68,14 +68,14 @@ def successful(episodes: list[Episode]) -> list[Episode]:
     return [e for e in episodes if e.status != "failed" and succeeded(e) is not False]
 
 
+def unsuccessful(episodes: list[Episode]) -> list[Episode]:
+    """Keep the episodes that ended and are not known to have succeeded."""
+    return [e for e in episodes if e.status in ("done", "truncated") and not e.success]
+
+
 def succeeded(episode: Episode, labels: Names = LABELS) -> bool | None:
     """Say whether an episode did well: by its rating from `labels`, or else by its outcome."""
     return score > 0 if (score := rating(episode, labels)) else episode.success
-
-
-def actions_of(episode: Episode) -> tuple[str, ...]:
-    """Return what an episode did, in a form that equal courses share."""
-    return tuple(gist(action_message(step)) for step in episode.steps)
 
 
 def _rater(episodes: Sequence[Episode], labels: Names) -> Rater:

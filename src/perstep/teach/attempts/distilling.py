@@ -10,7 +10,7 @@ from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.episode import Episode, Tokens
 from perstep.parts import Metrics
-from perstep.teach.attempts import as_first, score_of
+from perstep.teach.attempts.scores import as_first, turn_score
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import played
 
@@ -49,7 +49,7 @@ class _Retry(NamedTuple):
 def _retries(episodes: list[Episode]) -> Iterator[_Retry]:
     """The baseline is of first attempts, so a signal is left even if every retry succeeds."""
     for group in groups(played(episodes)):
-        baseline = fmean(score_of(episode.steps[0]) for episode in group)
+        baseline = fmean(turn_score(episode.steps[0]) for episode in group)
         for episode in group:
             for step in episode.steps[max(1, episode.shared) :]:
                 if (first := episode.steps[0].tokens) and step.tokens and step.train:
@@ -57,7 +57,7 @@ def _retries(episodes: list[Episode]) -> Iterator[_Retry]:
                         update={"context": first.context, "media": first.media}
                     )
                     taught = as_first(episode, step, "second_attempts")
-                    yield _Retry(taught, tokens, score_of(step) - baseline)
+                    yield _Retry(taught, tokens, turn_score(step) - baseline)
 
 
 def _logprobs(engine: Engine, actions: Sequence[Tokens]) -> Iterator[list[float]]:

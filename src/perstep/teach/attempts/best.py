@@ -1,4 +1,4 @@
-"""Teaching a policy what to answer after its own failed attempts."""
+"""Teaching a task's best attempts as the answer to the policy's own failed ones."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import action_message, signal
-from perstep.teach.selecting import actions_of
+from perstep.teach.pairing import actions_of
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, instead, played, preferred
 from perstep.transforms.pairs import gist

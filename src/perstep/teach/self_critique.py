@@ -3,7 +3,7 @@
 from perstep.episode import Episode, Step
 from perstep.parts import Metrics
 from perstep.steps import Names
-from perstep.teach.comments import commented, correction
+from perstep.teach.comments import commented_steps, correction
 from perstep.transforms.lessons import imitated, lesson
 
 CRITICISE = "Review your last reply. Say what is wrong with it."
@@ -16,7 +16,7 @@ def critiques(episodes: list[Episode], *, comments: Names = ()) -> tuple[list[Ep
     Feedback modelling in RLTF, and critique-and-revise tuning. The reply itself is only context.
     """
     made, revised = [], 0
-    for decision, text in commented(episodes, comments):
+    for decision, text in commented_steps(episodes, comments):
         reply = Step(action=decision.reply(), observation=CRITICISE, train=False)
         steps = [reply, Step(action=text)]
         if edit := correction(decision):

@@ -12,9 +12,10 @@ from perstep.parts import ContextOverflowError, Metrics, Policy
 from perstep.policies.chat import ask_each
 from perstep.rollout.groups import Branch, Rollouts
 from perstep.steps import seen_messages
-from perstep.teach.attempts import as_first, score_of
-from perstep.teach.critics import answer, seed_of, voice_of
-from perstep.teach.revising import advice
+from perstep.teach.advising import advice
+from perstep.teach.attempts.scores import as_first, turn_score
+from perstep.teach.critics import answer, voice_of
+from perstep.teach.seeds import episode_seed
 from perstep.transforms.lessons import played
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _told(attempt: Step) -> str:
 
 def _alone(episode: Episode, group: str | None) -> Episode:
     """Return an episode's first attempt as one that has ended, with that attempt's score."""
-    score = score_of(first := episode.steps[0])
+    score = turn_score(first := episode.steps[0])
     ended = {"status": "done", "reason": None, "outcome": score, "success": score >= 1}
     steps = [first.model_copy(update={"reward": 0.0})]
     return episode.model_copy(update=ended | {"steps": steps, "group": group, "parent": None})
@@ -65,7 +66,7 @@ async def _check(policy: Policy, case: tuple[Episode, int, int]) -> Episode | No
     episode, place, draw = case
     [question] = whole_questions(as_first(episode, episode.steps[place], "near_misses"))
     try:
-        with policy.conversation(seed_of(episode, place << 16 | draw)) as act:
+        with policy.conversation(episode_seed(episode, place << 16 | draw)) as act:
             step = await answer(act, conversation(question), YES, NO)
     except ContextOverflowError:
         return None
