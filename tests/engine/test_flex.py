@@ -52,6 +52,15 @@ def test_it_equals_the_blocks_or_leaves_the_work_to_them(kind, order, fused, cal
     assert len(calls) == fused
 
 
+@torch.no_grad()
+def test_no_block_is_built_where_it_serves_every_layer(calls, monkeypatch):
+    network = Network(tiny.model())
+    network.has_flex = True
+    monkeypatch.delattr(attention, "Block")
+    network.hidden(*tree_of(sorted))
+    assert len(calls) == 2
+
+
 def test_a_kernel_that_cannot_run_is_named(calls, caplog):
     assert not attention.flex_agrees(tiny.model().config, torch.float32, CPU)
     assert "does not support backward on CPU" in caplog.text

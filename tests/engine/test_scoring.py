@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from perstep.engine import attention, layers, matrices, support
+from perstep.engine import attention, causal, layers, matrices, support
 from perstep.engine.network import Network
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scorer
@@ -141,6 +141,15 @@ def test_the_quick_layers_equal_stock_peft(kind, checkpointing, room, small, mon
 def test_long_runs_with_and_without_a_past_equal_stock(kind, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_TOKENS", 1)
     assert_equal_to_stock(*pair(kind), BRANCHES, 100)
+
+
+def test_long_runs_take_a_mask_where_torch_lacks_the_causal_kernel(monkeypatch):
+    assert causal.is_available()
+    network, stock = pair("llama")
+    monkeypatch.setattr(attention, "BLOCK_TOKENS", 1)
+    monkeypatch.setattr(causal, "is_available", causal.is_available.__wrapped__)
+    monkeypatch.setattr(torch.ops, "aten", object())
+    assert_equal_to_stock(network, stock, BRANCHES, 100)
 
 
 def test_blocks_equal_the_dense_mask():

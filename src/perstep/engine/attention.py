@@ -5,7 +5,7 @@ of the branches, not the square of the pack. The same code serves learning and c
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,8 +35,9 @@ class Block:
         paths = [np.asarray(run.path) for run in runs]
         slots = np.unique(np.concatenate(paths))
         self._keys: slice | Tensor = torch.as_tensor(slots, device=device)
-        self.is_chain = len(runs) == 1 and runs[0].new > BLOCK_TOKENS  # with just its path's keys
-        slack = 1 if self.is_chain else 1.25  # masking a few other keys beats a copy
+        is_chain = len(runs) == 1 and runs[0].new > BLOCK_TOKENS  # with just its path's keys
+        self.is_causal = is_chain and _has_causal(device)  # so that it needs no mask
+        slack = 1 if is_chain else 1.25  # masking a few other keys beats a copy
         if slots[-1] - slots[0] < slack * len(slots):
             self._keys = slice(int(slots[0]), int(slots[-1]) + 1)
             slots = np.arange(slots[0], slots[-1] + 1)
@@ -66,11 +67,18 @@ class Block:
         return self._masks[window]
 
 
-def blocks(runs: Sequence[Run], device: torch.device, config: Any) -> Iterator[Block]:
+def lazy_blocks(
+    runs: Sequence[Run], device: torch.device, config: Any
+) -> Callable[[], list[Block]]:
+    """Return what builds the blocks at its first call. All layers share them."""
+    return cache(lambda: list(_blocks(runs, device, config)))
+
+
+def _blocks(runs: Sequence[Run], device: torch.device, config: Any) -> Iterator[Block]:
     """Gather short runs into blocks, and cut long ones if they will need a mask."""
     group: list[Run] = []
     limits = (getattr(config, name, None) for name in ("sliding_window", "attn_logit_softcapping"))
-    if device.type != "cpu" or any(limits):
+    if any(limits) or not _has_causal(device):
         runs = [piece for whole in runs for piece in whole.split(LONGEST_RUN)]
     for run in runs:
         if group and (len(group) == BLOCK_RUNS or sum(r.new for r in [*group, run]) > BLOCK_TOKENS):
@@ -87,7 +95,7 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_blocks: Sequence[Block],
+    tree_blocks: Callable[[], Sequence[Block]],
     tree_store: Store | None,
     tree_flex: Flex | None = None,
     scaling: float | None = None,
@@ -96,7 +104,10 @@ def tree_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attend, with the signature that `transformers` calls. The batch is one packed row."""
+    """Attend, with the signature that `transformers` calls. The batch is one packed row.
+
+    `tree_blocks` is called only by a layer that flex attention does not serve.
+    """
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     key, value = key.squeeze(0), value.squeeze(0)
     if tree_store:
@@ -104,13 +115,13 @@ def tree_attention(
     if tree_flex and softcap is None and s_aux is None:
         return tree_flex(query, key[None], value[None], scale, sliding_window), None
     grouped = query.squeeze(0).unflatten(0, (len(key), -1))  # (key heads, group, tokens, dim)
-    outputs = []
-    for block, q in zip(tree_blocks, grouped.split([b.size for b in tree_blocks], 2), strict=True):
+    parts, outputs = tree_blocks(), []
+    for block, q in zip(parts, grouped.split([part.size for part in parts], 2), strict=True):
         k, v = (block.take(x).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (key, value))
         mask = partial(block.mask, sliding_window, q)
         if softcap is not None or s_aux is not None:
             output = _explicit_attention(q @ k.mT * scale, v, mask(), softcap, s_aux)
-        elif block.is_chain and q.is_cpu and k.shape[2] <= (sliding_window or k.shape[2]):
+        elif block.is_causal and k.shape[2] <= (sliding_window or k.shape[2]):
             output = causal.attend(q, k, v, scale)
         else:
             output = scaled_dot_product_attention(q, k, v, mask(), scale=scale)
@@ -139,7 +150,7 @@ def flex_agrees(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
     attend = partial(tree_attention, nn.Module(), q, k, v, None, tree_store=None)
 
     def results(flex: Flex | None) -> list[Tensor]:
-        output = attend(tree_blocks=list(blocks(runs, device, config)), tree_flex=flex)[0].float()
+        output = attend(tree_blocks=lazy_blocks(runs, device, config), tree_flex=flex)[0].float()
         return [output, *(g.float() for g in torch.autograd.grad(output.square().sum(), states))]
 
     wanted, tolerance = results(None), 1e-3 if dtype == torch.float32 else 0.05
@@ -152,6 +163,10 @@ def flex_agrees(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
         cause = str(error).partition("\n")[0]
     log.warning(f"Attention goes a block at a time, since flex attention fails here: {cause:.150}")
     return False
+
+
+def _has_causal(device: torch.device) -> bool:
+    return device.type == "cpu" and causal.is_available()
 
 
 def _explicit_attention(

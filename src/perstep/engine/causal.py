@@ -5,10 +5,27 @@ kernel. They are joined by their log-sum-exps: o = Σ exp(l_i - l) o_i, with l =
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@cache
+def is_available() -> bool:
+    """The kernel's two operators are not public, so they are tried."""
+    x, aten = torch.ones(1, 1, 2, 8), torch.ops.aten
+    try:
+        output, total = aten._scaled_dot_product_flash_attention_for_cpu(
+            x, x, x, 0.0, True, scale=1.0
+        )
+        aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            x, x, x, x, output, total, 0.0, True, scale=1.0
+        )
+    except (AttributeError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

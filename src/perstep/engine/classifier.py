@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError
-from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
@@ -16,8 +14,7 @@ from transformers import (
 
 from perstep.engine import budget
 from perstep.engine.hardware import choose_device, choose_dtype
-from perstep.engine.loading import in_turn
-from perstep.errors import InputError
+from perstep.engine.loading import explaining, in_turn
 
 
 class Classifier:
@@ -26,20 +23,22 @@ class Classifier:
     @in_turn()
     def __init__(self, name: str) -> None:
         self._device = choose_device("auto")
-        try:
+        on_cpu = self._device.type == "cpu"
+        dtype = torch.float32 if on_cpu else choose_dtype("auto", self._device)
+        with explaining(f"cannot load the reward model {name!r}: "):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             kind = "".join(config.architectures or ())
             self.per_token = kind.endswith("ForTokenClassification")
             if not self.per_token and not kind.endswith("ForSequenceClassification"):
                 raise ValueError(f"it is a {kind or 'bare model'}, with no classifier to read")
-            auto: Any = AutoModelForSequenceClassification
-            self._model, found = (
-                AutoModelForTokenClassification if self.per_token else auto
-            ).from_pretrained(
+            auto: Any = (
+                AutoModelForTokenClassification
+                if self.per_token
+                else AutoModelForSequenceClassification
+            )
+            self._model, found = auto.from_pretrained(
                 name,
-                dtype=choose_dtype("auto", self._device)
-                if self._device.type != "cpu"
-                else torch.float32,
+                dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -47,9 +46,6 @@ class Classifier:
             if found["missing_keys"]:
                 raise ValueError(f"it lacks the weights {min(found['missing_keys'])}")
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"cannot load the reward model {name!r}: {cause}") from error
         self._model.to(self._device)
         self.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
         positions = getattr(config, "max_position_embeddings", None) or sys.maxsize

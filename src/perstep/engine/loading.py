@@ -43,11 +43,23 @@ def in_turn() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def explaining(opening: str) -> Iterator[None]:
+    """Turn a library's failure to load into one line: `opening`, and then its cause."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
+        raise InputError(opening + str(error).strip().partition("\n")[0]) from error
+
+
 @in_turn()
 def load(name: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
     """Return the frozen model and the tokenizer of a hub name, a folder or a run folder."""
     source = locate(name)
-    try:
+    missing = "" if Path(source).exists() else "it is no folder here, and the hub says: "
+    with explaining(f"cannot load the model {name!r}: {missing}"):
         if base := base_of(source):
             model, tokenizer = load(base, dtype, **options)
             if (Path(source) / "tokenizer_config.json").is_file():
@@ -59,12 +71,6 @@ def load(name: str, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
             model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
                 source, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
             )
-    except InputError:
-        raise
-    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
-        missing = "" if Path(source).exists() else "it is no folder here, and the hub says: "
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the model {name!r}: {missing}{cause}") from error
     return model.requires_grad_(False), tokenizer
 
 

@@ -60,7 +60,7 @@ class Network:
                 **self._inputs([tree.tokens[slots]]),
                 position_ids=torch.tensor([tree.depths[slots]], device=self.device),
                 use_cache=False,
-                tree_blocks=list(attention.blocks(runs, self.device, self.config)),
+                tree_blocks=attention.lazy_blocks(runs, self.device, self.config),
                 tree_store=store,
                 tree_flex=flex.Flex.of(tree, runs, self.device) if is_fused else None,
             )

@@ -8,9 +8,7 @@ from typing import Any
 
 import diffusers
 import torch
-from huggingface_hub.errors import HfHubHTTPError
 from peft import PeftModel
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from perstep.engine import loading
@@ -134,19 +132,18 @@ def load(name: str, dtype: torch.dtype) -> Unprompted:
         pipeline.model = PeftModel.from_pretrained(pipeline.model, source, torch_device="cpu")
         return pipeline
     diffusers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of its own deprecations
-            index = diffusers.DiffusionPipeline.load_config(source)
-            kind = index.get("_class_name")
-            absent = {part: None for part, found in index.items() if found == [None, None]}
-            if not isinstance(kind, str) or kind not in KINDS:
-                raise ValueError(f"it is a {kind}, and perstep runs {', '.join(KINDS)}")
-            stock = getattr(diffusers, kind).from_pretrained(
-                source, torch_dtype=dtype, use_safetensors=True, **absent
-            )
-    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the model {name!r}: {cause}") from error
+    with (
+        loading.explaining(f"cannot load the model {name!r}: "),
+        warnings.catch_warnings(action="ignore"),  # of its own deprecations
+    ):
+        index = diffusers.DiffusionPipeline.load_config(source)
+        kind = index.get("_class_name")
+        absent = {part: None for part, found in index.items() if found == [None, None]}
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise ValueError(f"it is a {kind}, and perstep runs {', '.join(KINDS)}")
+        stock = getattr(diffusers, kind).from_pretrained(
+            source, torch_dtype=dtype, use_safetensors=True, **absent
+        )
     for part in stock.components.values():
         if isinstance(part, nn.Module):
             part.requires_grad_(False).eval()
