@@ -13,8 +13,8 @@ from perstep.judges.learned.outputs import reference_logprobs
 from perstep.learn.decisions import request
 from perstep.learn.examples import Examples
 from perstep.learn.labels import rated_replies
-from perstep.learn.objectives import Loss
-from perstep.learn.whole import Measured, Whole, sums
+from perstep.learn.objectives import Loss, Measured
+from perstep.learn.whole import Whole, sums
 from perstep.steps import LABELS, Names
 
 FLOOR = 0.01  # under a logged probability, which bounds the weight of a wrong step

@@ -3,24 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from pydantic import Field
-
-from perstep.credit.operations import Fraction
+from perstep.credit.operations import Fraction, NonNegative
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.episode import Episode, Tokens
 from perstep.judges.learned.outputs import at_end, readout_of
 from perstep.learn.examples import Examples
-from perstep.learn.heads import cross_entropy, of_head
+from perstep.learn.heads import cross_entropy
 from perstep.learn.labels import succeeded
-from perstep.learn.objectives import Loss
-from perstep.learn.whole import Measured
+from perstep.learn.objectives import Loss, Measured, of_head
 from perstep.transforms.lessons import played
 from perstep.transforms.pairs import gist, keyed
-
-_Rate = Annotated[float, Field(ge=0)]
 
 
 class _Move(NamedTuple):
@@ -33,7 +28,9 @@ class _Move(NamedTuple):
     is_end: bool
 
 
-def success_td(episodes: list[Episode], engine: Engine, *, head_learning_rate: _Rate = 0.3) -> Loss:
+def success_td(
+    episodes: list[Episode], engine: Engine, *, head_learning_rate: NonNegative = 0.3
+) -> Loss:
     """The cross-entropy of p after a step against p after the next, or at the end against success.
 
     Our reading of eVTA_0.
@@ -58,7 +55,7 @@ def q_learning(
     engine: Engine,
     *,
     gamma: Fraction = 0.9,
-    head_learning_rate: _Rate = 0.1,
+    head_learning_rate: NonNegative = 0.1,
 ) -> Loss:
     """(Q(s, a) - r - gamma max Q(s', a'))², over the actions a' that the batch tried at s'.
 

@@ -11,7 +11,6 @@ from typing import Annotated, Literal, TypeAlias
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from perstep.engine.core import Engine
 from perstep.engine.packing import ValueRequest
@@ -20,7 +19,7 @@ from perstep.episode import Episode, Feedback, Step, Tokens
 from perstep.errors import InputError
 from perstep.learn import losses
 from perstep.learn.decisions import Decisions
-from perstep.learn.objectives import Loss
+from perstep.learn.objectives import Loss, Measured, of_head
 
 _SOURCE = "value"
 _Level: TypeAlias = Literal["turn", "token"]
@@ -67,15 +66,14 @@ def value_loss(
     targets = batch.column(_turn_target if value_level == "turn" else _token_target)
     old = torch.full_like(targets, math.nan)
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def share(scores: Scores) -> Measured:
         places = scores.places
         old[places] = losses.known(old[places], scores.values.detach())
         errors, clipped = losses.value_loss(scores.values, old[places], targets[places], value_clip)
         loss = batch.share(errors)
         return loss, {"value_loss": loss, "value_clip_fraction": batch.share(clipped)}
 
-    adapt = engine.network.value_head.adapt
-    return Loss(batch.requests, share, stepped=adapt, head_rate=critic_learning_rate)
+    return of_head(Loss(batch.requests, share), engine, critic_learning_rate)
 
 
 def _request(tokens: Tokens, level: _Level) -> ValueRequest:

@@ -14,8 +14,7 @@ from perstep.engine.scoring import Scores
 from perstep.episode import Episode
 from perstep.learn import divergences
 from perstep.learn.examples import Examples
-from perstep.learn.objectives import Loss
-from perstep.learn.whole import Measured
+from perstep.learn.objectives import Loss, Measured
 from perstep.steps import Names
 from perstep.teach.notes import notes
 from perstep.teach.teacher import Teacher, Tutorial, teaching, told, tutorials

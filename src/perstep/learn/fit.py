@@ -60,10 +60,8 @@ class Fitting:
                 "pairs or outcomes of the kind that the method learns from"
             )
         ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
-        loss, played = (
-            measured.get("loss"),
-            sum(not is_lesson(e) for e in episodes) or len(episodes),
-        )
+        played = sum(not is_lesson(e) for e in episodes) or len(episodes)
+        loss = measured.get("loss")
         return episodes, Fit(interval=ends, episodes=played, loss=loss, figures=figures)
 
     def _figures(self, episodes: list[Episode]) -> dict[str, Figure]:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
-from typing import Annotated, TypeAlias
 
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scores
@@ -18,12 +17,11 @@ from perstep.errors import InputError, log
 from perstep.judges.learned.outputs import at_each, at_end, readout_of
 from perstep.learn.examples import Examples
 from perstep.learn.labels import Level, step_labels_of, step_pairs, worth
-from perstep.learn.objectives import Loss
+from perstep.learn.objectives import Loss, Measured, of_head
 from perstep.learn.preference import length_loss, overlap, pair_loss
-from perstep.learn.whole import Measured, Whole, sums
+from perstep.learn.whole import Whole, sums
 from perstep.steps import LABELS, Names, signal
 
-_Weight: TypeAlias = Annotated[float, Field(ge=0)]
 _RATE = 0.3  # for a head whose output is a logit
 _CENTRING = 0.01  # pairs fix only differences; this puts 0 between the better and the worse
 
@@ -34,7 +32,7 @@ def step_labels(
     *,
     labels: Names = LABELS,
     soft_labels: bool = False,
-    head_learning_rate: _Weight = _RATE,
+    head_learning_rate: NonNegative = _RATE,
 ) -> Loss:
     """The cross-entropy at the end of each labelled step. Lightman et al. 2023, PRM800K.
 
@@ -57,7 +55,7 @@ def token_edits(
     engine: Engine,
     *,
     labels: Names = LABELS,
-    head_learning_rate: _Weight = _RATE,
+    head_learning_rate: NonNegative = _RATE,
 ) -> Loss:
     """The cross-entropy at each token of a pair: wrong where the better side changed it.
 
@@ -78,7 +76,7 @@ def ranking(
     *,
     pair_level: Level = "step",
     labels: Names = LABELS,
-    head_learning_rate: _Weight = _RATE,
+    head_learning_rate: NonNegative = _RATE,
 ) -> Loss:
     """-log sigmoid(r_better - r_worse), an episode's r being its steps' mean. Bradley-Terry.
 
@@ -108,8 +106,8 @@ def redistribution(
     engine: Engine,
     *,
     proxy: str | None = None,
-    proxy_weight: _Weight = 1.0,
-    head_learning_rate: _Weight = 0.1,
+    proxy_weight: NonNegative = 1.0,
+    head_learning_rate: NonNegative = 0.1,
 ) -> Loss:
     """(Σ r_t - R)² over episodes, plus proxy_weight (r_t - h_t)² over steps with the signal h.
 
@@ -142,11 +140,6 @@ def cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
         return total / max(1, len(targets)), {}
 
     return Loss(list(requests), share)
-
-
-def of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
-    """Return the loss as one that trains the head, at this rate."""
-    return loss._replace(stepped=engine.network.value_head.adapt, head_rate=rate)
 
 
 def _at_right_angles(loss: Loss, engine: Engine) -> Loss:

@@ -7,8 +7,7 @@ from perstep.engine.scoring import Scores
 from perstep.episode import Episode
 from perstep.judges.learned import outputs
 from perstep.learn.examples import Examples
-from perstep.learn.objectives import Loss
-from perstep.learn.whole import Measured
+from perstep.learn.objectives import Loss, Measured
 from perstep.transforms.lessons import weight_of
 
 

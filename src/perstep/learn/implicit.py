@@ -15,9 +15,9 @@ from perstep.errors import log
 from perstep.judges.learned.outputs import likelihood, reference_logprobs
 from perstep.learn.examples import Examples, Pairs
 from perstep.learn.labels import Level, episode_pairs, succeeded
-from perstep.learn.objectives import Loss
+from perstep.learn.objectives import Loss, Measured
 from perstep.learn.preference import Variant, clipped, pair_loss, stressed
-from perstep.learn.whole import Measured, Whole
+from perstep.learn.whole import Whole
 from perstep.steps import LABELS, Names, signal
 
 Beta: TypeAlias = Annotated[float, Field(gt=0)]

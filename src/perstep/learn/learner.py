@@ -41,7 +41,7 @@ class Learner:
     ) -> tuple[list[Episode], Metrics]:
         """Take a step for each minibatch of each epoch. What is held fixed is found before any.
 
-        Metrics are the first epoch's, but clip fractions.
+        Metrics are those of the first epoch. Clip fractions are those of the last.
         """
         self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
         batches = [

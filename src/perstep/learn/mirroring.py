@@ -1,23 +1,20 @@
 """A value model that learns to mirror the reward that DPO implies. Chen et al. 2024, SVPO."""
 
-from typing import Annotated
-
-from pydantic import Field
 from torch import Tensor
 
+from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
 from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.judges.learned.outputs import at_end, likelihood, readout_of, reference_logprobs
 from perstep.learn.examples import Examples
 from perstep.learn.implicit import Beta
-from perstep.learn.objectives import Loss
+from perstep.learn.objectives import Loss, Measured, of_head
 from perstep.learn.preference import pair_loss
-from perstep.learn.whole import Measured, Whole, sums
+from perstep.learn.whole import Whole, sums
 from perstep.transforms.lessons import preferences
 
 _MARGIN = "implied_margin"  # in the meta of a pair's chosen side
-_Weight = Annotated[float, Field(ge=0)]
 
 
 def implied(episodes: list[Episode], engine: Engine, *, beta: Beta = 0.1) -> list[Episode]:
@@ -40,8 +37,8 @@ def mirror(
     episodes: list[Episode],
     engine: Engine,
     *,
-    gap_weight: _Weight = 0.25,
-    head_learning_rate: _Weight = 0.3,
+    gap_weight: NonNegative = 0.25,
+    head_learning_rate: NonNegative = 0.3,
 ) -> Loss:
     """-log sigmoid(v) + gap_weight (v - m)², v being the chosen side's lead in value.
 
@@ -65,5 +62,4 @@ def mirror(
         return pair_loss(lead).mean() + gap_weight * gap, metrics
 
     loss = Whole(engine, list(map(at_end, examples.steps)), "values", of_values).loss()
-    loss = loss._replace(stepped=engine.network.value_head.adapt, head_rate=head_learning_rate)
-    return examples.counted(loss, len(better))
+    return examples.counted(of_head(loss, engine, head_learning_rate), len(better))

@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from perstep.credit.operations import Positive
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scores
@@ -23,12 +24,15 @@ from perstep.learn.decisions import Decisions, Unit
 from perstep.learn.losses import Aggregation, Divergence
 from perstep.learn.ratios import Ratios
 
+Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]
+"""A loss, or a pack's share of one, and metrics by name."""
+
 
 class Loss(NamedTuple):
     """What to score, and a pack's share of the loss and of any metrics, given its scores."""
 
     requests: list[Request]
-    share: Callable[[Scores], tuple[Tensor, dict[str, Tensor]]]
+    share: Callable[[Scores], Measured]
     moved: Callable[[], None] = lambda: None  # called after each change to the weights
     stepped: Callable[[], None] = lambda: None  # and before that, if this loss had a part in it
     head_rate: float = 0.0  # the learning rate of the value head, for a loss that reads it
@@ -37,7 +41,6 @@ class Loss(NamedTuple):
 
 Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]
 _Updates: TypeAlias = Annotated[int, Field(ge=1)]
-_Positive: TypeAlias = Annotated[float, Field(gt=0)]
 _Level: TypeAlias = Literal["none", Unit]
 
 
@@ -46,14 +49,14 @@ def policy_gradient(
     engine: Engine,
     *,
     ratio: Unit = "token",
-    clip_low: _Positive = 0.2,
-    clip_high: _Positive = 0.2,
+    clip_low: Positive = 0.2,
+    clip_high: Positive = 0.2,
     dual_clip: Annotated[float, Field(gt=1)] | None = None,
     agg: Aggregation = "token-mean",
-    scale: _Positive | None = None,
+    scale: Positive | None = None,
     normalize_advantages: bool = True,
     tis_level: _Level = "none",
-    tis_cap: _Positive = 2.0,
+    tis_cap: Positive = 2.0,
     tis_normalize: bool = False,
 ) -> Loss:
     """The clipped policy gradient, with one ratio for each token, turn or episode."""
@@ -72,13 +75,13 @@ def cispo(
     engine: Engine,
     *,
     ratio: Unit = "token",
-    clip_low: _Positive = 1.0,
-    clip_high: _Positive = 0.2,
+    clip_low: Positive = 1.0,
+    clip_high: Positive = 0.2,
     agg: Aggregation = "token-mean",
-    scale: _Positive | None = None,
+    scale: Positive | None = None,
     normalize_advantages: bool = True,
     tis_level: _Level = "none",
-    tis_cap: _Positive = 2.0,
+    tis_cap: Positive = 2.0,
     tis_normalize: bool = False,
 ) -> Loss:
     """Clip a token's weight and not its gradient, so every token learns. MiniMax 2025, CISPO."""
@@ -98,7 +101,7 @@ def entropy(
     *,
     explore_updates: _Updates = 100,
     agg: Aggregation = "token-mean",
-    scale: _Positive | None = None,
+    scale: Positive | None = None,
 ) -> Loss:
     """Reward entropy as a fraction of its maximum: -H / log(number of allowed tokens).
 
@@ -111,7 +114,7 @@ def entropy(
         lambda _, tokens, i: len(tokens.allowed[i]) if tokens.allowed else vocabulary
     )
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def share(scores: Scores) -> Measured:
         fraction = scores.entropy / options[scores.places].log()
         return -strength * batch.aggregate(fraction, scores.places), {}
 
@@ -124,7 +127,7 @@ def barrier(
     *,
     explore_updates: _Updates = 100,
     agg: Aggregation = "token-mean",
-    scale: _Positive | None = None,
+    scale: Positive | None = None,
 ) -> Loss:
     """Keep every choice alive: -mean log p over the allowed tokens. Free text is left alone.
 
@@ -134,7 +137,7 @@ def barrier(
     batch = Decisions(episodes, engine, agg, scale)
     strength = fading(engine.version, explore_updates)
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def share(scores: Scores) -> Measured:
         return -strength * batch.aggregate(scores.mean_logprob, scores.places), {}
 
     return Loss(batch.requests, share)
@@ -146,18 +149,23 @@ def kl(
     *,
     kl_estimator: Divergence = "k3",
     agg: Aggregation = "token-mean",
-    scale: _Positive | None = None,
+    scale: Positive | None = None,
 ) -> Loss:
     """Penalise the divergence from the starting policy."""
     batch = Decisions(episodes, engine, agg, scale)
     with engine.at_start():
         start = engine.scorer.logprobs(batch.requests)
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def share(scores: Scores) -> Measured:
         estimates = losses.divergence(scores.logprobs, start[scores.places], kl_estimator)
         return batch.aggregate(estimates, scores.places), {"kl": batch.share(estimates)}
 
     return Loss(batch.requests, share)
+
+
+def of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
+    """Return the loss as one that trains the head, at this rate."""
+    return loss._replace(stepped=engine.network.value_head.adapt, head_rate=rate)
 
 
 def fading(done: int, updates: int) -> float:
@@ -191,7 +199,7 @@ def _corrected(
     if level != "none":
         weights = losses.importance_weights(ratios.rebase(), batch.units(level), cap, normalize)
 
-    def share(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    def share(scores: Scores) -> Measured:
         values, clipped = loss(scores)
         gap = (scores.logprobs.detach() - ratios.sampled[scores.places]).abs().nan_to_num()
         metrics = {"clip_fraction": batch.share(clipped), "logprob_gap": batch.share(gap)}

@@ -3,24 +3,20 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import cycle
-from typing import Annotated, TypeAlias
 
-from pydantic import Field
 from torch import Tensor
 
+from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.episode import Episode
 from perstep.learn.examples import Examples
 from perstep.learn.implicit import Beta, Reference, anchored, on_ratios
 from perstep.learn.labels import rated_replies, succeeded, task_name
-from perstep.learn.objectives import Loss
+from perstep.learn.objectives import Loss, Measured
 from perstep.learn.preference import unpaired_loss
-from perstep.learn.whole import Measured
 from perstep.policies.encoding import window
 from perstep.steps import LABELS, Names
-
-_Weight: TypeAlias = Annotated[float, Field(ge=0)]
 
 
 def kto(
@@ -28,8 +24,8 @@ def kto(
     engine: Engine,
     *,
     beta: Beta = 0.1,
-    good_weight: _Weight = 1.0,
-    bad_weight: _Weight = 1.0,
+    good_weight: NonNegative = 1.0,
+    bad_weight: NonNegative = 1.0,
     labels: Names = LABELS,
     reference: Reference = "start",
 ) -> Loss:
@@ -48,8 +44,8 @@ def outcome_kto(
     engine: Engine,
     *,
     beta: Beta = 0.1,
-    good_weight: _Weight = 1.0,
-    bad_weight: _Weight = 1.0,
+    good_weight: NonNegative = 1.0,
+    bad_weight: NonNegative = 1.0,
     reference: Reference = "start",
 ) -> Loss:
     """The mean of `unpaired_loss` over whole episodes, which are good if they succeeded."""

@@ -8,8 +8,7 @@ from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.episode import Episode
 from perstep.learn.decisions import Decisions
-from perstep.learn.objectives import Loss
-from perstep.learn.whole import Measured
+from perstep.learn.objectives import Loss, Measured
 
 
 def weighted_likelihood(

@@ -1,7 +1,7 @@
 """Losses over whole steps, episodes or pairs, whose gradient does not depend on the packing."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,9 +9,7 @@ from torch import Tensor
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scores
-from perstep.learn.objectives import Loss
-
-Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]
+from perstep.learn.objectives import Loss, Measured
 
 
 class Whole:
