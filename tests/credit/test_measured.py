@@ -1,9 +1,16 @@
 import json
 import math
+from functools import partial
 
 import pytest
 
 import perstep
+from perstep.credit.assign import assign
+from perstep.credit.measured import grad2reward
+from perstep.credit.relative import grpo
+from perstep.credit.tokenwise import attrimem, token_returns
+from perstep.credit.value import ac_flow, gae_token
+from perstep.episode import Episode
 from perstep.steps import signal
 
 from helpers import ROOT, advantages, near
@@ -54,3 +61,45 @@ def test_an_audit_in_an_environment_lends_its_model_to_judges(cli, model_folder)
     status, out, errors = cli(f"audit {lent} {sets} --method igpo --method grpo --json")
     assert status == 0, errors
     assert {method["name"] for method in json.loads(out)["methods"]} == {"igpo", "grpo"}
+
+
+def scored_by_token(source):
+    def step(*scores):
+        given = {"source": source, "score": sum(scores), "by_token": list(scores)}
+        return {"tokens": 2, "values": [0.0, 0.0], "feedback": [given]}
+
+    return [
+        {"task": "t", "outcome": 1, "steps": [step(0.5, -1), step(0, 2)]},
+        {"task": "t", "outcome": 0, "steps": [step(1, 0.25), step(-1, 0)]},
+    ]
+
+
+def by_token(log, estimator, **settings):
+    credited, _ = assign(list(map(Episode.model_validate, log)), partial(estimator, **settings))
+    return [step.meta["token_advantages"] for episode in credited for step in episode.steps]
+
+
+@pytest.mark.parametrize("estimator", [grad2reward, attrimem, token_returns, gae_token])
+def test_a_signal_among_several_is_still_read_by_token(estimator):
+    log = scored_by_token("mine")
+    assert by_token(log, estimator, signal="absent,mine") == by_token(log, estimator, signal="mine")
+
+
+@pytest.mark.parametrize("estimator", [grad2reward, attrimem])
+def test_the_second_usual_judge_is_read_by_token(estimator):
+    log = scored_by_token("attribution")
+    assert by_token(log, estimator) == by_token(log, estimator, signal="attribution")
+
+
+def test_a_potential_may_be_one_among_several():
+    log = [
+        {"task": "t", "outcome": 0, "mine": 0, "steps": [{"mine": level}, {}]} for level in (1, 3)
+    ]
+    assert advantages(log, "tips", signal="absent,mine") == near([[-1, 0], [1, 0]], 1e-5)
+
+
+def test_crediting_again_drops_the_advantages_of_a_warm_up():
+    log = [{"task": "t", "outcome": outcome, "steps": [{"value": 0.5}]} for outcome in (0, 1)]
+    first, _ = assign(list(map(Episode.model_validate, log)), ac_flow)
+    assert "warm_up" in first[0].steps[0].meta
+    assert assign(first, grpo)[0][0].steps[0].meta == {"value": 0.5}

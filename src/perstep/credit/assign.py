@@ -14,7 +14,8 @@ from perstep.parts import Metrics
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
 LARGEST = 1e100  # beyond this, the sums of squares in a deviation could overflow
-WRITTEN = ("token_advantages", "clip_scale", "value_target", "shaped_reward")  # in a step's meta
+# What estimators leave in a step's meta:
+WRITTEN = ("token_advantages", "clip_scale", "value_target", "shaped_reward", "warm_up")
 _ADVICE = {
     "group": "the others have no peer to be compared with, such as a sibling in a tree.",
     "state": "states do not recur, so credit falls back to the group baseline. "

@@ -7,11 +7,11 @@ from perstep.credit.batch import Batch
 from perstep.credit.operations import (
     Fraction,
     NonNegative,
-    among_episodes,
     highest,
     mean,
     normalise,
 )
+from perstep.credit.relative import as_grpo
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_signal
 from perstep.credit.value import turn_advantages
@@ -68,7 +68,7 @@ def graded(
     x = batch.spread(np.nan if score is None else score for score in given)
     batch, x = complete(batch, x, f"a score from {signal!r} on the episode")
     worth = batch.score + judge_weight * x
-    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
+    return as_grpo(batch, worth, use_std)
 
 
 @without_outcomes
@@ -81,7 +81,7 @@ def spark(batch: Batch, *, use_std: bool = True, signal: str = "critique") -> Cr
     batch, x, _, _ = read_signal(batch, signal)
     faulted = column(batch, lambda step: (steps.signal(step, "outline") or 0) < 0)
     worth = (1 - highest(faulted, batch.episode)) * (1 - highest(-x, batch.episode)) / 2
-    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
+    return as_grpo(batch, worth, use_std)
 
 
 def banked(batch: Batch, *, bonus: NonNegative = 0.5, use_std: bool = True) -> Credit:

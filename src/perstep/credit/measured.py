@@ -13,7 +13,7 @@ from perstep.credit.operations import (
     to_go,
 )
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import column, complete, read_signal
+from perstep.credit.signals import column, complete, read_signal, signal_name
 from perstep.credit.tokens import positions
 from perstep.credit.turns import PoolName, named_pool
 from perstep.episode import Episode, Step
@@ -58,11 +58,12 @@ def grad2reward(
     Our reading of Grad2Reward. R is the return, or with no outcome the judge's own verdict. Unless
     every step has its tokens' attributions, each step is one position.
     """
-    usual = ("verdict_attribution", "attribution")
-    batch, x, _, _ = read_signal(batch.whole(), signal, missing, usual=usual)
+    batch, usual = batch.whole(), ("verdict_attribution", "attribution")
+    name = signal_name(batch, signal, usual)
+    batch, x, _, _ = read_signal(batch, name, missing)
     worth = batch.spread(_worth(episode, signal or usual[0]) for episode in batch.episodes)
     batch, both = complete(batch, np.stack([x, worth], 1), "both an outcome and a judge's verdict")
-    rows, x, tokens = positions(batch, both[:, 0], signal or usual[0])
+    rows, x, tokens = positions(batch, both[:, 0], name)
     reward = both[rows.step, 1] * softmax(sharpness * x, batch.episode[rows.step])
     peers = named_pool(batch, pool)
     returns = to_go(reward, gamma, rows.last)
@@ -71,6 +72,6 @@ def grad2reward(
     return Credit(batch, advantages, batch.visitors(peers) > 1, tokens, meta)
 
 
-def _worth(episode: Episode, judge: str) -> float:
-    worth = steps.signal(episode, judge) if episode.score is None else episode.score
+def _worth(episode: Episode, judges: str) -> float:
+    worth = steps.rating(episode, judges) if episode.score is None else episode.score
     return np.nan if worth is None else worth

@@ -5,7 +5,7 @@ The log keeps its own rewards and outcomes.
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Floats, number
+from perstep.credit.batch import Batch, number
 from perstep.credit.operations import (
     Fraction,
     NonNegative,
@@ -15,6 +15,7 @@ from perstep.credit.operations import (
     softmax,
     total,
 )
+from perstep.credit.relative import as_grpo
 from perstep.credit.result import Credit
 from perstep.credit.signals import column, read_signal, read_turn_scores
 from perstep.credit.states import StateKey
@@ -36,7 +37,7 @@ def g_ra(
     """
     batch, _, _, reward = read_signal(batch.whole(), signal, missing)
     gated = np.where(batch.outcome >= threshold, total(reward, batch.episode), batch.outcome)
-    return _as_grpo(batch, gated, use_std)
+    return as_grpo(batch, gated, use_std)
 
 
 def best_turn(
@@ -55,7 +56,7 @@ def best_turn(
     batch, x, _, _ = read_turn_scores(batch.whole(), signal, missing)
     peak, final = highest(x, batch.episode), batch.spread(x[batch.last])
     worth = peak - retention * (peak - final) - turn_penalty * (batch.length - 1)
-    return _as_grpo(batch, worth, use_std)
+    return as_grpo(batch, worth, use_std)
 
 
 def worst_turn(
@@ -72,7 +73,7 @@ def worst_turn(
     """
     batch, x, _, _ = read_turn_scores(batch.whole(), signal, missing)
     worth = -alpha * highest(-x, batch.episode) + (1 - alpha) * mean(x, batch.episode)
-    return _as_grpo(batch, worth, use_std)
+    return as_grpo(batch, worth, use_std)
 
 
 def step_pruner(
@@ -84,7 +85,7 @@ def step_pruner(
     """
     batch, x, _, _ = read_signal(batch.whole(), signal)
     worth = np.where(batch.success, np.maximum(0, 1 + beta * total(x, batch.episode)), 0.0)
-    return _as_grpo(batch, worth, use_std)
+    return as_grpo(batch, worth, use_std)
 
 
 def ufo(
@@ -103,7 +104,7 @@ def ufo(
     attempts = total(valid, batch.episode)
     repeats = (attempts - distinct) / np.maximum(attempts, 1)
     earned = batch.score * decay ** total(valid * ~batch.last, batch.episode)
-    return _as_grpo(batch, earned - repeat_penalty * repeats, use_std)
+    return as_grpo(batch, earned - repeat_penalty * repeats, use_std)
 
 
 def waypoints(
@@ -114,7 +115,7 @@ def waypoints(
     Our reading of the Waypoint Coverage Reward. The judge `waypoints` gives each step's share.
     """
     batch, x, _, _ = read_signal(batch.whole(), signal)
-    return _as_grpo(batch, batch.score + ~batch.success * alpha * total(x, batch.episode), use_std)
+    return as_grpo(batch, batch.score + ~batch.success * alpha * total(x, batch.episode), use_std)
 
 
 def redistribute(
@@ -152,7 +153,3 @@ def t2spo(
     episode_term = among_episodes(batch.score, batch, scale=use_std)
     advantages = episode_term + step_weight * known * (distance - ahead)
     return Credit(batch, advantages, batch.visitors(batch.state) > 1)
-
-
-def _as_grpo(batch: Batch, worth: Floats, use_std: bool) -> Credit:
-    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)

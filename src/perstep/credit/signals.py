@@ -41,7 +41,7 @@ def read_signal(
     `missing` stands in at steps that have none, unless no step has any or a judge lost its verdict
     there. Without `on_last`, an episode's last step need not have one.
     """
-    name = _name(batch, signal, usual)
+    name = signal_name(batch, signal, usual)
     x = column(batch, lambda step: steps.signal(step, name))
     if missing is not None and not np.isnan(x).all():
         lost = column(batch, lambda step: steps.is_missing(step, name)) > 0
@@ -65,7 +65,7 @@ def read_turn_scores(batch: Batch, signal: str | None, missing: float | None) ->
     has its last reward moved there, so a last step with no reward of its own is worth the outcome.
     """
     signal = signal or ("turn_score" if has_turn_scores(batch) else None)
-    read = read_signal(batch, name := _name(batch, signal, ()), missing)
+    read = read_signal(batch, name := signal_name(batch, signal), missing)
     moved = (read.x == 0) & (name == "reward")
     return read._replace(x=np.where(moved, read.reward, read.x))
 
@@ -83,7 +83,7 @@ def read_potential(
     It is given after each step, and before the first on the episode, and is kept softly above
     `floor`. If the log has none, the step rewards are its rises.
     """
-    name = signal or _first_present(batch, usual)
+    name = signal_name(batch, signal, usual)
     if name == "reward":
         read = read_signal(batch, name)
         return read, carry(read.x, np.where(batch.first, 0.0, 1.0)) - read.x
@@ -138,8 +138,8 @@ def complete(batch: Batch, x: Floats, what: str) -> tuple[Batch, Floats]:
     return batch.where(has, what), x[~np.isin(batch.episode, batch.episode[~has])]
 
 
-def _name(batch: Batch, signal: str | None, usual: tuple[str, ...]) -> str:
-    """A signal such as `a,b` means the first of those that the batch has."""
+def signal_name(batch: Batch, signal: str | None, usual: tuple[str, ...] = ()) -> str:
+    """Return the name to read. Of `a,b`, or with no signal of `usual`, it is the first present."""
     if signal and "," not in signal:
         return signal
     return _first_present(batch, steps.listed(signal or usual))

@@ -5,7 +5,7 @@ import numpy as np
 from perstep.credit.batch import Batch, number
 from perstep.credit.operations import Fraction, NonNegative, among_episodes, normalise, to_go
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import read_signal
+from perstep.credit.signals import read_signal, signal_name
 from perstep.credit.tokens import positions
 
 
@@ -16,9 +16,9 @@ def attrimem(
 
     Our reading of AttriMem. The last step is the answer, and has the first term alone.
     """
-    usual = ("memory_attribution", "attribution")
-    batch, x, _, _ = read_signal(batch, signal, 0.0, usual=usual)
-    rows, x, tokens = positions(batch, x, signal or usual[0])
+    name = signal_name(batch, signal, ("memory_attribution", "attribution"))
+    batch, x, _, _ = read_signal(batch, name, 0.0)
+    rows, x, tokens = positions(batch, x, name)
     wrote = ~batch.last[rows.step]
     local = wrote * normalise(x, batch.group[rows.step], wrote, scale=True)
     advantages = among_episodes(batch.score, batch)[rows.step] + attribution_weight * local
@@ -33,8 +33,9 @@ def token_returns(
 
     No outcome is read.
     """
-    batch, x, _, _ = read_signal(batch, signal, usual=("teacher_forcing",))
-    rows, x, tokens = positions(batch, x, signal or "teacher_forcing")
+    name = signal_name(batch, signal, ("teacher_forcing",))
+    batch, x, _, _ = read_signal(batch, name)
+    rows, x, tokens = positions(batch, x, name)
     place = np.arange(len(x)) - np.flatnonzero(rows.opens)[rows.step]
     peers = number(zip(batch.same_turn[rows.step].tolist(), place.tolist(), strict=True))
     advantages = normalise(to_go(x, gamma, rows.last), peers, scale=use_std)

@@ -14,7 +14,7 @@ from perstep.credit.operations import (
     whitened,
 )
 from perstep.credit.result import Credit
-from perstep.credit.signals import complete, read_signal, token_values, values_before
+from perstep.credit.signals import complete, read_signal, signal_name, token_values, values_before
 from perstep.credit.tokens import TokenRows, positions
 
 
@@ -74,9 +74,10 @@ def gae_token(
 
     A `signal` that comes by token is paid by token.
     """
-    batch, x, _, reward = read_signal(_with_token_values(batch, value), signal, missing)
+    batch = _with_token_values(batch, value)
+    batch, x, _, reward = read_signal(batch, name := signal_name(batch, signal), missing)
     tokens, values = _tokens(batch, value)
-    _, own, are_tokens = positions(batch, x, signal or "")
+    _, own, are_tokens = positions(batch, x, name)
     paid = tokens.at_close(reward - x) + own if are_tokens else tokens.at_close(reward)
     advantages = gae(paid, values, tokens.last, gamma, lam)
     return _token_credit(batch, tokens, advantages, whiten)

@@ -17,6 +17,7 @@ from perstep.credit.operations import (
     normalise,
     total,
 )
+from perstep.credit.relative import as_grpo
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_potential, read_signal
 from perstep.credit.turns import PoolName, compare_returns
@@ -95,7 +96,7 @@ def mosaic(
     batch, won = complete(batch, won, "a comparison with another of their group")
     form = mean(column(batch, lambda step: steps.signal(step, "outline") or 0.0), batch.episode)
     worth = won + form_weight * form
-    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)
+    return as_grpo(batch, worth, use_std)
 
 
 def _judged(episodes: Sequence[Episode], source: str) -> Iterator[_Match]:
