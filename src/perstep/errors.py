@@ -1,7 +1,7 @@
 """Errors and warnings about a user's input, and the wording that they share."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -42,6 +42,12 @@ def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> Input
     nearest = get_close_matches(name, names, n=1)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names) or 'none'}."
     return InputError(f"unknown {kind} {name!r}. {advice} {hint}".rstrip())
+
+
+def require_known(given: Iterable[str], known: Collection[str], prefix: str = "") -> None:
+    """Refuse an unknown setting. The key `a.b` is known if the table `a` is."""
+    if strange := [key for key in given if {key, key.partition(".")[0]}.isdisjoint(known)]:
+        raise unknown("setting", prefix + min(strange), (prefix + key for key in known))
 
 
 def explain(error: ValidationError) -> str:

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from perstep.errors import InputError, explain, unknown
+from perstep.errors import InputError, explain, require_known
 from perstep.files import read_json
 
 _Count = Annotated[int, Field(ge=1)]
@@ -50,11 +50,10 @@ class Settings(BaseModel):
     @classmethod
     def checked(cls, given: Mapping[str, Any], prefix: str = "") -> Self:
         """Return these settings, or name what is wrong. The key `a.b` sets `b` in the table `a`."""
+        require_known(given, cls.model_fields, prefix)
         values: dict[str, Any] = {}
         for key, value in given.items():
             name, dot, inner = key.partition(".")
-            if name not in cls.model_fields:
-                raise unknown("setting", prefix + key, (prefix + own for own in cls.model_fields))
             if dot and not isinstance(values.setdefault(name, {}), dict):
                 raise InputError(f"give either {name} or {key}, not both")
             values[name] = values[name] | {inner: value} if dot else value

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from perstep import parts
 from perstep.episode import Episode, Tool
-from perstep.errors import InputError, unknown
+from perstep.errors import InputError, require_known, unknown
 from perstep.files import parse_json
 from perstep.formats import datasets, native
 from perstep.formats.conversation.messages import tool_schemas
@@ -53,24 +53,19 @@ class Exported(Account):
     redacted: Counter[str] = field(default_factory=Counter)
 
 
-def export(source: Source, kind: str, out: str | Path | None = None, **settings: Any) -> Exported:
-    """Turn a log into a data set, and return what was kept and dropped.
+def export(source: Source, kind: str, out: str | Path | None = None, /, **given: Any) -> Exported:
+    """Read, judge, split, redact, choose and write a log. Return what was kept and dropped.
 
     Args:
         source: A log, as for `read`.
         kind: "episodes", "sft", "dpo", "kto" or "stepwise".
         out: A JSON Lines file. With none, nothing is written.
-        **settings: As for `perstep export`, such as `judge`, `redact` or `test_share`.
+        **given: As for `perstep export`, such as `judge`, `redact` or `test_share`.
     """
-    return exported(source, kind, None if out is None else Path(out), settings)
-
-
-def exported(source: Source, kind: str, out: Path | None, given: Mapping[str, Any]) -> Exported:
-    """Read, judge, split, redact, choose and write, in that order."""
     if kind not in FORMATS:
         raise unknown("format", kind, FORMATS)
-    settings, judge = _settings(({"judge": "auto"} if kind == "dpo" else {}) | dict(given))
-    files, redact = _files(out, source, settings), Redactor(settings.redact)
+    settings, judge = _settings(({"judge": "auto"} if kind == "dpo" else {}) | given)
+    files, redact = _files(Path(out) if out else None, source, settings), Redactor(settings.redact)
     tools = _read_tools(settings.tools) if settings.tools else []
     episodes = [_with_tools(episode, tools) for episode in all_episodes(source, settings)]
     result = Exported(episodes=len(episodes), files=files, redacted=redact.matches)
@@ -99,8 +94,7 @@ def _settings(given: Mapping[str, Any]) -> tuple[ExportSettings, parts.Judge | N
     if parts.resources_of(judge):
         raise InputError(f"the judge {name} needs a model: run `perstep judge` first")
     offered, ours = parts.settings_of(judge, inputs=1), ExportSettings.model_fields
-    if strange := [key for key in given if key.partition(".")[0] not in {*ours, *offered}]:
-        raise unknown("setting", strange[0], {*ours, *offered})
+    require_known(given, {*ours, *offered})
     chosen = parts.choose(offered, {key: given[key] for key in offered if key in given})
     own = {key: value for key, value in given.items() if key.partition(".")[0] in ours}
     return ExportSettings.checked(own), partial(judge, **chosen)

@@ -11,7 +11,7 @@ from typing import Any
 from perstep.api.playing import rollouts_of, server_of
 from perstep.config import Config, EnvGiven, gather, require_same, resolve
 from perstep.console import stderr
-from perstep.errors import InputError, needs_extras, unknown, warning_once
+from perstep.errors import InputError, needs_extras, require_known, warning_once
 from perstep.evaluate.success import evaluate
 from perstep.files import remove
 from perstep.formats import native
@@ -108,8 +108,7 @@ def _configured(given: dict[str, Any]) -> Config[OptimizeSettings]:
     if "rollouts" in method.resources:
         raise InputError("a judge that plays episodes of its own would escape the budget")
     ours = OptimizeSettings.model_fields.keys()
-    if strange := {k for k in given if k.partition(".")[0] != "env"} - {*ours, *method.offered}:
-        raise unknown("setting", min(strange), {*ours, *method.offered})
+    require_known(given, {*ours, *method.offered, "env"})
     own = method.choose(
         {key: given.pop(key) for key in given.keys() & method.offered.keys() - ours}
     )

@@ -11,7 +11,7 @@ from pydantic import Field
 from perstep import threads
 from perstep.api.playing import policy_of
 from perstep.episode import Episode, Message, Step, Tool
-from perstep.errors import InputError, needs_extras, unknown
+from perstep.errors import InputError, needs_extras, require_known
 from perstep.parts import Part, Policy, Turn, name_of
 from perstep.policies.writing import Prompt, Writer
 from perstep.recipes.judging import steered_by
@@ -68,8 +68,7 @@ class Steering:
         method = Method(
             steered_by(values.pop("search", None), values.pop("judge", None)), learns=True
         )
-        if misspelt := values.keys() - method.offered.keys() - kind.model_fields.keys():
-            raise unknown("setting", min(misspelt), [*method.offered, *kind.model_fields])
+        require_known(values, {*method.offered, *kind.model_fields})
         own = {key: values.pop(key) for key in method.offered if key in values}
         if own.setdefault("level", "reply") != "reply":
             raise InputError("there is no environment here, so a search can only be by the reply")

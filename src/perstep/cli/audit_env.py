@@ -12,7 +12,7 @@ from perstep.audit import report
 from perstep.audit.ranking import UPDATE, Measured
 from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.config import gather, resolve
-from perstep.errors import needs_extras, unknown
+from perstep.errors import needs_extras, require_known
 from perstep.evaluate.plot import check
 from perstep.policies.server import require_local
 from perstep.rollout.tasks import Tasks
@@ -25,8 +25,7 @@ def audit_env(
     """Print the ranking. Without `as_json` a figure is always drawn."""
     compared = candidates(methods, settings)
     known = {*AuditSettings.model_fields, *(k for m, _ in compared.values() for k in m.offered)}
-    if misspelt := {key for key in settings if key.partition(".")[0] not in {*known, "env"}}:
-        raise unknown("setting", min(misspelt), known)
+    require_known(settings, {*known, "env"})
     config = resolve(AuditSettings, gather(None, settings))
     chosen = config.settings
     require_local(chosen.model, "an audit of an environment")

@@ -22,10 +22,10 @@ def export(
     pairs: Set = None,
 ) -> None:
     """Turn a log into training data that TRL loads as it is."""
-    from perstep.api.export import exported
+    from perstep.api.export import export as exported
 
     with stderr.status("Exporting"):
-        result = exported(log, kind, out, given(pairs))
+        result = exported(log, kind, out, **given(pairs))
     _show(result, kind)
 
 
