@@ -19,5 +19,5 @@ nav:
   - Feedback: [feedback.md, preferences.md, self-training.md, words.md, critics.md, second-tries.md]
   - Frozen models: [steering.md, strategies.md, revising.md, optimize.md]
   - Agents that look: [images.md, control.md, diffusion.md]
-  - Reference: [commands.md, python.md, settings.md, record.md, methods.md, recipes.md, catalogue.md]
+  - Reference: [commands.md, python.md, settings.md, record.md, methods.md, recipes.md, parts.md, catalogue.md]
   - benchmarks.md

@@ -130,7 +130,7 @@ def judges_on(split, part, examples, with_models):
     yield "forest", of(scores_of(episodes, "forest", **fitted), sees_outcome=True)
     unknown = [episode.model_copy(update={"outcome": None}) for episode in episodes]
     yield "forest, without the outcome", of(scores_of(unknown, "forest", **fitted))
-    yield "forest, past steps only", of(scores_of(episodes, "forest", hindsight=False, **fitted))
+    yield "forest, past steps only", of(scores_of(episodes, "forest", in_hindsight=False, **fitted))
     few = episodes[: SUBSAMPLE[part]]
     # These judges see nothing after the step that they score, so the rest need not be read.
     short = [e.model_copy(update={"steps": e.steps[: reach(e)]}) for e in few]

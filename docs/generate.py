@@ -10,6 +10,10 @@ from typer.main import get_command
 import perstep
 from perstep.cli import app
 from perstep.episode import canonical
+from perstep.judges import JUDGES
+from perstep.learn import OBJECTIVES
+from perstep.parts import RESOURCES, load, settings_of
+from perstep.recipes.names import PARTS
 from perstep.recipes.schema import builtin
 
 HERE = Path(__file__).parent
@@ -37,6 +41,13 @@ of an abstract, and none of these systems has been reproduced.
 
 {others}
 """
+
+
+PYTHON = f"""\
+What `perstep`, [`perstep.credit`](credit.md#your-own-method) and
+[`perstep.integrations`](integrations.md) export keeps working in later releases. Other modules are
+private. [The record](record.md) describes `Episode`, and [Branches](rollouts.md) `Branch`.
+{WRITTEN}"""
 
 
 def rows():
@@ -91,7 +102,7 @@ def commands():
 
 
 def functions():
-    parts = ["# Python", f"[The record](record.md) describes `Episode` and its parts. {WRITTEN}"]
+    parts = ["# Python", PYTHON]
     for name in perstep.__all__:
         if inspect.isfunction(function := getattr(perstep, name)):
             bare = inspect.signature(function).parameters.values()
@@ -102,10 +113,12 @@ def functions():
 
 
 def recipes():
+    names = {path: name for paths in PARTS.values() for name, path in paths.items()}
+
     def stage(stage):
         [(kind, part), *_] = ((k, v) for k, v in stage if k != "live")
         objectives = ", ".join(name for name, w in getattr(stage, "objectives", {}).items() if w)
-        return f"{kind} `{part.rpartition(':')[2]}`" + f" ({objectives})" * bool(objectives)
+        return f"{kind} `{names.get(part, part)}`" + f" ({objectives})" * bool(objectives)
 
     def settings(recipe):
         shown = {key: canonical(value) for key, value in recipe.settings.items()}
@@ -114,6 +127,21 @@ def recipes():
     lines = [(f"`{r.name}`", ", ".join(map(stage, r.stages)), settings(r)) for r in builtin()]
     opening = f"Each recipe's stages, and the defaults that it changes. {WRITTEN}"
     return f"# Recipes\n\n{opening}\n\n{table(('Recipe', 'Stages', 'Sets'), lines)}\n"
+
+
+def parts():
+    def line(name, path, inputs):
+        part = load(path, "part", JUDGES)
+        keys = settings_of(part, inputs + inspect.isclass(part))
+        summary = inspect.getdoc(part).splitlines()[0].replace("|", r"\|")
+        return f"`{name}`", summary, ", ".join(f"`{k}`" for k in keys if k not in RESOURCES)
+
+    opening = f"What a stage of [your own recipe](credit.md#your-own-method) can name. {WRITTEN}"
+    pieces = ["# Parts", opening]
+    for kind, paths in (PARTS | {"objectives": OBJECTIVES}).items():
+        lines = [line(*named, 1 + (kind == "objectives")) for named in sorted(paths.items())]
+        pieces += [f"## `{kind}`", table(("Name", "What it does", "Settings"), lines)]
+    return "\n\n".join(pieces) + "\n"
 
 
 def schema():
@@ -134,6 +162,7 @@ def schema():
 PAGES = {
     "catalogue.md": catalogue,
     "commands.md": commands,
+    "parts.md": parts,
     "python.md": functions,
     "recipes.md": recipes,
     "episode.schema.json": schema,

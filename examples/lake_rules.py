@@ -2,8 +2,7 @@
 
 import re
 
-from perstep.episode import text_of
-from perstep.steps import contexts
+from perstep import contexts, text_of
 
 
 def moves(episodes):

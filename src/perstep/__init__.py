@@ -1,24 +1,30 @@
 """Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
 
-from perstep.api import assign_credit, judge, optimize, read, run, steer, train, write
-from perstep.episode import Episode, Feedback, Step
+from perstep.api import assign_credit, judge, optimize, read, run, steer, token_loss, train, write
+from perstep.episode import Episode, Feedback, Step, text_of
 from perstep.errors import InputError
+from perstep.rollout.branches import Branch
 from perstep.rollout.guidance import guide
 from perstep.rollout.play import RefusedError
+from perstep.steps import contexts
 
 __all__ = [
+    "Branch",
     "Episode",
     "Feedback",
     "InputError",
     "RefusedError",
     "Step",
     "assign_credit",
+    "contexts",
     "guide",
     "judge",
     "optimize",
     "read",
     "run",
     "steer",
+    "text_of",
+    "token_loss",
     "train",
     "write",
 ]

@@ -47,6 +47,11 @@ def text_of(said: str | Message | Sequence[Message] | None) -> str:
     return "\n".join(canonical(line) for line in lines if line not in (None, ""))
 
 
+def content_of(message: Message) -> str:
+    """Return the text of a message without its tool calls."""
+    return text_of({"content": message.get("content")})
+
+
 def _part_text(part: Any) -> Any:
     if url := media.url_of(part):
         return media.mention(url)

@@ -18,7 +18,7 @@ from pydantic import (
 from perstep.errors import InputError, explain, require_known
 from perstep.files import read_json
 
-_Count = Annotated[int, Field(ge=1)]
+Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
 
 READOUT = "readout.json"
@@ -70,7 +70,7 @@ class ModelSettings(Settings):
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Literal["nf4"] | None = None
-    pack_tokens: _Count = 2048
+    pack_tokens: Count = 2048
     cache_gb: float = Field(2.0, gt=0)
     image_tiles: int = Field(1, ge=1, le=6)
 
@@ -79,8 +79,8 @@ class PolicySettings(Settings):
     """How the model turns a conversation into an action."""
 
     temperature: float = Field(1.0, ge=0)
-    max_tokens: _Count = 64
-    max_context: _Count | None = None
+    max_tokens: Count = 64
+    max_context: Count | None = None
     stop: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
 
 
@@ -89,13 +89,13 @@ class Denoising(Settings):
 
     Attributes:
         steps: How many are drawn. One more pass finishes the picture.
-        guidance: The weight of the prompt, for a model that takes one.
+        guidance_scale: The weight of the prompt, for a model that takes one.
         preview_steps: The most passes in which a latent is finished, to be scored.
     """
 
     steps: int = Field(5, ge=1, le=999)
-    guidance: float = 5.0
-    preview_steps: _Count = 1
+    guidance_scale: float = 5.0
+    preview_steps: Count = 1
 
 
 class Lesson(Settings):
@@ -119,7 +119,7 @@ class Guidance(Settings):
     instructions: str = ""
     tools: dict[str, str] = {}
     lessons: tuple[Lesson, ...] = ()
-    recalled: _Count = 2
+    recalled: Count = 2
     likeness: float = Field(0.5, ge=0, le=1)
 
 
@@ -132,9 +132,9 @@ def _from_file(value: Any) -> Any:
 class RolloutSettings(Settings):
     """How episodes are played."""
 
-    max_steps: _Count = 30
+    max_steps: Count = 30
     history: int | Literal["full"] = "full"
-    concurrency: _Count = 64
+    concurrency: Count = 64
     step_timeout: float = Field(60.0, gt=0)
     instructions: str | None = None
     guidance: Annotated[Guidance | None, BeforeValidator(_from_file)] = None
@@ -164,7 +164,7 @@ class Compute(Settings):
     judge_workers: int = Field(0, ge=0)
     learners: int = Field(0, ge=0)
     shard: bool = False
-    cpus: _Count = 1
+    cpus: Count = 1
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None
     sampler: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
     staleness: int = Field(0, ge=0)
@@ -195,8 +195,8 @@ class RunSettings(RolloutSettings, PolicySettings, ModelSettings):
     """The settings of `perstep run`."""
 
     seed: int = Field(0, ge=0, lt=2**63)
-    tasks: _Count = 16
-    samples: _Count = 1
+    tasks: Count = 16
+    samples: Count = 1
     max_cost: Annotated[float, Field(ge=0)] | None = None
     compute: Compute = Compute()
 
@@ -207,8 +207,8 @@ class OptimizeSettings(RunSettings):
     prompt: _Text | None = None
     improve: Literal["prompt", "tools", "both"] = "prompt"
     score: _Text | None = None
-    budget: _Count = 400
-    tasks: _Count = 3
+    budget: Count = 400
+    tasks: Count = 3
     validation_tasks: int = Field(24, ge=2)
     test_tasks: int = Field(100, ge=2)
     judge_model: _Text | None = None
@@ -235,18 +235,18 @@ class TrainSettings(RunSettings):
     method: _Text = "graph"
     judge: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
     temperature: float = Field(1.0, gt=0)
-    samples: _Count = 4
+    samples: Count = 4
     updates: int = Field(60, ge=0)
-    epochs: _Count = 1
-    minibatches: _Count = 1
+    epochs: Count = 1
+    minibatches: Count = 1
     lora_rank: int = Field(16, ge=0)
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     max_grad_norm: float = Field(1.0, gt=0)
     gradient_checkpointing: bool = False
-    eval_episodes: _Count = 200
-    eval_every: _Count = 20
-    checkpoint_every: _Count = 1
-    keep_checkpoints: _Count = 1
+    eval_episodes: Count = 200
+    eval_every: Count = 20
+    checkpoint_every: Count = 1
+    keep_checkpoints: Count = 1
     merge: bool = False
     report_to: Annotated[tuple[Tracker, ...], BeforeValidator(_as_list)] = ()
 
@@ -257,7 +257,7 @@ class LogSettings(TrainSettings):
     method: _Text = "prm"
     data: _Text
     eval_data: _Text | None = None
-    samples: _Count = 16
+    samples: Count = 16
 
 
 class RewardSettings(Settings):

@@ -102,6 +102,18 @@ def spoken(reply: str) -> slice:
     return slice(start, start + len(rest.partition("<think>")[0]))
 
 
+def aloud(reply: str) -> str:
+    """Return a reply without its thinking."""
+    return reply[spoken(reply)]
+
+
+def is_cut(step: Step) -> bool:
+    """Say whether a limit on tokens ended the action, so that its end is nothing to learn."""
+    if step.tokens:
+        return step.tokens.cut
+    return step.meta.get("cut") is True or step.meta.get("finish_reason") == "length"
+
+
 def action_message(step: Step) -> Message:
     """Return a step's action as a message."""
     return step.action if isinstance(step.action, dict) else _said("assistant", step.action or "")

@@ -5,7 +5,7 @@ import pytest
 import perstep
 from perstep.learn.folder import RunFolder
 from perstep.parts import ContextOverflowError, ModelError
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 
 from acting import Helper, Script, one, played, prepared, seen
 from helpers import ROOT, advantages, near

@@ -18,7 +18,7 @@ from perstep.envs.apis import Apis
 from perstep.envs.functions import signature
 from perstep.envs.tools import Tools
 from perstep.learn.folder import RunFolder
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 
 from acting import Helper, Script, call, one, played, prepared, seen
 from calling import causes, gold

@@ -27,6 +27,7 @@ OBJECTING = {
     "root_cause",
     "rewrite",
     "outline",
+    "coped",
 }
 OF_THE_WHOLE = {"rubric", "aftermath", "investigator", "induced", "preference"}
 OF_THE_WHOLE |= {"qualified_rubric", "key_steps", "world_outcome"}
@@ -98,7 +99,7 @@ def needs(model_folder, tmp_path_factory):
         "sources": "hindsight,stepwise",
         "sections": ["right"],
         "panelists": "a,b",
-    } | dict.fromkeys(["label_rollouts", "prover_rollouts", "forced_answers"], 1)
+    } | dict.fromkeys(["value_rollouts", "value_rollouts", "forced_answers"], 1)
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def test_an_unfinished_episode_is_scored_from_its_past_alone(examples):
     [whole] = planted(1, seed=2)
     start = whole.model_copy(update={"steps": whole.steps[:2], "status": "open"})
     judged = perstep.judge([start], "forest", examples=examples)
-    blind = perstep.judge([whole], "forest", examples=examples, hindsight=False)
+    blind = perstep.judge([whole], "forest", examples=examples, in_hindsight=False)
     assert column(judged, "forest") == column(blind, "forest")[:2]
 
 
@@ -111,6 +111,6 @@ def test_the_steps_to_label(choose, wanted):
         episode(0, ("e", 0.3, None), ("f", -0.5, None)),
         episode(0, ("g", -0.9, None)),
     ]
-    judged = perstep.judge(episodes, "to_label", scored_by="rm", choose=choose, how_many=2)
+    judged = perstep.judge(episodes, "to_label", scored_by="rm", choose=choose, max_marked=2)
     steps = [step for episode in judged for step in episode.steps]
     assert [s.text for s in steps if s.feedback[-1].source == "to_label"] == wanted

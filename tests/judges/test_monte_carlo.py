@@ -11,7 +11,7 @@ from perstep.judges.measured.consensus import consensus
 from perstep.judges.measured.monte_carlo import monte_carlo, prover
 from perstep.judges.rollouts import value
 from perstep.parts import ModelError
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.steps import signal
 
 from games import Coins, ForkedCoins
@@ -102,7 +102,7 @@ def test_soft_labels_are_the_exact_chances_on_a_slippery_lake():
 
     with rollouts.snapshots():
         episode = max(roots(rollouts, 12), key=lambda e: sum(p * (1 - p) for p in chances(e)))
-        given = {"rollouts": rollouts, "labelling": "soft", "label_rollouts": 150}
+        given = {"rollouts": rollouts, "labelling": "soft", "value_rollouts": 150}
         [soft] = labelled(monte_carlo, [episode], **given)
     assert any(0.2 < chance < 0.8 for chance in chances(episode))
     assert [(label + 1) / 2 for label in soft] == pytest.approx(chances(episode), abs=0.11)
@@ -130,7 +130,7 @@ def fallen(at, **changes):
 @pytest.mark.parametrize("at", [0, 6, 15])
 def test_bisection_finds_what_every_step_would_in_a_few_probes(at):
     rollouts = rollouts_in(Bridge)
-    given = {"rollouts": rollouts, "label_rollouts": 1}
+    given = {"rollouts": rollouts, "value_rollouts": 1}
     [found] = labelled(monte_carlo, [fallen(at)], labelling="first_error", **given)
     assert found == [1] * at + [-1] + [None] * (15 - at)
     assert rollouts.spent["episodes"] == 1 + 4
@@ -139,7 +139,7 @@ def test_bisection_finds_what_every_step_would_in_a_few_probes(at):
 
 def test_bisection_of_a_success_an_open_episode_and_a_hopeless_task(caplog):
     rollouts = rollouts_in(Bridge)
-    given = {"labelling": "first_error", "label_rollouts": 1}
+    given = {"labelling": "first_error", "value_rollouts": 1}
     assert labelled(monte_carlo, roots(rollouts), rollouts=rollouts, **given) == [[1] * 16]
     assert rollouts.spent["episodes"] == 1
     paused = fallen(1, status="open", outcome=None, success=None)
@@ -172,7 +172,7 @@ def test_progress_is_measured_under_the_prover_and_not_the_policy():
     """This prover calls each coin right, so a step can only lose what it would have earned."""
     rollouts, chat = rollouts_in(Coins), Scripted(lambda messages: messages[-1]["content"])
     episodes = roots(rollouts, 2, 4)
-    found = labelled(prover, episodes, rollouts=rollouts, chat=chat, prover_rollouts=1)
+    found = labelled(prover, episodes, rollouts=rollouts, chat=chat, value_rollouts=1)
     for episode, progress in zip(episodes, found, strict=True):
         a, b, c = (step.reward == 0 for step in episode.steps)
         assert progress == pytest.approx([-0.1 * a, -1.1 * b, -(0.1 + (not b)) * c])
@@ -193,7 +193,7 @@ def test_completions_label_plain_reasoning(labelling, last, caplog):
         reasoning("Multiply first.", "It is 6.", "The answer is 10.0"),
         reasoning("Multiply first.", reference=None),
     ]
-    found = labelled(completions, log, chat=chat, labelling=labelling, label_rollouts=2)
+    found = labelled(completions, log, chat=chat, labelling=labelling, value_rollouts=2)
     assert found == [[1, -1, last], [1, 1, 1], [None]]
     assert {"role": "assistant", "content": "Multiply first.\n\nIt is 7."} in (
         m[-2] for m in chat.asked if len(m) > 1
@@ -241,7 +241,7 @@ def test_a_log_is_labelled_by_replaying_its_rows_with_another_models_ids(
         for step in episode.steps:
             step.tokens.context = [10**6]
     perstep.write(log, "played.jsonl")
-    sets = "--set labelling=first_error --set label_rollouts=1"
+    sets = "--set labelling=first_error --set value_rollouts=1"
     status, out, errors = cli(f"blame played.jsonl --judge monte_carlo {lent} {sets} --json")
     assert status == 0, errors
     assert [failure["step"] for failure in json.loads(out)["failures"]] == [9, 9]
@@ -250,8 +250,8 @@ def test_a_log_is_labelled_by_replaying_its_rows_with_another_models_ids(
 def test_a_log_that_was_played_with_other_settings_is_pointed_out(caplog):
     rollouts = rollouts_in(Coins)
     [episode] = roots(rollouts)
-    list(monte_carlo([episode], rollouts, label_rollouts=1))
+    list(monte_carlo([episode], rollouts, value_rollouts=1))
     assert "was played with" not in caplog.text
     episode.env, episode.meta["settings"] = {"name": "test", "pay": 2}, {"max_steps": 9}
-    list(monte_carlo([episode], rollouts, label_rollouts=1))
+    list(monte_carlo([episode], rollouts, value_rollouts=1))
     assert "was played with env.pay=2, max_steps=9" in caplog.text

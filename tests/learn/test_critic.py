@@ -105,7 +105,7 @@ def test_the_head_has_its_own_rate_learns_unwhitened_targets_and_costs_no_tokens
     weighted = [(1.0, objectives.policy_gradient)]
     settings = TrainSettings(learning_rate=0)
     alone = Learner(plain, settings).learn(episodes, weighted)[1]
-    weighted.append((1.0, partial(critic.value_loss, critic_learning_rate=0.25)))
+    weighted.append((1.0, partial(critic.value_loss, head_learning_rate=0.25)))
     metrics = Learner(engine, settings).learn(episodes, weighted)[1]
     assert metrics["value_loss"] == pytest.approx((1**2 + 3**2) / 4)
     assert engine.network.value_head.weight[0].item() == pytest.approx(0.25)

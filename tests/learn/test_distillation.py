@@ -204,7 +204,7 @@ def test_a_teacher_reads_another_attempts_success_before_any_comment():
 
 def test_only_the_worst_steps_are_blamed():
     steps = [{"action": "a", "hindsight": score} for score in (-1, 1, -0.5, -1, 0, -1)]
-    [narrowed] = hints.culprits([Episode(steps=steps)], most_blamed=2)
+    [narrowed] = hints.culprits([Episode(steps=steps)], max_blamed=2)
     assert [n for n, step in enumerate(narrowed.steps) if step.train] == [0, 3]
 
 

@@ -40,7 +40,7 @@ def solutions(small, tmp_path, monkeypatch):
         for place, step in enumerate(solution.steps):
             step.observation, step.continues = None, place > 0
     perstep.write(episodes, tmp_path / "log.jsonl")
-    return small | {"data": tmp_path / "log.jsonl", "label_rollouts": 1}
+    return small | {"data": tmp_path / "log.jsonl", "value_rollouts": 1}
 
 
 def test_math_shepherd_learns_from_what_the_completions_say(solutions):
@@ -76,7 +76,7 @@ def test_rollouts_label_a_log_or_fresh_episodes(small, tmp_path, on_log):
         played = perstep.run(env=env, model=small["model"], tasks=5, samples=2)
         perstep.write(played, tmp_path / "log.jsonl")
         small |= {"data": tmp_path / "log.jsonl"}
-    few = {"tasks": 4, "samples": 2, "eval_episodes": 2, "label_rollouts": 2}
+    few = {"tasks": 4, "samples": 2, "eval_episodes": 2, "value_rollouts": 2}
     [row] = RunFolder(perstep.train(**small | few, env=env, method="rollout-prm").out).rows()
     assert (row["reward_examples"], row["reward_loss"]) == (4 * 2 * 3, pytest.approx(math.log(2)))
 

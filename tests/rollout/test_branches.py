@@ -11,7 +11,7 @@ from perstep import InputError
 from perstep.engine.core import Engine
 from perstep.envs.frozen_lake import FrozenLake
 from perstep.policies.local import LocalPolicy
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
 

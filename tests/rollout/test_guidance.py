@@ -5,7 +5,7 @@ import pytest
 import perstep
 from perstep import InputError
 from perstep.config import resolve
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.rollout.guidance import guide, likeness
 from perstep.settings import Guidance, RunSettings, TrainSettings
 

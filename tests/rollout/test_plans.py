@@ -9,9 +9,9 @@ import perstep
 from perstep.engine.core import Engine
 from perstep.episode import Tokens
 from perstep.policies.local import LocalPolicy
+from perstep.rollout.branches import Branch
 from perstep.rollout.calibration import calibrated_noise
 from perstep.rollout.curricula import frontier, head_start
-from perstep.rollout.groups import Branch
 from perstep.rollout.plan import Plan
 from perstep.rollout.resampling import dynamic_sampling, uncertainty_resampling
 from perstep.rollout.tasks import Row, Tasks

@@ -10,7 +10,7 @@ import pytest
 
 import perstep
 from perstep import InputError
-from perstep.rollout.groups import counts
+from perstep.rollout.counting import counts
 
 from helpers import Repeater, advantages, play, scripted
 

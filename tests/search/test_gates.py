@@ -17,7 +17,7 @@ from perstep.episode import text_of
 from perstep.judges.remedies import remedies
 from perstep.parts import ContextOverflowError, ModelError, choose, settings_of
 from perstep.policies.spending import Usage
-from perstep.search.core import RefusedError
+from perstep.rollout.play import RefusedError
 from perstep.search.costs import forecast
 from perstep.search.gates import block, is_due, review, stop
 from perstep.search.person import at_terminal

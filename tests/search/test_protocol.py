@@ -11,7 +11,8 @@ from perstep.episode import text_of
 from perstep.errors import InputError
 from perstep.parts import ModelError
 from perstep.rollout.branches import Branch
-from perstep.search.core import RefusedError, SearchSettings
+from perstep.rollout.play import RefusedError
+from perstep.search.core import SearchSettings
 from perstep.search.driver import check_environment
 from perstep.search.sampling import best_of_n, step_best_of_n
 from perstep.search.scoring import environment, number

@@ -137,8 +137,8 @@ def test_a_router_that_is_fitted_to_its_own_log_does_better(tmp_path):
         run = {"env": Quiz, "model": own.url, "search": "route"}
         run["strong_model"] = f"{strong.url}#fake,input_price=2,output_price=0"
         first = perstep.run(**run, tasks=40)
-        perstep.write(perstep.judge(first, "perstep.search.routing:coped"), tmp_path / "log.jsonl")
-        router = {"examples": tmp_path / "log.jsonl", "labels": "coped", "hindsight": False}
+        perstep.write(perstep.judge(first, "coped"), tmp_path / "log.jsonl")
+        router = {"examples": tmp_path / "log.jsonl", "labels": "coped", "in_hindsight": False}
         second = perstep.run(**run, tasks=4, seed=1, judge="forest", **router, threshold=-0.5)
     assert not all(episode.success for episode in first)
     assert all(episode.success for episode in second)

@@ -17,7 +17,7 @@ import pytest
 import perstep
 from perstep.errors import InputError
 from perstep.policies.local import LocalPolicy
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.serve import program
 from perstep.serve.agent import AgentEnv
 from perstep.settings import PolicySettings

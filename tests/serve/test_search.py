@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from perstep.errors import InputError
-from perstep.search.core import RefusedError
+from perstep.rollout.play import RefusedError
 
 from servers import FakeServer, quick  # noqa: F401
 

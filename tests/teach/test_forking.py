@@ -7,7 +7,7 @@ import pytest
 
 import perstep
 from perstep.judges.feedback import add_feedback
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.teach import forking
 from perstep.transforms.lessons import preferences
 
@@ -98,7 +98,9 @@ def test_a_branch_that_is_no_better_makes_no_pair():
 def test_a_success_is_redone_at_rising_temperatures_until_it_fails():
     heated = Walker(lambda _, t: {1.1: "b", 1.2: "c", 1.3: "x"}[t])
     played = walked("aaaa", tasks=12) + walked("xxxx")
-    taught = forking.step_controlled(played, rollouts_in(Path, heated), {}, heat=[1.1, 1.2, 1.3])
+    taught = forking.step_controlled(
+        played, rollouts_in(Path, heated), {}, temperatures=[1.1, 1.2, 1.3]
+    )
     assert set(sides(taught)) == {("aaaa", "bcxx"), ("Aaaa", "Abcx")}
     assert taught[1]["never_failed"] == 12 - taught[1]["pairs"] > 0
 

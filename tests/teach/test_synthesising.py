@@ -13,10 +13,10 @@ from perstep.envs.schemas import call_fault
 from perstep.episode import text_of
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.steps import Call, calls
+from perstep.steps import Call, calls, is_cut
 from perstep.teach.selecting import good_steps, successes
 from perstep.teach.synthesising import demonstrations, like_the_seeds
-from perstep.transforms.lessons import is_cut, weight_of
+from perstep.transforms.lessons import weight_of
 
 from helpers import play
 from players import rollouts_in

@@ -215,7 +215,7 @@ def test_one_key_goes_through_the_steps_to_label_until_none_is_left(page, serve,
 
     log = [episode("a", 0.9, 0.1), episode("b", 1.0), episode("c", -0.2, 0.8)]
     path = write(
-        [e.model_dump() for e in perstep.judge(log, "to_label", scored_by="rm", how_many=2)]
+        [e.model_dump() for e in perstep.judge(log, "to_label", scored_by="rm", max_marked=2)]
     )
     page.goto(serve(path))
     titles(page).to_have_text(list("abc"))

@@ -88,7 +88,7 @@ def test_a_noisy_flow_keeps_the_law_of_the_plain_one():
 def test_without_noise_the_picture_is_the_stock_pipelines(made, kind, tmp_path):
     name, stock = made(kind)
     (tasks := tmp_path / "tasks.txt").write_text("a cat")
-    env = {"name": "diffusion", "steps": 3, "guidance": 4.0, "data": tasks}
+    env = {"name": "diffusion", "steps": 3, "guidance_scale": 4.0, "data": tasks}
     [episode] = perstep.run(env=env, model=name, temperature=0, samples=1, dtype="float32")
     start = Latent.read(episode.steps[0].tokens.media[0].url).x[None]
     [wanted] = stock("a cat", latents=start, num_inference_steps=4, guidance_scale=4.0).images

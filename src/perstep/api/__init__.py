@@ -2,9 +2,20 @@
 
 from perstep.api.judging import judge_log as judge
 from perstep.api.logs import assign_credit, read, write
+from perstep.api.losses import token_loss
 from perstep.api.optimizing import optimize
 from perstep.api.running import run
 from perstep.api.steering import steer
 from perstep.api.training import train
 
-__all__ = ["assign_credit", "judge", "optimize", "read", "run", "steer", "train", "write"]
+__all__ = [
+    "assign_credit",
+    "judge",
+    "optimize",
+    "read",
+    "run",
+    "steer",
+    "token_loss",
+    "train",
+    "write",
+]

@@ -44,6 +44,9 @@ def _take_lenders(given: dict[str, Any]) -> Lenders:
     kind = RunSettings if "env" in given else ModelSettings
     ours = [key for key in given if key in kind.model_fields or key.partition(".")[0] == "env"]
     taken = {key: given.pop(key) for key in ours}
+    if taken and not taken.keys() & {"model", "env"}:
+        owner = "--env" if "." in min(taken) else "--model"
+        raise InputError(f"{min(taken)} is a setting of {owner}, which is not given")
     config = resolve(RunSettings, gather(None, taken)) if "env" in taken else None
     settings = config.settings if config else ModelSettings.checked(taken)
 

@@ -29,7 +29,8 @@ from perstep.parts import Part
 from perstep.policies.spending import StopError, metered, require_prices
 from perstep.recipes.method import search_settings
 from perstep.rollout import journal
-from perstep.rollout.groups import episode_ids, require_some
+from perstep.rollout.counting import require_some
+from perstep.rollout.groups import episode_ids
 from perstep.rollout.tasks import Task, Tasks
 from perstep.search.driver import check_environment, searching
 from perstep.settings import RunSettings

@@ -9,8 +9,9 @@ import numpy as np
 from perstep.console import stderr
 from perstep.credit.batch import Floats
 from perstep.episode import Episode, Step, text_of
-from perstep.errors import InputError
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.errors import InputError, log
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 
 ATTEMPTS = 8
 
@@ -71,6 +72,8 @@ def _futures(
                 futures[key].append(future)
     if (fewest := min(map(len, futures.values()))) < 2:
         raise InputError(f"only {fewest} rollouts from a state got a score: {cause}")
+    if short := sum(len(scored) < count for scored in futures.values()):
+        log.warning("%d states have fewer than %d scored rollouts: %s", short, count, cause)
     return futures
 
 

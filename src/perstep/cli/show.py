@@ -19,7 +19,7 @@ from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.report import evaluations
 from perstep.parts import Metrics
 from perstep.policies.spending import money
-from perstep.rollout.groups import counts
+from perstep.rollout.counting import counts
 
 MOST_STEPS = 20
 

@@ -10,7 +10,7 @@ from perstep import api
 from perstep.cli import show
 from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Set, app, given
 from perstep.cli.text import columns, counted, figure, say, stdout
-from perstep.learn.folder import Fit, RunFolder, Summary, spoken
+from perstep.learn.folder import Fit, RunFolder, Summary, in_words
 from perstep.learn.report import evaluations
 from perstep.settings import find_reward
 
@@ -55,7 +55,7 @@ def _show_fit(summary: Summary) -> None:
     results = evaluations(RunFolder(summary.out), summary)
     fits = {update: fit for update, fit in results.items() if isinstance(fit, Fit)}
     first = fits[0].figures
-    table = columns(Column("update", justify="right"), "loss", *map(spoken, first))
+    table = columns(Column("update", justify="right"), "loss", *map(in_words, first))
     for update, fit in fits.items():
         table.add_row(str(update), figure(fit.loss), *(str(fit.figures.get(n)) for n in first))
     if first:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from perstep.envs.base import schema
-from perstep.episode import Message, Tool, text_of
+from perstep.episode import Message, Tool, content_of
 from perstep.steps import Call, calls, spoken
 
 PYTHON = ("python", "python3", "py")
@@ -30,7 +30,7 @@ def said(reply: str) -> Block:
 
 def words(reply: str | Message) -> str:
     """Return what a reply says, without its thinking, its tool calls or its margins."""
-    text = reply if isinstance(reply, str) else text_of({"content": reply.get("content")})
+    text = reply if isinstance(reply, str) else content_of(reply)
     return said(text).text.strip()
 
 

@@ -15,9 +15,9 @@ from perstep.evaluate.intervals import Floats, Interval, rate
 from perstep.evaluate.success import SPENT
 from perstep.evaluate.trials import pass_at_k, pass_hat_k, usual_ks
 from perstep.formats.reading import ReadSettings
+from perstep.settings import Count
 
-_Count = Annotated[int, Field(ge=1)]
-_Counts = Annotated[tuple[_Count, ...], BeforeValidator(lambda v: [v] if np.isscalar(v) else v)]
+_Counts = Annotated[tuple[Count, ...], BeforeValidator(lambda v: [v] if np.isscalar(v) else v)]
 
 
 class EvalSettings(ReadSettings):

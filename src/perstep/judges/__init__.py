@@ -14,4 +14,5 @@ JUDGES: dict[str, str] = (
     | measured.JUDGES
     | learned.JUDGES
     | fitted.JUDGES
+    | {"coped": "perstep.search.routing:coped"}
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from perstep.episode import Episode, text_of
+from perstep.episode import Episode, content_of
 from perstep.errors import InputError, explain
 from perstep.judges.comparing import departures
 from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
@@ -74,7 +74,7 @@ def has_reference(episode: Episode) -> bool:
 
 def _unsaid(episode: Episode, outputs: list[str]) -> list[str]:
     """Return the outputs that are in no message, case and commas aside, as tau-bench checks."""
-    said = [_plain(text_of({"content": action_message(s).get("content")})) for s in episode.steps]
+    said = [_plain(content_of(action_message(s))) for s in episode.steps]
     return [output for output in outputs if not any(_plain(output) in text for text in said)]
 
 

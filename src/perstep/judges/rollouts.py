@@ -10,7 +10,8 @@ from pydantic import Field
 
 from perstep.episode import Episode, Feedback, Step, canonical
 from perstep.errors import InputError, log
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 from perstep.rollout.points import origin
 
 _OF_PLAY = ("max_steps", "history")

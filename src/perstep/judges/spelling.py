@@ -12,7 +12,7 @@ from perstep.episode import Episode, Step
 from perstep.errors import InputError
 from perstep.policies.template import Template
 from perstep.transforms.decisions import decisions
-from perstep.transforms.pieces import content_of, spaced
+from perstep.transforms.pieces import spaced, words_of
 
 
 def spelled(step: Step, engine: Engine) -> tuple[str, list[int]]:
@@ -21,7 +21,7 @@ def spelled(step: Step, engine: Engine) -> tuple[str, list[int]]:
     ids = tuple(step.tokens.action)
     known = max(ids, default=0) < len(engine.tokenizer)
     text, ends = _ends(ids, Template(engine.tokenizer)) if known else ("", [])
-    if not all(word in text for word in content_of(step).split()[:8]):
+    if not all(word in text for word in words_of(step).split()[:8]):
         raise InputError("a step's token ids do not spell its text: give the --model that wrote it")
     return text, ends
 
@@ -35,9 +35,9 @@ def surprises(
     room = engine.room()
     asked: list[tuple[Step, Request]] = []
     for decision in (d for episode in episodes for d in decisions(episode)):
-        before = content_of(Step(action=decision.opening))
+        before = words_of(Step(action=decision.opening))
         prompt = template.render(decision.prompt or [_NOTHING], decision.tools) + before
-        action = template.encode(content_of(decision.step))
+        action = template.encode(words_of(decision.step))
         if action and not (decision.step.tokens and decision.step.tokens.allowed):
             asked.append((decision.step, Request(template.encode(prompt, start=True), action)))
     read = [(step, r) for step, r in asked if len(r.context) + len(r.action) <= room]
@@ -50,7 +50,7 @@ def surprises(
     for step, request in read:
         starts = [0, *_ends(request.action, template)[1]]
         high = (start for start, x in zip(starts, rows[request], strict=False) if x >= level)
-        places[id(step)] = spaced(content_of(step), high)
+        places[id(step)] = spaced(words_of(step), high)
     return places, len(asked) - len(read)
 
 

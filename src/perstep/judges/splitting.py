@@ -13,11 +13,11 @@ from perstep.steps import calls
 from perstep.transforms.pieces import (
     Cut,
     aligned,
-    content_of,
     cut_episode,
     paragraphs,
     sentences,
     spaced,
+    words_of,
 )
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def split(
 
 
 def _plain_cuts(step: Step, at: Place) -> list[Cut]:
-    content = content_of(step)
+    content = words_of(step)
     if at in _IN_TEXT:
         return [Cut(place) for place in _IN_TEXT[at](content)]
     if at == "span":
@@ -80,7 +80,7 @@ def _on_tokens(step: Step, cuts: Sequence[Cut], engine: "Engine") -> list[Cut]:
     from perstep.judges.spelling import spelled
 
     written, ends = spelled(step, engine)
-    content = content_of(step)
+    content = words_of(step)
     start = written.find(content)
     opened = [match.start() for match in re.finditer("<tool_call>", written)]
     if start < 0 or (calls(step) and len(opened) != len(calls(step))):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from perstep.envs.replies import PYTHON, blocks
-from perstep.episode import Episode, text_of
+from perstep.episode import Episode, content_of
 from perstep.judges.finding import FAULT, Found, finding, quote
 from perstep.judges.gaps import unscored
 from perstep.transforms.decisions import decisions
@@ -36,7 +36,7 @@ def syntax(episodes: list[Episode]) -> Iterator[Found]:
         is_faulted = False
         for decision in decisions(episode):
             is_faulted &= decision.opening is not None
-            text, step = text_of({"content": decision.reply().get("content")}), decision.step
+            text, step = content_of(decision.reply()), decision.step
             is_last = step is episode.steps[-1]
             goes_on = not decision.ends_turn or (
                 is_last and episode.status == "open" and not step.observation

@@ -53,7 +53,7 @@ def value_loss(
     *,
     value_level: _Level = "turn",
     value_clip: Annotated[float, Field(gt=0)] = 0.5,
-    critic_learning_rate: Annotated[float, Field(ge=0)] = 0.1,
+    head_learning_rate: Annotated[float, Field(ge=0)] = 0.1,
     whiten: bool = True,
 ) -> Loss:
     """Move each value towards A + V, as that was before whitening. Schulman et al. 2017, PPO.
@@ -73,7 +73,7 @@ def value_loss(
         loss = batch.share(errors)
         return loss, {"value_loss": loss, "value_clip_fraction": batch.share(clipped)}
 
-    return of_head(Loss(batch.requests, share), engine, critic_learning_rate)
+    return of_head(Loss(batch.requests, share), engine, head_learning_rate)
 
 
 def _request(tokens: Tokens, level: _Level) -> ValueRequest:

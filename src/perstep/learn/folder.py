@@ -40,11 +40,11 @@ class Fit(Evaluation):
         return next((figure.value for figure in self.figures.values()), None)
 
     def __str__(self) -> str:
-        told = [f"{spoken(name)} {figure}" for name, figure in self.figures.items()]
+        told = [f"{in_words(name)} {figure}" for name, figure in self.figures.items()]
         return ", ".join(told[:1] + ([] if self.loss is None else [f"loss {self.loss:.3g}"]))
 
 
-def spoken(key: str) -> str:
+def in_words(key: str) -> str:
     return key.replace("_auc", " AUC").replace("_", " ")
 
 

@@ -177,7 +177,7 @@ def _terms(
     batch: Decisions, ratios: Ratios, normalize: bool, low: float, high: float
 ) -> Callable[[Scores], tuple[Tensor, Tensor, Tensor, Tensor]]:
     """Return what gives a pack's ratios, advantages, and lower and upper clip widths."""
-    advantages, widths = _advantages(batch, normalize), batch.column(_clip_scale)
+    advantages, widths = advantages_of(batch, normalize), batch.column(_clip_scale)
 
     def terms(scores: Scores) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         width = widths[scores.places]
@@ -208,7 +208,7 @@ def _corrected(
     return Loss(batch.requests, share, ratios.moved)
 
 
-def _advantages(batch: Decisions, normalize: bool) -> Tensor:
+def advantages_of(batch: Decisions, normalize: bool) -> Tensor:
     """Dividing by the root mean square frees other objectives' weights from the rewards' scale."""
     values = batch.column(
         lambda step, tokens, i: tokens.advantages[i] if tokens.advantages else step.advantage or 0

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from perstep.evaluate.success import Evaluation
 from perstep.files import replacing
-from perstep.learn.folder import Fit, Result, RunFolder, Summary, spoken
+from perstep.learn.folder import Fit, Result, RunFolder, Summary, in_words
 from perstep.settings import TrainSettings
 
 _Panel: TypeAlias = tuple[str, str | None, Callable[[Any], float | None]]
@@ -94,6 +94,6 @@ def _panels(first: Evaluation, rows: list[dict[str, Any]]) -> list[_Panel]:
     losses = sorted({key for row in rows for key in row if key.endswith("loss")}, key=len)
     key = next(iter(losses), None)
     return [
-        (spoken(name), None, lambda fit: fit.headline),
+        (in_words(name), None, lambda fit: fit.headline),
         ("Loss", key, attrgetter("loss")),
     ]

@@ -17,9 +17,10 @@ from perstep.optimize.evidence import failures, traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
 from perstep.optimize.rewriter import instructing, quoted
-from perstep.optimize.study import Candidate, Count, Study
+from perstep.optimize.study import Candidate, Study
 from perstep.optimize.wording import history
 from perstep.rollout.tasks import Task
+from perstep.settings import Count
 
 _FACT = re.compile(r"`[^`\n]+`|https?://[^\s)>]*[\w/]|\d+(?:[.,:]\d+)*")
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)

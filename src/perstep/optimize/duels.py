@@ -11,9 +11,10 @@ from perstep.evaluate.intervals import Floats
 from perstep.optimize.evidence import traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
-from perstep.optimize.study import Count, Study
+from perstep.optimize.study import Study
 from perstep.optimize.wording import likenesses, wording
 from perstep.parts import Part, PartName, describe, load
+from perstep.settings import Count
 from perstep.steps import observation_messages
 
 RIDGE = 0.1

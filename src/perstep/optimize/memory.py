@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from perstep.optimize.evidence import failures, faults, traces
-from perstep.optimize.study import Count, Study, helps
+from perstep.optimize.study import Study, helps
 from perstep.rollout.guidance import situation
-from perstep.settings import Lesson
+from perstep.settings import Count, Lesson
 from perstep.steps import contexts
 
 _LESSON = (

@@ -9,11 +9,12 @@ from perstep.episode import Episode, Message, text_of, valid_text
 from perstep.errors import InputError, log
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
+from perstep.optimize.evidence import traces
 from perstep.optimize.notebook import Notebook, digest
 from perstep.parts import Chat, ContextOverflowError, ModelError
 from perstep.policies.chat import ask_each
 from perstep.settings import Guidance, OptimizeSettings
-from perstep.steps import spoken
+from perstep.steps import aloud
 
 CONTEXT, LEAST_ROOM, TEMPERATURE = 32768, 200, 0.7
 _FRAME = 100  # tokens for the chat template
@@ -66,9 +67,13 @@ class Rewriter:
         return self.ask(f"{quoted(guidance.instructions)}{_CRITIQUE}", evidence, images)
 
     def rewrite(
-        self, guidance: Guidance, played: Sequence[Episode], evidence: Sequence[Block]
+        self, guidance: Guidance, played: Sequence[Episode], evidence: Sequence[Block] | None = None
     ) -> Guidance | None:
-        """Rewrite the prompt or the description of one tool, each in turn. None is no change."""
+        """Rewrite the prompt or the description of one tool, each in turn. None is no change.
+
+        The evidence is by default the whole of what was played.
+        """
+        evidence = traces(played) if evidence is None else evidence
         tools = _descriptions(played) if self.settings.improve != "prompt" else {}
         parts: list[str | None] = [None] * (self.settings.improve != "tools")
         if not (parts := [*parts, *tools]):
@@ -123,7 +128,7 @@ class Rewriter:
         if chat.count(written) >= most:
             self._troubles["reached rewrite_tokens, and were kept to their last full stop"] += 1
             written = written[: written.rfind(".") + 1]
-        return written[spoken(written)]
+        return aloud(written)
 
 
 def answer_in(reply: str) -> str:

@@ -11,7 +11,6 @@ from perstep.episode import Episode, text_of
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
 from perstep.optimize.evidence import traces
-from perstep.optimize.study import Count
 from perstep.parts import Action, Location
 from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
@@ -19,8 +18,8 @@ from perstep.rollout.environment import Guarded
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, opening, play
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
-from perstep.steps import spoken
+from perstep.settings import Count, RunSettings
+from perstep.steps import aloud
 
 _WRITE = "Write a skill: brief instructions with which an agent will do tasks like this one well."
 _REFINE = "With that skill, the agent did better once than the other time. Write a better skill."
@@ -63,7 +62,7 @@ class Skills:
         return f"{Block('task', task)}{_WRITE}", {"outcome": 0.0}
 
     async def step(self, action: Action) -> Result:
-        skill, self._left = action[spoken(action)].strip(), self._left - 1
+        skill, self._left = aloud(action).strip(), self._left - 1
         runs = await asyncio.gather(*(self._run(skill, n) for n in range(self._runs)))
         worst, best = min(runs, key=_return), max(runs, key=_return)
         score = fmean(map(_return, runs))

@@ -8,10 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Annotated, TypeAlias
 
 import numpy as np
-from pydantic import Field
 
 from perstep.console import stderr
 from perstep.episode import Episode
@@ -26,8 +24,6 @@ from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
 from perstep.settings import Guidance, OptimizeSettings
 from perstep.steps import signal
-
-Count: TypeAlias = Annotated[int, Field(ge=1)]
 
 PATIENCE = 3  # batches in a row that may fail whole
 

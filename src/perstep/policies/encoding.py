@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from perstep.engine.core import Engine
 from perstep.engine.tree import Ids
-from perstep.episode import Episode, Message, Step, Tokens, text_of, valid_text
+from perstep.episode import Episode, Message, Step, Tokens, content_of, text_of, valid_text
 from perstep.errors import log
 from perstep.policies import tools as tool_text
 from perstep.policies.template import Template
 from perstep.policies.transcript import Transcript
+from perstep.steps import is_cut
 from perstep.transforms.decisions import Decision, decisions
-from perstep.transforms.lessons import is_cut
 from perstep.transforms.pairs import Pair
 
 
@@ -114,7 +114,7 @@ def window(ids: Ids, room: int) -> Ids:
 
 def written(message: Message) -> str:
     """Return a message as a model would write it, with its calls as text."""
-    said = message | {"role": "assistant", "content": text_of({"content": message.get("content")})}
+    said = message | {"role": "assistant", "content": content_of(message)}
     [plain] = tool_text.as_plain_text([tool_text.with_object_arguments(said)], ())
     return valid_text(plain["content"])
 
@@ -125,7 +125,7 @@ def added(decision: Decision, reply: Message) -> str:
     whole, before = written(reply), written(opening)
     if whole.startswith(before) or not (made := opening.get("tool_calls")):
         return whole.removeprefix(before)
-    said, earlier = (text_of({"content": m.get("content")}) for m in (reply, opening))
+    said, earlier = (content_of(m) for m in (reply, opening))
     words = said.removeprefix(earlier).removeprefix("\n\n")  # they follow a call in their turn
     return written({"content": words, "tool_calls": reply.get("tool_calls", [])[len(made) :]})
 

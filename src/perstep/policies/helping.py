@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from perstep.episode import Message, Step, Tool, text_of
+from perstep.episode import Message, Step, Tool, content_of, text_of
 from perstep.parts import Act, Chat
 from perstep.policies.writing import before_stop
 from perstep.settings import PolicySettings
@@ -37,7 +37,7 @@ class ChatPolicy:
                 temperature=self.settings.temperature,
                 max_tokens=self.settings.max_tokens,
             )
-            said = "" if choices else text_of({"content": reply.get("content")})
+            said = "" if choices else content_of(reply)
             if (kept := before_stop(said, self.settings.stop)) != said:
                 return Step(action=reply | {"content": kept})
             is_cut = not choices and self.chat.count(text_of(reply)) >= self.settings.max_tokens

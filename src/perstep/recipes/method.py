@@ -141,7 +141,7 @@ class Method:
         if not self._learns and not self.recipe.trains_policy:
             raise InputError(
                 f"{self.recipe.name} trains a reward model, with `perstep train --data LOG`. "
-                "To score a log with the result, give --judge reward_model --model RUN."
+                "To score a log with the result, give --judge RUN."
             )
         named = learners or {}
         lent = _of_a_run(named.get(POLICY), rollouts) | dict(lenders or {})

@@ -13,10 +13,11 @@ from perstep.errors import InputError, explain, unknown
 from perstep.files import read_toml
 from perstep.learn import POLICY
 from perstep.parts import Location
+from perstep.recipes.names import PARTS
 from perstep.settings import RewardKind, RewardSettings, Settings
 
 _FOLDER = Path(__file__).parent
-_KINDS = ("rollout", "search", "optimize", "judge", "transform", "credit", "learn")
+_KINDS = (*PARTS, "learn")
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z_]*$")]
 _TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints")
 
@@ -222,8 +223,19 @@ def _read(path: Path) -> Recipe:
             return list(map(placed, value))
         return str(path.parent / value) if isinstance(value, str) and ".py:" in value else value
 
+    def found(stage: Any) -> Any:
+        kind = _kind(stage) or ""
+        if kind not in PARTS or not isinstance(name := stage[kind], str) or ":" in name:
+            return placed(stage)
+        if name not in PARTS[kind]:
+            hint = "Name your own as file.py:name."
+            raise InputError(f"{path}: {unknown(f'{kind} stage', name, PARTS[kind], hint)}")
+        return placed(stage) | {kind: PARTS[kind][name]}
+
     data = read_toml(path)
+    if isinstance(stages := data.get("stages", []), list):
+        stages = list(map(found, stages))
     try:
-        return Recipe(**{"name": path.stem} | data | {"stages": placed(data.get("stages", []))})
+        return Recipe(**{"name": path.stem} | data | {"stages": stages})
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error

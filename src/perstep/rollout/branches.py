@@ -11,8 +11,6 @@ from perstep.rollout.play import as_advised
 from perstep.rollout.restore import REPLAY, sample_of
 from perstep.steps import advised
 
-__all__ = ["Branch", "advised", "copy_of", "led_by", "sprout"]
-
 
 class Branch(NamedTuple):
     """Keep the first `shared` steps of `episode`, and play on: to the end, or for `steps` steps.

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from perstep.episode import Episode, Step
+from perstep.episode import Episode
 from perstep.errors import InputError, log
 from perstep.parts import Metrics
 from perstep.rollout.play import OVERFLOW
+from perstep.steps import is_cut
 
 
 def counts(episodes: Sequence[Episode]) -> Metrics:
@@ -20,11 +21,6 @@ def counts(episodes: Sequence[Episode]) -> Metrics:
         "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
         "cut_actions": sum(map(is_cut, steps)),
     }
-
-
-def is_cut(step: Step) -> bool:
-    """Say whether the limit on tokens ended the action."""
-    return step.tokens.cut if step.tokens else step.meta.get("finish_reason") == "length"
 
 
 def require_some(episodes: Sequence[Episode]) -> None:

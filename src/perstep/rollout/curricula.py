@@ -13,16 +13,16 @@ from perstep.episode import Episode, Message, Step, Tool, canonical
 from perstep.errors import InputError
 from perstep.parts import Act
 from perstep.policies.tools import parse
-from perstep.rollout.groups import Branch
+from perstep.rollout.branches import Branch
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Task
+from perstep.settings import Count
 from perstep.transforms.filters import groups, spread
 
 _Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 
 
-def frontier(plan: Plan, *, revisit: _Share = 0.5, remember: _Count = 64) -> list[Episode]:
+def frontier(plan: Plan, *, revisit: _Share = 0.5, remember: Count = 64) -> list[Episode]:
     """Spend a share of each batch on tasks whose returns differed when they were last played.
 
     They are drawn in proportion to the variance of those returns, which for wins and losses is
@@ -51,7 +51,7 @@ def frontier(plan: Plan, *, revisit: _Share = 0.5, remember: _Count = 64) -> lis
     return episodes
 
 
-def head_start(plan: Plan, *, levels: _Count = 4, promote_at: _Share = 0.5) -> list[Episode]:
+def head_start(plan: Plan, *, levels: Count = 4, promote_at: _Share = 0.5) -> list[Episode]:
     """Begin each task with most of its row's `solution` played, and give less as it is learned.
 
     Dou et al. 2024, StepCoder. At level k, from `levels` - 1 down to 0, the first k / levels of

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from perstep.episode import Message, Step, canonical, text_of
+from perstep.episode import Message, Step, canonical, content_of
 from perstep.steps import action_message, calls
 
 
 def gist(message: Message) -> str:
     """Return what survives a client's parsing and rewriting of a message."""
-    text = text_of({"content": message.get("content")}).strip()
+    text = content_of(message).strip()
     return canonical([message.get("role"), text, calls(message)])
 
 

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.rollout import points
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
+from perstep.settings import Count
 from perstep.transforms.filters import groups
-
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 
 
 def by_entropy(
     episodes: list[Episode],
     rollouts: Rollouts,
     *,
-    rounds: _Count = 2,
-    width: _Count = 6,
+    rounds: Count = 2,
+    width: Count = 6,
     sibling_penalty: Annotated[float, Field(ge=0)] = 0.05,
 ) -> list[Episode]:
     """In each round, add a branch after each of a tree's `width` most uncertain turns. AT2PO."""
@@ -30,7 +30,7 @@ def by_entropy(
 
 
 def at_uncertain_turns(
-    episodes: list[Episode], rollouts: Rollouts, *, width: _Count = 2, branches: _Count = 3
+    episodes: list[Episode], rollouts: Rollouts, *, width: Count = 2, branches: Count = 3
 ) -> list[Episode]:
     """Redo each episode's `width` most uncertain turns, `branches` times each. FR3E."""
     return grow(episodes, rollouts, partial(points.before_uncertain, width=width), branches)
@@ -40,9 +40,9 @@ def after_failures(
     episodes: list[Episode],
     rollouts: Rollouts,
     *,
-    rounds: _Count = 2,
-    width: _Count = 2,
-    branches: _Count = 3,
+    rounds: Count = 2,
+    width: Count = 2,
+    branches: Count = 3,
     passing: float = 1.0,
 ) -> list[Episode]:
     """Give failed attempts more retries, a turn at a time, pruned to the best `width`. MURPHY."""
@@ -52,22 +52,20 @@ def after_failures(
     return episodes
 
 
-def at_errors(
-    episodes: list[Episode], rollouts: Rollouts, *, branches: _Count = 3
-) -> list[Episode]:
+def at_errors(episodes: list[Episode], rollouts: Rollouts, *, branches: Count = 3) -> list[Episode]:
     """Redo each unsuccessful episode from its first bad step."""
     return grow(episodes, rollouts, points.before_first_error, branches)
 
 
 def at_every_turn(
-    episodes: list[Episode], rollouts: Rollouts, *, width: _Count = 2, branches: _Count = 1
+    episodes: list[Episode], rollouts: Rollouts, *, width: Count = 2, branches: Count = 1
 ) -> list[Episode]:
     """Fork `width` episodes of each group at every turn, and play the forks out. PORTool."""
     return grow(episodes, rollouts, partial(points.before_each_turn, width=width), branches)
 
 
 def candidates(
-    episodes: list[Episode], rollouts: Rollouts, *, branches: _Count = 3
+    episodes: list[Episode], rollouts: Rollouts, *, branches: Count = 3
 ) -> list[Episode]:
     """Try `branches` other actions beside every step, and play none of them further. TL-GRPO."""
     return grow(episodes, rollouts, points.single_steps, branches)

@@ -25,15 +25,13 @@ from perstep.errors import InputError, log
 from perstep.parts import Env, Metrics, ModelError, Policy
 from perstep.policies.spending import StopError, raise_if_stopped
 from perstep.rollout.branches import Branch, led_by, sprout
-from perstep.rollout.counting import counts, require_some, unshared_tokens, warn_of_trouble
+from perstep.rollout.counting import counts, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, converse, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
 from perstep.settings import RunSettings
-
-__all__ = ["Branch", "Job", "Rollouts", "counts", "episode_ids", "require_some"]
 
 
 class Job(NamedTuple):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from perstep import media
-from perstep.episode import Episode, Message, Step, Tool, text_of
+from perstep.episode import Episode, Message, Step, Tool, content_of, text_of
 from perstep.parts import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
@@ -119,7 +119,7 @@ def past(episode: Episode, history: int | Literal["full"] = "full") -> list[Turn
 def action_of(step: Step) -> Sampled:
     """Return a step's action as the environment receives it."""
     message = action_message(step)
-    action = Sampled(text_of({"content": message.get("content")}), message.get("tool_calls") or ())
+    action = Sampled(content_of(message), message.get("tool_calls") or ())
     action.images = list(media.images_in(message))
     if step.tokens:
         action.usage = len(step.tokens.context), len(step.tokens.action)

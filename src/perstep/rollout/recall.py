@@ -16,7 +16,8 @@ def recall(plan: Plan, *, recall: Annotated[int, Field(ge=0)] = 4) -> list[Episo
     played, past = plan.play(), plan.memory.get(_MARK, [])
     latest = [e.model_dump(mode="json", exclude_defaults=True, exclude=_BULKY) for e in played]
     plan.memory[_MARK] = [*past, latest][-recall:] if recall else []
-    marked = ({**record, "meta": {_MARK: True}} for update in past for record in update)
+    records = (record for update in past for record in update)
+    marked = (record | {"meta": record.get("meta", {}) | {_MARK: True}} for record in records)
     return played + list(map(Episode.model_validate, marked))
 
 

@@ -2,7 +2,8 @@
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.moves import Count, best, distinct, ranked, together
+from perstep.search.moves import best, distinct, ranked, together
+from perstep.settings import Count
 
 
 async def beam(search: Search, *, width: Count = 2, branches: Count = 2) -> Episode:

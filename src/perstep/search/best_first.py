@@ -5,7 +5,8 @@ from statistics import fmean
 from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.search.core import Search
-from perstep.search.moves import Count, distinct, or_worst, together
+from perstep.search.moves import distinct, or_worst, together
+from perstep.settings import Count
 
 
 async def best_first(

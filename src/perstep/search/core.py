@@ -6,14 +6,10 @@ from typing import Annotated, Literal, Protocol, TypeAlias
 
 from pydantic import Field
 
-from perstep.engine.budget import OutOfBudgetError
 from perstep.episode import Episode, Message
 from perstep.judges.learned.aggregation import Aggregate
 from perstep.parts import Location
-from perstep.rollout.play import RefusedError
 from perstep.settings import Settings
-
-__all__ = ["OutOfBudgetError", "RefusedError", "Reveal", "Search", "SearchSettings", "Strategy"]
 
 Reveal: TypeAlias = Literal["nothing", "feedback", "outcome"]
 

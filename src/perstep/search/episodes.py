@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+from perstep.engine.budget import OutOfBudgetError
 from perstep.episode import Episode, Message, Step, Tool, valid_text
 from perstep.errors import InputError
 from perstep.parts import ModelError
@@ -15,7 +16,7 @@ from perstep.rollout.play import begin, past, play
 from perstep.rollout.restore import REPLAY, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
 from perstep.search.blinding import annotated, blind
-from perstep.search.core import OutOfBudgetError, Reveal
+from perstep.search.core import Reveal
 from perstep.search.session import Order
 
 

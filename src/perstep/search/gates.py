@@ -7,17 +7,20 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from perstep.engine.budget import OutOfBudgetError
 from perstep.envs.hooks import Hook, loaded
 from perstep.episode import Episode, text_of
 from perstep.errors import InputError
 from perstep.judges.llm.options import several
 from perstep.judges.loops import loops
 from perstep.parts import ContextOverflowError, Location, ModelError
-from perstep.search.core import OutOfBudgetError, RefusedError, Search
+from perstep.rollout.play import RefusedError
+from perstep.search.core import Search
 from perstep.search.costs import forecast, forecaster, usages
 from perstep.search.faults import AGAIN, Fault, advice, doubts, through_edit
-from perstep.search.moves import Count, Rounds, finish
+from perstep.search.moves import Rounds, finish
 from perstep.search.person import Review, at_terminal, require_terminal, reviewed
+from perstep.settings import Count
 from perstep.steps import calls
 from perstep.transforms.decisions import decisions
 

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.moves import Count, best, path_of
+from perstep.search.moves import best, path_of
+from perstep.settings import Count
 
 
 async def greedy(

@@ -6,7 +6,8 @@ from statistics import fmean
 from perstep.episode import Episode
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
-from perstep.search.moves import Count, ask_about, distinct, next_turn, together
+from perstep.search.moves import ask_about, distinct, next_turn, together
+from perstep.settings import Count
 
 _GRADES = tuple("0123456789")
 _SUPPOSE = (

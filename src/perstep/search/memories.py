@@ -8,8 +8,8 @@ from perstep.parts import Location
 from perstep.rollout.guidance import recalled
 from perstep.search.core import Search
 from perstep.search.faults import doubts
-from perstep.search.moves import Count, Rounds, ask_about, best, together
-from perstep.settings import RolloutSettings
+from perstep.search.moves import Rounds, ask_about, best, together
+from perstep.settings import Count, RolloutSettings
 from perstep.steps import seen_messages
 
 _FINDINGS = "In a sentence, state the results here that others can rely on and build from."

@@ -15,7 +15,6 @@ from perstep.search.core import Search
 
 T = TypeVar("T")
 
-Count: TypeAlias = Annotated[int, Field(ge=1)]
 Rounds: TypeAlias = Annotated[int, Field(ge=0)]
 
 

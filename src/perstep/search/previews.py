@@ -11,7 +11,8 @@ from perstep.judges.llm.options import several
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
 from perstep.search.faults import last_faults
-from perstep.search.moves import Count, best, or_worst, together
+from perstep.search.moves import best, or_worst, together
+from perstep.settings import Count
 
 _Steps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several)]
 _EDIT = (

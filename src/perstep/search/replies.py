@@ -7,19 +7,20 @@ from itertools import chain, pairwise
 from random import Random
 from typing import Any
 
+from perstep.engine.budget import OutOfBudgetError
 from perstep.episode import Episode, Message, Step, Tokens, Tool
 from perstep.evaluate.success import SEARCH
 from perstep.parts import Act, ContextOverflowError, ModelError, Turn
 from perstep.policies.writing import Prompt
 from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
-from perstep.rollout.play import append, unadvised
+from perstep.rollout.play import RefusedError, append, unadvised
 from perstep.search.blinding import blind_step
-from perstep.search.core import OutOfBudgetError, RefusedError, SearchSettings
+from perstep.search.core import SearchSettings
 from perstep.search.episodes import begun
 from perstep.search.session import Order, Result, Session, Team, reason
 from perstep.transforms.decisions import decisions
-from perstep.transforms.pieces import Cut, content_of, cut_step, paragraphs, spaced
+from perstep.transforms.pieces import Cut, cut_step, paragraphs, spaced, words_of
 
 
 def _lines(text: str) -> list[int]:
@@ -84,7 +85,7 @@ class Replies:
         elif order.action:
             pieces, goes_on = [step], len(step.text) in cuts(f"{step.text}.")
         else:
-            said = content_of(step)[len(prompt.opening) - len(prompt.start) :]
+            said = words_of(step)[len(prompt.opening) - len(prompt.start) :]
             step.action = {"role": "assistant", "content": said}
             pieces, goes_on = [step] if has_paused else _pieces(step, cuts(said)), has_paused
         if goal and order.prefills and len(child.steps) + len(pieces) > goal:

@@ -8,7 +8,8 @@ from perstep.errors import InputError
 from perstep.parts import Location
 from perstep.search.core import Search
 from perstep.search.faults import AGAIN, Fault, advice, did, faults, shown, through_edit
-from perstep.search.moves import Count, Rounds, ask_about, finish
+from perstep.search.moves import Rounds, ask_about, finish
+from perstep.settings import Count
 from perstep.steps import calls
 
 _ONWARD = "Go on from the last sound step, with this put right. Do not mention the draft."

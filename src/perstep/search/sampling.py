@@ -4,7 +4,8 @@ from itertools import count
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.moves import Count, best, distinct
+from perstep.search.moves import best, distinct
+from perstep.settings import Count
 
 _USUAL_BRANCHES = 4
 

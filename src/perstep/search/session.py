@@ -8,7 +8,7 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perstep.engine.budget import Budget
+from perstep.engine.budget import Budget, OutOfBudgetError
 from perstep.episode import Episode, Message, Parent, Step, valid_text
 from perstep.errors import InputError
 from perstep.evaluate.success import SEARCH
@@ -16,9 +16,9 @@ from perstep.parts import ContextOverflowError, ModelError
 from perstep.policies.spending import StopError
 from perstep.policies.writing import Prompt, Writer
 from perstep.rollout.environment import EnvError
-from perstep.rollout.play import as_advised
+from perstep.rollout.play import RefusedError, as_advised
 from perstep.search.blinding import WRITTEN_BY
-from perstep.search.core import OutOfBudgetError, RefusedError, SearchSettings, Strategy
+from perstep.search.core import SearchSettings, Strategy
 from perstep.search.lockstep import Lockstep, Tick
 from perstep.search.moves import or_worst
 from perstep.search.scoring import Panel, number, step_score

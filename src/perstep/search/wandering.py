@@ -6,7 +6,7 @@ from pydantic import Field
 
 from perstep.episode import Episode
 from perstep.search.core import Search
-from perstep.search.moves import Count
+from perstep.settings import Count
 
 
 async def wander(

@@ -17,6 +17,7 @@ from perstep.episode import Feedback, Message
 from perstep.errors import InputError, explain
 from perstep.formats.records import Object
 from perstep.parts import Action, Part, PartName, load
+from perstep.policies.writing import before_stop
 from perstep.rollout.echoes import news
 from perstep.rollout.environment import EnvError, Sampled, plain
 from perstep.rollout.remarks import Remark, entries
@@ -209,7 +210,7 @@ class _Verdict(BaseModel):
 
 
 def _message(action: Action, stop: Sequence[str]) -> Message:
-    text = min([str(action), *(action.partition(string)[0] for string in stop)], key=len)
+    text = before_stop(str(action), stop)
     calls = {"tool_calls": action.tool_calls} if action.tool_calls else {}
     return {"role": "assistant", "content": text} | calls
 

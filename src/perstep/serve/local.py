@@ -13,7 +13,6 @@ from fastapi import Response
 from perstep.episode import Message, Step, Tool
 from perstep.formats.records import Object
 from perstep.parts import Turn
-from perstep.rollout.counting import is_cut
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
 from perstep.serve.ask import Ask, Reply, RequestError
@@ -22,7 +21,7 @@ from perstep.serve.endpoint import model_list
 from perstep.serve.notes import Note
 from perstep.serve.options import Options, Warnings
 from perstep.serve.recorder import Recorder
-from perstep.steps import action_message
+from perstep.steps import action_message, is_cut
 
 _CALL = "<tool_call>"
 

@@ -1,7 +1,8 @@
 """Doing a step again with advice in view, and learning from that as if there had been none."""
 
 from perstep.episode import Episode, Step
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 from perstep.steps import Names
 from perstep.teach.comments import comment, warn_of_silence
 from perstep.teach.pairing import Taught

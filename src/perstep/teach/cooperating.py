@@ -22,7 +22,7 @@ from perstep.optimize.rewriter import answer_in
 from perstep.parts import Chat
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.guidance import LEARNED, learned
-from perstep.steps import spoken
+from perstep.steps import aloud
 from perstep.teach.grading import extremes
 from perstep.teach.pairing import Taught, contrast, taught
 
@@ -72,4 +72,4 @@ async def _rewritten(asker: Asker, pair: Sequence[Episode], advice: tuple[str, s
     question, old = _REWRITE.format(advice[0]), advice[1]
     shown = abridged([*traces(pair), Block("advice", old)], asker.room(question), asker.chat.count)
     said = text_of(await asker.reply(conversation(f"{joined(shown)}\n{question}")))
-    return answer_in(said[spoken(said)]) or old
+    return answer_in(aloud(said)) or old

@@ -13,14 +13,14 @@ from perstep.errors import InputError
 from perstep.judges.learned.outputs import Inputs, likelihood
 from perstep.policies.chat import ask_each
 from perstep.policies.local import LocalPolicy
-from perstep.settings import PolicySettings
+from perstep.settings import Count, PolicySettings
+from perstep.steps import is_cut
 from perstep.teach.drafts import sampled
 from perstep.teach.pairing import Taught, contrast, taught
 from perstep.transforms.decisions import Decision
-from perstep.transforms.lessons import imitated, instead, is_cut, played
+from perstep.transforms.lessons import imitated, instead, played
 from perstep.transforms.pairs import keyed, learnable
 
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 _Round: TypeAlias = list[dict[str, Any]]
 """The replies that one policy drew at a prompt, as plain data."""
 
@@ -28,7 +28,7 @@ MIX = (0.7, 0.2, 0.1)  # the shares of the three kinds of pair in `demonstration
 
 
 def expert_steps(
-    episodes: list[Episode], engine: Engine, *, draws: _Count = 1, draw_tokens: _Count = 256
+    episodes: list[Episode], engine: Engine, *, draws: Count = 1, draw_tokens: Count = 256
 ) -> Taught:
     """Prefer each of an expert's steps to the policy's own there. Deng et al. 2024, StepAgent."""
     steps = [decision for _, decision in _demonstrated(episodes)]
@@ -48,10 +48,10 @@ def demonstrations(
     memory: dict[str, Any],
     *,
     warm_until: Annotated[float, Field(gt=0)] = 1.0,
-    draws: _Count = 10,
-    draw_tokens: _Count = 256,
-    draw_every: _Count = 10,
-    comparisons: _Count = 32,
+    draws: Count = 10,
+    draw_tokens: Count = 256,
+    draw_every: Count = 10,
+    comparisons: Count = 32,
 ) -> Taught:
     """Imitate demonstrations until their loss is low, and then prefer them to the policy's samples.
 

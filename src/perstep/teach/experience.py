@@ -1,8 +1,6 @@
 """A library of lessons that grows while the policy learns, and is recalled state by state."""
 
-from typing import Annotated, Any, NamedTuple, TypeAlias
-
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from perstep.credit.operations import Fraction
 from perstep.episode import Episode, text_of
@@ -12,12 +10,11 @@ from perstep.optimize.rewriter import answer_in
 from perstep.parts import Chat, Metrics
 from perstep.rollout import guidance
 from perstep.rollout.groups import Rollouts
-from perstep.settings import Lesson
-from perstep.steps import spoken
+from perstep.settings import Count, Lesson
+from perstep.steps import aloud
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.lessons import played
 
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 _LIBRARY = "experience"
 _QUESTION = (
     "Step {} did much {} than others from the same situation. In one sentence, tell the agent what "
@@ -39,9 +36,9 @@ def experience(
     chat: Chat,
     memory: dict[str, Any],
     *,
-    new_lessons: _Count = 4,
-    most_lessons: _Count = 256,
-    recalled: _Count = 2,
+    new_lessons: Count = 4,
+    max_lessons: Count = 256,
+    recalled: Count = 2,
     likeness: Fraction = 0.5,
 ) -> tuple[list[Episode], Metrics]:
     """Write a strategy or a warning on the steps of the largest advantage, one for each cluster.
@@ -64,7 +61,7 @@ def experience(
     asker.report(episodes, [])
     written = zip(chosen.items(), texts, strict=True)
     new = [_Entry(state, text, _score(turn)) for (state, turn), text in written if text]
-    memory[_LIBRARY] = library = _best([*library, *new], recalled)[:most_lessons]
+    memory[_LIBRARY] = library = _best([*library, *new], recalled)[:max_lessons]
     start = guidance.learned({}, rollouts.settings)
     lessons = (*start.lessons, *(Lesson(state=state, text=text) for state, text, _ in library))
     changes = {"lessons": lessons, "recalled": recalled, "likeness": likeness}
@@ -92,4 +89,4 @@ async def _written(asker: Asker, turn: Decision) -> str:
     if (record := await recorded(asker, turn.episode, question)) is None:
         return ""
     said = text_of(await asker.reply(conversation(f"{record}\n{question}")))
-    return answer_in(said[spoken(said)])
+    return answer_in(aloud(said))

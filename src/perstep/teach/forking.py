@@ -17,13 +17,14 @@ from perstep.judges.llm.asking import Asker, llm_judge
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import recorded
 from perstep.judges.rollouts import continuations
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
+from perstep.settings import Count
 from perstep.steps import is_missing
 from perstep.teach.pairing import Margin, Taught, actions_of, contrast, leads, taught
 from perstep.transforms.lessons import played
 
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
-_Heat: TypeAlias = Annotated[Sequence[Annotated[float, Field(gt=0)]], Field(min_length=1)]
+_Temperatures: TypeAlias = Annotated[Sequence[Annotated[float, Field(gt=0)]], Field(min_length=1)]
 
 _KEY = "key_segment"
 _QUESTION = (
@@ -80,8 +81,8 @@ def step_controlled(
     rollouts: Rollouts,
     memory: dict[str, Any],
     *,
-    branches: _Count = 4,
-    heat: _Heat = (1.1, 1.2, 1.3, 1.4),
+    branches: Count = 4,
+    temperatures: _Temperatures = (1.1, 1.2, 1.3, 1.4),
 ) -> Taught:
     """Redo each success from a random step until it fails, and prefer the original from there.
 
@@ -93,7 +94,10 @@ def step_controlled(
     places = (Random(f"{rollouts.settings.seed}/{e.id}").choice(_own(e)) for e in won)
     points, lessons = list(map(Branch, won, places)), []
     for attempt in range(branches):
-        tried, points = zip(points, _heated(points, rollouts, heat, attempt), strict=True), []
+        tried, points = (
+            zip(points, _heated(points, rollouts, temperatures, attempt), strict=True),
+            [],
+        )
         for point, branch in tried:
             pair = contrast(point.episode, branch, "step_controlled", point.shared)
             if pair and branch.success is False:
@@ -108,7 +112,7 @@ def step_negatives(
     rollouts: Rollouts,
     memory: dict[str, Any],
     *,
-    value_rollouts: _Count = 5,
+    value_rollouts: Count = 5,
 ) -> Taught:
     """Reject, in each failure, the first step of the lowest advantage V(after) - V(before).
 
@@ -139,7 +143,7 @@ def against_expert(
     rollouts: Rollouts,
     memory: dict[str, Any],
     *,
-    value_rollouts: _Count = 5,
+    value_rollouts: Count = 5,
     pair_margin: Margin = 0.01,
 ) -> Taught:
     """Play on from each of the expert's states, and prefer whichever side is clearly the better.
@@ -199,14 +203,14 @@ def _differ(first: Episode, second: Episode, place: int) -> bool:
 
 
 def _heated(
-    points: Sequence[Branch], rollouts: Rollouts, heat: Sequence[float], attempt: int
+    points: Sequence[Branch], rollouts: Rollouts, temperatures: Sequence[float], attempt: int
 ) -> list[Episode]:
     """Play from each point to the end: a step at each temperature, and the rest at the last."""
     if not (but := getattr(rollouts.policy, "but", None)):
         raise InputError("step_controlled needs a local model, whose temperature it can change")
     going, reached = dict(enumerate(points)), dict[int, Episode]()
-    for number, temperature in enumerate(heat, 1):
-        steps = None if number == len(heat) else 1
+    for number, temperature in enumerate(temperatures, 1):
+        steps = None if number == len(temperatures) else 1
         hot = replace(rollouts, policy=but(temperature=temperature))
         asked = [point._replace(steps=steps) for point in going.values()]
         reached |= zip(going, hot.branch(asked, f"heat{attempt}.{number}"), strict=True)

@@ -31,14 +31,14 @@ def culprits(
     episodes: list[Episode],
     *,
     blamed_by: str = "hindsight",
-    most_blamed: Annotated[int, Field(ge=1)] = 3,
+    max_blamed: Annotated[int, Field(ge=1)] = 3,
 ) -> list[Episode]:
     """Learn only from each episode's worst steps, and among equals from the first. HINT-SD."""
 
     def narrowed(episode: Episode) -> Episode:
         scores = [signal(step, blamed_by) or 0.0 for step in episode.steps]
         own = (n for n in range(episode.shared, len(scores)) if scores[n] < 0)
-        worst = sorted(own, key=scores.__getitem__)[:most_blamed]
+        worst = sorted(own, key=scores.__getitem__)[:max_blamed]
         steps = [
             s if n in worst else s.model_copy(update={"train": False})
             for n, s in enumerate(episode.steps)

@@ -3,7 +3,8 @@
 from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.parts import Metrics
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 from perstep.steps import signal
 from perstep.teach.grading import extremes
 from perstep.teach.pairing import actions_of

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from perstep.episode import Episode, Feedback, Message, text_of
-from perstep.steps import Names, listed
+from perstep.steps import Names, advised, listed
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.pairs import learnable
 
@@ -21,10 +21,7 @@ class Note(NamedTuple):
     @property
     def prompt(self) -> list[Message]:
         """The step's prompt with the note at its end, so that all before it is unchanged."""
-        *earlier, last = self.decision.prompt or [{"role": "user", "content": ""}]
-        if last.get("role", "user") != "user" or not isinstance(last.get("content"), str):
-            return [*earlier, last, {"role": "user", "content": self.text}]
-        return [*earlier, last | {"content": f"{last['content']}\n\n{self.text}"}]
+        return advised(self.decision.prompt, self.text)
 
 
 def notes(episode: Episode, sources: Names = ()) -> Iterator[Note]:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, Step, text_of
+from perstep.episode import Episode, Step, content_of
 from perstep.errors import log
 from perstep.judges.finding import Found
 from perstep.judges.llm.stepwise import stepwise
 from perstep.parts import Chat, Metrics
 from perstep.policies.helping import ChatPolicy
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 from perstep.rollout.points import origin
 from perstep.steps import LABELS, Names, action_message, listed, rating
 from perstep.teach.pairing import actions_of
@@ -44,7 +45,7 @@ def actor(episodes: list[Episode], engine: "Engine") -> Iterator[Found]:
     yield from stepwise([e for e in played(episodes) if not e.success], LocalChat(engine))
 
 
-def revisions(
+def spliced(
     episodes: list[Episode], *, labels: Names = LABELS, reflection: _Form = _FORM
 ) -> tuple[list[Episode], Metrics]:
     """Cut each failure after its first wrong step, and go on as the nearest success did. Agent-R.
@@ -73,7 +74,7 @@ def revisions(
     return episodes + lessons, dict(counts)
 
 
-def corrections(
+def taken_over(
     episodes: list[Episode],
     rollouts: Rollouts,
     chat: Chat,
@@ -143,6 +144,6 @@ def _recovery(
     made = excerpt(spliced, "recovery", len(astray))
     step = made.steps[len(astray)]
     reply = action_message(step)
-    content = form.replace("{reflection}", words) + text_of({"content": reply.get("content")})
+    content = form.replace("{reflection}", words) + content_of(reply)
     step.action = reply | {"content": content}
     return imitated(made)

@@ -12,8 +12,9 @@ from perstep.judges.llm.panel import Panelists
 from perstep.parts import Policy
 from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
-from perstep.rollout.groups import Branch, Rollouts
-from perstep.steps import spoken
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
+from perstep.steps import aloud
 from perstep.teach.advising import advice, unprompted
 from perstep.teach.critics import REVIEW, is_review
 from perstep.transforms.lessons import excerpt, imitated, played
@@ -104,4 +105,4 @@ def cases_of(episodes: Sequence[Episode]) -> Iterator[Case]:
 def words_of(review: Episode) -> str:
     """Return what a review says of the step that it stopped, without its thinking."""
     said = review.steps[-1].text
-    return said[spoken(said)].strip()
+    return aloud(said).strip()

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
-from perstep.episode import Tokens, text_of
+from perstep.episode import Tokens, content_of
 from perstep.judges.learned.outputs import Inputs
 from perstep.policies.template import Template
 from perstep.steps import action_message
@@ -62,7 +62,7 @@ def _within(note: Note, action: Sequence[int], template: Template) -> list[bool]
     """Say which tokens a span touches. Tool calls are spelt otherwise, so they count whole."""
     if not note.spans:
         return [True] * len(action)
-    content = text_of({"content": action_message(note.decision.step).get("content")})
+    content = content_of(action_message(note.decision.step))
     lead = max(0, template.decode(tuple(action)).find(content))
     ends = [len(template.decode(tuple(action[:n]))) - lead for n in range(len(action) + 1)]
     spans = [

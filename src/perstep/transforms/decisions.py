@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perstep.episode import Episode, Message, Step, Tool, text_of
+from perstep.episode import Episode, Message, Step, Tool, content_of
 from perstep.steps import action_message, seen_messages
 
 
@@ -54,7 +54,7 @@ def decisions(episode: Episode) -> Iterator[Decision]:
 
 def _joined(opening: Message, piece: Message) -> Message:
     """Put a blank line between two pieces, unless they bring their own white space."""
-    first, second = (text_of({"content": part.get("content")}) for part in (opening, piece))
+    first, second = (content_of(part) for part in (opening, piece))
     gap = "\n\n" if first[-1:].strip() and second[:1].strip() else ""
     calls = [*(opening.get("tool_calls") or ()), *(piece.get("tool_calls") or ())]
     joined = opening | piece | {"content": first + gap + second}

@@ -10,10 +10,10 @@ from pydantic import Field
 from perstep.episode import Episode, text_of
 from perstep.errors import InputError
 from perstep.parts import Metrics
+from perstep.settings import Count
 from perstep.steps import is_error, observation_messages
 
 _Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 
 _FEWEST = 2  # successes, and failures, that resample-on-correct leaves in a group
 
@@ -100,8 +100,8 @@ def untidiness(episode: Episode) -> float:
 def overlong(
     episodes: list[Episode],
     *,
-    length_limit: _Count = 2048,
-    length_buffer: _Count = 512,
+    length_limit: Count = 2048,
+    length_buffer: Count = 512,
     length_penalty: Annotated[float, Field(ge=0)] = 1.0,
 ) -> tuple[list[Episode], Metrics]:
     """Add min(0, -penalty (length - (limit - buffer)) / buffer) to each outcome. DAPO.

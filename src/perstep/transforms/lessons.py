@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from perstep.episode import Episode, Message, Step, Tool
 from perstep.errors import InputError
+from perstep.steps import is_cut
 
 MADE_BY = "lesson"  # in an episode's meta: the transform that made it
 LEARNER = "learner"  # in an episode's meta: the only model that learns from it
@@ -138,8 +139,3 @@ def _bare(step: Step) -> Step:
     kept = step.model_dump(include={"agent", "train", "continues"})
     said = {name: getattr(step, name) for name in ("action", "observation", "context", "tools")}
     return Step(**kept, **said, meta={"cut": True} if is_cut(step) else {})
-
-
-def is_cut(step: Step) -> bool:
-    """Say whether a limit ended the reply, so that its end is nothing to learn."""
-    return step.tokens.cut if step.tokens else step.meta.get("cut") is True

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from perstep.episode import Episode, Feedback, Message, Step, Tokens, text_of
+from perstep.episode import Episode, Feedback, Message, Step, Tokens, content_of, text_of
 from perstep.steps import action_message
 
 _CODE = re.compile(r"```.*?(?:```|\Z)|\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
@@ -27,9 +27,9 @@ class Cut(NamedTuple):
     tokens: int = 0
 
 
-def content_of(step: Step) -> str:
+def words_of(step: Step) -> str:
     """Return an action's text without its tool calls."""
-    return text_of({"content": action_message(step).get("content")})
+    return content_of(action_message(step))
 
 
 def paragraphs(text: str) -> list[int]:
@@ -72,7 +72,7 @@ def cut_step(step: Step, cuts: Sequence[Cut]) -> Iterator[Step]:
     if not cuts:
         yield step
         return
-    content, calls = content_of(step), action_message(step).get("tool_calls") or []
+    content, calls = words_of(step), action_message(step).get("tool_calls") or []
     end = Cut(len(content), len(calls), len(step.tokens.action) if step.tokens else 0)
     spans = list(pairwise([Cut(0), *cuts, end]))
     actions = [

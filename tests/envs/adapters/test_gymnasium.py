@@ -113,6 +113,7 @@ def test_free_text_is_read_for_its_last_action_or_moves_nothing():
     env, view, _ = started("CliffWalking-v1")
     _, reward, *_, info = env.step("upstairs")
     assert (reward, info["valid"], info["state"]) == (0, False, view)
+    assert env.step("<think>Up, perhaps.</think>Hm.")[-1]["valid"] is False
     assert env.step("Not right: I go Up.")[0] == started("CliffWalking-v1")[0].step("up")[0]
 
 

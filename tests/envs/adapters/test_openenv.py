@@ -15,7 +15,7 @@ from openenv.core import env_server as package
 from perstep import InputError
 from perstep.envs.adapters.openenv import OpenEnv
 from perstep.episode import text_of
-from perstep.rollout.groups import require_some
+from perstep.rollout.counting import require_some
 from perstep.rollout.tasks import Task
 
 from helpers import Repeater, play

@@ -55,7 +55,7 @@ class Denoiser:
         with self._autocast():
             with self.pipeline.middle[0].register_forward_hook(lambda *a: hidden.append(a[2])):
                 output = self.pipeline.output(*given, [one.stage.prompt for one in latents]).float()
-            guidance = output.new_tensor([one.stage.guidance for one in latents])
+            guidance = output.new_tensor([one.stage.guidance_scale for one in latents])
             if self.pipeline.is_prompted and (guidance != 1).any():
                 plain = self.pipeline.output(*given, [""] * len(x)).float()
                 output = plain + guidance.view(-1, 1, 1, 1) * (output - plain)

@@ -10,6 +10,7 @@ from perstep.envs.adapters import games
 from perstep.envs.adapters.dice import Dice
 from perstep.envs.base import Result, Start, require_no_tasks, seed_of
 from perstep.errors import InputError, needs_extras
+from perstep.steps import aloud
 
 _GAMES = "gem.envs.game_env."
 _OURS = {
@@ -47,7 +48,7 @@ class Gem:
         return _shown(observation, info), self._standing() | {"reference": reference}
 
     def step(self, action: str) -> Result:
-        observation, reward, ended, cut, info = self._dice.call(self._game.step, str(action))
+        observation, reward, ended, cut, info = self._dice.call(self._game.step, aloud(action))
         self._earned += float(reward)
         success = bool(ended and self._is_win(observation))
         shown = observation if ended or cut else _shown(observation, info)

@@ -19,6 +19,7 @@ from perstep.envs.adapters.classics import CLASSICS
 from perstep.envs.adapters.dice import Dice
 from perstep.envs.base import Result, Start, seed_of
 from perstep.errors import InputError
+from perstep.steps import aloud
 
 MAX_ACTIONS = 1000
 MAX_NUMBERS = 256
@@ -90,8 +91,9 @@ class Gymnasium:
 
     def _move(self, action: str) -> Any:
         """A server need not keep to the choices, so the last action that it names is taken."""
+        action = aloud(action)
         if not self._moves:
-            return str(action)
+            return action
         if action in self._moves:
             return self._moves[action]
         folded = {name.lower(): move for name, move in self._moves.items()}

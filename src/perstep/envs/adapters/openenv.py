@@ -12,7 +12,7 @@ from perstep.envs.base import Start, schema
 from perstep.episode import Tool, canonical, text_of
 from perstep.errors import InputError, needs_extras
 from perstep.parts import Action
-from perstep.steps import Call, calls
+from perstep.steps import Call, aloud, calls
 
 if TYPE_CHECKING:
     from perstep.envs.adapters.openenv_sessions import Reply, Session
@@ -64,7 +64,7 @@ class OpenEnv:
         if self._is_mcp and not asked:  # the agent is done with the tools
             return None, 0.0 if self._is_paid else None, True, False, {}
         shown, rewards, done, info = [], [], False, dict[str, Any](valid=True)
-        for fields in map(self._from_call, asked) if asked else [self._from_text(action)]:
+        for fields in map(self._from_call, asked) if asked else [self._from_text(aloud(action))]:
             if done:
                 shown.append("Not done: the episode is over.")
             elif fault := self._fault(fields):

@@ -7,15 +7,15 @@ from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import textworld
-from pydantic import Field
 
 from perstep.envs.base import Result, Start, digest
 from perstep.envs.replies import words
 from perstep.errors import InputError
 from perstep.files import cache_folder
+from perstep.settings import Count
 
 SYSTEM = "You are playing a text game. Reply with one command."
 
@@ -25,7 +25,6 @@ _ASKED = (
 ).split()
 _EPILOGUE = re.compile(r"\*\*\* The End \*\*\*.*|^>.*", re.DOTALL | re.MULTILINE)
 _one_at_a_time = Lock()  # TextWorld has one parser for the process, which threads cannot share
-_Count = Annotated[int, Field(ge=1)]
 
 
 class TextWorld:
@@ -39,9 +38,9 @@ class TextWorld:
 
     def __init__(
         self,
-        rooms: _Count = 1,
-        objects: _Count = 5,
-        quest_length: _Count = 2,
+        rooms: Count = 1,
+        objects: Count = 5,
+        quest_length: Count = 2,
         choices: bool = True,
     ) -> None:
         self._size, self._offers_choices = (rooms, objects, quest_length), choices

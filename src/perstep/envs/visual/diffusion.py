@@ -48,7 +48,7 @@ class Diffusion:
     Args:
         reward: One of `REWARDS`, or a function of `image` and of any of the task's columns.
         target: The score from which a picture counts as a success.
-        steps, guidance, preview_steps: As in `Denoising`.
+        steps, guidance_scale, preview_steps: As in `Denoising`.
     """
 
     defaults: ClassVar[dict[str, Any]] = {
@@ -67,11 +67,15 @@ class Diffusion:
         reward: hooks.Hook = "redness",
         target: float = 0.1,
         steps: Annotated[int, Field(ge=1, le=999)] = 5,
-        guidance: float = 5.0,
+        guidance_scale: float = 5.0,
         preview_steps: Annotated[int, Field(ge=1)] = 1,
     ) -> None:
         self._reward, self._target = hooks.loaded(reward, "reward", REWARDS), target
-        self._asked = {"steps": steps, "guidance": guidance, "preview_steps": preview_steps}
+        self._asked = {
+            "steps": steps,
+            "guidance_scale": guidance_scale,
+            "preview_steps": preview_steps,
+        }
 
     def preflight(self, tasks: list[Any]) -> None:
         for task in _Task.all(tasks) if tasks else [_Task(prompt="")]:

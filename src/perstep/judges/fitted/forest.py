@@ -34,11 +34,11 @@ def forest(
     examples: Location | None = None,
     labels: Names = LABELS,
     inputs: Names = (),
-    hindsight: bool = True,
+    in_hindsight: bool = True,
 ) -> Iterator[tuple[Step, Feedback]]:
     """Score 2 P(good) - 1, from a step's words, shape, novelty and the signals named in `inputs`.
 
-    With `hindsight`, a step of an ended episode also shows how near the end it is, and the outcome.
+    With `in_hindsight`, a step of an ended episode also shows the steps left, and the outcome.
     """
     signals = listed(inputs)
     known = labelled(episodes, examples, labels)
@@ -51,20 +51,23 @@ def forest(
             good = [bool(label(row.step, labels)) for row in rows]
             require_both(good)
             _require_signals(rows, signals)
-            asked = list(_rows(members, signals, hindsight=hindsight))
+            asked = list(_rows(members, signals, in_hindsight=in_hindsight))
             for row, chance in _predicted(rows, np.array(good), asked):
                 yield row.step, Feedback(source="", score=2 * chance - 1)
             advance()
 
 
 def _rows(
-    episodes: Sequence[Episode], signals: Sequence[str], own: bool = False, hindsight: bool = True
+    episodes: Sequence[Episode],
+    signals: Sequence[str],
+    own: bool = False,
+    in_hindsight: bool = True,
 ) -> Iterator[_Row]:
     for episode in episodes:
         fold = lot(episode, seed=1) % FOLDS
         for index, early in enumerate(features.so_far(episode, signals)):
             if not own or index >= episode.shared:
-                late = features.in_hindsight(episode, index) if hindsight else {}
+                late = features.in_hindsight(episode, index) if in_hindsight else {}
                 yield _Row(episode.steps[index], fold, early | late)
 
 

@@ -26,7 +26,7 @@ def to_label(
     *,
     scored_by: str = "forest",
     choose: Literal["unsure", "convincing"] = "unsure",
-    how_many: Annotated[int, Field(ge=1)] = 20,
+    max_marked: Annotated[int, Field(ge=1)] = 20,
     labels: Names = LABELS,
 ) -> Iterator[tuple[Step, Feedback]]:
     """Mark unlabelled steps for a person to rate: one an episode at most, and no text twice.
@@ -42,7 +42,7 @@ def to_label(
     chosen = set[str]()
     found = (_candidate(episode, scored_by, choose, labels) for episode in episodes)
     for _, score, step in sorted(filter(None, found), key=lambda candidate: candidate.rank):
-        if len(chosen) < how_many and step.text not in chosen:
+        if len(chosen) < max_marked and step.text not in chosen:
             chosen.add(step.text)
             why = _WHY[choose].format(source=scored_by, score=score)
             yield step, Feedback(source="", text=why)

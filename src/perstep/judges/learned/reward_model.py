@@ -15,11 +15,12 @@ from perstep.judges.learned.scoring import kind_of, step_scores
 from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.summaries import summarised
 from perstep.policies.chat import open_chat
+from perstep.settings import ModelSettings
 
 
 def reward_model(
     episodes: list[Episode],
-    engine: Engine,
+    engine: Engine | None = None,
     *,
     reward_model: parts.Location | None = None,
     aggregate: Aggregate | None = None,
@@ -84,7 +85,11 @@ def token_rewards(
     yield from unscored(unread, "token_rewards", "they are too long, or have no token ids")
 
 
-def _opened(name: parts.Location | None, engine: Engine) -> Engine:
+def _opened(name: parts.Location | None, engine: Engine | None) -> Engine:
+    if engine is None:
+        if not name:
+            raise InputError("reward_model needs a local --model: the run that trained one")
+        return open_reward(str(name), ModelSettings())
     is_another = name or not engine.readout
     return open_reward(str(name or engine.settings.model), engine) if is_another else engine
 

@@ -11,7 +11,7 @@ from perstep.judges.llm.asking import Asker, conversation, llm_judge
 from perstep.judges.llm.precedents import Precedents
 from perstep.judges.llm.render import Block, course, opening
 from perstep.judges.llm.windows import abridged, joined, windows
-from perstep.steps import LABELS, Names, rating, spoken
+from perstep.steps import LABELS, Names, aloud, rating
 
 _QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
 _FORM = "Answer with one word: Yes or No."
@@ -62,7 +62,7 @@ def critique(episodes: list[Episode], asker: Asker) -> list[Found]:
         if found.score is not None and found.score < 0:
             worst = min(zip(chances, prompts, strict=True))[1]
             said = text_of(await asker.reply(why(conversation(worst))))
-            found.text = said[spoken(said)].strip() or None
+            found.text = aloud(said).strip() or None
         return found
 
     async def judge(episode: Episode) -> list[Found]:

@@ -6,7 +6,7 @@ from perstep.episode import Episode, Message, Step, text_of
 from perstep.judges.llm.asking import Asker, conversation
 from perstep.judges.llm.render import Block, opening
 from perstep.judges.llm.windows import abridged, joined
-from perstep.steps import seen_messages, spoken
+from perstep.steps import aloud, seen_messages
 
 SUMMARY = "running_summary"  # in a step's meta: its `prompt` and its `text`
 
@@ -28,7 +28,7 @@ def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
         for place, (before, step) in enumerate(zip(episode.steps, episode.steps[1:], strict=False)):
             prompt = _prompt(asker, episode, summary, before)
             said = text_of(await asker.reply(prompt))
-            if not (summary := said[spoken(said)].strip()):
+            if not (summary := aloud(said).strip()):
                 asker.note("were left without a summary of some steps", episode)
                 break
             told = {"role": "user", "content": f"So far: {summary}"}

@@ -9,9 +9,9 @@ from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
-from perstep.judges.measured.monte_carlo import Count
 from perstep.parts import Chat, ContextOverflowError, ModelError
 from perstep.policies.chat import ask_each
+from perstep.settings import Count
 from perstep.transforms.decisions import decisions
 
 _SOLVE = 'Reason step by step, and end with "The answer is ...".'
@@ -26,7 +26,7 @@ def completions(
     chat: Chat,
     *,
     labelling: Labelling = "hard",
-    label_rollouts: Count = 8,
+    value_rollouts: Count = 8,
     completion_tokens: Count = 512,
 ) -> Iterator[Found]:
     """Label reasoning steps by whether a model that goes on from them reaches the reference."""
@@ -44,10 +44,10 @@ def completions(
     def probe(prefixes: Sequence[Prefix]) -> list[list[bool]]:
         prompts = [_prompt(*prefix) for prefix in prefixes]
         distinct = {canonical(prompt): prompt for prompt in prompts}
-        jobs = [(prompt, seed) for prompt in distinct.values() for seed in range(label_rollouts)]
+        jobs = [(prompt, seed) for prompt in distinct.values() for seed in range(value_rollouts)]
         replies = iter(ask_each(complete, jobs, "Completions"))
         said = {
-            key: [r for r in islice(replies, label_rollouts) if r is not None] for key in distinct
+            key: [r for r in islice(replies, value_rollouts) if r is not None] for key in distinct
         }
         return [
             graded(said[canonical(prompt)], gold_answers(episode))

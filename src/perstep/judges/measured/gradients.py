@@ -49,7 +49,7 @@ def attribution(
 
 
 def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Found]:
-    """The same for what the last step was shown of the earlier steps' words, such as their notes.
+    """`attribution` for what the last step was shown of the earlier steps' words, such as notes.
 
     AttriMem. A token that the answer was not written from gets 0. The answer is the reference's, or
     else the last step's own, and then the signs are turned if the episode failed.
@@ -98,7 +98,7 @@ def verdict_attribution(
     verdict_question: str = QUESTION,
     frozen_scorer: bool = False,
 ) -> Iterator[Found]:
-    """The same for log p(Yes), given Yes or No, when the model is asked how the episode went.
+    """`attribution` for log p(Yes), given Yes or No, when the model is asked how the episode went.
 
     Our reading of Grad2Reward's self-judging. The episode gets p(Yes) as its value.
     """

@@ -4,9 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from statistics import fmean
-from typing import Annotated
-
-from pydantic import Field
 
 from perstep.episode import Episode, Feedback
 from perstep.judges.finding import Found
@@ -16,8 +13,7 @@ from perstep.judges.rollouts import continuations, earned, playable
 from perstep.parts import Chat
 from perstep.policies.helping import ChatPolicy
 from perstep.rollout.groups import Rollouts
-
-Count = Annotated[int, Field(ge=1)]
+from perstep.settings import Count
 
 
 def monte_carlo(
@@ -25,7 +21,7 @@ def monte_carlo(
     rollouts: Rollouts,
     *,
     labelling: Labelling = "hard",
-    label_rollouts: Count = 8,
+    value_rollouts: Count = 8,
 ) -> Iterator[Found]:
     """Label steps by whether the policy can still succeed after them.
 
@@ -35,14 +31,14 @@ def monte_carlo(
 
     def probe(prefixes: Sequence[Prefix]) -> list[list[bool]]:
         label = f"label-{next(rounds)}"
-        played = continuations(prefixes, episodes, rollouts, label_rollouts, label)
+        played = continuations(prefixes, episodes, rollouts, value_rollouts, label)
         return [[bool(branch.success) for branch in branches] for branches in played]
 
     return labels(episodes, lambda episode: episode.success, probe, labelling, "monte_carlo")
 
 
 def prover(
-    episodes: list[Episode], rollouts: Rollouts, chat: Chat, *, prover_rollouts: Count = 8
+    episodes: list[Episode], rollouts: Rollouts, chat: Chat, *, value_rollouts: Count = 8
 ) -> Iterator[Found]:
     """A step's progress: r + V(after it) - V(before it), V being the prover's mean return.
 
@@ -50,7 +46,7 @@ def prover(
     """
     proving = replace(rollouts, policy=ChatPolicy(chat, rollouts.settings))
     states = playable(episodes)
-    played = continuations(states, episodes, proving, prover_rollouts, "prover")
+    played = continuations(states, episodes, proving, value_rollouts, "prover")
     values = {
         (id(episode), taken): fmean(map(earned, branches))
         for (episode, taken), branches in zip(states, played, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from perstep.episode import Message
 from perstep.policies.server.wire import Entry
-from perstep.steps import advised, spoken
+from perstep.steps import advised, aloud
 
 _TRIM = " \t\r\n\"'`*_.,:;!()[]"
 
@@ -26,7 +26,7 @@ def chosen(reply: str, choices: Sequence[str]) -> str | None:
 
     Case, quotes and closing punctuation do not count, unless they set two choices apart.
     """
-    text = reply[spoken(reply)].strip()
+    text = aloud(reply).strip()
     lines = text.splitlines() or [""]
     for candidates in ([reply], [text], [lines[0], lines[-1]]):
         for same in (str, _plain):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -15,14 +15,15 @@ from perstep.judges.learned.scoring import step_scores
 from perstep.parts import Location, Metrics
 from perstep.policies.chat import open_chat
 from perstep.policies.helping import ChatPolicy
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
+from perstep.settings import Count
 from perstep.steps import action_message, signal
 from perstep.teach.pairing import actions_of
 from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, instead, played, preferred
 from perstep.transforms.pairs import gist
 
-_Count: TypeAlias = Annotated[int, Field(ge=1)]
 _LARGEST_EXPONENT = 30  # beyond it, a gradient's norm overflows float32
 
 
@@ -44,7 +45,7 @@ def best_retries(
     episodes: list[Episode],
     rollouts: Rollouts,
     *,
-    branches: _Count = 4,
+    branches: Count = 4,
     judge_model: Location | None = None,
     reward_temperature: Annotated[float, Field(gt=0)] = 0.4,
 ) -> tuple[list[Episode], Metrics]:
@@ -81,7 +82,7 @@ def passing_over_failing(episodes: list[Episode]) -> list[Episode]:
 
 
 def relabelled(
-    episodes: list[Episode], engine: Engine, *, keep_per_task: _Count = 3
+    episodes: list[Episode], engine: Engine, *, keep_per_task: Count = 3
 ) -> tuple[list[Episode], Metrics]:
     """Imitate a task's best solution in `keep_per_task` of its states. muCode.
 

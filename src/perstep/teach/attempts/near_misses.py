@@ -10,7 +10,8 @@ from perstep.judges.llm.asking import conversation
 from perstep.judges.llm.stepwise import NO, YES, whole_questions
 from perstep.parts import ContextOverflowError, Metrics, Policy
 from perstep.policies.chat import ask_each
-from perstep.rollout.groups import Branch, Rollouts
+from perstep.rollout.branches import Branch
+from perstep.rollout.groups import Rollouts
 from perstep.steps import seen_messages
 from perstep.teach.advising import advice
 from perstep.teach.attempts.scores import as_first, turn_score

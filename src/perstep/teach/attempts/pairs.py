@@ -22,17 +22,17 @@ def improvements(episodes: list[Episode]) -> list[Episode]:
 
 
 def ranked_attempts(
-    episodes: list[Episode], *, most_pairs: Annotated[int, Field(ge=1)] = 6
+    episodes: list[Episode], *, max_pairs: Annotated[int, Field(ge=1)] = 6
 ) -> list[Episode]:
     """Pair an episode's attempts by their scores, each after its own history. POLO.
 
-    Of each episode, the `most_pairs` whose scores differ most are kept.
+    Of each episode, the `max_pairs` whose scores differ most are kept.
     """
     made = []
     for episode in played(episodes):
         own = list(enumerate(episode.own_steps, episode.shared))
         leads = [(turn_score(a) - turn_score(b), i, j) for (i, a), (j, b) in permutations(own, 2)]
-        for _, *places in sorted((x for x in leads if x[0] > 0), reverse=True)[:most_pairs]:
+        for _, *places in sorted((x for x in leads if x[0] > 0), reverse=True)[:max_pairs]:
             better, worse = (excerpt(episode, "ranked_attempts", n, n + 1) for n in places)
             made += preferred(better, worse)
     return episodes + made

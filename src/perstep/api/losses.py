@@ -1,0 +1,15 @@
+"""Making an objective of a plain function."""
+
+from perstep.errors import needs_extras
+from perstep.parts import Part
+
+
+def token_loss(loss: Part) -> Part:
+    """Make an objective of a function from `tokens` to a tensor with the loss of each.
+
+    `tokens` has the tensors `logprob`, `ratio`, `advantage` and `entropy`. The function's other
+    arguments are settings; see docs/losses.md.
+    """
+    with needs_extras():
+        from perstep.learn.own import objective_of
+    return objective_of(loss)

@@ -1,0 +1,86 @@
+"""What each release stored still opens, whole."""
+
+import json
+
+import pytest
+import storing
+from safetensors.torch import load_file
+
+import perstep
+
+from helpers import near
+
+
+@pytest.fixture(params=sorted(path.name for path in storing.STORED.iterdir()))
+def kept(request, tmp_path, monkeypatch):
+    storing.copy_of(storing.STORED / request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_log_has_every_key_and_its_rating(kept):
+    expected = storing.episodes()
+    rating = perstep.Feedback(source="human", kind="label", **storing.RATING)
+    expected[0].steps[1].feedback.append(rating)
+    assert perstep.read("log.jsonl") == expected
+
+
+@pytest.mark.parametrize("log", ["log.jsonl", "run", "played.jsonl", "optimized/after.jsonl"])
+def test_the_commands_take_it(cli, kept, log):
+    for command in (f"eval {log}", f"credit {log}", f"view {log} --out page.html"):
+        status, _, errors = cli(command)
+        assert status == 0, errors
+
+
+@pytest.mark.parametrize("run", ["run", "prm"])
+def test_a_run_goes_on_from_its_weights_and_its_optimiser(kept, run):
+    checkpoint = kept / run / "checkpoints" / "latest.safetensors"
+    stored = {key: value.clone() for key, value in load_file(checkpoint).items()}
+    rows = (kept / run / "metrics.jsonl").read_text().splitlines()
+    before = json.loads((kept / run / "summary.json").read_text())["before"]
+    summary = perstep.train(out=run, resume=True, updates=3)
+    assert (summary.updates, summary.before.model_dump(mode="json")) == (3, before)
+    assert (kept / run / "metrics.jsonl").read_text().splitlines()[:-1] == rows
+    now = load_file(checkpoint)
+    counts = {key: (now[key] - stored[key]).item() for key in stored if "step/" in key}
+    assert counts
+    assert min(counts.values()) >= 1
+    moves = [
+        (now[key] - stored[key]).abs().max().item()
+        for key in stored
+        if "weight/" in key and "lora_A" in key
+    ]
+    assert 0 < max(moves) < 0.1  # a few steps of Adam, and no fresh start
+
+
+def test_its_config_repeats_a_run(kept):
+    perstep.train("run/config.toml", out="again")
+    first, again = (perstep.read(f"{run}/episodes/000001.jsonl") for run in ("run", "again"))
+    assert [[s.text for s in e.steps] for e in again] == [[s.text for s in e.steps] for e in first]
+
+
+def test_the_trained_model_plays_as_it_did(kept):
+    now = perstep.run(**storing.LAKE, model="run", tasks=3, dtype="float32")
+    found, stored = (
+        [step.tokens.logprobs for episode in log for step in episode.steps]
+        for log in (now, perstep.read("played.jsonl"))
+    )
+    assert found == near(stored, 1e-4)
+
+
+def test_the_reward_model_scores_as_it_did(kept):
+    now = perstep.judge(storing.labelled(), "prm")
+    found, stored = (
+        [[step.feedback[-1].score for step in episode.steps] for episode in log]
+        for log in (now, perstep.read("judged.jsonl"))
+    )
+    assert found == near(stored, 0.01)  # the default number format may be bfloat16
+
+
+def test_an_optimisation_guides_a_run_and_resumes_without_playing(kept, monkeypatch):
+    [episode] = perstep.run(**storing.LAKE, model="model", tasks=1, guidance="optimized")
+    asked = json.loads((kept / "optimized" / "guidance.json").read_text())["instructions"]
+    assert asked in episode.steps[0].context[0]["content"]
+    played = sorted((kept / "optimized" / "episodes").iterdir())
+    assert perstep.optimize(out="optimized", resume=True).guidance.instructions == asked
+    assert sorted((kept / "optimized" / "episodes").iterdir()) == played
