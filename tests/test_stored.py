@@ -80,7 +80,7 @@ def test_the_reward_model_scores_as_it_did(kept):
 def test_an_optimisation_guides_a_run_and_resumes_without_playing(kept, monkeypatch):
     [episode] = perstep.run(**storing.LAKE, model="model", tasks=1, guidance="optimized")
     asked = json.loads((kept / "optimized" / "guidance.json").read_text())["instructions"]
-    assert asked in episode.steps[0].context[0]["content"]
+    assert asked in episode.messages[0]["content"]
     played = sorted((kept / "optimized" / "episodes").iterdir())
     assert perstep.optimize(out="optimized", resume=True).guidance.instructions == asked
     assert sorted((kept / "optimized" / "episodes").iterdir()) == played

@@ -68,6 +68,7 @@ def test_odds_are_those_of_stock_transformers():
 
 
 @pytest.mark.parametrize("slippery", [False, True])
+@pytest.mark.slow
 def test_rollouts_approach_the_exact_advantages(slippery):
     settings = RunSettings(history=0, max_steps=5, concurrency=256)
     policy, make = LocalPolicy(tiny.engine(), settings), partial(Paid, size=3, slippery=slippery)

@@ -169,6 +169,7 @@ def exact_values(stock, episodes):
     return exact
 
 
+@pytest.mark.slow
 def test_the_critic_approaches_the_exact_values(echo, tmp_path):
     only_the_critic = {"env": ToldEcho, "policy_gradient": 0, "entropy": 0, "barrier": 0}
     perstep.train(**echo | only_the_critic, updates=60, samples=8, out=tmp_path)
@@ -182,6 +183,7 @@ def test_the_critic_approaches_the_exact_values(echo, tmp_path):
     assert (learned - truth).square().mean().sqrt() < truth.std(correction=0) / 2
 
 
+@pytest.mark.slow
 def test_ppo_learns_and_its_adapter_is_stock_peft(echo, tmp_path):
     summary = perstep.train(**echo, updates=25, out=tmp_path)
     assert summary.after.interval[0] > summary.before.interval[1]

@@ -21,7 +21,7 @@ def train(model_folder, tmp_path, monkeypatch):
     def train(code, recipe=RECIPE % "mine.py:mine", **settings):
         (tmp_path / "mine.py").write_text(code)
         (tmp_path / "mine.toml").write_text(recipe)
-        small = {"updates": 1, "tasks": 2, "eval_episodes": 1, "dtype": "float32"}
+        small = {"updates": 1, "tasks": 4, "samples": 8, "eval_episodes": 1, "dtype": "float32"}
         small |= {"method": f"{tmp_path}/mine.toml", "out": tmp_path / str(len(settings))}
         out = perstep.train(env=Coins, model=model_folder, **small | settings).out
         state = load_file(out / "checkpoints" / "latest.safetensors")

@@ -120,6 +120,7 @@ def test_a_branch_is_sampled_after_the_same_images(vlm):
 
 
 @pytest.mark.parametrize("method", ["graph", "ppo"])
+@pytest.mark.slow
 def test_it_learns_what_only_the_image_tells_and_the_result_loads_in_stock(vlm, tmp_path, method):
     given = {"updates": 20, "tasks": 8, "learning_rate": 0.005, "eval_episodes": 40, "merge": True}
     summary = perstep.train(env=Gallery, model=vlm, method=method, out=tmp_path / "a", **given)

@@ -20,6 +20,7 @@ DryRun = Annotated[
 _KINDS = {
     "Rules, in docs/blame.md": list(RULES),
     "Rules that advise, in docs/revising.md": list(STEERING),
+    "Labels for a router, in docs/revising.md": ["coped"],
     "Language models, in docs/judges.md": list(llm.JUDGES),
     "Measurements, in docs/measured-judges.md": list(measured.JUDGES),
     "Fitted or published, in docs/fitted-judges.md": list(fitted.JUDGES),
