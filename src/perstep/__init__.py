@@ -6,7 +6,7 @@ from perstep.errors import InputError
 from perstep.rollout.branches import Branch
 from perstep.rollout.guidance import guide
 from perstep.rollout.play import RefusedError
-from perstep.steps import contexts
+from perstep.steps import calls, contexts
 
 __all__ = [
     "Branch",
@@ -16,6 +16,7 @@ __all__ = [
     "RefusedError",
     "Step",
     "assign_credit",
+    "calls",
     "contexts",
     "guide",
     "judge",

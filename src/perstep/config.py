@@ -33,6 +33,7 @@ from perstep.parts import (
     located,
     name_of,
     settings_of,
+    spelt,
 )
 from perstep.recipes.judging import full_name, steered_by, with_judges
 from perstep.recipes.method import Method
@@ -145,6 +146,7 @@ def gather(file: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn the tables `env` and `compute` into `env`, `env.key` and so on, and drop any None."""
     flat = dict(values)
+    flat |= {key: _spelt(flat[key]) for key in ("method", "judge") if key in flat}
     if agent := flat.pop("agent", None):
         if flat.get("env"):
             raise InputError("give an agent or an environment, not both: an agent owns its loop")
@@ -157,6 +159,12 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     if "env.name" in flat:
         flat["env"] = flat.pop("env.name")
     return {key: value for key, value in flat.items() if value is not None}
+
+
+def _spelt(parts: Any) -> Any:
+    if isinstance(parts, list | tuple):
+        return list(map(_spelt, parts))
+    return spelt(parts) if callable(parts) else parts
 
 
 def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
@@ -251,7 +259,7 @@ def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method
 
 def _search(search: Any, judge: Any) -> tuple[Method, dict[str, Any]]:
     """Return the search with its judges, and names for both that hold in any folder."""
-    name, by = (v and (name_of(v) if callable(v) else str(v)) for v in (search, judge))
+    name, by = (part and spelt(part) for part in (search, judge))
     recipe = steered_by(name, by)
     names = {"search": located(name) if name.endswith(".toml") else name_of(recipe.name)}
     return Method(recipe, learns=True), names | ({"judge": full_name(by)} if by else {})
@@ -289,6 +297,11 @@ def _environment(
     if not isinstance(getattr(make, "defaults", {}), dict):
         raise InputError("the environment's `defaults` must be a dict of perstep's settings")
     own = settings_of(make)
+    if misplaced := (given.keys() & TrainSettings.model_fields) - {*own, *_DATA}:
+        raise InputError(
+            f"unknown setting 'env.{min(misplaced)}'. {min(misplaced)} is a setting of the run, "
+            "which in a file goes above [env]."
+        )
     values = choose(_DATA | own, given, "env.")
     chosen = {name: values[name] for name in given}
     passed = {name: value for name, value in chosen.items() if name in own}

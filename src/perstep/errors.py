@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cache
 
 from pydantic import ValidationError
 
@@ -48,6 +49,19 @@ def require_known(given: Iterable[str], known: Collection[str], prefix: str = ""
     """Refuse an unknown setting. The key `a.b` is known if the table `a` is."""
     if strange := [key for key in given if {key, key.partition(".")[0]}.isdisjoint(known)]:
         raise unknown("setting", prefix + min(strange), (prefix + key for key in known))
+
+
+def warn_of_slips(given: Iterable[str], known: Collection[str], where: str) -> None:
+    """Warn of keys that may be anything, but that are nearly one which has a meaning."""
+    for key in given:
+        if key not in known and (near := get_close_matches(key, known, n=1, cutoff=0.88)):
+            warn_once(f"{where}: {key!r} means nothing to perstep. Did you mean {near[0]!r}?")
+
+
+@cache
+def warn_once(message: str) -> None:
+    """Warn, unless this process has said so before."""
+    log.warning(message)
 
 
 def explain(error: ValidationError) -> str:

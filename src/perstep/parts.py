@@ -22,6 +22,7 @@ Part: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = dict[str, float]
 
 _SECRET = re.compile(r"(?i)https?://([^/#]*@|.*[?&#,][\w-]*(key|token|secret|password)=)")
+_given: dict[str, Part] = {}
 
 
 class Action(str):
@@ -129,6 +130,8 @@ Stage: TypeAlias = Callable[[list[Episode]], tuple[list[Episode], Metrics]]
 
 def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part:
     """Return the part called `file.py:name`, `package.module:name`, or one of `builtin`."""
+    if name in _given:
+        return _given[name]
     builtin = builtin or {}
     source, _, attribute = builtin.get(name, name).rpartition(":")
     if not source:
@@ -160,6 +163,16 @@ def name_of(part: str | Part) -> str:
     script = getattr(sys.modules.get(named.__module__), "__file__", None)
     source = script if script and named.__module__ == "__main__" else named.__module__
     return name_of(f"{source}:{named.__qualname__}")
+
+
+def spelt(part: str | Path | Part) -> str:
+    """Return a name for `load`. A function is found by it even if it has no file of its own."""
+    if not callable(part):
+        return str(part)
+    if getattr(part, "__name__", "<")[0] == "<":
+        raise InputError(f"{part!r:.60} has no name to go by: define it with `def`")
+    _given[name := name_of(part)] = part
+    return name
 
 
 def located(name: str | Path) -> str:

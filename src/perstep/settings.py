@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from perstep.errors import InputError, explain, require_known
+from perstep.errors import InputError, explain, log, require_known
 from perstep.files import read_json
 
 Count: TypeAlias = Annotated[int, Field(ge=1)]
@@ -288,6 +288,12 @@ class Readout(RewardSettings):
 
     beta: float = Field(1.0, gt=0)
     reference: str | None = None
+
+
+def warn_if_reward(model: str, readout: Readout | None) -> None:
+    """Say so where a reward model is asked to write, which it was not trained for."""
+    if readout:
+        log.warning("%s is a reward model. To score with it, give it as --judge.", model)
 
 
 def find_reward(name: str | Path) -> Path | None:

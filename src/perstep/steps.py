@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 
 def calls(of: Step | Message) -> list[Call]:
-    """Return the tool calls of a message, or of a step's action, in order."""
+    """Return the tool calls of a step or a message, each with `name`, `arguments` and `id`."""
     made = (action_message(of) if isinstance(of, Step) else of).get("tool_calls") or ()
     functions = [(call.get("function", call), call.get("id")) for call in made]
     return [Call(str(f.get("name")), _parsed(f.get("arguments")), id_) for f, id_ in functions]

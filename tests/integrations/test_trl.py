@@ -14,6 +14,7 @@ from PIL import Image
 import perstep
 from perstep.errors import InputError
 from perstep.integrations.rows import RowCredit
+from perstep.parts import import_file
 from perstep.recipes.schema import builtin, find
 
 import tiny
@@ -327,3 +328,15 @@ def test_only_a_method_that_needs_values_is_refused_and_a_judge_left_out_is_name
     else:
         RowCredit(name, {})
         assert all(f"the judge {judge}" in caplog.text for judge in judges)
+
+
+def test_a_key_that_is_nearly_ours_is_pointed_out(tmp_path, caplog):
+    build(tmp_path, rollout_func=partial(rollout, keys=(), step_reward=[[0]] * 8)).train()
+    assert "Did you mean 'step_rewards'?" in caplog.text
+
+
+def test_the_example_trains(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = import_file(ROOT / "examples" / "trl_turns.py").trainer_of(model_folder)
+    trainer.train()
+    assert [row["perstep/unscored"] for row in trainer.state.log_history[:2]] == [0, 0]

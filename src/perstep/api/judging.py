@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from fnmatch import filter as matching
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from perstep.api import panel
@@ -20,7 +21,7 @@ from perstep.judges.attempts import attempts
 from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
 from perstep.judges.reference import reference_of
 from perstep.judges.writes import changes_state
-from perstep.parts import Setting, choose
+from perstep.parts import Part, Setting, choose, spelt
 from perstep.recipes.method import Lenders, Method
 from perstep.recipes.schema import Recipe, TransformStage
 from perstep.steps import LABELS, Names, listed
@@ -68,17 +69,23 @@ class Audited(NamedTuple):
 
 
 def judge_log(
-    episodes: Iterable[Episode | dict[str, Any]], judges: Names, **settings: Any
+    episodes: Iterable[Episode | dict[str, Any]],
+    judges: str | Path | Part | Sequence[str | Path | Part],
+    **settings: Any,
 ) -> list[Episode]:
     """Return the episodes with the judges' feedback. The given ones are not changed.
 
     Args:
         episodes: Episodes, or dicts in the same shape.
-        judges: A name from docs/judges.md, your own as `file.py:name`, or a list of these.
+        judges: A name from docs/judges.md, a reward model's run, your own as a function or as
+            `file.py:name`, or a list of these.
         **settings: The judges' settings, and the `model`, `env` and `max_cost` that they may use.
     """
     read = [as_episode(*given) for given in enumerate(episodes)]
-    return judge(read, listed(judges), settings).episodes
+    if isinstance(judges, str):
+        judges = listed(judges)
+    names = list(map(spelt, judges if isinstance(judges, Sequence) else [judges]))
+    return judge(read, names, settings).episodes
 
 
 def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Judged:

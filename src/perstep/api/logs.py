@@ -10,7 +10,7 @@ from perstep.episode import Episode
 from perstep.errors import InputError
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, Source, stream
-from perstep.parts import Metrics
+from perstep.parts import Metrics, Part, spelt
 from perstep.recipes.method import Lenders, Method
 from perstep.recipes.schema import CreditStage, JudgeStage, find
 
@@ -32,17 +32,18 @@ def write(episodes: Iterable[Episode], path: str | Path) -> None:
 
 
 def assign_credit(
-    episodes: Iterable[Episode | dict[str, Any]], method: str = "graph", **settings: Any
+    episodes: Iterable[Episode | dict[str, Any]], method: str | Part = "graph", **settings: Any
 ) -> list[Episode]:
     """Return the episodes with an `advantage` on each step. The given ones are not changed.
 
     Args:
         episodes: Episodes, or dicts in the same shape.
-        method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        method: A name from `perstep methods`, a recipe file, or an estimator: a function, or
+            `file.py:name`.
         **settings: The method's settings, such as `gamma`. Given a `model`, and for rollouts an
             `env`, the method's judges run. Without, it reads what they left in the log.
     """
-    return credit(episodes, method, settings)[0]
+    return credit(episodes, spelt(method), settings)[0]
 
 
 def credit(

@@ -42,8 +42,8 @@ def optimize(
     env: EnvGiven = None,
     model: str | Path | None = None,
     prompt: str | Path | None = None,
-    method: str | None = None,
-    judge: str | Path | Sequence[str | Path] | None = None,
+    method: str | Part | None = None,
+    judge: str | Path | Part | Sequence[str | Path | Part] | None = None,
     resume: bool = False,
     **settings: Any,
 ) -> Result:

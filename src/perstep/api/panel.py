@@ -8,10 +8,10 @@ from typing import Any
 
 from perstep.api.lending import check_keys
 from perstep.episode import Episode
-from perstep.errors import InputError, log, unknown
+from perstep.errors import InputError, log
 from perstep.judges import JUDGES
 from perstep.parts import RESOURCES, ModelError, Setting, choose, describe
-from perstep.recipes.judging import judges_of, judging_recipes
+from perstep.recipes.judging import judges_of, judging_recipes, unknown_judge
 from perstep.recipes.method import Lenders, Method
 from perstep.recipes.schema import JudgeStage, Recipe
 from perstep.steps import LABELS
@@ -43,8 +43,7 @@ def stored(names: Sequence[str], sources: Collection[str], given: Mapping[str, A
     for name in names:
         is_known = name in (*JUDGES, *sources) or ":" in name or name.endswith(".toml")
         if not is_known and name not in judging_recipes() and not Path(name).is_dir():
-            hint = "Name a judge, your own as file.py:name, or a source of feedback in the log."
-            raise unknown("judge", name, {*JUDGES, *sources, *judging_recipes()}, hint)
+            raise unknown_judge(name, sources)
     return [name for name in dict.fromkeys(names) if name in sources and not _can_run(name, given)]
 
 

@@ -7,7 +7,7 @@ from perstep.errors import needs_extras
 from perstep.parts import Policy
 from perstep.policies.server import is_server
 from perstep.rollout.groups import Rollouts
-from perstep.settings import RunSettings
+from perstep.settings import RunSettings, warn_if_reward
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -35,6 +35,7 @@ def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> 
         from perstep.policies.local import LocalPolicy
     engine: Any = model or Engine.load(settings)
     if engine.has_words:
+        warn_if_reward(settings.model, engine.readout)
         return LocalPolicy(engine, settings)
     from perstep.policies.denoising import DenoisingPolicy
 

@@ -12,7 +12,7 @@ from perstep import threads
 from perstep.api.playing import policy_of
 from perstep.episode import Episode, Message, Step, Tool
 from perstep.errors import InputError, needs_extras, require_known
-from perstep.parts import Part, Policy, Turn, name_of
+from perstep.parts import Part, Policy, Turn, spelt
 from perstep.policies.writing import Prompt, Writer
 from perstep.recipes.judging import steered_by
 from perstep.recipes.method import Method
@@ -147,7 +147,7 @@ def steer(
         **settings: Such as `branches` and `budget_tokens`; see docs/steering.md.
     """
     named = {"search": search, "judge": judge, "model": model}
-    given = {k: name_of(v) if callable(v) else str(v) for k, v in named.items() if v is not None}
+    given = {k: spelt(v) for k, v in named.items() if v is not None}
     return Steering.opened(SteerSettings, given | settings)[0]
 
 

@@ -13,11 +13,13 @@ from perstep.errors import InputError, needs_extras
 from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.learn.folder import RunFolder, Summary
 from perstep.learn.shelf import Shelf, with_tasks
+from perstep.parts import Part
 from perstep.policies.server import require_local
 from perstep.policies.spending import metered
 from perstep.recipes.schema import LearnStage
 from perstep.rollout.tasks import Tasks, split
 from perstep.settings import LogSettings, TrainSettings
+from perstep.steps import listed
 
 _SUITS = (
     "On a log, comments suit --method self-distill, edits step-dpo, ratings step-kto, and outcomes "
@@ -31,8 +33,8 @@ def train(
     env: EnvGiven = None,
     data: str | Path | None = None,
     model: str | Path | None = None,
-    method: str | None = None,
-    judge: str | Path | Sequence[str | Path] | None = None,
+    method: str | Part | None = None,
+    judge: str | Path | Part | Sequence[str | Path | Part] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     **settings: Any,
@@ -116,12 +118,18 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
 def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:
     """Read a log, and pass it through those first stages of the method that need no model."""
     assert config.method
-    episodes = with_tasks(all_episodes(log, ReadSettings.checked(config.reading)))
+    episodes = whole = with_tasks(all_episodes(log, ReadSettings.checked(config.reading)))
     for stage in config.method.sifting()[0].stages(config.method_settings):
         episodes = stage(episodes)[0]
     if not episodes:
         name = config.method.recipe.name
-        raise InputError(f"{log} has nothing for {name} to learn from. {_SUITS}")
+        labels = listed(config.method_settings.get("labels", ()))
+        sources = {f.source for e in whole for step in e.steps for f in step.feedback}
+        other = labels and sources and sources.isdisjoint(labels)
+        found = f"labels is {','.join(labels)}, and its sources are {', '.join(sorted(sources))}. "
+        raise InputError(
+            f"{log} has nothing for {name} to learn from. {found if other else ''}{_SUITS}"
+        )
     return episodes
 
 

@@ -100,4 +100,5 @@ def blame(
         print(json.dumps(show_blame.report(episodes, result), indent=2))
     else:
         show_blame.blamed(episodes, result, list_all)
+        show_blame.unheard(episodes, names or [])
         show_blame.assumed(result.assumed)

@@ -13,6 +13,7 @@ from perstep.api.judging import TRACER, Blamed, feedback_from, scores
 from perstep.api.panel import source_of
 from perstep.cli.text import MOST_CHARACTERS, columns, counted, excerpt, say, stdout
 from perstep.episode import Episode
+from perstep.judges import RULES
 from perstep.judges.blame import CANNOT_TELL, Blame
 from perstep.judges.finding import quote
 from perstep.judges.reference import has_reference
@@ -62,6 +63,13 @@ def blamed(episodes: Sequence[Episode], result: Blamed, list_all: bool) -> None:
         say("A symptom is where a failure showed. Its cause may lie earlier.")
     if any(answer.cause == CANNOT_TELL for answer in failures) and _without_reference(episodes):
         say("The rules tell most from reference actions, or from successful trials of the task.")
+
+
+def unheard(episodes: Sequence[Episode], names: Sequence[str]) -> None:
+    """Point to the faults that the log holds already, if no judge was named."""
+    entries = (entry for episode in episodes for step in episode.steps for entry in step.feedback)
+    if not names and (sources := {f.source for f in entries if (f.score or 0) < 0} - {*RULES}):
+        say(f"The log has faults from {excerpt(min(sources))}: to blame by it, give it as --judge.")
 
 
 def report(episodes: Sequence[Episode], result: Blamed) -> dict[str, Any]:

@@ -66,5 +66,5 @@ def _show_fit(summary: Summary) -> None:
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
     if not find_reward(summary.out):
         return
-    say(f"To score a log: perstep judge LOG --judge reward_model --model {summary.out}")
+    say(f"To score a log: perstep judge LOG --judge {summary.out}")
     say(f"To train a policy on it: perstep train --env ENV --judge {summary.out}")

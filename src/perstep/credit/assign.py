@@ -62,6 +62,8 @@ def _run(estimator: Callable[[Batch], Any], batch: Batch, compares: str) -> Cred
     if np.abs(batch.reward).max(initial=0) > LARGEST:
         raise InputError(f"a reward or outcome is larger than {LARGEST:g}: scale them down")
     result = estimator(batch) if len(batch) else []
+    if result is None:
+        raise InputError("the estimator returned nothing: it must return one number a step")
     if not isinstance(result, Credit):
         pool = (batch.rekeyed or batch).state if compares == "state" else batch.group
         result = Credit(batch, np.asarray(result, dtype=np.float64), batch.visitors(pool) > 1)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -24,7 +25,7 @@ from transformers.utils.hub import cached_file
 
 from perstep.engine import vision
 from perstep.engine.head import ValueHead
-from perstep.errors import InputError, explain, needs_extras
+from perstep.errors import InputError, explain, needs_extras, warn_once
 from perstep.settings import READOUT, Readout
 
 _HEAD = "head.safetensors"
@@ -168,6 +169,9 @@ def locate(name: str) -> str:
     if not path.is_dir():
         if path.is_absolute() or name.startswith(".") or path.exists():
             raise InputError(f"cannot load the model {name!r}: no such folder")
+        beside = map(str, path.parent.iterdir()) if "/" in name and path.parent.is_dir() else ()
+        if near := get_close_matches(name, list(beside), n=1, cutoff=0.8):
+            warn_once(f"{name} is no folder, so the hub is asked. Did you mean {near[0]}?")
         return name
     for folder in (path, path / "adapter", path / "model", path / "reward"):
         if any((folder / file).is_file() for file in (_ADAPTER, "config.json", _PIPELINE)):

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from perstep.episode import Episode, Message
-from perstep.errors import InputError, explain, log, warning_once
+from perstep.errors import InputError, explain, log, warn_of_slips, warning_once
 from perstep.integrations.rows import RowCredit, turns
 
 __all__ = ["GRPOTrainer"]
@@ -71,6 +71,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
         """Note the turns now, as `mask_truncated_completions` later clears their mask."""
         generated = super()._generate(prompts)
         _, ids, masks, completions, _, _, extra, *_ = generated
+        warn_of_slips(extra, _STEP_KEYS, "rollout_func")
         for key in extra.keys() & _STEP_KEYS:
             if not isinstance(extra[key], list) or len(extra[key]) != len(ids):
                 raise InputError(

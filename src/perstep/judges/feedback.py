@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 from pydantic import ValidationError
 
 from perstep.episode import Episode, Feedback, Step
@@ -44,6 +45,8 @@ def _feedback(verdict: Verdict | None, source: str) -> Feedback:
         verdict = {"missing": True}
     elif not isinstance(verdict, Mapping):
         verdict = {"text" if isinstance(verdict, str) else "score": verdict}
+    if isinstance(passed := verdict.get("score"), bool | np.bool_):
+        verdict = {**verdict, "score": 1.0 if passed else -1.0}
     try:
         return Feedback.model_validate({**verdict, "source": source})
     except ValidationError as error:

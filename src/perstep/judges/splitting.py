@@ -49,7 +49,7 @@ def split(
     if by_model or any(step.tokens for step in steps):
         if engine is None:
             cause = f"split_at={split_at}" if by_model else "splitting steps that have token ids"
-            raise InputError(f"{cause} needs a local --model, or a run to be live in")
+            raise InputError(f"{cause} needs a local --model")
         from perstep.judges import spelling
     if by_model:
         places, unread = spelling.surprises(

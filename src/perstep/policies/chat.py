@@ -13,7 +13,7 @@ from perstep.console import progress
 from perstep.errors import needs_extras
 from perstep.parts import Chat
 from perstep.policies.server import is_server
-from perstep.settings import ModelSettings
+from perstep.settings import ModelSettings, warn_if_reward
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -78,4 +78,5 @@ def _open(model: str) -> Chat:
     with needs_extras():
         from perstep.engine.core import Engine
         from perstep.policies.local_chat import LocalChat
-    return LocalChat(Engine.load(ModelSettings(model=model)))
+    warn_if_reward(model, (engine := Engine.load(ModelSettings(model=model))).readout)
+    return LocalChat(engine)

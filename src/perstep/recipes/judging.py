@@ -1,6 +1,6 @@
 """What a name after `--judge` stands for, and adding such judges to a method."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -21,13 +21,23 @@ def judges_of(name: str) -> Recipe:
     if not name.endswith(".toml") and name not in judging_recipes():
         if Path(name).is_dir():
             return Recipe(name=name, stages=(_trained(Path(name).resolve()),))
-        hint = "Name your own as file.py:name, or a reward model by its run folder."
-        raise unknown("judge", name, [*JUDGES, *judging_recipes()], hint)
+        raise unknown_judge(name)
     recipe = find(name)
     judges = [stage for stage in recipe.stages if isinstance(stage, JudgeStage)]
     if not (stages := tuple(s for s in judges if s.judge != CRITIC and not s.model)):
         raise InputError(f"{name} has no judge that works outside its own run")
     return recipe.model_copy(update={"stages": stages})
+
+
+def unknown_judge(name: str, sources: Collection[str] = ()) -> InputError:
+    """Return the error for a name that is no judge, nor among the `sources` of a log's feedback."""
+    if name.endswith(".py"):
+        return InputError(f"name the judge in {name} too, as {name}:NAME")
+    if "/" in name:
+        return InputError(f"unknown judge {name!r}: there is no such folder")
+    hint = "Name your own as file.py:name, or a reward model by its run folder."
+    hint += " A source of feedback in the log will do too." * bool(sources)
+    return unknown("judge", name, {*JUDGES, *sources, *judging_recipes()}, hint)
 
 
 @cache

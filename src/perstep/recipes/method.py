@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, cast
 from pydantic import Field
 
 from perstep.credit.assign import assign
-from perstep.errors import InputError, unknown
+from perstep.errors import InputError, unknown, warn_of_slips
 from perstep.judges import JUDGES
 from perstep.learn import CRITIC, OBJECTIVES, POLICY
 from perstep.learn.paying import paying
@@ -99,6 +99,8 @@ class Method:
             elif learns:
                 known = {*self.offered, *_OF_A_RUN}
                 raise unknown(f"setting of the recipe {recipe.name}:", name, known)
+            else:  # it may be of a stage that is left out
+                warn_of_slips([name], self.offered, f"the recipe {recipe.name}")
 
     @property
     def resources(self) -> set[str]:
@@ -252,7 +254,7 @@ class Method:
         values = {key: settings[key] for key in asked if key not in RESOURCES}
         wanted = [key for key in asked if key in RESOURCES]
         if lacking := [k for k in wanted if k not in lenders and asked[k].default is not None]:
-            raise InputError(f"{name} needs {_LENT_BY[lacking[0]]}, or a run to be live in")
+            raise InputError(f"{name} needs {_LENT_BY[lacking[0]]}")
         return partial(part, **values, **{key: lenders[key]() for key in wanted if key in lenders})
 
     def _cut(self, leads: Callable[[AnyStage], bool]) -> tuple[Self, Self]:
@@ -268,7 +270,7 @@ class Method:
     def _take(self, stage: AnyStage) -> None:
         if isinstance(stage, LearnStage):
             for name, weight in stage.objectives.items():
-                self._add(name, load(name, "objective", OBJECTIVES), inputs=2)
+                self._add(name, _objective(name), inputs=2)
                 self.offered[short(name)] = Setting(Annotated[float, Field(ge=0)], weight)
         elif isinstance(stage, CreditStage):
             self._add(stage.credit, load(stage.credit, "estimator"), inputs=1)
@@ -304,6 +306,13 @@ class Method:
 def search_settings(settings: Mapping[str, Any]) -> SearchSettings:
     """Return those of a method's chosen settings that every search has."""
     return SearchSettings.checked({key: settings[key] for key in SearchSettings.model_fields})
+
+
+def _objective(name: str) -> Part:
+    part = load(name, "objective", OBJECTIVES)
+    if list(settings_of(part))[1:2] != ["engine"]:
+        raise InputError(f"{name} is no objective: put @perstep.token_loss above it")
+    return part
 
 
 def _settings_of(spec: ModelSpec) -> list[str]:

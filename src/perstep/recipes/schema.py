@@ -17,7 +17,6 @@ from perstep.recipes.names import PARTS
 from perstep.settings import RewardKind, RewardSettings, Settings
 
 _FOLDER = Path(__file__).parent
-_KINDS = (*PARTS, "learn")
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z_]*$")]
 _TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints")
 
@@ -105,9 +104,20 @@ class LearnStage(_Stage):
     )
 
 
+_STAGES: dict[str, type[_Stage]] = {
+    "rollout": RolloutStage,
+    "search": SearchStage,
+    "optimize": OptimizeStage,
+    "judge": JudgeStage,
+    "transform": TransformStage,
+    "credit": CreditStage,
+    "learn": LearnStage,
+}
+
+
 def _kind(stage: Any) -> str | None:
     keys = stage if isinstance(stage, dict) else getattr(stage, "__dict__", {})
-    return next((kind for kind in _KINDS if kind in keys), None)
+    return next((kind for kind in _STAGES if kind in keys), None)
 
 
 AnyStage = Annotated[
@@ -121,7 +131,7 @@ AnyStage = Annotated[
     Discriminator(
         _kind,
         custom_error_type="stage",
-        custom_error_message=f"A stage needs one of the keys {', '.join(_KINDS)}",
+        custom_error_message=f"A stage needs one of the keys {', '.join(_STAGES)}",
     ),
 ]
 
@@ -141,12 +151,15 @@ class Recipe(Settings):
     stages: tuple[AnyStage, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
-    def _plays_first(self) -> Self:
+    def _is_in_order(self) -> Self:
         ranks = [{RolloutStage: 0, SearchStage: 1}.get(type(stage), 2) for stage in self.stages]
         if ranks != sorted(ranks):
             raise ValueError("rollout stages must come before all others, and then any search")
         if ranks.count(1) > 1:
             raise ValueError("a recipe has one search stage at most")
+        order = [type(s) for s in self.stages if isinstance(s, CreditStage | LearnStage)]
+        if LearnStage in order and order[-1] is CreditStage:
+            raise ValueError("nothing would learn from its credit: put that before a learn stage")
         return self
 
     @model_validator(mode="after")
@@ -204,8 +217,8 @@ def find(name: str) -> Recipe:
 
 
 def short(name: str) -> str:
-    """Return a part's name without its file or module."""
-    return name.rpartition(":")[2]
+    """Return a part's name without its file or module, or the function that it was made in."""
+    return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
 def _spelling(name: str) -> str:
@@ -225,6 +238,9 @@ def _read(path: Path) -> Recipe:
 
     def found(stage: Any) -> Any:
         kind = _kind(stage) or ""
+        if kind and (strange := stage.keys() - _STAGES[kind].model_fields.keys()):
+            error = unknown(f"key of a {kind} stage:", min(strange), _STAGES[kind].model_fields)
+            raise InputError(f"{path}: {error} A part's settings go in the recipe's `settings`.")
         if kind not in PARTS or not isinstance(name := stage[kind], str) or ":" in name:
             return placed(stage)
         if name not in PARTS[kind]:
@@ -233,6 +249,8 @@ def _read(path: Path) -> Recipe:
         return placed(stage) | {kind: PARTS[kind][name]}
 
     data = read_toml(path)
+    if strange := data.keys() - Recipe.model_fields.keys():
+        raise InputError(f"{path}: {unknown('key', min(strange), Recipe.model_fields)}")
     if isinstance(stages := data.get("stages", []), list):
         stages = list(map(found, stages))
     try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from copy import deepcopy
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from perstep import media
 from perstep.episode import Message, Messages, Tool, canonical, valid_text
-from perstep.errors import explain
+from perstep.errors import explain, warn_of_slips
 from perstep.parts import Action, Env, describe
 from perstep.rollout.remarks import Entries, Remark
 from perstep.rollout.tasks import Task
@@ -62,9 +62,17 @@ class Info(BaseModel):
     agent: str | None = None
     remarks: list[Remark] = []
 
+    def model_post_init(self, _: Any) -> None:
+        _warn_of_slips(tuple(self.model_extra or ()))
+
     @property
     def state_key(self) -> str | None:
         return None if self.state is None else canonical(self.state)
+
+
+@lru_cache(maxsize=256)
+def _warn_of_slips(keys: tuple[str, ...]) -> None:
+    warn_of_slips(keys, Info.model_fields, "the environment's info")
 
 
 class Answer(BaseModel):

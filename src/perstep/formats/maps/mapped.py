@@ -22,8 +22,9 @@ def matches(fields: FieldMap, record: Object) -> bool:
 
 
 def matches_labelled(fields: FieldMap, record: Object) -> bool:
-    labels = fields.label or fields.first_error
-    if labels not in record or (fields.prompt and fields.prompt not in record):
+    # Any chat log may have labels, so they tell a set only together with its key for success.
+    telling = (fields.label, fields.success) if fields.label else (fields.first_error,)
+    if any(key not in record for key in (*telling, fields.prompt) if key):
         return False
     held = find(record, body(fields))
     if fields.action:  # steps that are objects are perstep's own
