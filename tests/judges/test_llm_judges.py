@@ -253,6 +253,19 @@ def test_aftermath_grades_with_the_imagined_consequences_in_view():
     assert episode.feedback[0].meta["consequences"] == "The user went home."
 
 
+@pytest.mark.parametrize("name", ["aftermath", "rubric"])
+def test_a_judge_is_not_shown_its_own_thinking_as_consequences_or_notes(name):
+    chat = Scripted(lambda *_: "<think>MUSING</think>Plain words.", max_context=2048)
+    judged(name, chat, told(*["x " * 400] * 20))
+    assert "Plain words." in chat.prompts[-1]
+    assert "MUSING" not in str(chat.prompts)
+
+
+def test_a_rubric_that_got_no_review_is_warned_of(caplog):
+    judged("qualified_rubric", Scripted(lambda *_: "What a fine rubric!"), told("a"))
+    assert "a rubric got no review" in caplog.text
+
+
 def test_both_orders_cancel_a_liking_for_the_first_place():
     log = [told(said, id=said, group="g") for said in ("oops", "fine", "good")]
     biased = Scripted(believe=lambda prompt: trusting(prompt) + 0.1)

@@ -70,6 +70,13 @@ def test_a_branch_still_shares_the_same_text():
     assert [step.text for step in cut.own_steps] == ["E f. ", "G h."]
 
 
+def test_an_action_with_an_image_stays_whole(caplog):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    action = {"role": "assistant", "content": [{"type": "text", "text": "One. Two."}, image]}
+    assert [step.action for step in pieces({"action": action}, "sentence")] == [action]
+    assert "1 steps stay whole" in caplog.text
+
+
 def sampled(engine, text):
     template = Template(engine.tokenizer)
     context = template.encode(template.render(QUESTION), start=True)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from perstep import media
 from perstep.episode import Episode, Step
-from perstep.errors import InputError
+from perstep.errors import InputError, log
 from perstep.parts import Metrics
-from perstep.steps import calls
+from perstep.steps import action_message, calls
 from perstep.transforms.pieces import (
     Cut,
     aligned,
@@ -58,9 +59,15 @@ def split(
         found = {key: [Cut(place) for place in own] for key, own in places.items()}
     else:
         found = {id(step): _plain_cuts(step, split_at) for step in steps}
-    for step in steps:
-        if step.tokens and found.get(id(step)):
+    wanted = [step for step in steps if found.get(id(step))]
+    for step in wanted:
+        if any(media.images_in(action_message(step))):
+            found[id(step)] = []
+        elif step.tokens:
             found[id(step)] = _on_tokens(step, found[id(step)], engine)
+    if whole := sum(not found[id(step)] for step in wanted):
+        told = "split: %d steps stay whole, since they hold an image or no cut fits their tokens."
+        log.warning(told, whole)
     cut = [cut_episode(e, lambda step: found.get(id(step), ())) for e in episodes]
     return cut, {"cuts": sum(map(len, found.values())), "too_long_to_cut": unread}
 

@@ -8,9 +8,9 @@ from pydantic import BeforeValidator
 
 from perstep.credit.operations import Fraction
 from perstep.envs.hooks import Hook
-from perstep.episode import Episode, text_of
+from perstep.episode import Episode
 from perstep.judges.feedback import add_feedback
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.criteria import Criteria
 from perstep.judges.llm.investigator import investigator
 from perstep.judges.llm.options import commas
@@ -22,7 +22,6 @@ from perstep.optimize.rewriter import answer_in
 from perstep.parts import Chat
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.guidance import LEARNED, learned
-from perstep.steps import aloud
 from perstep.teach.grading import extremes
 from perstep.teach.pairing import Taught, contrast, taught
 
@@ -71,5 +70,4 @@ def cooperated(
 async def _rewritten(asker: Asker, pair: Sequence[Episode], advice: tuple[str, str]) -> str:
     question, old = _REWRITE.format(advice[0]), advice[1]
     shown = abridged([*traces(pair), Block("advice", old)], asker.room(question), asker.chat.count)
-    said = text_of(await asker.reply(conversation(f"{joined(shown)}\n{question}")))
-    return answer_in(aloud(said)) or old
+    return answer_in(await asker.prose(f"{joined(shown)}\n{question}")) or old

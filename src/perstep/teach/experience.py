@@ -3,15 +3,14 @@
 from typing import Any, NamedTuple
 
 from perstep.credit.operations import Fraction
-from perstep.episode import Episode, text_of
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.episode import Episode
+from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.rubric import recorded
 from perstep.optimize.rewriter import answer_in
 from perstep.parts import Chat, Metrics
 from perstep.rollout import guidance
 from perstep.rollout.groups import Rollouts
 from perstep.settings import Count, Lesson
-from perstep.steps import aloud
 from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.lessons import played
 
@@ -88,5 +87,4 @@ async def _written(asker: Asker, turn: Decision) -> str:
     question = _QUESTION.format(turn.place + 1, *words)
     if (record := await recorded(asker, turn.episode, question)) is None:
         return ""
-    said = text_of(await asker.reply(conversation(f"{record}\n{question}")))
-    return answer_in(aloud(said))
+    return answer_in(await asker.prose(f"{record}\n{question}"))

@@ -22,7 +22,7 @@ from perstep.judges.llm.windows import abridged, joined
 from perstep.parts import Chat, ContextOverflowError, ModelError, Part
 from perstep.policies.chat import WIDTH, ask_each
 from perstep.policies.spending import is_dry_run
-from perstep.steps import advised, images_of, listed
+from perstep.steps import advised, aloud, images_of, listed
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -140,6 +140,10 @@ class Asker:
                 max_tokens=self.reply_tokens,
             )
         )
+
+    async def prose(self, prompt: str) -> str:
+        """Return the reply to a prompt without its thinking, or "" if the call failed."""
+        return aloud(text_of(await self.reply(conversation(prompt)))).strip()
 
     async def answers(self, prompt: str, shape: type[A]) -> list[A]:
         """Return the objects of this shape in the reply to a prompt."""

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel, Field
 
 from perstep.episode import Episode, Step
+from perstep.errors import log
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose
 from perstep.judges.llm.asking import Asker, llm_judge
@@ -70,6 +71,8 @@ async def _qualified(asker: Asker, criteria: Sequence[Criterion], rounds: int) -
     for _ in range(rounds):
         work = Episode(messages=[_TASK], steps=[Step(action=numbered(criteria))])
         review = (await grade(asker, work, OF_RUBRICS))[0][1]
+        if review.score is None and not is_dry_run():
+            log.warning("%s: a rubric got no review, and is used as it stands.", asker.name)
         if review.score is None or review.score >= 1:
             break
         shown = f"{Block('rubric', numbered(criteria))}{Block('review', review.text or '')}"

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, text_of
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.episode import Episode
+from perstep.judges.llm.asking import Asker
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.windows import abridged, joined, windows
 
@@ -62,7 +62,7 @@ async def digest(asker: Asker, episode: Episode, room: int, question: str) -> st
     *earlier, last = windows(blocks, room - room // 3, count)
     for window in earlier:
         prompt = f"{head}{notes}{joined(window)}\n{_TAKE_NOTES}{question}"
-        if not (said := text_of(await asker.reply(conversation(prompt)))):
+        if not (said := await asker.prose(prompt)):
             return None
         notes = joined(abridged([Block("notes", said)], room // 3, count))
     return notes + joined(last) + _unfinished(episode)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, Field
 
-from perstep.episode import Episode, text_of
+from perstep.episode import Episode
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Number, Prose, elect, undecided, verdict
-from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.asking import Asker, llm_judge
 from perstep.judges.llm.criteria import (
     GRADES,
     Criteria,
@@ -76,7 +76,7 @@ def aftermath(
     async def judge(episode: Episode) -> list[Found]:
         story, record = "", await recorded(asker, episode, _IMAGINE)
         if record is not None:
-            story = text_of(await asker.reply(conversation(f"{record}\n{_IMAGINE}")))
+            story = await asker.prose(f"{record}\n{_IMAGINE}")
         if not story:
             return findings(episode, of[id(episode)], {})
         found = await grade(asker, episode, of[id(episode)], votes, consequences=story)
