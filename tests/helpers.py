@@ -32,10 +32,7 @@ def near(rows, tolerance=1e-9):
 
 def vectors(name):
     """The cases of a file of reference numbers, made by the method's authors' own code."""
-    path = ROOT.parent / "shared" / "methods" / "vectors" / f"{name}.json"
-    if not path.exists():
-        pytest.skip("the reference vectors are not beside the repository")
-    return json.loads(path.read_text())["cases"]
+    return json.loads((ROOT / "tests" / "vectors" / f"{name}.json").read_text())["cases"]
 
 
 class Repeater:
