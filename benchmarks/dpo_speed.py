@@ -43,10 +43,10 @@ def corrected(log):
 
 def time_perstep(log):
     """Time all from episodes to the optimiser's step: the batch, and then each pair alone."""
+    from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
-    from perstep.learn.implicit import dpo
-    from perstep.learn.learner import Learner
-    from perstep.settings import TrainSettings
+    from perstep.trainer.learner import Learner
+    from perstep.trainer.objectives.dpo import dpo
 
     settings = TrainSettings(model=MODEL, learning_rate=RATE, dtype="float32")
     learner, episodes = Learner(Engine.load(settings, LORA_RANK), settings), corrected(log)

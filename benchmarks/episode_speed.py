@@ -17,10 +17,10 @@ TASK = "5"
 
 def time_perstep(log):
     """Time all from episodes to the optimiser's step."""
+    from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
-    from perstep.learn.imitation import likelihood
-    from perstep.learn.learner import Learner
-    from perstep.settings import TrainSettings
+    from perstep.trainer.learner import Learner
+    from perstep.trainer.objectives.sft import likelihood
 
     settings = TrainSettings(model=MODEL, learning_rate=RATE, dtype="float32")
     learner = Learner(Engine.load(settings, LORA_RANK), settings)

@@ -25,14 +25,14 @@ from sample_efficiency import geometric_mean
 from switchboard import CALLERS, DESKS, SYSTEM, TOPICS, Switchboard, call, comment
 from transformers import AutoTokenizer, LlamaForCausalLM
 
-from perstep.api.playing import rollouts_of
-from perstep.api.wiring import learners_of
+from perstep.api.rollouts import rollouts_of
+from perstep.api.trainer_setup import learners_of
 from perstep.config import gather, resolve
+from perstep.core.settings import TrainSettings
 from perstep.evaluate.bootstrap import interval
-from perstep.learn.update import update
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.settings import TrainSettings
+from perstep.trainer.update import update
 
 TARGET, BATCH = 0.8, 16
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,16 +15,16 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 from transformers.utils import logging
 
 import perstep
-from perstep.api.playing import rollouts_of
-from perstep.api.wiring import learners_of
+from perstep.api.rollouts import rollouts_of
+from perstep.api.trainer_setup import learners_of
 from perstep.audit.exact import Rules
 from perstep.config import gather, resolve
-from perstep.episode import canonical, text_of
-from perstep.learn.objectives import fading
-from perstep.learn.update import update
+from perstep.core.episode import canonical, text_of
+from perstep.core.settings import TrainSettings
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.settings import TrainSettings
+from perstep.trainer.objectives.policy_gradient import fading
+from perstep.trainer.update import update
 
 GROUP = 16  # episodes in an update, all of one group
 # Estimators are compared under one loss, and not each under its paper's.

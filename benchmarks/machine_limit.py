@@ -10,11 +10,11 @@ import timeit
 import torch
 from update_speed import LORA_RANK, MODEL, SAMPLES, WORKLOADS, random_ids
 
+from perstep.core.settings import ModelSettings
 from perstep.engine import matrices
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
-from perstep.settings import ModelSettings
 
 
 def least(work, times=3):

@@ -6,7 +6,7 @@ python benchmarks/reference_solutions.py HumanEval.jsonl.gz
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from perstep.console import progress
+from perstep.core.console import progress
 from perstep.envs.code import Code
 from perstep.rollout.data import read_rows
 

@@ -9,14 +9,14 @@ import statistics
 import time
 from contextlib import ExitStack, nullcontext
 
-from perstep.api.spreading import _sent
+from perstep.api.distributed import _sent
 from perstep.cluster.connection import connected
 from perstep.cluster.pool import Pool
-from perstep.episode import Step
+from perstep.core.episode import Step
+from perstep.core.settings import Compute, RunSettings
 from perstep.rollout.groups import Rollouts
-from perstep.rollout.sending import Player
+from perstep.rollout.remote import RolloutWorker
 from perstep.rollout.tasks import Tasks
-from perstep.settings import Compute, RunSettings
 
 SAMPLES, STEPS, REPEATS = 4, 8, 3
 BATCHES = {"": (16, 200_000), "_short": (8, 50_000)}  # tasks, and multiplications a step
@@ -50,7 +50,7 @@ def plain():
 
 def player():
     rollouts = plain()
-    return Player(lambda _: rollouts, lambda: 0)
+    return RolloutWorker(lambda _: rollouts, lambda: 0)
 
 
 def timed(rollouts):

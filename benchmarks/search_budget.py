@@ -16,8 +16,8 @@ import numpy as np
 from search_tasks import BUDGET, HELD_OUT_SEED, TASKS, TUNING_SEED
 
 import perstep
+from perstep.core.loading import name_of
 from perstep.evaluate.bootstrap import interval, percentiles, resample
-from perstep.parts import name_of
 
 TUNED = Path(__file__).with_name("tuned.json")
 BASELINE = "best-of-n"

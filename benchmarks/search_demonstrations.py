@@ -7,8 +7,8 @@ import argparse
 import json
 
 import perstep
+from perstep.core.protocols import Action
 from perstep.envs.search import Search
-from perstep.parts import Action
 from perstep.rollout.data import read_rows
 
 

@@ -7,8 +7,8 @@ import random
 import re
 from typing import NamedTuple
 
-from perstep.episode import Feedback, text_of
-from perstep.steps import contexts
+from perstep.core.episode import Feedback, text_of
+from perstep.core.steps import contexts
 
 # The budget is what this many plain episodes of one task cost, at the mean on the tuning seed.
 # They are counted as in any search, so a prefix that they share is paid for once.

@@ -21,10 +21,10 @@ from sklearn.ensemble import RandomForestClassifier
 
 import perstep
 from perstep.audit.labels import without_labels
-from perstep.episode import text_of
+from perstep.core.episode import text_of
+from perstep.core.steps import signal
 from perstep.evaluate import bootstrap
 from perstep.evaluate.labels import auc
-from perstep.steps import signal
 
 SETS = ("agentprocessbench-hotpotqa", "big-bench-mistake", "processbench")
 SMALL, LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))

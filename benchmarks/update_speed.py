@@ -82,16 +82,16 @@ def observation_ids(work, rng):
 
 def time_perstep(work, seconds, checkpointing):
     """Run the real update: environments, chat template, sampler, credit, loss and optimiser."""
+    from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
-    from perstep.learn.learner import Learner
-    from perstep.learn.update import update
-    from perstep.policies.local import LocalPolicy
-    from perstep.recipes.method import Method
-    from perstep.recipes.schema import find
+    from perstep.models.local import LocalPolicy
+    from perstep.pipeline.pipeline import Pipeline
+    from perstep.pipeline.recipe import find
     from perstep.rollout.groups import Rollouts
     from perstep.rollout.plan import Plan
     from perstep.rollout.tasks import Tasks
-    from perstep.settings import TrainSettings
+    from perstep.trainer.learner import Learner
+    from perstep.trainer.update import update
 
     rng, text = np.random.default_rng(0), tokenizer().decode
     prompt = text(random_ids(work.prompt, 0))
@@ -118,7 +118,7 @@ def time_perstep(work, seconds, checkpointing):
     engine.tokenizer.chat_template = tokenizer().chat_template
     policy = LocalPolicy(engine, settings)
     policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
-    method = Method(find("grpo"), learns=True)
+    method = Pipeline(find("grpo"), learns=True)
     stages = method.stages(
         method.choose({"kl": 0.0, "agg": "token-mean"}), {"policy": Learner(engine, settings)}
     )

@@ -17,8 +17,8 @@ import torch
 from scipy import stats
 
 import perstep
-from perstep import media
-from perstep.learn.folder import RunFolder
+from perstep.core import media
+from perstep.trainer.run_folder import RunFolder
 
 SIGNPOSTS = f"{Path(__file__).parent.parent}/examples/signposts.py:Signposts"
 RUNS = {  # the longest first

@@ -9,12 +9,11 @@ from typer.main import get_command
 
 import perstep
 from perstep.cli import app
-from perstep.episode import canonical
-from perstep.judges import JUDGES
-from perstep.learn import OBJECTIVES
-from perstep.parts import RESOURCES, load, settings_of
-from perstep.recipes.names import PARTS
-from perstep.recipes.schema import builtin
+from perstep.core.arguments import RESOURCES, settings_of
+from perstep.core.episode import canonical
+from perstep.core.loading import load
+from perstep.core.registry import JUDGES, PARTS
+from perstep.pipeline.recipe import builtin
 
 HERE = Path(__file__).parent
 WRITTEN = "This page is written by `python docs/generate.py`."
@@ -143,7 +142,7 @@ def parts():
 
     opening = f"What a stage of [your own recipe](credit.md#your-own-method) can name. {WRITTEN}"
     pieces = ["# Parts", opening]
-    for kind, paths in (PARTS | {"objectives": OBJECTIVES}).items():
+    for kind, paths in (PARTS | {"objectives": PARTS["objective"]}).items():
         lines = [line(*named, 1 + (kind == "objectives")) for named in sorted(paths.items())]
         pieces += [f"## `{kind}`", table(("Name", "What it does", "Settings"), lines)]
     return "\n\n".join(pieces) + "\n"

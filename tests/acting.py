@@ -7,10 +7,10 @@ from pathlib import Path
 
 import perstep
 from perstep.config import gather, resolve
-from perstep.policies.tools import parse
+from perstep.core.settings import RunSettings
+from perstep.models.tools import parse
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
-from perstep.settings import RunSettings
 
 
 def call(name, /, **arguments):
@@ -41,7 +41,7 @@ class Helper:
         self.answer, self.prompts = answer, []
 
     async def reply(self, messages, **options):
-        self.prompts.append(text := perstep.episode.text_of(messages))
+        self.prompts.append(text := perstep.core.episode.text_of(messages))
         return {"role": "assistant", "content": self.answer(text, options)}
 
 
@@ -68,4 +68,4 @@ def one(env, row, *lines, **settings):
 
 def seen(episode):
     """The text of each step's observation."""
-    return [perstep.episode.text_of(step.observation) for step in episode.steps]
+    return [perstep.core.episode.text_of(step.observation) for step in episode.steps]

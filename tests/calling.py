@@ -3,9 +3,9 @@
 import json
 
 import perstep
-from perstep.judges import JUDGES
+from perstep.core.loading import load
+from perstep.core.registry import JUDGES
 from perstep.judges.feedback import add_feedback
-from perstep.parts import load
 
 
 def call(name, result="ok", /, **arguments):

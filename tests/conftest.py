@@ -35,7 +35,7 @@ def model_folder(tmp_path_factory):
 def cli(monkeypatch, capsys, tmp_path):
     """Run a command in a folder with a small log, and return its status, output and errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(perstep.errors.log, "handlers", [])
+    monkeypatch.setattr(perstep.core.errors.log, "handlers", [])
     perstep.write([episode(1, "sa"), episode(0, "sa")], "log.jsonl")
 
     def call(line):

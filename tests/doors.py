@@ -4,7 +4,7 @@ import re
 from contextlib import contextmanager
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.episode import text_of
 
 COLOURS = ("red", "green", "blue")
 TOOL = {"type": "function", "function": {"name": "knock", "description": "Knocks."}}

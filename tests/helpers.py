@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import perstep
+from perstep.core.settings import RunSettings
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
-from perstep.settings import RunSettings
 
 ROOT = Path(__file__).parent.parent
 

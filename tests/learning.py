@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from perstep import Episode
+from perstep.core.episode import Tokens
+from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
-from perstep.episode import Tokens
-from perstep.learn import examples, implicit
-from perstep.learn.learner import Learner
-from perstep.settings import TrainSettings
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives import encoded
+from perstep.trainer.objectives.dpo import implicit
+from perstep.transforms.rated_replies import examples
 
 import tiny
 
@@ -81,7 +83,7 @@ def on_table(monkeypatch, objective, episodes, rows, **settings):
         return values[[i for request in requests for i in request.action]]
 
     monkeypatch.setattr(examples, "Inputs", lambda engine: inputs)
-    monkeypatch.setattr(examples.Examples, "column", lambda _, x: torch.tensor(list(x)).double())
+    monkeypatch.setattr(encoded.EncodedBatch, "column", lambda _, x: torch.tensor(list(x)).double())
     monkeypatch.setattr(implicit, "reference_logprobs", lambda _, asked: read(reference, asked))
     scorer = SimpleNamespace(logprobs=lambda asked: read(table.detach(), asked))
     network = SimpleNamespace(device="cpu")

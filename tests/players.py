@@ -5,10 +5,10 @@ import random
 from contextlib import contextmanager
 
 import perstep
-from perstep.episode import Tokens
+from perstep.core.episode import Tokens
+from perstep.core.settings import TrainSettings
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
-from perstep.settings import TrainSettings
 
 
 class Uniform:

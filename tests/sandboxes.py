@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from perstep.parts import Action
+from perstep.core.protocols import Action
+from perstep.core.settings import RunSettings
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
 
 from acting import Script
 

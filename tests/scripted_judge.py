@@ -5,10 +5,11 @@ import re
 from unittest import mock
 
 import perstep
-from perstep.episode import text_of
-from perstep.judges import JUDGES
+from perstep.core.episode import text_of
+from perstep.core.loading import load
+from perstep.core.protocols import ContextOverflowError
+from perstep.core.registry import JUDGES
 from perstep.judges.feedback import add_feedback
-from perstep.parts import ContextOverflowError, load
 
 
 class Scripted:
@@ -94,7 +95,7 @@ def told(*said, **keys):
 def judged(name, chat, *episodes, **settings):
     judge = load(name, "judge", JUDGES)
     if name == "panel" and "panelists" not in settings:
-        with mock.patch("perstep.policies.chat._open", return_value=chat):
+        with mock.patch("perstep.models.loading._open", return_value=chat):
             return judged(name, chat, *episodes, panelists=["itself"], **settings)
     return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
 

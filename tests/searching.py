@@ -7,20 +7,21 @@ from functools import partial
 from typing import NamedTuple
 
 import perstep
-from perstep import threads
+from perstep.core import threads
+from perstep.core.arguments import resources_of
+from perstep.core.episode import text_of
+from perstep.core.protocols import Turn
+from perstep.core.settings import RunSettings
 from perstep.engine import budget
-from perstep.episode import text_of
 from perstep.judges.feedback import add_feedback
-from perstep.parts import Turn, resources_of
-from perstep.policies.writing import Prompt
+from perstep.models.base import Prompt
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
 from perstep.search.core import SearchSettings
 from perstep.search.driver import searching
 from perstep.search.replies import failure, reply
-from perstep.search.scoring import Panel, Panelist, Relayed
-from perstep.search.session import Team
-from perstep.settings import RunSettings
+from perstep.search.scoring import JudgePanel, PanelJudge, Relayed
+from perstep.search.session import SearchPlan
 
 
 def words(text):
@@ -44,7 +45,7 @@ class Writer:
         self.prefills, self.max_tokens, self.temperature = prefills, max_tokens, 1.0
         self.prompts, self.said, self.temperatures = [], [], []
 
-    def but(self, **changes):
+    def with_sampling(self, **changes):
         twin = copy(self)
         vars(twin).update(changes)
         return twin
@@ -78,7 +79,7 @@ def team_of(strategy, policy=None, judge=(), models=None, chat=None, **settings)
     for source, one in judge.items():
         borrows = "chat" if chat and "chat" in resources_of(one) else None
         lent = partial(one, chat=Relayed(chat)) if borrows else one
-        panel.append(Panelist(source, partial(add_feedback, judge=lent, source=source), borrows))
+        panel.append(PanelJudge(source, partial(add_feedback, judge=lent, source=source), borrows))
     shared = {
         key: settings.pop(key) for key in list(settings) if key in SearchSettings.model_fields
     }
@@ -87,7 +88,9 @@ def team_of(strategy, policy=None, judge=(), models=None, chat=None, **settings)
     async def writers(name):
         return everyone[name]
 
-    return Team(partial(strategy, **settings), SearchSettings(**shared), Panel(panel), writers)
+    return SearchPlan(
+        partial(strategy, **settings), SearchSettings(**shared), JudgePanel(panel), writers
+    )
 
 
 class Played(NamedTuple):

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from perstep import media
+from perstep.core import media
 
 import tiny
 

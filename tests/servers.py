@@ -12,8 +12,8 @@ from uuid import uuid4
 
 import pytest
 
-from perstep.api.playing import policy_of
-from perstep.settings import RunSettings
+from perstep.api.rollouts import policy_of
+from perstep.core.settings import RunSettings
 
 
 class Raw(NamedTuple):
@@ -151,8 +151,8 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def quick(monkeypatch, tmp_path):
     """Short waits between retries, no key, and a cache of the test's own."""
-    monkeypatch.setattr("perstep.policies.server.client.FIRST_BACKOFF", 0.001)
-    monkeypatch.setattr("perstep.policies.server.client.LONGEST_BACKOFF", 0.01)
+    monkeypatch.setattr("perstep.models.server.client.FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("perstep.models.server.client.LONGEST_BACKOFF", 0.01)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 

@@ -9,28 +9,27 @@ from pydantic_core import to_jsonable_python
 from typer.main import get_command
 
 import perstep
-from perstep import credit, episode, settings
+from perstep import credit
 from perstep.api.export import ExportSettings
 from perstep.api.serving import ServeSettings
 from perstep.api.steering import Steering, SteerSettings
 from perstep.cli import app
-from perstep.envs import BUILTIN
+from perstep.core import episode, settings
+from perstep.core.arguments import RESOURCES, settings_of
+from perstep.core.loading import load
+from perstep.core.registry import ENVIRONMENTS, JUDGES, PARTS
 from perstep.evaluate.report import EvalSettings
 from perstep.formats.maps.fields import FieldMap
-from perstep.judges import JUDGES
-from perstep.learn import OBJECTIVES
-from perstep.learn.folder import Summary
-from perstep.learn.own import Chosen
+from perstep.models.server.address import Options
 from perstep.optimize.result import Result
 from perstep.optimize.rewriter import Rewriter
 from perstep.optimize.study import Study
-from perstep.parts import RESOURCES, load, settings_of
-from perstep.policies.server.address import Options
-from perstep.recipes import schema
-from perstep.recipes.names import PARTS
+from perstep.pipeline import recipe as schema
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.plan import Plan
 from perstep.search.core import Search, SearchSettings
+from perstep.trainer.objectives.token_loss import SampledTokens
+from perstep.trainer.run_folder import Summary
 from perstep.viewer.settings import ViewSettings
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -91,15 +90,15 @@ def offered():
     batch = credit.Batch([perstep.Episode(steps=[{}], outcome=1)])
     documented = re.findall(r"`(\w+)`", (ROOT / "docs" / "credit.md").read_text())
     yield "batch", {name: None for name in sorted(documented) if hasattr(batch, name)}
-    yield "tokens", dict.fromkeys(Chosen._fields)
+    yield "tokens", dict.fromkeys(SampledTokens._fields)
     for model in MODELS:
         yield model.__name__, signature_of_model(model)
     for name, command in get_command(app).commands.items():
         flags = {flag: p for p in command.params for flag in p.opts + p.secondary_opts}
         yield f"perstep {name}", {flag: plain(p.default) for flag, p in flags.items()}
-    for name in BUILTIN:
-        yield f"env {name}", settings_with(load(name, "environment", BUILTIN), 0)
-    for kind, paths in (PARTS | {"objective": OBJECTIVES}).items():
+    for name in ENVIRONMENTS:
+        yield f"env {name}", settings_with(load(name, "environment", ENVIRONMENTS), 0)
+    for kind, paths in (PARTS | {"objective": PARTS["objective"]}).items():
         for name, path in paths.items():
             part = load(path, kind, JUDGES)
             inputs = 1 + (kind == "objective" or inspect.isclass(part))

@@ -4,7 +4,7 @@ import pytest
 
 from perstep import InputError
 from perstep.config import gather, resolve
-from perstep.settings import RunSettings, TrainSettings
+from perstep.core.settings import RunSettings, TrainSettings
 
 from games import Echo
 

@@ -6,11 +6,11 @@ import pytest
 
 import perstep
 from perstep.config import FREE_ON_RESUME, gather, resolve
+from perstep.core.episode import canonical
+from perstep.core.settings import Compute, TrainSettings
 from perstep.engine.support import ARCHITECTURES
-from perstep.episode import canonical
-from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin
-from perstep.settings import Compute, TrainSettings
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import builtin
 
 from helpers import ROOT, advantages, episode
 
@@ -40,7 +40,7 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_every_setting_of_every_method_is_described():
     text = "".join(path.read_text() for path in PAGES if path.name != "methods.md")
-    names = {name for recipe in builtin() for name in Method(recipe, learns=True).offered}
+    names = {name for recipe in builtin() for name in Pipeline(recipe, learns=True).offered}
     assert {name for name in names if f"`{name}`" not in text} == set()
 
 
@@ -92,7 +92,7 @@ def test_the_commands_on_the_example_log_run(cli, command, shown):
 
 @pytest.mark.parametrize("user", ["developers", "engineers", "researchers"])
 def test_each_users_page_runs_from_top_to_bottom(cli, tmp_path, model_folder, monkeypatch, user):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "mine.py").write_text("".join(blocks(name := f"docs/for-{user}.md", "python")))
     lines = "".join(blocks(name, "sh")).splitlines()

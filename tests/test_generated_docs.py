@@ -11,10 +11,9 @@ from typer.main import get_command
 
 import perstep
 from perstep.cli import app
-from perstep.envs import BUILTIN
-from perstep.judges import JUDGES
-from perstep.parts import import_file
-from perstep.recipes.schema import builtin
+from perstep.core.loading import import_file
+from perstep.core.registry import ENVIRONMENTS, JUDGES
+from perstep.pipeline.recipe import builtin
 
 from helpers import ROOT
 
@@ -52,7 +51,7 @@ def test_the_schema_takes_what_is_written_and_refuses_what_is_not_read(tmp_path)
 
 
 def test_every_part_that_is_named_exists():
-    known = {recipe.name for recipe in builtin()} | {f"--env {name}" for name in BUILTIN}
+    known = {recipe.name for recipe in builtin()} | {f"--env {name}" for name in ENVIRONMENTS}
     known |= {f"--judge {name}" for name in JUDGES}
     known |= {f"perstep {name}" for name in get_command(app).commands}
     named = {part for row in generated.rows() for part in row["parts"].split(", ") if part}

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.settings import ModelSettings
+from perstep.core.settings import ModelSettings
+from perstep.trainer.run_folder import RunFolder
 
 import tiny
 from helpers import ROOT

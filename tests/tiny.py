@@ -12,9 +12,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from perstep.core.settings import ModelSettings
 from perstep.engine.core import Engine
 from perstep.engine.network import Network
-from perstep.settings import ModelSettings
 
 VOCABULARY = 360
 END = 2

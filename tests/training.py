@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 import perstep
-from perstep.episode import text_of
-from perstep.learn.folder import RunFolder
-from perstep.learn.learner import Learner
+from perstep.core.episode import text_of
+from perstep.trainer.learner import Learner
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import is_lesson, weight_of
 
 
@@ -18,12 +18,12 @@ def trainer(model_folder, tmp_path, monkeypatch):
         return learn(self, episodes, objectives)
 
     monkeypatch.setattr(Learner, "learn", spy)
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def train(method, chat=None, log=None, **changes):
         out, start = tmp_path / f"{method}-{len(learned)}", len(learned)
         if chat:
-            monkeypatch.setattr("perstep.policies.chat._open", lambda *_: chat)
+            monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
         if log:
             perstep.write(log, data := tmp_path / "log.jsonl")
             changes["data"] = data

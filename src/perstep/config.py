@@ -15,34 +15,15 @@ import tomli_w
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from perstep import envs
-from perstep.console import stderr
-from perstep.episode import canonical
-from perstep.errors import InputError, explain, needs_extras, unknown
-from perstep.files import read_toml
-from perstep.formats.credentials import MASK, masked_settings
-from perstep.formats.reading import ReadSettings, take_reading
-from perstep.learn.folder import RunFolder
-from perstep.parts import (
-    DEVICE,
-    Env,
-    Location,
-    Part,
-    Setting,
-    choose,
-    describe,
-    load,
-    located,
-    name_of,
-    settings_of,
-    spelt,
-)
-from perstep.recipes.judging import full_name, steered_by, with_judges
-from perstep.recipes.method import Method
-from perstep.recipes.schema import LearnStage, builtin, find
-from perstep.rollout.data import read_rows
-from perstep.rollout.tasks import Row, marked, numbered
-from perstep.settings import (
+from perstep.core.arguments import DEVICE, Setting, choose, settings_of
+from perstep.core.console import stderr
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError, explain, needs_extras, unknown
+from perstep.core.files import read_toml
+from perstep.core.loading import Location, describe, load, located, name_of, part_name
+from perstep.core.protocols import Env, Part
+from perstep.core.registry import ENVIRONMENTS
+from perstep.core.settings import (
     GUIDANCE,
     Compute,
     LogSettings,
@@ -51,6 +32,14 @@ from perstep.settings import (
     Settings,
     TrainSettings,
 )
+from perstep.formats.credentials import MASK, masked_settings
+from perstep.formats.reading import ReadSettings, take_reading
+from perstep.pipeline.judging import full_name, steered_by, with_judges
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import LearnStage, builtin, find
+from perstep.rollout.data import read_rows
+from perstep.rollout.tasks import Row, marked, numbered
+from perstep.trainer.run_folder import RunFolder
 
 S = TypeVar("S", bound=RunSettings)
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
@@ -107,7 +96,7 @@ class Config(Generic[S]):
     settings: S
     make_env: "partial[Any]"
     env: dict[str, Any]  # its name, and the settings that it was given, with credentials masked
-    method: Method | None
+    method: Pipeline | None
     method_settings: dict[str, Any]
     data: dict[str, Any]  # those of the environment's settings that say where its tasks are
     reading: dict[str, Any] = field(default_factory=dict)  # how to read a log to train on
@@ -195,7 +184,7 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 def _spelt(parts: Any) -> Any:
     if isinstance(parts, list | tuple):
         return list(map(_spelt, parts))
-    return spelt(parts) if callable(parts) else parts
+    return part_name(parts) if callable(parts) else parts
 
 
 def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
@@ -313,7 +302,7 @@ def _is_free(key: str) -> bool:
     return key.partition(".")[0] in FREE_ON_RESUME
 
 
-def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method, dict[str, Any]]:
+def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Pipeline, dict[str, Any]]:
     """Return the method with any added judges, and names for both that hold in any folder."""
     name = str(given.get("method", kind.model_fields["method"].default))
     recipe, judges = find(name), TrainSettings.checked({"judge": given.get("judge")}).judge
@@ -321,22 +310,24 @@ def _method(kind: type[TrainSettings], given: Mapping[str, Any]) -> tuple[Method
         raise InputError(f"{recipe.name} trains nothing: use it with `perstep run --search`")
     method = located(name) if name.endswith(".toml") else name_of(recipe.name)
     names = {"method": method, "judge": list(map(full_name, judges)) if judges else None}
-    return Method(with_judges(recipe, judges) if judges else recipe, learns=True), names
+    return Pipeline(with_judges(recipe, judges) if judges else recipe, learns=True), names
 
 
-def _search(search: Any, judge: Any) -> tuple[Method, dict[str, Any]]:
+def _search(search: Any, judge: Any) -> tuple[Pipeline, dict[str, Any]]:
     """Return the search with its judges, and names for both that hold in any folder."""
-    name, by = (part and spelt(part) for part in (search, judge))
+    name, by = (part and part_name(part) for part in (search, judge))
     recipe = steered_by(name, by)
     names = {"search": located(name) if name.endswith(".toml") else name_of(recipe.name)}
-    return Method(recipe, learns=True), names | ({"judge": full_name(by)} if by else {})
+    return Pipeline(recipe, learns=True), names | ({"judge": full_name(by)} if by else {})
 
 
 def _applicable(defaults: dict[str, Any], known: set[str]) -> dict[str, Any]:
     """Leave out the defaults that are for another command or method. A misspelt one stays."""
     others = (defaults.keys() - known).intersection(TrainSettings.model_fields)
     if rest := defaults.keys() - known - others:
-        others |= {key for r in builtin() for key in Method(r, learns=True).offered if key in rest}
+        others |= {
+            key for r in builtin() for key in Pipeline(r, learns=True).offered if key in rest
+        }
     return {key: value for key, value in defaults.items() if key not in others}
 
 
@@ -357,7 +348,7 @@ def _environment(
         _no_environment()
     if not isinstance(env, str) and not callable(env):
         raise InputError(f"env must be a name or a class, not an instance such as {env!r:.60}")
-    make = load(env, "environment", envs.BUILTIN) if isinstance(env, str) else env
+    make = load(env, "environment", ENVIRONMENTS) if isinstance(env, str) else env
     for needed in ("reset", "step"):
         if inspect.isclass(make) and not hasattr(make, needed):
             raise InputError(f"the environment {make.__name__} has no {needed} method")

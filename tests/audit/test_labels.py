@@ -7,7 +7,7 @@ from scipy.stats import mannwhitneyu
 import perstep
 from perstep.api import judging
 from perstep.audit.labels import Labels
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 from helpers import shared
 

@@ -9,13 +9,13 @@ import torch
 from perstep import InputError
 from perstep.audit import exact, sampled
 from perstep.audit.sketch import noise, slopes
+from perstep.core.settings import ModelSettings, RunSettings
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.envs.frozen_lake import FrozenLake
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
-from perstep.settings import ModelSettings, RunSettings
 
 import tiny
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import perstep
+from perstep.core.holdout import held_out
+from perstep.core.steps import calls
 from perstep.formats import native
-from perstep.steps import calls
-from perstep.transforms.split import held_out
 
 from helpers import shared
 

@@ -8,7 +8,7 @@ import perstep
 from perstep.api import judging
 from perstep.audit.labels import without_labels
 from perstep.cli.audit_log import audit_log
-from perstep.judges import JUDGES
+from perstep.core.registry import JUDGES
 
 from calling import call, gold, run, talk
 from helpers import ROOT

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import perstep
-from perstep.files import replacing, write_lines
-from perstep.outputs import claim, claim_folder
+from perstep.core.files import replacing, write_lines
+from perstep.core.outputs import claim, claim_folder
 
 from helpers import ROOT
 

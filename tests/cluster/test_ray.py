@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 from games import Echo, ForkedCoins, Stalling
 from servers import FakeServer

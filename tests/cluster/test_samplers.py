@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 import tiny
 from games import Coins
@@ -21,7 +21,7 @@ FREE = partial(Coins, free=True)
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def run(name="run", env=Coins, **given):
         perstep.train(env=env, model=model_folder, out=tmp_path / name, **SMALL | given)

@@ -10,26 +10,27 @@ import torch
 from torch import distributed as dist
 
 import perstep
+from perstep.core.episode import Feedback
+from perstep.core.errors import InputError
+from perstep.core.registry import PARTS
+from perstep.core.settings import TrainSettings
 from perstep.engine import team
 from perstep.engine.core import Engine
 from perstep.engine.layers import speed_up
 from perstep.engine.packing import Limits, Request, balanced, cut
-from perstep.episode import Feedback
-from perstep.errors import InputError
-from perstep.learn.critic import value_loss
-from perstep.learn.distillation import distill
-from perstep.learn.implicit import dpo
-from perstep.learn.learner import Learner
-from perstep.learn.objectives import kl, policy_gradient
-from perstep.policies.local import LocalPolicy
-from perstep.settings import TrainSettings
+from perstep.models.local import LocalPolicy
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives.distillation import distill
+from perstep.trainer.objectives.dpo import dpo
+from perstep.trainer.objectives.policy_gradient import kl, policy_gradient
+from perstep.trainer.objectives.value_head import value_loss
 
 from games import Coins
 from helpers import play
 
 SIZE = 3
 KINDS = {"copied": (4, speed_up), "whole": (0, speed_up), "sharded": (4, team.shard)}
-OBJECTIVES = {
+PARTS["objective"] = {
     "ppo": [policy_gradient, value_loss, kl],
     "gspo": [partial(policy_gradient, ratio="sequence")],
     "dpo": [dpo],
@@ -89,13 +90,13 @@ def learned(engine, episodes, objectives):
 
 @pytest.mark.isolated
 @pytest.mark.parametrize("tasks", [1, 3])
-@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("objective", PARTS["objective"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gradient_is_that_of_one_process(led, model_folder, kind, objective, tasks):
     alone = Engine.load(TrainSettings(model=model_folder), KINDS[kind][0])
     episodes = batch(alone, tasks)
-    metrics, gradients, moments = learned(led[kind], episodes, OBJECTIVES[objective])
-    expected, wanted, seen = learned(alone, episodes, OBJECTIVES[objective])
+    metrics, gradients, moments = learned(led[kind], episodes, PARTS["objective"][objective])
+    expected, wanted, seen = learned(alone, episodes, PARTS["objective"][objective])
     metrics["pair_accuracy"] = expected["pair_accuracy"] = 0  # at the start, rounding decides it
     assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert torch.allclose(moments, seen, rtol=1e-3, atol=1e-3)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import perstep
-from perstep.learn import tracking
+from perstep.trainer import tracking
 
 from games import Echo
 

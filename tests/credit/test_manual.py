@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from perstep.parts import load, settings_of
-from perstep.recipes.schema import CreditStage, builtin
+from perstep.core.arguments import settings_of
+from perstep.core.loading import load
+from perstep.pipeline.recipe import CreditStage, builtin
 
 from helpers import ROOT, advantages, near
 

@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 
 import perstep
+from perstep.core.episode import Episode
+from perstep.core.steps import signal
 from perstep.credit.assign import assign
 from perstep.credit.measured import grad2reward
 from perstep.credit.relative import grpo
 from perstep.credit.tokenwise import attrimem, token_returns
 from perstep.credit.value import ac_flow, gae_token
-from perstep.episode import Episode
-from perstep.steps import signal
 
 from helpers import ROOT, advantages, near
 

@@ -8,7 +8,7 @@ import pytest
 
 import perstep
 from perstep.api.logs import credit
-from perstep.recipes.schema import CreditStage, JudgeStage, builtin
+from perstep.pipeline.recipe import CreditStage, JudgeStage, builtin
 
 from helpers import advantages, near
 

@@ -6,7 +6,7 @@ import pytest
 
 import perstep
 from perstep.api.logs import credit
-from perstep.episode import Tokens
+from perstep.core.episode import Tokens
 
 from helpers import advantages, episode, near, vectors
 

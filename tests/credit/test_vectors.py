@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import perstep
-from perstep.recipes.schema import find
+from perstep.pipeline.recipe import find
 
 from helpers import near, vectors
 

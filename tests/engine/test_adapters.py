@@ -8,13 +8,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from perstep.core.errors import InputError
+from perstep.core.settings import TrainSettings
 from perstep.engine import loading, support, targets, upgrading, wrappers
 from perstep.engine.cache import tokens_in
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
-from perstep.errors import InputError
-from perstep.settings import TrainSettings
 
 import tiny
 

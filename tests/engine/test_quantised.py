@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 from helpers import ROOT
 
@@ -21,10 +21,10 @@ def trains_on_four_bits(folder):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
+    from perstep.core.settings import ModelSettings
     from perstep.engine import loading
     from perstep.engine.core import Engine
-    from perstep.learn.folder import RunFolder
-    from perstep.settings import ModelSettings
+    from perstep.trainer.run_folder import RunFolder
 
     import tiny
 

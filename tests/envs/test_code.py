@@ -3,10 +3,10 @@ from functools import partial
 
 import pytest
 
+from perstep.core.errors import InputError
 from perstep.envs.code import Code
 from perstep.envs.sandbox import SandboxError
 from perstep.envs.testing.tasks import CodeTask
-from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import shared

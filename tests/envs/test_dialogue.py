@@ -3,9 +3,9 @@ import json
 import pytest
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.parts import ContextOverflowError, ModelError
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.rollout.branches import Branch
+from perstep.trainer.run_folder import RunFolder
 
 from acting import Helper, Script, one, played, prepared, seen
 from helpers import ROOT, advantages, near

@@ -2,9 +2,9 @@ from functools import partial
 
 import pytest
 
+from perstep.core.errors import InputError
 from perstep.envs.answers import final_answer, same_answer
 from perstep.envs.math import Math, MathTask
-from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import shared

@@ -10,7 +10,7 @@ from perstep.envs import answers
 from perstep.envs.answers import same_answer
 from perstep.envs.math import Math
 from perstep.envs.workers import CheckerError, CheckerTimeoutError, Workers
-from perstep.rollout.counting import counts
+from perstep.rollout.statistics import counts
 
 from helpers import advantages, play
 from sandboxes import played

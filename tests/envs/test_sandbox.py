@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from perstep.config import resolve
+from perstep.core.errors import InputError
+from perstep.core.settings import RunSettings
 from perstep.envs.sandbox import Sandbox, SandboxError, clipped, runs
-from perstep.errors import InputError
-from perstep.settings import RunSettings
 
 from helpers import ROOT
 from sandboxes import needs_bubblewrap, program

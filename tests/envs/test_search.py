@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep import InputError
+from perstep.core.protocols import Action
 from perstep.envs import corpus
 from perstep.envs.questions import Question, f1
 from perstep.envs.search import NO_RESULTS, Search
-from perstep.parts import Action
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Task
 

@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
+from perstep.core.errors import InputError
 from perstep.envs.shell import Shell, ShellTask, command_in
-from perstep.errors import InputError
 from perstep.rollout.data import read_rows
 
 from helpers import ROOT

@@ -17,8 +17,8 @@ import perstep
 from perstep.envs.apis import Apis
 from perstep.envs.functions import signature
 from perstep.envs.tools import Tools
-from perstep.learn.folder import RunFolder
 from perstep.rollout.branches import Branch
+from perstep.trainer.run_folder import RunFolder
 
 from acting import Helper, Script, call, one, played, prepared, seen
 from calling import causes, gold

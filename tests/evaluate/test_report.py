@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import kendalltau
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.evaluate import autocorrelation
 from perstep.evaluate.report import EvalSettings, facts_of, report
 from perstep.evaluate.success import evaluate

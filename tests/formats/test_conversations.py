@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.episode import text_of
+from perstep.core.steps import calls, contexts, errors
 from perstep.formats import native
 from perstep.formats.detect import FORMATS
-from perstep.steps import calls, contexts, errors
 
 from helpers import ROOT
 
@@ -254,7 +254,7 @@ def test_arguments_are_encoded_once_however_they_were_logged(read):
 
 
 def test_logged_arguments_give_the_same_ids_in_qwens_template(read):
-    from perstep.policies.rendering.renderer import Renderer
+    from perstep.models.rendering.renderer import Renderer
 
     import tiny
 

@@ -8,13 +8,13 @@ import pytest
 
 import perstep
 from perstep.config import gather, require_same, resolve
-from perstep.episode import text_of
-from perstep.errors import InputError
+from perstep.core.episode import text_of
+from perstep.core.errors import InputError
+from perstep.core.settings import RunSettings
 from perstep.formats import credentials, native
 from perstep.formats.credentials import MASK, masked, masked_episode
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, windows
-from perstep.settings import RunSettings
 
 from servers import FakeServer, quick  # noqa: F401
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import perstep
-from perstep.learn.shelf import Shelf
-from perstep.settings import TrainSettings
+from perstep.core.settings import TrainSettings
+from perstep.trainer.offline import OfflineDataset
 
 ASKED, REPLY = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}
 REQUEST = {"model": "m", "messages": [ASKED]}
@@ -67,7 +67,7 @@ def test_a_last_reply_that_was_cut_truncates_the_episode_and_keeps_its_fingerpri
     cut = read(record(end))
     assert (cut.status, read(record("stop")).status) == ("truncated", "done")
     stored = cut.model_copy(update={"status": "done", "reason": None})
-    now, then = (Shelf([e], None, TrainSettings()).fingerprint for e in (cut, stored))
+    now, then = (OfflineDataset([e], None, TrainSettings()).fingerprint for e in (cut, stored))
     assert now == then
 
 

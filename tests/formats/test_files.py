@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep import InputError, files
+from perstep import InputError
+from perstep.core import files
 from perstep.formats.reading import ReadSettings, stream
 from perstep.formats.storage import json_stream
 

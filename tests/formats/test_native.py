@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep import Episode, files
+from perstep import Episode
+from perstep.core import files
 from perstep.formats import native
 
 GOOD = '{"task": "t", "outcome": 1, "steps": [{"action": "é"}]}'

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import perstep
+from perstep.core.steps import calls, errors
 from perstep.formats.reading import ReadSettings, stream_with_files
-from perstep.steps import calls, errors
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
 REPLY = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "hello"}]}

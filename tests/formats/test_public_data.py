@@ -10,11 +10,11 @@ from statistics import correlation, mean
 import pytest
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.episode import text_of
+from perstep.core.steps import calls
 from perstep.formats import native
 from perstep.formats.maps.fields import LABELLED, FieldMap
 from perstep.formats.readers.spans import spans
-from perstep.steps import calls
 
 from helpers import ROOT, shared
 

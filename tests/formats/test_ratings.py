@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.decisions import decisions
+from perstep.core.errors import InputError
 from perstep.formats import ratings
-from perstep.transforms.decisions import decisions
 
 
 def said(*actions, **keys):

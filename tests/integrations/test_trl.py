@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
+from perstep.core.loading import import_file
 from perstep.integrations.rows import RowCredit
-from perstep.parts import import_file
-from perstep.recipes.schema import builtin, find
+from perstep.pipeline.recipe import builtin, find
 
 import tiny
 from helpers import ROOT
@@ -242,7 +242,7 @@ def test_turns_of_trls_own_tool_loop_get_rewards_from_their_environment(tmp_path
     ]
     assert [e.outcome for e in episodes] == [1, 0, 0, 1]
     second = episodes[0].steps[1]
-    assert perstep.steps.calls(second)[0][:2] == ("add", {"n": 2})
+    assert perstep.core.steps.calls(second)[0][:2] == ("add", {"n": 2})
     assert second.observation == [{"role": "tool", "name": "add", "content": "3"}]
     assert change.norm() > 0
 

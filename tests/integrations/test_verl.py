@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 from helpers import ROOT
 

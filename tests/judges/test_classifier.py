@@ -4,7 +4,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 import perstep
-from perstep.steps import signal
+from perstep.core.steps import signal
 
 QUESTION = {"role": "user", "content": "Add 2 and 3."}
 

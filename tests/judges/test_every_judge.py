@@ -6,9 +6,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 import perstep
 from perstep.api import judging, panel
-from perstep.episode import Parent
-from perstep.judges import JUDGES, RULES, STEERING
-from perstep.steps import is_missing, verdict_on
+from perstep.core.episode import Parent
+from perstep.core.registry import JUDGES
+from perstep.core.steps import is_missing, verdict_on
+from perstep.judges.rules import RULES, STEERING
 
 import learning
 from helpers import ROOT
@@ -55,8 +56,8 @@ class Versatile(Scripted):
 @pytest.fixture(scope="module", autouse=True)
 def _scripted():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("perstep.policies.chat._open", lambda *_: Versatile())
-        patch.setattr("perstep.learn.report.plot", lambda *_: None)
+        patch.setattr("perstep.models.loading._open", lambda *_: Versatile())
+        patch.setattr("perstep.trainer.report.plot", lambda *_: None)
         patch.setattr("perstep.audit.labels.DRAWS", 2)
         yield
 

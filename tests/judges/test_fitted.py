@@ -7,7 +7,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import perstep
-from perstep.steps import signal
+from perstep.core.steps import signal
 
 
 def labelled(good, text="step", **scores):

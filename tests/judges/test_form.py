@@ -3,7 +3,7 @@
 import pytest
 
 import perstep
-from perstep.steps import signal
+from perstep.core.steps import signal
 
 from helpers import advantages, episode, near
 from scripted_judge import told

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
+from perstep.core.steps import signal
 from perstep.judges.measured.formal.judge import formal
-from perstep.steps import signal
 
 from helpers import shared
 

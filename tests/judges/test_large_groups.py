@@ -2,7 +2,7 @@ import importlib
 
 import perstep
 from perstep.judges.blame import blame
-from perstep.judges.comparing import departures
+from perstep.judges.call_diff import departures
 
 trials = importlib.import_module("perstep.judges.trials")
 

@@ -8,16 +8,16 @@ import torch
 from tokenizers import pre_tokenizers
 
 import perstep
-from perstep.judges import JUDGES
+from perstep.core.loading import load
+from perstep.core.registry import JUDGES
+from perstep.core.settings import RunSettings
+from perstep.core.steps import signal
 from perstep.judges.feedback import add_feedback
 from perstep.judges.measured.answers import gold_answers
 from perstep.judges.measured.consistency import targets
 from perstep.judges.measured.gradients import QUESTION
-from perstep.parts import load
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 from perstep.rollout.groups import Rollouts
-from perstep.settings import RunSettings
-from perstep.steps import signal
 
 import tiny
 from games import Coins
@@ -127,7 +127,7 @@ def test_its_own_ids_are_read_as_they_were_sampled(engine, played):
 def test_another_models_ids_are_not_read(engine, name):
     foreign = searching()
     for step in foreign.steps:
-        step.tokens = perstep.episode.Tokens(context=[10**6], action=[10**6])
+        step.tokens = perstep.core.episode.Tokens(context=[10**6], action=[10**6])
     assert scores(name, foreign, engine) == scores(name, searching(), engine)
 
 

@@ -8,13 +8,15 @@ from itertools import pairwise
 import pytest
 
 import perstep
-from perstep.judges.llm import JUDGES
-from perstep.parts import ModelError
-from perstep.policies.chat import open_chat
-from perstep.policies.spending import StopError, metered
+from perstep.core import registry
+from perstep.core.protocols import ModelError
+from perstep.models.loading import open_chat
+from perstep.models.usage import StopError, metered
 
 from helpers import advantages, near, shared
 from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
+
+JUDGES = [name for name, path in registry.JUDGES.items() if ".judges.llm." in path]
 
 ON_STEPS = ["hindsight", "principles", "first_error", "stepwise", "stand_in"]
 WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced", "rewrite"})

@@ -4,15 +4,15 @@ from functools import cache, partial
 import pytest
 
 import perstep
+from perstep.core.protocols import ModelError
+from perstep.core.steps import signal
 from perstep.envs.frozen_lake import FrozenLake
 from perstep.judges.feedback import add_feedback
-from perstep.judges.measured.completing import completions
+from perstep.judges.measured.completions import completions
 from perstep.judges.measured.consensus import consensus
 from perstep.judges.measured.monte_carlo import monte_carlo, prover
 from perstep.judges.rollouts import value
-from perstep.parts import ModelError
 from perstep.rollout.branches import Branch
-from perstep.steps import signal
 
 from games import Coins, ForkedCoins
 from helpers import Repeater

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
+from perstep.core.steps import calls
 from perstep.judges.attempts import Attempt
 from perstep.judges.matching import Expected, assignment
 from perstep.judges.writes import changes_state
-from perstep.steps import calls
 
 from calling import call, causes, gold, run, talk, together, verdicts
 

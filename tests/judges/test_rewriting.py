@@ -5,10 +5,10 @@ import json
 import pytest
 
 import perstep
-from perstep.learn.labels import step_pairs
-from perstep.steps import calls, is_missing
-from perstep.transforms.pairs import pairs
-from perstep.transforms.verdicts import Rater
+from perstep.core.ratings import Rater
+from perstep.core.steps import calls, is_missing
+from perstep.trainer.labels import step_pairs
+from perstep.transforms.step_pairs import pairs
 
 from scripted_judge import Scripted, judged, told
 

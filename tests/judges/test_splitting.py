@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import perstep
+from perstep.core.decisions import decisions
+from perstep.core.episode import Tokens
+from perstep.core.settings import ModelSettings
+from perstep.core.steps import calls
 from perstep.engine.core import Engine
-from perstep.episode import Tokens
 from perstep.judges.splitting import split
-from perstep.learn.decisions import request
-from perstep.policies import tools
-from perstep.policies.rendering.renderer import Renderer
-from perstep.settings import ModelSettings
-from perstep.steps import calls
-from perstep.transforms.decisions import decisions
+from perstep.models import tools
+from perstep.models.rendering.renderer import Renderer
+from perstep.trainer.objectives.loss_mask import request
 
 QUESTION = [{"role": "user", "content": "Go on."}]
 

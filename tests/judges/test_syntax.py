@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perstep
+from perstep.core.steps import is_missing
 from perstep.judges.syntax import LONGEST, dead_end, sealed
-from perstep.steps import is_missing
 
 from helpers import ROOT
 from scripted_judge import marks, told

@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 
 import perstep
+from perstep.core.steps import signal
 from perstep.judges.feedback import add_feedback
 from perstep.judges.measured.users import reaction
-from perstep.steps import signal
 
 REQUEST = "Please book the early train to Lyon"
 

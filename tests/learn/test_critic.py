@@ -10,15 +10,16 @@ from safetensors.torch import load_file
 
 import perstep
 from perstep import Episode
+from perstep.core.episode import text_of
+from perstep.core.errors import InputError
+from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request, ValueRequest
-from perstep.episode import text_of
-from perstep.errors import InputError
 from perstep.judges.feedback import add_feedback
-from perstep.learn import checkpoints, critic, losses, objectives
-from perstep.learn.folder import RunFolder
-from perstep.learn.learner import Learner
-from perstep.settings import TrainSettings
+from perstep.trainer import checkpoints
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives import formulas, policy_gradient, value_head
+from perstep.trainer.run_folder import RunFolder
 
 import games
 import tiny
@@ -52,7 +53,7 @@ def conversation(**keys):
 
 
 def judged(engine, episodes, **settings):
-    return add_feedback(episodes, partial(critic.value, engine=engine, **settings), "value")[0]
+    return add_feedback(episodes, partial(value_head.value, engine=engine, **settings), "value")[0]
 
 
 @pytest.mark.parametrize("budget", [1, 2048])
@@ -91,7 +92,7 @@ def test_the_judge_gives_the_value_after_each_step_and_the_start_on_the_episode(
 
 def test_the_value_loss_is_clipped_only_where_that_is_worse():
     values = torch.tensor([0.1, 0.9, -0.9, 3.0], requires_grad=True)
-    loss, clipped = losses.value_loss(values, torch.zeros(4), torch.ones(4), 0.5)
+    loss, clipped = formulas.value_loss(values, torch.zeros(4), torch.ones(4), 0.5)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([0.405, 0.125, 1.805, 2.0])
     assert values.grad.tolist() == pytest.approx([-0.9, 0, -1.9, 2.0])
@@ -102,10 +103,10 @@ def test_the_head_has_its_own_rate_learns_unwhitened_targets_and_costs_no_tokens
     engine, plain = tiny.engine(), tiny.engine()
     lost = conversation().model_copy(update={"outcome": 3})
     episodes = perstep.assign_credit(judged(tiny.engine(), [conversation(), lost]), "ppo")
-    weighted = [(1.0, objectives.policy_gradient)]
+    weighted = [(1.0, policy_gradient.policy_gradient)]
     settings = TrainSettings(learning_rate=0)
     alone = Learner(plain, settings).learn(episodes, weighted)[1]
-    weighted.append((1.0, partial(critic.value_loss, head_learning_rate=0.25)))
+    weighted.append((1.0, partial(value_head.value_loss, head_learning_rate=0.25)))
     metrics = Learner(engine, settings).learn(episodes, weighted)[1]
     assert metrics["value_loss"] == pytest.approx((1**2 + 3**2) / 4)
     assert engine.network.value_head.weight[0].item() == pytest.approx(0.25)
@@ -115,7 +116,10 @@ def test_the_head_has_its_own_rate_learns_unwhitened_targets_and_costs_no_tokens
 
 def test_the_critic_does_not_depend_on_the_packing():
     other = Episode(steps=[{"tokens": {"context": [4, 3, 9], "action": [7]}}], outcome=-1)
-    weighted = [(1.0, partial(objectives.policy_gradient, ratio="turn")), (1.0, critic.value_loss)]
+    weighted = [
+        (1.0, partial(policy_gradient.policy_gradient, ratio="turn")),
+        (1.0, value_head.value_loss),
+    ]
     values = []
     for engine in (tiny.engine(pack_tokens=1), tiny.engine()):
         episodes = perstep.assign_credit(judged(engine, [conversation(), other]), "ppo")
@@ -136,7 +140,7 @@ def test_the_critic_does_not_depend_on_the_packing():
 def test_the_value_loss_says_what_it_lacks(settings, message):
     episodes = perstep.assign_credit([conversation()], "grpo")
     with pytest.raises(InputError, match=message):
-        critic.value_loss(episodes, tiny.engine(), **settings)
+        value_head.value_loss(episodes, tiny.engine(), **settings)
 
 
 class ToldEcho(games.Echo):

@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.learn.learner import Learner, scheduled
-from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin
-from perstep.settings import TrainSettings
+from perstep.core.settings import TrainSettings
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import builtin
+from perstep.trainer.learner import Learner, scheduled
+from perstep.trainer.run_folder import RunFolder
 
 import families
 
@@ -32,7 +32,7 @@ class Words:
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def trained(name="run", env=Words, **changes):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "max_tokens": 3, "dtype": "float32"}
@@ -81,7 +81,7 @@ def test_free_text_is_learned_at_a_lower_rate(train, choices, rate):
 def test_no_recipe_of_a_paper_has_our_additions_to_the_loss():
     papers = [recipe for recipe in builtin() if recipe.source != "perstep"]
     for recipe in papers:
-        offered = Method(recipe, learns=True).offered
+        offered = Pipeline(recipe, learns=True).offered
         if offered.keys() & {"policy_gradient", "cispo"}:
             ours = ("entropy", "barrier", "normalize_advantages")
             assert not any(offered[name].default for name in ours if name in offered), recipe.name

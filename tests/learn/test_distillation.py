@@ -8,13 +8,13 @@ import torch
 
 import perstep
 from perstep import Episode, Feedback
+from perstep.core.comments import notes
+from perstep.core.settings import PolicySettings
 from perstep.engine.packing import Request
-from perstep.learn import divergences
-from perstep.learn.distillation import distill, gated_distill
-from perstep.policies.local import LocalPolicy
-from perstep.settings import PolicySettings
+from perstep.models.local import LocalPolicy
 from perstep.teach import hints, reweighting
-from perstep.teach.notes import notes
+from perstep.trainer.objectives import divergences
+from perstep.trainer.objectives.distillation import distill, gated_distill
 
 import games
 import tiny
@@ -168,7 +168,7 @@ def test_the_student_keeps_its_own_ids_and_never_reads_the_feedback(model_folder
 def test_another_models_ids_are_not_trusted(model_folder):
     episode = said("pick", "go left", text=SECRET)
     for foreign in ([7, 8], [7, 10**6]):
-        episode.steps[0].tokens = perstep.episode.Tokens(context=foreign, action=[9])
+        episode.steps[0].tokens = perstep.core.episode.Tokens(context=foreign, action=[9])
         [request] = distill([episode], moved(model_folder).engine).requests
         assert list(request.action) == [*ids("go left"), tiny.END]
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep import Episode, Step
-from perstep.policies.encoding import Encoder, window
-from perstep.transforms.decisions import decisions
-from perstep.transforms.pairs import Pair
+from perstep.core.decisions import decisions
+from perstep.models.encoding import Encoder, window
+from perstep.transforms.step_pairs import Pair
 
 import tiny
 from helpers import ROOT

@@ -19,7 +19,7 @@ PLAY = {"env": f"{ROOT}/tests/games.py:Echo", "max_tokens": 2}
 
 @pytest.fixture
 def base(cli, model_folder, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     return shutil.copytree(model_folder, Path("base").resolve())
 
 

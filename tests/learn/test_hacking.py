@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.learn.hacking import is_hacked
+from perstep.trainer.reward_hacking import is_hacked
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT
 
@@ -61,7 +61,7 @@ def test_a_rise_that_levels_off_is_noticed():
 def test_a_policy_that_learns_to_please_a_judge_is_warned_of(
     model_folder, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     (tmp_path / "parts.py").write_text(
         "def flatterer(episodes):\n"
         "    return [(s, float(s.text == 'left')) for e in episodes for s in e.steps]\n"

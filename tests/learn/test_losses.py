@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from perstep import Episode
+from perstep.core.errors import InputError
+from perstep.core.settings import TrainSettings
 from perstep.engine.scoring import Scores
-from perstep.errors import InputError
-from perstep.learn import losses, objectives
-from perstep.learn.learner import Learner
-from perstep.settings import TrainSettings
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives import formulas, policy_gradient
 
 import tiny
 from helpers import vectors
@@ -100,12 +100,12 @@ def flat(nested):
 @pytest.mark.parametrize(
     ("name", "objective"),
     [
-        ("ppo_clip", objectives.policy_gradient),
-        ("ppo_clip_tis", objectives.policy_gradient),
-        ("gspo", partial(objectives.policy_gradient, ratio="sequence")),
-        ("turn_clip", partial(objectives.policy_gradient, ratio="turn")),
-        ("a2tgpo_clip", partial(objectives.policy_gradient, ratio="turn")),
-        ("cispo", objectives.cispo),
+        ("ppo_clip", policy_gradient.policy_gradient),
+        ("ppo_clip_tis", policy_gradient.policy_gradient),
+        ("gspo", partial(policy_gradient.policy_gradient, ratio="sequence")),
+        ("turn_clip", partial(policy_gradient.policy_gradient, ratio="turn")),
+        ("a2tgpo_clip", partial(policy_gradient.policy_gradient, ratio="turn")),
+        ("cispo", policy_gradient.cispo),
     ],
 )
 def test_the_authors_numbers(name, objective, steps_in_a_pack):
@@ -121,9 +121,9 @@ def test_the_authors_numbers(name, objective, steps_in_a_pack):
 def test_the_kl_estimators_match_verl():
     for case in vectors("loss/kl"):
         estimator, expected = case["params"]["estimator"], flat(case["expected"])
-        got = losses.divergence(column(case, "logp"), column(case, "old_logp"), estimator)
+        got = formulas.divergence(column(case, "logp"), column(case, "old_logp"), estimator)
         assert got.tolist() == pytest.approx(expected, abs=1e-6)
-        metrics, _ = replayed(case, objectives.kl, 2, kl_estimator=estimator)
+        metrics, _ = replayed(case, policy_gradient.kl, 2, kl_estimator=estimator)
         assert metrics["loss"] == pytest.approx(sum(expected) / len(expected), abs=1e-6)
 
 
@@ -159,7 +159,7 @@ def played(version=0, **keys):
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
 def test_no_gradient_depends_on_the_packing(settings, version):
-    objective = partial(objectives.policy_gradient, clip_low=0.1, clip_high=0.1, **settings)
+    objective = partial(policy_gradient.policy_gradient, clip_low=0.1, clip_high=0.1, **settings)
     update = partial(gradients, episodes=played(version), objective=objective, epochs=2)
     (few, apart), (many, whole) = (
         update(tiny.engine(pack_tokens=budget), learning_rate=3e-4) for budget in (1, 2048)
@@ -189,7 +189,7 @@ def test_a_ratio_across_packs_equals_stock_transformers(ratio, units):
         terms += [-a * s * logprob for a, logprob in zip(advantages, now, strict=True)]
     torch.stack(terms).mean().backward()
     wide = {"clip_low": 1.0, "clip_high": 9.0, "normalize_advantages": False}
-    objective = partial(objectives.policy_gradient, ratio=ratio, **wide)
+    objective = partial(policy_gradient.policy_gradient, ratio=ratio, **wide)
     _, [got] = gradients(tiny.engine(pack_tokens=1), episodes, objective)
     assert torch.allclose(got, torch.cat([w.grad.flatten() for w in stock.parameters()]), atol=1e-5)
 
@@ -199,8 +199,8 @@ def test_a_ratio_across_packs_equals_stock_transformers(ratio, units):
 )
 def test_a_sequence_ratio_takes_an_extra_pass_only_off_policy(version, epochs, passes):
     plain, engine = tiny.engine(), tiny.engine()
-    gradients(plain, played(version), objectives.policy_gradient)
-    objective = partial(objectives.policy_gradient, ratio="sequence")
+    gradients(plain, played(version), policy_gradient.policy_gradient)
+    objective = partial(policy_gradient.policy_gradient, ratio="sequence")
     gradients(engine, played(version), objective, epochs=epochs)
     assert engine.computed == passes * plain.computed
 
@@ -210,7 +210,7 @@ def test_a_copied_step_enters_no_ratio_and_no_length(agg):
     trunk = played(version=None)[0]
     branch = Episode(steps=trunk.steps, parent={"episode": "trunk", "shared": 2})
     twig = Episode(steps=trunk.steps, parent={"episode": "trunk", "shared": 3})
-    objective = partial(objectives.policy_gradient, ratio="sequence", agg=agg)
+    objective = partial(policy_gradient.policy_gradient, ratio="sequence", agg=agg)
     tree, loose = (
         gradients(tiny.engine(), episodes, objective)[1][0]
         for episodes in ([trunk, branch, twig], [trunk, Episode(steps=trunk.steps[2:])])
@@ -220,7 +220,9 @@ def test_a_copied_step_enters_no_ratio_and_no_length(agg):
 
 def test_dr_grpos_loss_is_a_mean_over_episodes_of_sums_over_a_constant():
     settings = {"agg": "seq-mean-token-sum", "scale": 10, "normalize_advantages": False}
-    metrics, _ = gradients(tiny.engine(), played(), partial(objectives.policy_gradient, **settings))
+    metrics, _ = gradients(
+        tiny.engine(), played(), partial(policy_gradient.policy_gradient, **settings)
+    )
     assert metrics["loss"] == pytest.approx(-(2.4 - 4 + 1.2) / 10 / 3)
 
 
@@ -229,10 +231,10 @@ def test_a_bad_clip_scale_is_refused(scale):
     episodes = played()
     episodes[0].steps[0].meta["clip_scale"] = scale
     with pytest.raises(InputError, match="clip_scale must be a number"):
-        objectives.policy_gradient(episodes, tiny.engine())
+        policy_gradient.policy_gradient(episodes, tiny.engine())
 
 
 @pytest.mark.parametrize("agg", AGGREGATIONS)
 def test_an_empty_batch_has_no_loss(agg):
-    objective = partial(objectives.cispo, ratio="sequence", tis_level="turn", agg=agg)
+    objective = partial(policy_gradient.cispo, ratio="sequence", tis_level="turn", agg=agg)
     assert gradients(tiny.engine(), [], objective) == ({}, [])

@@ -5,17 +5,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from perstep import Episode
+from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
-from perstep.learn import objectives
-from perstep.learn.decisions import request
-from perstep.learn.learner import Learner
-from perstep.policies.local import LocalPolicy
-from perstep.settings import TrainSettings
+from perstep.models.local import LocalPolicy
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives import policy_gradient
+from perstep.trainer.objectives.loss_mask import request
 
 import tiny
 from helpers import play, scripted
 
-GRADIENT = [(1.0, objectives.policy_gradient)]
+GRADIENT = [(1.0, policy_gradient.policy_gradient)]
 
 
 def step(action, advantage, context=(5, 6), **keys):
@@ -30,7 +30,7 @@ def learn(engine, episodes, weighted=GRADIENT, **settings):
     return learner.learn(episodes, weighted)[1]
 
 
-def loss_and_gradient(engine, episodes, objective=objectives.policy_gradient):
+def loss_and_gradient(engine, episodes, objective=policy_gradient.policy_gradient):
     loss, total = objective(episodes, engine), 0
     for scores in engine.scorer.packs(loss.requests):
         (share := loss.share(scores)[0]).backward()
@@ -90,7 +90,7 @@ def test_dropout_never_makes_log_probs_random(tmp_path, checkpointing):
     for played in (step for episode in episodes for step in episode.steps):
         played.advantage, played.tokens.version = 1, None  # so the ratio uses the sampler's numbers
 
-    requests = objectives.policy_gradient(episodes, engine).requests
+    requests = policy_gradient.policy_gradient(episodes, engine).requests
     [first], [second] = (engine.scorer.packs(requests) for _ in range(2))
     assert torch.equal(first.logprobs, second.logprobs)
     metrics = learn(engine, episodes)
@@ -106,7 +106,7 @@ def test_the_clip_binds_in_later_epochs():
 
 def test_kl_is_to_the_starting_policy_and_measured_before_the_first_step():
     engine, episodes = tiny.engine(), [Episode(steps=[step([7, 8], 1)])]
-    weighted = [*GRADIENT, (0.1, objectives.kl)]
+    weighted = [*GRADIENT, (0.1, policy_gradient.kl)]
     assert learn(engine, episodes, weighted, epochs=2, learning_rate=0.001)["kl"] == 0
     x = engine.scorer.logprobs([request(episodes[0].steps[0].tokens)])
     x -= tiny.stock_logprobs(tiny.model(), [5, 6], [7, 8]).detach()
@@ -119,7 +119,7 @@ def test_kl_is_to_the_starting_policy_and_measured_before_the_first_step():
 
 def test_the_entropy_term_raises_entropy():
     engine, episodes = tiny.engine(), [Episode(steps=[step([7], 0)])]
-    weighted = [(1.0, partial(objectives.entropy, explore="all"))]
+    weighted = [(1.0, partial(policy_gradient.entropy, explore="all"))]
     first, second = (learn(engine, episodes, weighted, learning_rate=0.001) for _ in range(2))
     assert first["loss"] == pytest.approx(
         -first["entropy"] / torch.tensor(tiny.VOCABULARY).log().item()
@@ -136,7 +136,7 @@ def test_a_batch_with_nothing_to_learn_changes_nothing():
 def test_the_barrier_is_the_cross_entropy_from_uniform_over_the_choices():
     steps = [step([7], 0) for _ in range(3)]
     steps[0]["tokens"]["allowed"], steps[1]["tokens"]["allowed"] = [[7, 8, 9]], [[3, 7]]
-    loss, _ = loss_and_gradient(tiny.engine(), [Episode(steps=steps)], objectives.barrier)
+    loss, _ = loss_and_gradient(tiny.engine(), [Episode(steps=steps)], policy_gradient.barrier)
     logits = tiny.model()(torch.tensor([[5, 6]])).logits[0, -1]
     each = [-logits[ids].log_softmax(-1).mean().item() for ids in ([7, 8, 9], [3, 7])]
     assert loss == pytest.approx(sum(each) / 3)
@@ -145,7 +145,7 @@ def test_the_barrier_is_the_cross_entropy_from_uniform_over_the_choices():
 @pytest.mark.parametrize(("version", "share"), [(50, 0.5), (999, 0.1)])
 def test_exploration_weakens_with_the_updates_made(version, share):
     engine, episodes = tiny.engine(), [Episode(steps=[step([7], 0)])]
-    entropy = partial(objectives.entropy, explore="all")
+    entropy = partial(policy_gradient.entropy, explore="all")
     first, _ = loss_and_gradient(engine, episodes, entropy)
     engine.set_version(version)
     assert loss_and_gradient(engine, episodes, entropy)[0] == pytest.approx(share * first)

@@ -138,7 +138,7 @@ def test_a_judges_words_reach_the_teacher_alone(model_folder, tmp_path, monkeypa
         verdicts = map(json.loads, sensible(prompt, ["left"]).splitlines())
         return lines(*(verdict | {"reason": "pick the other"} for verdict in verdicts))
 
-    monkeypatch.setattr("perstep.policies.chat._open", lambda *_: Scripted(answering))
+    monkeypatch.setattr("perstep.models.loading._open", lambda *_: Scripted(answering))
     given = {"env": games.Coins, "model": model_folder, "out": tmp_path, "updates": 1}
     perstep.train(method=method, **given, **SMALL)
     batch = perstep.read(tmp_path / "episodes" / "000001.jsonl")

@@ -7,11 +7,11 @@ import pytest
 import perstep
 from perstep import Feedback
 from perstep.config import gather, resolve
+from perstep.core.settings import TrainSettings
 from perstep.credit.assign import assign
-from perstep.learn.folder import RunFolder
-from perstep.learn.paying import paying
-from perstep.recipes.schema import CreditStage, JudgeStage
-from perstep.settings import TrainSettings
+from perstep.credit.judge_rewards import apply_judge_rewards
+from perstep.pipeline.recipe import CreditStage, JudgeStage
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT, episode, near
 
@@ -27,7 +27,7 @@ def judged(*said, overall=None, source="j", **keys):
 
 
 def paid(*episodes, source="j", read=lambda batch: batch.reward):
-    credited, _ = paying(partial(assign, estimator=read), {source: 2}, list(episodes))
+    credited, _ = apply_judge_rewards(partial(assign, estimator=read), {source: 2}, list(episodes))
     kept = {"steps": {"__all__": {"advantage"}}}
     assert [e.model_dump(exclude=kept) for e in credited] == [
         e.model_dump(exclude=kept) for e in episodes
@@ -49,7 +49,7 @@ def test_a_long_failure_with_well_liked_steps_stays_below_a_short_success():
     def returns(averaged):
         score = partial(assign, estimator=lambda batch: batch.score)
         scales = dict.fromkeys(credit.rewards, config.method_settings["judge_scale"])
-        credited, _ = paying(score, scales, log, averaged)
+        credited, _ = apply_judge_rewards(score, scales, log, averaged)
         return [episode.steps[0].advantage for episode in credited]
 
     log = [episode(0, "s" * 30), episode(1, "s")]
@@ -105,7 +105,7 @@ def test_a_recipe_lends_its_judges_and_their_settings_and_none_runs_twice():
 
 
 def test_from_the_command_line_to_a_resumed_run(cli, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     (mine := tmp_path / "mine.py").write_text(
         "def left(episodes):\n"
         "    return [(s, float(s.text == 'left')) for e in episodes for s in e.steps]\n"

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from perstep import Episode, InputError
-from perstep.learn.imitation import likelihood
-from perstep.learn.implicit import dpo, weighted_dpo
-from perstep.learn.learner import minibatches
-from perstep.learn.preference import unpaired_loss
-from perstep.learn.unpaired import kto, outcome_kto
+from perstep.trainer.learner import minibatches
+from perstep.trainer.objectives.dpo import dpo, weighted_dpo
+from perstep.trainer.objectives.kto import kto, outcome_kto
+from perstep.trainer.objectives.preference_formulas import unpaired_loss
+from perstep.trainer.objectives.sft import likelihood
 from perstep.transforms.lessons import excerpt, imitated, instead, preferences, preferred
 
 import tiny

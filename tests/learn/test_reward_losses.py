@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from perstep import Episode, InputError, Step
+from perstep.core.settings import Readout, TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.evaluate.labels import best_threshold, first_below, first_errors, hits
 from perstep.judges.learned.aggregation import aggregated, weighted_vote
-from perstep.learn import heads, implicit
-from perstep.learn.learner import Learner
-from perstep.learn.preference import length_loss
-from perstep.learn.verdicts import gain_reward
-from perstep.settings import Readout, TrainSettings
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives import dpo, reward_heads
+from perstep.trainer.objectives.preference_formulas import length_loss
+from perstep.trainer.verdicts import gain_reward
 
 import planted
 from helpers import vectors
@@ -43,7 +43,7 @@ def test_dpo_matches_trl_in_loss_and_gradient(monkeypatch):
             "label_smoothing": params["label_smoothing"],
             "chosen_nll": sum(params["loss_weights"][1:]),
         }
-        loss, slope = on_table(monkeypatch, implicit.dpo, episodes, rows, **settings)
+        loss, slope = on_table(monkeypatch, dpo.dpo, episodes, rows, **settings)
         assert loss == pytest.approx(expected["loss"], abs=1e-8), case["name"]
         assert slope == pytest.approx(gradient, abs=1e-8), case["name"]
 
@@ -53,9 +53,7 @@ def test_the_implicit_loss_matches_the_authors(monkeypatch):
         given = case["inputs"]
         episodes = [Episode(steps=[{}], outcome=won) for won in given["labels"]]
         rows = [([a], [b]) for a, b in zip(given["logp_sums"], given["ref_logp_sums"], strict=True)]
-        loss, _ = on_table(
-            monkeypatch, implicit.implicit, episodes, rows, beta=case["params"]["beta"]
-        )
+        loss, _ = on_table(monkeypatch, dpo.implicit, episodes, rows, beta=case["params"]["beta"])
         assert loss == pytest.approx(case["expected"]["loss"], abs=1e-4)
 
 
@@ -115,13 +113,13 @@ def learner_of(folder, kind, pack_tokens=2048, **readout):
 @pytest.mark.parametrize(
     ("objective", "readout"),
     [
-        (heads.step_labels, {"kind": "classifier"}),
-        (heads.token_edits, {"kind": "tokens"}),
-        (heads.ranking, {"kind": "ranking"}),
-        (partial(heads.ranking, pair_level="episode"), {"kind": "ranking", "heads": 2}),
-        (partial(heads.redistribution, proxy="label"), {"kind": "share"}),
-        (implicit.implicit, {"kind": "implicit"}),
-        (partial(implicit.dpo, dpo_average="step", chosen_nll=0.1), {"kind": "implicit"}),
+        (reward_heads.step_labels, {"kind": "classifier"}),
+        (reward_heads.token_edits, {"kind": "tokens"}),
+        (reward_heads.ranking, {"kind": "ranking"}),
+        (partial(reward_heads.ranking, pair_level="episode"), {"kind": "ranking", "heads": 2}),
+        (partial(reward_heads.redistribution, proxy="label"), {"kind": "share"}),
+        (dpo.implicit, {"kind": "implicit"}),
+        (partial(dpo.dpo, dpo_average="step", chosen_nll=0.1), {"kind": "implicit"}),
     ],
 )
 def test_the_gradient_does_not_depend_on_the_packing(model_folder, objective, readout):
@@ -161,7 +159,7 @@ def test_each_label_sits_at_its_steps_end_in_training_and_in_scoring(model_folde
         step.observation = None
     episode = Episode(messages=[{"role": "user", "content": "go"}], steps=steps)
     engine = learner_of(model_folder, "classifier").engine
-    trained, scored = heads.step_labels([episode], engine).requests, []
+    trained, scored = reward_heads.step_labels([episode], engine).requests, []
     values = engine.scorer.values
     engine.scorer.values = lambda requests: scored.extend(requests) or values(requests)
     step_scores(engine, [episode])
@@ -174,7 +172,7 @@ def test_each_label_sits_at_its_steps_end_in_training_and_in_scoring(model_folde
 def test_an_unlabelled_step_is_not_wrong_and_soft_labels_are_probabilities(model_folder):
     def slopes(labels, **settings):
         steps = [Step(action="up", label=label) for label in labels]
-        loss = heads.step_labels([Episode(steps=steps)], engine, **settings)
+        loss = reward_heads.step_labels([Episode(steps=steps)], engine, **settings)
         values = torch.zeros(len(loss.requests), requires_grad=True)
         loss.share(Scores(torch.arange(len(values)), *[values] * 5))[0].backward()
         return (0.5 - len(values) * values.grad).tolist()  # the targets
@@ -189,11 +187,11 @@ def test_an_unlabelled_step_is_not_wrong_and_soft_labels_are_probabilities(model
 def test_redistribution_is_the_squared_miss_of_the_sum_plus_that_of_the_proxy(model_folder):
     steps = [Step(action="up", smile=1), Step(action="go"), Step(action="up", smile=-1)]
     engine = learner_of(model_folder, "share").engine
-    loss = heads.redistribution([Episode(steps=steps, outcome=4)], engine, proxy="smile")
+    loss = reward_heads.redistribution([Episode(steps=steps, outcome=4)], engine, proxy="smile")
     values = torch.tensor([0.5, 2.0, -0.5])
     assert loss.share(Scores(torch.arange(3), *[values] * 5))[0] == (2 - 4) ** 2 + 0.25
 
 
 def test_an_objective_refuses_a_model_of_another_kind(model_folder):
     with pytest.raises(InputError, match="kind 'classifier'"):
-        heads.step_labels([], learner_of(model_folder, "share").engine)
+        reward_heads.step_labels([], learner_of(model_folder, "share").engine)

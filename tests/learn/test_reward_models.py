@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import perstep
 from perstep.api.judging import judge
+from perstep.core.steps import signal
 from perstep.evaluate.labels import auc
-from perstep.learn.folder import RunFolder
-from perstep.steps import signal
+from perstep.trainer.run_folder import RunFolder
 from perstep.viewer import runs
 
 import planted
@@ -32,7 +32,7 @@ COINS = f"{ROOT}/tests/games.py:ForkedCoins"
 @pytest.fixture(autouse=True)
 def _no_picture(monkeypatch, request):
     if "cli" not in request.fixturenames:
-        monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+        monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

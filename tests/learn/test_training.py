@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.outputs import claim_folder
+from perstep.core.outputs import claim_folder
+from perstep.trainer.run_folder import RunFolder
 
 import tiny
 from helpers import ROOT, scripted

@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 import perstep
 from perstep import InputError
 from perstep.api import optimizing
-from perstep.episode import text_of
+from perstep.core.episode import text_of
+from perstep.core.protocols import ContextOverflowError
+from perstep.core.settings import Guidance, OptimizeSettings
 from perstep.evaluate.intervals import paired
 from perstep.optimize.climbing import lost_facts
 from perstep.optimize.duels import next_pair
@@ -24,12 +26,10 @@ from perstep.optimize.rewriter import answer_in
 from perstep.optimize.splits import splits
 from perstep.optimize.study import Candidate, helps
 from perstep.optimize.trees import forecast
-from perstep.parts import ContextOverflowError
-from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import builtin
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Row
-from perstep.settings import Guidance, OptimizeSettings
 
 from helpers import ROOT, vectors
 from scripted_judge import Scripted
@@ -162,7 +162,7 @@ def test_a_judge_can_give_the_score(lab, tmp_path):
 def test_a_prompt_that_breaks_the_hard_episodes_gains_nothing_by_it(lab, caplog):
     def decide(messages, _):
         if "Be bold" in text_of(messages) and obey(messages) == "wait":
-            raise perstep.parts.ModelError("broken")
+            raise perstep.core.protocols.ModelError("broken")
         return obey(messages)
 
     lab.policy.decide, lab.chat.say = decide, lambda *_: "Be bold. Say open red."
@@ -415,10 +415,12 @@ def test_helping_takes_more_than_one_standard_error(changes, found):
 
 def test_the_page_names_every_recipe_and_setting():
     page = (ROOT / "docs/optimize.md").read_text()
-    own = OptimizeSettings.model_fields.keys() - perstep.settings.RunSettings.model_fields.keys()
+    own = (
+        OptimizeSettings.model_fields.keys() - perstep.core.settings.RunSettings.model_fields.keys()
+    )
     for recipe in RECIPES:
         last = recipe.model_copy(update={"stages": recipe.stages[-1:]})
-        own |= {recipe.name, *Method(last, learns=True).offered}
+        own |= {recipe.name, *Pipeline(last, learns=True).offered}
     assert {name for name in own if f"`{name}`" not in page} == set()
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import perstep
-from perstep import threads
+from perstep.core import threads
+from perstep.core.episode import Tokens, text_of
+from perstep.core.settings import PolicySettings
 from perstep.engine.packing import Request
 from perstep.engine.scoring import Scorer
-from perstep.episode import Tokens, text_of
-from perstep.policies.adapting import Adapting, Updated, moved
-from perstep.policies.local import LocalPolicy
-from perstep.settings import PolicySettings
+from perstep.models.adapting import Adapting, Updated, moved
+from perstep.models.local import LocalPolicy
 
 import tiny
 from helpers import Repeater

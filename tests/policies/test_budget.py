@@ -6,9 +6,9 @@ import json
 import pytest
 
 import perstep
-from perstep import media
-from perstep.policies.ledger import LEDGER
-from perstep.policies.spending import Prices, StopError, Usage, metered, spend
+from perstep.core import media
+from perstep.models.ledger import LEDGER
+from perstep.models.usage import Prices, StopError, Usage, metered, spend
 
 from servers import FakeServer, act, completion, quick
 
@@ -124,7 +124,7 @@ def test_train_keeps_its_budget_across_resumes(tmp_path, monkeypatch):
         async with spend("judge", Prices(0, 1e6), Usage(1, 2)) as paid:
             paid.usage, paid.answered = Usage(1, 2), True
 
-    monkeypatch.setattr("perstep.api.wiring.train", lambda *_: asyncio.run(call()))
+    monkeypatch.setattr("perstep.api.trainer_setup.train", lambda *_: asyncio.run(call()))
     perstep.train(env=Walk, max_cost=3, out=tmp_path / "run")
     with pytest.raises(StopError, match=r"2\.00 of it before resuming"):
         perstep.train(env=Walk, max_cost=3, out=tmp_path / "run", resume=True)

@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
-from perstep.policies.rendering.renderer import Renderer
-from perstep.policies.rendering.transcript import Transcript
-from perstep.settings import FormatSettings
-from perstep.steps import calls
+from perstep.core.settings import FormatSettings
+from perstep.core.steps import calls
+from perstep.models.rendering.renderer import Renderer
+from perstep.models.rendering.transcript import Transcript
 
 import families
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from perstep.policies.helping import ChatPolicy
-from perstep.settings import PolicySettings
+from perstep.core.settings import PolicySettings
+from perstep.models.teacher import ChatPolicy
 
 from scripted_judge import Scripted
 

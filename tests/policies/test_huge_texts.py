@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from perstep.core.episode import Episode
 from perstep.engine.shortening import shortened
-from perstep.episode import Episode
-from perstep.policies.encoding import Encoder
-from perstep.policies.rendering.renderer import renderer_of
+from perstep.models.encoding import Encoder
+from perstep.models.rendering.renderer import renderer_of
 
 import helpers
 import tiny

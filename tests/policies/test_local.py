@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 import perstep
+from perstep.core.settings import PolicySettings
 from perstep.engine import batching, sampling
-from perstep.policies.local import LocalPolicy
-from perstep.settings import PolicySettings
+from perstep.models.local import LocalPolicy
 
 import tiny
 from helpers import play, scripted

@@ -8,17 +8,19 @@ import pytest
 import torch
 
 import perstep
+from perstep.core.settings import FormatSettings, ModelSettings
 from perstep.engine.core import Engine
 from perstep.engine.sampling import Sample
-from perstep.policies.encoding import Encoder
-from perstep.policies.rendering.renderer import Renderer
-from perstep.settings import FormatSettings, ModelSettings
+from perstep.models.encoding import Encoder
+from perstep.models.rendering.renderer import Renderer
 
 import families
 import tiny
 from helpers import ROOT
 
-XML = "<tool_call>\n<function=count>\n<parameter=shelf>\n7\n</parameter>\n</function>\n</tool_call>"
+XML = (
+    "<tool_call>\n<function=count>\n<parameter=dataset>\n7\n</parameter>\n</function>\n</tool_call>"
+)
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 BAR, GAP = "\uff5c", "\u2581"
 DEEPSEEK = "<|tool_calls_begin|><|tool_call_begin|>count<|tool_sep|>{}<|tool_call_end|>"
@@ -28,28 +30,28 @@ SAMPLED = {
     "qwen3_5_think": (f"Hm.\n</think>\n\n{XML}", "So.\n</think>\n\n41"),
     "qwen3_coder": (XML, "41"),
     "glm4moe": (
-        "\n<think>Hm.</think>\n<tool_call>count\n<arg_key>shelf</arg_key>\n"
+        "\n<think>Hm.</think>\n<tool_call>count\n<arg_key>dataset</arg_key>\n"
         "<arg_value>7</arg_value>\n</tool_call><|observation|>",
         "\n<think>So.</think>\n41<|user|>",
     ),
-    "llama3_1": ('<|python_tag|>{"name": "count", "parameters": {"shelf": "7"}}', "41"),
-    "mistral_medium_3_5": ('[THINK]Hm.[/THINK][TOOL_CALLS]count[ARGS]{"shelf":7}', "41"),
-    "deepseekv3_v5": (DEEPSEEK.replace("|", BAR).replace("_", GAP).format('{"shelf":7}'), "41"),
+    "llama3_1": ('<|python_tag|>{"name": "count", "parameters": {"dataset": "7"}}', "41"),
+    "mistral_medium_3_5": ('[THINK]Hm.[/THINK][TOOL_CALLS]count[ARGS]{"dataset":7}', "41"),
+    "deepseekv3_v5": (DEEPSEEK.replace("|", BAR).replace("_", GAP).format('{"dataset":7}'), "41"),
     "gemma4_v10": (
-        "On it.<|tool_call>call:count{shelf:7}<tool_call|><|tool_response>",
+        "On it.<|tool_call>call:count{dataset:7}<tool_call|><|tool_response>",
         "41<turn|>",
     ),
     "gptoss": (
         f"{ANALYSIS}<|channel|>commentary to=functions.count <|constrain|>json<|message|>"
-        '{"shelf":7}<|call|>',
+        '{"dataset":7}<|call|>',
         f"{ANALYSIS}<|channel|>final<|message|>41<|return|>",
     ),
 }
 
 
-def count(shelf: int) -> int:
-    """Count the bolts on a shelf."""
-    return {7: 41}[shelf]
+def count(dataset: int) -> int:
+    """Count the bolts on a dataset."""
+    return {7: 41}[dataset]
 
 
 class Echo:
@@ -83,7 +85,7 @@ def play(tmp_path):
 def test_a_familys_own_call_runs_and_its_answer_is_graded(family, play, tools):
     episode = play(family, *SAMPLED[family], env=tools)
     first, second = episode.steps
-    assert [call[:2] for call in perstep.calls(first)] == [("count", {"shelf": 7})]
+    assert [call[:2] for call in perstep.calls(first)] == [("count", {"dataset": 7})]
     assert (perstep.text_of(first.observation), second.text, episode.outcome) == ("41", "41", 1)
     if not family.startswith(("deepseek", "gemma")):  # these two drop what opened the turn
         sampled = first.tokens.context + first.tokens.action[:-1]
@@ -193,7 +195,7 @@ def test_a_users_templates_are_used(play, tools, tmp_path):
     (reading := tmp_path / "reply.json").write_text(
         json.dumps({"start_anchor": "assistant: ", "fields": fields})
     )
-    replies = 'RUN {"name": "count", "arguments": {"shelf": 7}}', "41"
+    replies = 'RUN {"name": "count", "arguments": {"dataset": 7}}', "41"
     episode = play("qwen3", *replies, env=tools, chat_template=chat, response_template=reading)
     context = families.tokenizer("qwen3").decode(episode.steps[1].tokens.context)
     assert context.endswith(f"assistant: {replies[0]}<|im_end|>tool: 41<|im_end|>assistant: ")
@@ -223,11 +225,11 @@ def test_mistrals_older_list_of_calls_and_its_short_ids():
 
 
 def test_an_argument_is_typed_through_a_reference():
-    shelf = {"anyOf": [{"$ref": "#/$defs/Shelf"}, {"type": "null"}]}
-    parameters = {"properties": {"shelf": shelf}, "$defs": {"Shelf": {"type": "integer"}}}
+    dataset = {"anyOf": [{"$ref": "#/$defs/Shelf"}, {"type": "null"}]}
+    parameters = {"properties": {"dataset": dataset}, "$defs": {"Shelf": {"type": "integer"}}}
     tool = {"type": "function", "function": {"name": "count", "parameters": parameters}}
     message = Renderer(families.tokenizer("qwen3_coder")).parse(XML, "", [tool]).message
-    assert perstep.calls(message)[0].arguments == {"shelf": 7}
+    assert perstep.calls(message)[0].arguments == {"dataset": 7}
 
 
 def test_bad_formats_are_named(tmp_path):

@@ -6,10 +6,10 @@ import math
 
 import pytest
 
-from perstep.parts import ContextOverflowError, ModelError
-from perstep.policies.chat import open_chat
-from perstep.policies.server.faults import NoAnswerError
-from perstep.policies.spending import StopError, metered
+from perstep.core.protocols import ContextOverflowError, ModelError
+from perstep.models.loading import open_chat
+from perstep.models.server.errors import NoAnswerError
+from perstep.models.usage import StopError, metered
 
 from servers import FakeServer, Raw, act, completion, error, quick
 

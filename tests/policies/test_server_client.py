@@ -9,12 +9,12 @@ from email.utils import formatdate
 
 import pytest
 
-from perstep.errors import InputError
-from perstep.parts import ContextOverflowError, ModelError
-from perstep.policies.server import address, client
-from perstep.policies.server.client import connect
-from perstep.policies.server.faults import retry_after
-from perstep.policies.spending import StopError, metered
+from perstep.core.errors import InputError
+from perstep.core.protocols import ContextOverflowError, ModelError
+from perstep.models.server import address, client
+from perstep.models.server.client import connect
+from perstep.models.server.errors import retry_after
+from perstep.models.usage import StopError, metered
 
 from servers import CUT, DROP, EMPTY, HANG, MALFORMED, FakeServer, Raw, completion, error, quick
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pytest
 
-from perstep.parts import ModelError
-from perstep.policies.server import address
-from perstep.policies.server.keys import key_for
+from perstep.core.protocols import ModelError
+from perstep.models.server import address
+from perstep.models.server.keys import key_for
 
 from servers import FakeServer, Raw, act, quick
 

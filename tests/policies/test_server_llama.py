@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from perstep.parts import ContextOverflowError
-from perstep.policies.chat import open_chat
-from perstep.policies.server.choices import offered
-from perstep.policies.spending import StopError, rough_tokens
+from perstep.core.protocols import ContextOverflowError
+from perstep.models.loading import open_chat
+from perstep.models.server.choices import offered
+from perstep.models.usage import StopError, rough_tokens
 
 import llama
 from helpers import ROOT

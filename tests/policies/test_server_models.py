@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from perstep.parts import ContextOverflowError, ModelError
-from perstep.policies.chat import ask_each, open_chat
-from perstep.policies.server.choices import chosen
-from perstep.policies.spending import metered
+from perstep.core.protocols import ContextOverflowError, ModelError
+from perstep.models.loading import ask_each, open_chat
+from perstep.models.server.choices import chosen
+from perstep.models.usage import metered
 
 from servers import FakeServer, act, completion, error, quick
 

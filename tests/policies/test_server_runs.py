@@ -12,10 +12,10 @@ from inspect import getsource
 import pytest
 
 import perstep
-from perstep.errors import InputError
-from perstep.outputs import claim
-from perstep.policies.chat import open_chat
-from perstep.policies.spending import StopError
+from perstep.core.errors import InputError
+from perstep.core.outputs import claim
+from perstep.models.loading import open_chat
+from perstep.models.usage import StopError
 from perstep.rollout import journal
 
 from servers import CUT, DROP, EMPTY, HANG, MALFORMED, FakeServer, Raw, completion, error, quick

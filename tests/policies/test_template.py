@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from perstep import InputError
-from perstep.policies.rendering.renderer import Renderer
-from perstep.policies.rendering.transcript import Transcript
-from perstep.policies.tools import parse
+from perstep.models.rendering.renderer import Renderer
+from perstep.models.rendering.transcript import Transcript
+from perstep.models.tools import parse
 
 import tiny
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from perstep import threads
-from perstep.api.playing import policy_of
-from perstep.settings import RunSettings
+from perstep.api.rollouts import policy_of
+from perstep.core import threads
+from perstep.core.settings import RunSettings
 
 from samplers import Sampler
 

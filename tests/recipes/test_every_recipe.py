@@ -8,11 +8,11 @@ from functools import cache
 import pytest
 
 import perstep
-from perstep.learn.decisions import Decisions
-from perstep.learn.folder import RunFolder
-from perstep.learn.learner import Learner
-from perstep.recipes.method import Method
-from perstep.recipes.schema import CreditStage, builtin, find
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import CreditStage, builtin, find
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives.loss_mask import LossMask
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT, advantages, episode, near
 
@@ -40,7 +40,7 @@ def small(model_folder, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_picture(monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)  # most of a tiny run's time
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)  # most of a tiny run's time
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def trained(small, tmp_path_factory):
 
 def is_plain(recipe):
     """Recipes of other families, and those that ask a helper model, have tests of their own."""
-    return recipe.family == "credit" and "chat" not in Method(recipe, learns=True).resources
+    return recipe.family == "credit" and "chat" not in Pipeline(recipe, learns=True).resources
 
 
 @pytest.mark.parametrize("name", [recipe.name for recipe in builtin() if is_plain(recipe)])
@@ -96,7 +96,7 @@ def test_the_signal_that_it_reads_is_its_judges(trained, name, judge):
     log = perstep.read(folder.episodes(1))
     recipe = find(name)
     credit = [stage for stage in recipe.stages if isinstance(stage, CreditStage)]
-    alone = Method(recipe.model_copy(update={"stages": credit}), learns=False)
+    alone = Pipeline(recipe.model_copy(update={"stages": credit}), learns=False)
     [estimate] = alone.stages(alone.choose({}))
 
     def given(episodes):
@@ -144,7 +144,7 @@ def test_each_sampled_step_is_trained_once(trained, name, monkeypatch):
     asked, learn = [], Learner.learn
 
     def spy(self, episodes, objectives):
-        asked.extend(Decisions(episodes, self.engine).requests)
+        asked.extend(LossMask(episodes, self.engine).requests)
         return learn(self, episodes, objectives)
 
     monkeypatch.setattr(Learner, "learn", spy)

@@ -7,15 +7,15 @@ import torch
 from retried import Corridor
 
 import perstep
+from perstep.core.episode import text_of
+from perstep.core.settings import Readout, TrainSettings
+from perstep.core.steps import signal
 from perstep.engine.core import Engine
-from perstep.episode import text_of
 from perstep.evaluate.success import results
 from perstep.judges.learned.scoring import step_scores
-from perstep.learn.bootstrapping import q_learning, success_td
-from perstep.learn.learner import Learner
-from perstep.settings import Readout, TrainSettings
-from perstep.steps import signal
 from perstep.teach.engagement import engaging
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives.temporal_difference import q_learning, success_td
 from perstep.transforms.lessons import preferences
 
 from games import ForkedCoins, Sums

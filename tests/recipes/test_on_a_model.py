@@ -3,8 +3,8 @@
 import pytest
 
 import perstep
-from perstep.recipes.method import Method
-from perstep.recipes.schema import JudgeStage, LearnStage, builtin
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import JudgeStage, LearnStage, builtin
 
 from games import ForkedCoins
 from scripted_judge import told
@@ -31,7 +31,7 @@ def given(recipe, model, folder):
         "lessons": folder,
         "threshold": -1 if recipe.name == "block" else 0,
     }
-    offered = Method(recipe, learns=True).offered
+    offered = Pipeline(recipe, learns=True).offered
     return {"model": model} | {key: value for key, value in needs.items() if key in offered}
 
 

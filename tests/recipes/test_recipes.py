@@ -1,7 +1,7 @@
 import pytest
 
 import perstep
-from perstep.learn.folder import RunFolder
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT, advantages, episode
 

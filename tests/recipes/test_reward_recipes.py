@@ -6,8 +6,8 @@ import math
 import pytest
 
 import perstep
-from perstep.learn.folder import RunFolder
-from perstep.steps import signal
+from perstep.core.steps import signal
+from perstep.trainer.run_folder import RunFolder
 
 import planted
 from helpers import ROOT, advantages, episode
@@ -19,7 +19,7 @@ FIRST_WORD = f"{ROOT}/tests/planted.py:FirstWord"
 
 @pytest.fixture
 def small(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     return {"model": model_folder, "out": tmp_path / "run", "updates": 1, "learning_rate": 0.003}
 
 
@@ -33,7 +33,7 @@ def solutions(small, tmp_path, monkeypatch):
         wrong = [n for n, text in actions(prompt) if "hole" in text and "right" not in text]
         return json.dumps({"step": wrong[0] if wrong else None})
 
-    monkeypatch.setattr("perstep.api.wiring.open_chat", lambda *_: Scripted(say))
+    monkeypatch.setattr("perstep.api.trainer_setup.open_chat", lambda *_: Scripted(say))
     episodes = planted.log(10, labelled=False)
     for solution in episodes:
         solution.reference = "1"

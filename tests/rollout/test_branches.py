@@ -8,12 +8,12 @@ import pytest
 
 import perstep
 from perstep import InputError
+from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
 from perstep.envs.frozen_lake import FrozenLake
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 from perstep.rollout.branches import Branch
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
 
 from games import Coins, Echo, ForkedCoins
 from helpers import Repeater

@@ -10,8 +10,8 @@ import pytest
 
 from perstep import InputError, run
 from perstep.config import resolve
+from perstep.core.settings import RunSettings
 from perstep.rollout.data import read_rows
-from perstep.settings import RunSettings
 
 from helpers import scripted, shared
 

@@ -5,9 +5,9 @@ import pytest
 import perstep
 from perstep import InputError
 from perstep.config import resolve
+from perstep.core.settings import Guidance, RunSettings, TrainSettings
 from perstep.rollout.branches import Branch
 from perstep.rollout.guidance import guide, likeness
-from perstep.settings import Guidance, RunSettings, TrainSettings
 
 from helpers import Repeater
 from players import rollouts_in, roots
@@ -52,7 +52,7 @@ def test_the_log_has_what_was_shown_and_replays_without_the_settings(
     usual = f"{start}Go on.\n\nBe kind."
     systems = [messages[0]["content"] for messages, *_ in policy.prompts]
     assert systems == [usual, f"{usual}\n\nMind the gap.", usual]
-    assert list(perstep.steps.contexts(episode)) == [prompt[0] for prompt in policy.prompts]
+    assert list(perstep.core.steps.contexts(episode)) == [prompt[0] for prompt in policy.prompts]
     assert episode.tools[0]["function"]["description"] == "New."
     assert [step.tools for step in episode.steps] == [None] * 3
 

@@ -6,17 +6,17 @@ from functools import partial
 import pytest
 
 import perstep
+from perstep.core.episode import Tokens
+from perstep.core.groups import groups
+from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
-from perstep.episode import Tokens
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 from perstep.rollout.branches import Branch
 from perstep.rollout.calibration import calibrated_noise
 from perstep.rollout.curricula import frontier, head_start
 from perstep.rollout.plan import Plan
 from perstep.rollout.resampling import dynamic_sampling, uncertainty_resampling
 from perstep.rollout.tasks import Row, Tasks
-from perstep.settings import RunSettings
-from perstep.transforms.filters import groups
 
 from games import Coins
 from helpers import Repeater

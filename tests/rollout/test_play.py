@@ -11,7 +11,7 @@ import pytest
 
 import perstep
 from perstep import InputError
-from perstep.rollout.counting import counts
+from perstep.rollout.statistics import counts
 from perstep.transforms.filters import mask_truncated
 
 from helpers import Repeater, advantages, play, scripted

@@ -9,9 +9,9 @@ import storing
 
 import perstep
 from perstep.config import gather, resolve
+from perstep.core.settings import RunSettings
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Row, split, unseen
-from perstep.settings import RunSettings
 
 from servers import FakeServer
 

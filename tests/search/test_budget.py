@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perstep
-from perstep import threads
+from perstep.core import threads
+from perstep.core.episode import text_of
+from perstep.core.protocols import ContextOverflowError
 from perstep.engine import budget
 from perstep.engine.budget import Budget, OutOfBudgetError
-from perstep.episode import text_of
-from perstep.parts import ContextOverflowError
-from perstep.policies.chat import ask_each
+from perstep.models.loading import ask_each
 from perstep.search.beam import beam, dvts
 from perstep.search.greedy import greedy
 from perstep.search.mcts import mcts

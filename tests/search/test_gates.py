@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.arguments import choose, settings_of
+from perstep.core.episode import text_of
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.judges.remedies import remedies
-from perstep.parts import ContextOverflowError, ModelError, choose, settings_of
-from perstep.policies.spending import Usage
+from perstep.models.usage import Usage
 from perstep.rollout.play import RefusedError
 from perstep.search.costs import forecast
 from perstep.search.gates import block, is_due, review, stop

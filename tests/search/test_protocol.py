@@ -7,16 +7,16 @@ import pytest
 
 import perstep
 from perstep.config import gather, resolve
-from perstep.episode import text_of
-from perstep.errors import InputError
-from perstep.parts import ModelError
+from perstep.core.episode import text_of
+from perstep.core.errors import InputError
+from perstep.core.protocols import ModelError
+from perstep.core.settings import RunSettings
 from perstep.rollout.branches import Branch
 from perstep.rollout.play import RefusedError
 from perstep.search.core import SearchSettings
 from perstep.search.driver import check_environment
 from perstep.search.sampling import best_of_n, step_best_of_n
 from perstep.search.scoring import environment, number
-from perstep.settings import RunSettings
 
 from games import AnnotatedCoins, Coins, ForkedCoins
 from players import rollouts_in, roots

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.episode import text_of
-from perstep.search.faults import through_edit
+from perstep.core.episode import text_of
+from perstep.search.objections import through_edit
 from perstep.search.revising import check_early, correct, refeed, refine
 from perstep.search.steering import guide, replan
 

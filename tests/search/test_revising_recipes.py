@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.episode import text_of
 
 from scripted_judge import actions, lines
 from servers import FakeServer, completion, error, quick  # noqa: F401

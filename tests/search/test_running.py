@@ -6,11 +6,11 @@ import re
 import pytest
 
 import perstep
+from perstep.core.errors import InputError
 from perstep.engine.packing import Request
 from perstep.engine.tree import Tree
-from perstep.errors import InputError
 from perstep.evaluate.success import results
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 
 from games import ForkedCoins
 from helpers import ROOT

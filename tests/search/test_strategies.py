@@ -11,12 +11,12 @@ from string import ascii_lowercase
 import pytest
 
 import perstep
-from perstep.episode import Feedback, text_of
-from perstep.judges import JUDGES
-from perstep.parts import load
-from perstep.policies.spending import StopError
-from perstep.recipes.method import Method
-from perstep.recipes.schema import find
+from perstep.core.episode import Feedback, text_of
+from perstep.core.loading import load
+from perstep.core.registry import JUDGES
+from perstep.models.usage import StopError
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import find
 from perstep.search.helix import decide
 from perstep.search.mcts import uct
 from perstep.search.voting import weights
@@ -359,7 +359,7 @@ def test_each_finds_the_good_reply_by_its_paragraphs(recipe):
     "recipe", [*JUDGED, "majority-vote", "logictrack", "swe-search", "rethink-mcts", "helix", "bes"]
 )
 def test_each_recipe_plays_with_a_model_and_its_own_judge(recipe, model_folder):
-    offered = Method(find(recipe), learns=True).offered
+    offered = Pipeline(find(recipe), learns=True).offered
     small = {"branches": 2, "rounds": 1, "goal_depth": 1, "width": 1, "judge_tokens": 16}
     settings = {key: value for key, value in small.items() if key in offered}
     episodes = perstep.run(env=ForkedCoins, model=model_folder, search=recipe, tasks=1, **settings)

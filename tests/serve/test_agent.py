@@ -15,13 +15,13 @@ import pydantic
 import pytest
 
 import perstep
-from perstep.api.playing import policy_of
-from perstep.errors import InputError
-from perstep.policies.local import LocalPolicy
+from perstep.api.rollouts import policy_of
+from perstep.core.errors import InputError
+from perstep.core.settings import PolicySettings, RunSettings
+from perstep.models.local import LocalPolicy
 from perstep.rollout.branches import Branch
 from perstep.serve import program
 from perstep.serve.agent import AgentEnv
-from perstep.settings import PolicySettings, RunSettings
 
 import helpers
 import tiny

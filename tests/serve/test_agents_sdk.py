@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 import perstep
-from perstep.policies.local import LocalPolicy
+from perstep.core.settings import PolicySettings
+from perstep.models.local import LocalPolicy
 from perstep.serve.agent import AgentEnv
-from perstep.settings import PolicySettings
 
 import tiny
 from helpers import ROOT, play

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from streams import stream
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 from servers import FakeServer, completion, error, quick  # noqa: F401
 

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.rollout.play import RefusedError
 
 from servers import FakeServer, quick  # noqa: F401

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import perstep
-from perstep.episode import text_of
-from perstep.learn.folder import RunFolder
-from perstep.learn.objectives import policy_gradient
+from perstep.core.episode import text_of
 from perstep.teach.attempts.distilling import second_attempts
 from perstep.teach.attempts.pairs import improvements
 from perstep.teach.self_critique import CRITICISE
+from perstep.trainer.objectives.policy_gradient import policy_gradient
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import tiny
@@ -83,7 +83,7 @@ def test_steps_that_are_no_attempts_are_refused():
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     (tmp_path / "check.py").write_text(CHECK)
     (tmp_path / "tasks.json").write_text(json.dumps([{"prompt": f"Pick {n}"} for n in range(5)]))
     env = {"name": "retry", "data": tmp_path / "tasks.json", "check": f"{tmp_path}/check.py:check"}

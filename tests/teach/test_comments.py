@@ -6,13 +6,13 @@ import pytest
 
 import perstep
 from perstep.config import resolve
-from perstep.episode import text_of
+from perstep.core.decisions import decisions
+from perstep.core.episode import text_of
+from perstep.core.settings import RunSettings
 from perstep.formats import ratings
-from perstep.learn.folder import RunFolder
-from perstep.settings import RunSettings
 from perstep.teach.conditioning import conditioned
 from perstep.teach.self_critique import CRITICISE, REVISE, critiques
-from perstep.transforms.decisions import decisions
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import weight_of
 
 from helpers import ROOT
@@ -112,7 +112,7 @@ def test_nothing_is_learned_from_broken_runs_copies_context_or_words_on_an_obser
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def train(method, **settings):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "model": model_folder}
@@ -175,7 +175,7 @@ def test_dress_conditions_on_the_critique_and_takes_the_advice_as_a_turn(
     train, tmp_path, monkeypatch
 ):
     writer = Scripted(lambda *_: "<rewrite>yes</rewrite>")
-    monkeypatch.setattr("perstep.recipes.method.open_chat", lambda _: writer)
+    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: writer)
     step = said("no", "Curt.", -1)
     step["feedback"].append({"source": "tip", "text": "Agree."})
     perstep.write([chat(step, task=n) for n in range(10)], log := tmp_path / "log.jsonl")

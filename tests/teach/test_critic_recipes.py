@@ -3,7 +3,7 @@
 import pytest
 
 import perstep
-from perstep.episode import text_of
+from perstep.core.episode import text_of
 from perstep.evaluate.success import results
 from perstep.teach.critics import is_review
 from perstep.transforms.lessons import is_lesson, preferences, weight_of

@@ -8,10 +8,10 @@ from unittest.mock import Mock
 import pytest
 
 import perstep
-from perstep.episode import text_of
-from perstep.judges.llm.asking import Asker
+from perstep.core.episode import text_of
+from perstep.core.seeds import episode_seed
+from perstep.judges.llm.client import JudgeClient
 from perstep.teach import advising, correctors, critics, meta_rewarding, review_credit, revising
-from perstep.teach.seeds import episode_seed
 from perstep.transforms.lessons import LEARNER, is_lesson, preferences, weight_of
 
 from players import rollouts_in, roots
@@ -62,7 +62,7 @@ def obedient(usual):
 
 
 def lend(monkeypatch, module, voice, chat=None):
-    asker = Asker(chat or Scripted(), "critic", judge_tokens=64)
+    asker = JudgeClient(chat or Scripted(), "critic", judge_tokens=64)
     monkeypatch.setattr(module, "voice_of", lambda *_: (voice, asker))
 
 

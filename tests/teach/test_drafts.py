@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import perstep
+from perstep.core.episode import text_of
+from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
-from perstep.episode import text_of
-from perstep.learn.folder import RunFolder
-from perstep.learn.imitation import likelihood
-from perstep.learn.labels import step_pairs
-from perstep.rollout.points import uncertainty
-from perstep.settings import TrainSettings
+from perstep.rollout.branch_points import uncertainty
 from perstep.teach.difficulty import by_difficulty
 from perstep.teach.drafts import drafts, openings
 from perstep.teach.scoping import scoped
+from perstep.trainer.labels import step_pairs
+from perstep.trainer.objectives.sft import likelihood
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import tiny
@@ -116,8 +116,8 @@ def test_the_kind_of_feedback_goes_by_the_perplexity_of_the_answer(engine):
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.recipes.method.open_chat", lambda _: Scripted(write, believe))
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: Scripted(write, believe))
     perstep.write(asking(*(f"Pick {n}" for n in range(8))), log := tmp_path / "log.jsonl")
     small = {"updates": 1, "tasks": 3, "max_tokens": 4, "model": model_folder, "data": log}
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import perstep
-from perstep.episode import text_of
-from perstep.learn.bandit import bandit, bandit_loss
-from perstep.learn.folder import RunFolder
-from perstep.steps import signal
+from perstep.core.episode import text_of
+from perstep.core.steps import signal
+from perstep.trainer.objectives.bandit import bandit, bandit_loss
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import weight_of
 
 import tiny
@@ -54,8 +54,8 @@ def test_the_objective_reads_logged_probabilities_and_the_choices_that_were_allo
 def test_each_learner_goes_by_the_reactions_and_not_by_the_outcome(
     method, used, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.recipes.method.open_chat", lambda _: Reader())
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: Reader())
     steps = [{"action": f"reply {n}", "observation": said} for n, said in enumerate(ODDS)]
     chats = ([{"role": "user", "content": f"Hi {n}"}] for n in range(5))
     log = [perstep.Episode(messages=m, steps=steps, outcome=1) for m in chats]

@@ -34,7 +34,7 @@ class Walker:
     def __init__(self, word, temperature=1.0):
         self.word, self.temperature = word, temperature
 
-    def but(self, temperature):
+    def with_sampling(self, temperature):
         return Walker(self.word, temperature)
 
     @contextmanager

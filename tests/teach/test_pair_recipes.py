@@ -9,9 +9,9 @@ from random import Random
 import pytest
 
 import perstep
-from perstep.learn.folder import RunFolder
+from perstep.core.decisions import decisions
 from perstep.teach import demonstrations
-from perstep.transforms.decisions import decisions
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import is_lesson, preferences
 
 from helpers import ROOT
@@ -39,8 +39,8 @@ def doubting(prompt):
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.policies.chat._open", lambda *_: Scripted(answering, doubting))
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.models.loading._open", lambda *_: Scripted(answering, doubting))
     monkeypatch.setattr("perstep.teach.refining.LocalChat", lambda _: Scripted(answering))
 
     def run(method, out="run", **settings):

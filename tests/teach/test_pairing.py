@@ -6,8 +6,8 @@ import re
 import pytest
 
 from perstep import Feedback
+from perstep.core.steps import is_missing
 from perstep.judges.feedback import add_feedback
-from perstep.steps import is_missing
 from perstep.teach import pairing, refining
 from perstep.teach.engagement import engaging
 from perstep.teach.facts import facts

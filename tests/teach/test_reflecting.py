@@ -4,10 +4,10 @@ import pytest
 from retried import Corridor
 
 from perstep import Episode
-from perstep.episode import text_of
+from perstep.core.decisions import decisions
+from perstep.core.episode import text_of
 from perstep.judges.feedback import add_feedback
 from perstep.teach.reflecting import spliced, taken_over
-from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import is_lesson, weight_of
 
 from helpers import Repeater

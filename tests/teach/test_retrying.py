@@ -7,8 +7,8 @@ import pytest
 from retried import Guess
 
 from perstep import Episode, Feedback, InputError
+from perstep.core.decisions import decisions
 from perstep.teach.attempts import best
-from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 from players import rollouts_in, roots
@@ -41,7 +41,7 @@ def test_each_retry_gets_the_best_of_its_draws_and_each_turn_its_own_weight():
 
 
 def test_a_teacher_writes_the_retries(monkeypatch):
-    monkeypatch.setattr("perstep.policies.chat._open", lambda *_: Scripted(lambda *_: "taught"))
+    monkeypatch.setattr("perstep.models.loading._open", lambda *_: Scripted(lambda *_: "taught"))
     rollouts = rollouts_in(Guess)
     played = roots(rollouts, tasks=4, samples=3)
     episodes, counts = best.best_retries(played, rollouts, branches=1, judge_model="teacher")

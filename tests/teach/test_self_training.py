@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from shop import SPECS, clerk, simulator, writer
 
 import perstep
-from perstep.learn.folder import RunFolder
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 from helpers import ROOT
@@ -23,10 +23,10 @@ SMALL = {"updates": 1, "tasks": 2, "samples": 4, "minibatches": 2, "eval_episode
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     """Return the last update's metrics and episodes. Helper models are scripted, by name."""
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def run(method, out="run", chats=None, **settings):
-        monkeypatch.setattr("perstep.policies.chat._open", lambda name, _: (chats or {}).get(name))
+        monkeypatch.setattr("perstep.models.loading._open", lambda name, _: (chats or {}).get(name))
         teacher = {"judge_model": "teacher"} if chats else {}
         given = SMALL | teacher | {"dtype": "float32"} | settings
         perstep.train(model=model_folder, method=method, out=tmp_path / out, **given)

@@ -8,12 +8,12 @@ from retried import Guess
 from shop import SPECS, clerk, simulator, writer
 
 from perstep import Episode, InputError
+from perstep.core.episode import text_of
+from perstep.core.steps import Call, calls, is_cut
 from perstep.envs.apis import Apis
 from perstep.envs.schemas import call_fault
-from perstep.episode import text_of
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.steps import Call, calls, is_cut
 from perstep.teach.selecting import good_steps, successes
 from perstep.teach.synthesising import demonstrations, like_the_seeds
 from perstep.transforms.lessons import weight_of
@@ -28,7 +28,7 @@ from servers import FakeServer
 def shop(monkeypatch):
     def make(say=simulator, specs=SPECS, **settings):
         chat = Scripted(say)
-        monkeypatch.setattr("perstep.policies.chat._open", lambda *_: chat)
+        monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
         return partial(Apis, specs, "simulator", **settings)
 
     return make

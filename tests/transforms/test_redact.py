@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
+from perstep.core.steps import calls
 from perstep.formats import native
-from perstep.steps import calls
 from perstep.transforms.redact import PATTERNS, Redactor
 
 ADDRESS = "ann@example.com"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import perstep
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.formats.ratings import sidecar
 from perstep.viewer import log as log_module
 from perstep.viewer.changes import Change

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from perstep.outputs import claim
+from perstep.core.outputs import claim
 
 SECRET = "Zx81Qw7Lm3Np5Rt9Vb2Yc4Hd6Jf0KgAa"
 KEY = f"sk-{SECRET}"

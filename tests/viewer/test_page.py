@@ -6,7 +6,7 @@ import re
 import pytest
 
 import perstep
-from perstep.steps import calls
+from perstep.core.steps import calls
 from perstep.viewer import page as pages
 from perstep.viewer.library import Library
 from perstep.viewer.settings import ViewSettings

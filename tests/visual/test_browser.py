@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 import perstep
-from perstep import media
+from perstep.core import media
+from perstep.core.settings import RunSettings
 from perstep.envs.visual.browser import Browser
 from perstep.envs.visual.look import Look
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
 
 from acting import Script
 from helpers import ROOT

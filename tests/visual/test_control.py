@@ -7,10 +7,10 @@ import pytest
 from PIL.Image import Image
 
 import perstep
-from perstep import media
+from perstep.core import media
+from perstep.core.episode import text_of
 from perstep.envs.adapters.gymnasium import Gymnasium
 from perstep.envs.control.env import Control
-from perstep.episode import text_of
 
 from sandboxes import needs_bubblewrap, played, started
 

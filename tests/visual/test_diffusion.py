@@ -11,19 +11,19 @@ from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler, UNet2DMode
 from peft import PeftModel
 
 import perstep
-from perstep import media
-from perstep.api.playing import policy_of
+from perstep.api.rollouts import policy_of
+from perstep.core import media
+from perstep.core.episode import text_of
+from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.schedules import Ddim, Flow
 from perstep.envs.visual.diffusion import Diffusion, redness
-from perstep.episode import text_of
 from perstep.evaluate.success import results
-from perstep.learn.decisions import request
-from perstep.learn.folder import RunFolder
-from perstep.learn.preference import clipped, pair_loss
-from perstep.settings import RunSettings
 from perstep.teach.pairing import siblings
+from perstep.trainer.objectives.loss_mask import request
+from perstep.trainer.objectives.preference_formulas import clipped, pair_loss
+from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.lessons import preferences
 
 from helpers import advantages, near, play, vectors
@@ -44,7 +44,7 @@ def made(tmp_path_factory):
 
 @pytest.fixture
 def small(made, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.learn.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     given = {"env": "diffusion", "env.steps": 3, "model": made()[0], "dtype": "float32"}
     return given | {"out": tmp_path / "run", "updates": 2, "eval_episodes": 2, "samples": 4}
 
@@ -297,7 +297,7 @@ def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
 
     seen, chat = [], Scripted(judge, believe)
     chat.policy = Writer(lambda *_: "a red cat\nred")
-    monkeypatch.setattr("perstep.policies.chat._open", lambda *_: chat)
+    monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
     (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a cat"}')
     env = {"name": "diffusion", "steps": 3, "data": tasks}
     given = {"search": search, "judge_model": "m"} | ({"width": 1} if search != "ppad" else {})

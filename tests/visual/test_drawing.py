@@ -9,7 +9,7 @@ from PIL import Image
 import perstep
 from perstep.envs.visual import markup, pictures, renderers
 from perstep.envs.visual.drawing import Svg, WebPage
-from perstep.learn.folder import RunFolder
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import advantages, near
 from sandboxes import played, started
@@ -111,7 +111,7 @@ def test_an_svg_loads_no_file_and_no_url(tmp_path):
 
     Image.new("RGB", (8, 8), "red").save(file := tmp_path / "secret.png")
     plain = f'<svg xmlns="http://www.w3.org/2000/svg"><image href="{file}"/></svg>'
-    assert not is_blank(perstep.media.opened(bytes(resvg_py.svg_to_bytes(plain))))
+    assert not is_blank(perstep.core.media.opened(bytes(resvg_py.svg_to_bytes(plain))))
     with Listener() as outside:
         documents = [
             code.replace("LINK", str(link))

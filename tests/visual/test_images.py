@@ -8,10 +8,10 @@ import pytest
 from PIL import Image, ImageDraw
 
 import perstep
-from perstep import media
-from perstep.episode import Tokens, text_of
-from perstep.media import Patch
-from perstep.policies.spending import rough_tokens
+from perstep.core import media
+from perstep.core.episode import Tokens, text_of
+from perstep.core.media import Patch
+from perstep.models.usage import rough_tokens
 from perstep.viewer.present import transcript
 
 from helpers import advantages, play, scripted

@@ -6,15 +6,15 @@ from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import perstep
-from perstep import media
+from perstep.core import media
+from perstep.core.settings import ModelSettings, PolicySettings
 from perstep.engine import support
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
-from perstep.learn.decisions import request
-from perstep.policies.encoding import Encoder
-from perstep.policies.local import LocalPolicy
-from perstep.policies.rendering.renderer import Renderer
-from perstep.settings import ModelSettings, PolicySettings
+from perstep.models.encoding import Encoder
+from perstep.models.local import LocalPolicy
+from perstep.models.rendering.renderer import Renderer
+from perstep.trainer.objectives.loss_mask import request
 
 import tiny
 from helpers import play

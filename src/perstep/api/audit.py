@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perstep.api.candidates import Candidates
-from perstep.api.playing import rollouts_of
+from perstep.api.rollouts import rollouts_of
 from perstep.audit import agreement, exact, sampled
 from perstep.audit.ranking import Estimate, ceiling, merged, rank
 from perstep.audit.report import Audit
 from perstep.audit.sketch import Sketch
 from perstep.config import Config
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log, warning_once
+from perstep.core.settings import AuditSettings, TrainSettings
 from perstep.credit.batch import Floats, number
 from perstep.engine.core import Engine
 from perstep.engine.hardware import explaining_memory
-from perstep.episode import Episode
-from perstep.errors import InputError, log, warning_once
 from perstep.evaluate.success import evaluate
-from perstep.policies.local import LocalPolicy
-from perstep.recipes.method import Method
-from perstep.rollout.counting import require_some
+from perstep.models.local import LocalPolicy
+from perstep.pipeline.pipeline import Pipeline
 from perstep.rollout.groups import Rollouts
+from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task
-from perstep.settings import AuditSettings, TrainSettings
 
 
 class _Credited(NamedTuple):
@@ -129,7 +129,7 @@ def _exact(
 
 def _credit(
     episodes: list[Episode],
-    method: Method,
+    method: Pipeline,
     settings: Mapping[str, Any],
     rollouts: Rollouts,
     engine: Engine,

@@ -3,13 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from perstep.errors import InputError
-from perstep.learn import CRITIC
-from perstep.parts import DEVICE
-from perstep.recipes.method import Method
-from perstep.recipes.schema import JudgeStage, LearnStage, Recipe, RolloutStage, builtin, find
+from perstep.core.arguments import DEVICE
+from perstep.core.errors import InputError
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import (
+    CRITIC,
+    JudgeStage,
+    LearnStage,
+    Recipe,
+    RolloutStage,
+    builtin,
+    find,
+)
 
-Candidates: TypeAlias = Mapping[str, tuple[Method, Mapping[str, Any]]]
+Candidates: TypeAlias = Mapping[str, tuple[Pipeline, Mapping[str, Any]]]
 
 _BEST_KNOWN = ("graph", "grpo", "gigpo", "dr-grpo", "rloo", "reinforce++")
 
@@ -39,7 +46,7 @@ def _on_episodes_alone() -> list[Recipe]:
     return [plain[name] for name in dict.fromkeys([*_BEST_KNOWN, *plain])]
 
 
-def _crediting(recipe: Recipe) -> Method:
+def _crediting(recipe: Recipe) -> Pipeline:
     if any(isinstance(stage, RolloutStage) for stage in recipe.stages):
         raise InputError(
             f"{recipe.name} changes which episodes are played, but an audit compares methods on "
@@ -49,4 +56,4 @@ def _crediting(recipe: Recipe) -> Method:
     if any(s.uses or (isinstance(s, JudgeStage) and s.judge == CRITIC) for s in kept):
         raise InputError(f"{recipe.name} learns its credit in training, so it cannot be audited")
     stages = [stage.model_copy(update={"live": False}) for stage in kept]
-    return Method(recipe.model_copy(update={"stages": stages}), learns=False)
+    return Pipeline(recipe.model_copy(update={"stages": stages}), learns=False)

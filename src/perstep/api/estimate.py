@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep import threads
 from perstep.config import Config
-from perstep.errors import InputError
-from perstep.policies.spending import Prices, Usage, rough_tokens
+from perstep.core import threads
+from perstep.core.errors import InputError
+from perstep.core.settings import RunSettings
+from perstep.models.usage import Prices, Usage, rough_tokens
 from perstep.rollout.environment import EnvError, Guarded
 from perstep.rollout.guidance import guide, instructed
 from perstep.rollout.play import opening
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
 
 OPENINGS = 8  # how many tasks are looked at
 

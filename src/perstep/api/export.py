@@ -11,21 +11,23 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from perstep import parts
-from perstep.episode import Episode, Tool
-from perstep.errors import InputError, require_known, unknown
-from perstep.files import parse_json
+from perstep.core.arguments import choose, resources_of, settings_of
+from perstep.core.episode import Episode, Tool
+from perstep.core.errors import InputError, require_known, unknown
+from perstep.core.files import parse_json
+from perstep.core.holdout import held_out
+from perstep.core.loading import load
+from perstep.core.outputs import claim
+from perstep.core.protocols import Judge
+from perstep.core.registry import JUDGES
 from perstep.formats import datasets, native
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.credentials import masked_episode
 from perstep.formats.reading import ReadSettings, Source, all_episodes, check_out, files_of
-from perstep.judges import JUDGES
 from perstep.judges.feedback import add_feedback
-from perstep.outputs import claim
 from perstep.transforms.dataset import Account, RowSettings, dataset
 from perstep.transforms.redact import Redactor
 from perstep.transforms.rows import KINDS
-from perstep.transforms.split import held_out
 
 FORMATS = ("episodes", *KINDS)
 
@@ -95,7 +97,11 @@ def export(
 
 
 def _examples(
-    source: Source, kind: str, settings: ExportSettings, judge: parts.Judge | None, result: Exported
+    source: Source,
+    kind: str,
+    settings: ExportSettings,
+    judge: Judge | None,
+    result: Exported,
 ) -> dict[str, list[Any]]:
     """Return the episodes or the rows of each side of the split, and account for them."""
     redact = Redactor(settings.redact)
@@ -117,23 +123,21 @@ def _examples(
     return _split(made, test, bool(settings.test_share))
 
 
-def _settings(given: Mapping[str, Any]) -> tuple[ExportSettings, parts.Judge | None]:
+def _settings(given: Mapping[str, Any]) -> tuple[ExportSettings, Judge | None]:
     """Return the command's settings, and any judge with its own."""
     if (name := given.get("judge", "none")) == "none":
         return ExportSettings.checked(given), None
-    judge = parts.load(_USUAL_JUDGE if name == "auto" else str(name), "judge", JUDGES)
-    if parts.resources_of(judge):
+    judge = load(_USUAL_JUDGE if name == "auto" else str(name), "judge", JUDGES)
+    if resources_of(judge):
         raise InputError(f"the judge {name} needs a model: run `perstep judge` first")
-    offered, ours = parts.settings_of(judge, inputs=1), ExportSettings.model_fields
+    offered, ours = settings_of(judge, inputs=1), ExportSettings.model_fields
     require_known(given, {*ours, *offered})
-    chosen = parts.choose(offered, {key: given[key] for key in offered if key in given})
+    chosen = choose(offered, {key: given[key] for key in offered if key in given})
     own = {key: value for key, value in given.items() if key.partition(".")[0] in ours}
     return ExportSettings.checked(own), partial(judge, **chosen)
 
 
-def _judged(
-    episodes: list[Episode], judge: parts.Judge, name: str, result: Exported
-) -> list[Episode]:
+def _judged(episodes: list[Episode], judge: Judge, name: str, result: Exported) -> list[Episode]:
     """Run the judge. "auto" runs only on a log with reference actions and no verdicts on them."""
     if name == "auto":
         name = _USUAL_JUDGE

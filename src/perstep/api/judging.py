@@ -10,21 +10,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perstep.api import panel
-from perstep.api.lending import borrowing
+from perstep.api.log_context import borrowing
 from perstep.api.logs import as_episode, crediting
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
-from perstep.console import progress
-from perstep.episode import Episode, Feedback
-from perstep.errors import InputError, log, warning_once
-from perstep.judges import JUDGES, RULES, STEERING
+from perstep.core.arguments import Setting, choose
+from perstep.core.console import progress
+from perstep.core.episode import Episode, Feedback
+from perstep.core.errors import InputError, log, warning_once
+from perstep.core.loading import part_name
+from perstep.core.protocols import Part
+from perstep.core.registry import JUDGES
+from perstep.core.steps import LABELS, Names, listed
 from perstep.judges.attempts import attempts
 from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
 from perstep.judges.reference import has_reference, reference_of
+from perstep.judges.rules import RULES, STEERING
 from perstep.judges.writes import changes_state
-from perstep.parts import Part, Setting, choose, spelt
-from perstep.recipes.method import Lenders, Method
-from perstep.recipes.schema import Recipe, TransformStage
-from perstep.steps import LABELS, Names, listed
+from perstep.pipeline.pipeline import Lenders, Pipeline
+from perstep.pipeline.recipe import Recipe, TransformStage
 
 METHODS = ("graph", "grpo", "gigpo")
 READER = "hindsight"
@@ -86,7 +89,7 @@ def judge_log(
     read = [as_episode(*given) for given in enumerate(episodes)]
     if isinstance(judges, str):
         judges = listed(judges)
-    names = list(map(spelt, judges if isinstance(judges, Sequence) else [judges]))
+    names = list(map(part_name, judges if isinstance(judges, Sequence) else [judges]))
     return judge(read, names, settings).episodes
 
 
@@ -94,7 +97,9 @@ def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any
     """Run the judges in order. Each sees the feedback of those before it."""
     methods, given = panel.methods_of(names), dict(given)
     if "split_at" in given:
-        methods = {"split": Method(Recipe(name="split", stages=(_SPLIT,)), learns=False)} | methods
+        methods = {
+            "split": Pipeline(Recipe(name="split", stages=(_SPLIT,)), learns=False)
+        } | methods
     with _borrowing(given) as lenders, progress("Judging", len(methods)) as advance:
         settings = panel.chosen_settings(methods.values(), given, lenders)
         assumed = _assumed(episodes, settings)
@@ -146,7 +151,7 @@ def audit(
             f"{min(circular)} is among the labels, and cannot be scored against itself: "
             "name the true labels alone, with --set labels=NAME"
         )
-    runs: dict[tuple[str, Kind], Method] = {
+    runs: dict[tuple[str, Kind], Pipeline] = {
         (name, "judge"): method
         for name, method in panel.methods_of(
             [name for name in judges if name not in stored]

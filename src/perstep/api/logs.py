@@ -5,15 +5,16 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from perstep.api.lending import borrowing, own_settings
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.api.log_context import borrowing, own_settings
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.loading import part_name
+from perstep.core.outputs import claim
+from perstep.core.protocols import Metrics, Part
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, Source, read_merged
-from perstep.outputs import claim
-from perstep.parts import Metrics, Part, spelt
-from perstep.recipes.method import Lenders, Method
-from perstep.recipes.schema import CreditStage, JudgeStage, find
+from perstep.pipeline.pipeline import Lenders, Pipeline
+from perstep.pipeline.recipe import CreditStage, JudgeStage, find
 
 
 def read(source: Source, **settings: Any) -> list[Episode]:
@@ -49,7 +50,7 @@ def assign_credit(
         **settings: The method's settings, such as `gamma`. Given a `model`, and for rollouts an
             `env`, the method's judges run. Without, it reads what they left in the log.
     """
-    return credit(episodes, spelt(method), settings)[0]
+    return credit(episodes, part_name(method), settings)[0]
 
 
 def credit(
@@ -72,14 +73,14 @@ def credit(
     return result, metrics
 
 
-def crediting(name: str, lenders: Lenders) -> Method:
+def crediting(name: str, lenders: Lenders) -> Pipeline:
     """Return a method as it runs on a log. One that gives no advantages is refused."""
     recipe = find(name)
     if recipe.trains_policy and not any(isinstance(s, CreditStage) for s in recipe.stages):
         judges = all(isinstance(stage, JudgeStage) for stage in recipe.stages)
         use = f"perstep judge LOG --judge {name}" if judges else f"perstep train --method {name}"
         raise InputError(f"{name} has no credit stage, and gives no advantages: use `{use}`")
-    return Method(recipe, learns=False, lent=lenders)
+    return Pipeline(recipe, learns=False, lent=lenders)
 
 
 def as_episode(index: int, given: Episode | dict[str, Any]) -> Episode:

@@ -1,7 +1,7 @@
 """Making an objective of a plain function."""
 
-from perstep.errors import needs_extras
-from perstep.parts import Part
+from perstep.core.errors import needs_extras
+from perstep.core.protocols import Part
 
 
 def token_loss(loss: Part) -> Part:
@@ -11,5 +11,5 @@ def token_loss(loss: Part) -> Part:
     arguments are settings; see docs/losses.md.
     """
     with needs_extras():
-        from perstep.learn.own import objective_of
+        from perstep.trainer.objectives.token_loss import objective_of
     return objective_of(loss)

@@ -8,32 +8,34 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from perstep.api.playing import rollouts_of, server_of
+from perstep.api.rollouts import rollouts_of, server_of
 from perstep.api.weights import fingerprints, require_same_weights
 from perstep.config import Config, EnvGiven, gather, require_same, resolve
-from perstep.console import stderr
-from perstep.errors import InputError, needs_extras, require_known, warning_once
+from perstep.core.arguments import DEVICE, settings_of
+from perstep.core.console import stderr
+from perstep.core.errors import InputError, needs_extras, require_known, warning_once
+from perstep.core.files import remove
+from perstep.core.loading import load, located
+from perstep.core.outputs import claim_folder
+from perstep.core.protocols import Chat, Part
+from perstep.core.settings import GUIDANCE, Guidance, OptimizeSettings, TrainSettings
 from perstep.evaluate.success import evaluate
-from perstep.files import remove
 from perstep.formats import native
 from perstep.judges.llm.options import text_or_file
 from perstep.judges.masking import masking
+from perstep.models.ledger import LEDGER
+from perstep.models.loading import open_chat
+from perstep.models.usage import metered, require_prices
 from perstep.optimize.notebook import STATE, Notebook, State, saved_state
 from perstep.optimize.result import Result, diff, score_gain, success_gain
 from perstep.optimize.rewriter import Rewriter, instructing
 from perstep.optimize.splits import Practice, splits
 from perstep.optimize.study import Study
-from perstep.outputs import claim_folder
-from perstep.parts import DEVICE, Chat, Part, load, located, settings_of
-from perstep.policies.chat import open_chat
-from perstep.policies.ledger import LEDGER
-from perstep.policies.spending import metered, require_prices
-from perstep.recipes.judging import full_name, judges_of
-from perstep.recipes.method import Method
-from perstep.recipes.schema import JudgeStage, OptimizeStage, Recipe, builtin, find
-from perstep.rollout.counting import require_some
+from perstep.pipeline.judging import full_name, judges_of
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import JudgeStage, OptimizeStage, Recipe, builtin, find
+from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task, Tasks, numbered
-from perstep.settings import GUIDANCE, Guidance, OptimizeSettings, TrainSettings
 
 _FRONT_MATTER = re.compile(r"(---\n(?:[\w-]+:.*\n)(?:.*\n)*?---\n\s*)?((?s:.*))")
 
@@ -113,7 +115,7 @@ def _earlier(folder: Path, resume: bool, given: dict[str, Any]) -> State | None:
 def _configured(given: dict[str, Any]) -> Config[OptimizeSettings]:
     name = str(given.pop("method", "gepa"))
     judges = TrainSettings.checked({"judge": given.pop("judge", None)}).judge or ()
-    method = Method(_recipe(name, judges), learns=True)
+    method = Pipeline(_recipe(name, judges), learns=True)
     if "rollouts" in method.resources:
         raise InputError("a judge that plays episodes of its own would escape the budget")
     ours = OptimizeSettings.model_fields.keys()
@@ -146,7 +148,7 @@ def _recipe(name: str, judges: Sequence[str]) -> Recipe:
     settings = recipe.settings
     for added in map(judges_of, judges):
         stages += [stage for stage in added.stages if stage not in stages]
-        offered = Method(added, learns=False, lent=("chat", "engine")).offered
+        offered = Pipeline(added, learns=False, lent=("chat", "engine")).offered
         settings = {k: v for k, v in added.settings.items() if k in offered} | settings
     return recipe.model_copy(update={"stages": (*stages, last), "settings": settings})
 
@@ -215,7 +217,7 @@ def _study(
         with needs_extras():
             from perstep.engine.core import Engine
             from perstep.engine.hardware import explaining_memory
-            from perstep.policies.local_chat import LocalChat
+            from perstep.models.local_chat import LocalChat
         stack.enter_context(explaining_memory())
         rollouts = rollouts_of(config, engine := Engine.load(settings))
         lenders = {"engine": lambda: engine, "chat": cache(lambda: LocalChat(engine))}

@@ -6,18 +6,20 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from perstep.api.lending import own_settings
-from perstep.episode import Episode
-from perstep.errors import InputError, log
-from perstep.judges import JUDGES
-from perstep.parts import RESOURCES, ModelError, Setting, choose, describe
-from perstep.recipes.judging import judges_of, judging_recipes, unknown_judge
-from perstep.recipes.method import Lenders, Method
-from perstep.recipes.schema import JudgeStage, Recipe
-from perstep.steps import LABELS
+from perstep.api.log_context import own_settings
+from perstep.core.arguments import RESOURCES, Setting, choose
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log
+from perstep.core.loading import describe
+from perstep.core.protocols import ModelError
+from perstep.core.registry import JUDGES
+from perstep.core.steps import LABELS
+from perstep.pipeline.judging import judges_of, judging_recipes, unknown_judge
+from perstep.pipeline.pipeline import Lenders, Pipeline
+from perstep.pipeline.recipe import JudgeStage, Recipe
 
 
-def methods_of(names: Sequence[str]) -> dict[str, Method]:
+def methods_of(names: Sequence[str]) -> dict[str, Pipeline]:
     """Return each judge, or each recipe's judges, as a method."""
     sources = Counter(map(source_of, set(names)))
     if clash := [source for source, count in sources.items() if count > 1]:
@@ -26,7 +28,7 @@ def methods_of(names: Sequence[str]) -> dict[str, Method]:
         )
     if taken := sources.keys() & LABELS:
         raise InputError(f"a judge named {min(taken)} would replace people's ratings: rename it")
-    return {name: Method(_alone(name), learns=False, lent=RESOURCES) for name in names}
+    return {name: Pipeline(_alone(name), learns=False, lent=RESOURCES) for name in names}
 
 
 def source_of(name: str) -> str:
@@ -48,7 +50,7 @@ def stored(names: Sequence[str], sources: Collection[str], given: Mapping[str, A
 
 
 def chosen_settings(
-    methods: Collection[Method],
+    methods: Collection[Pipeline],
     given: Mapping[str, Any],
     lenders: Lenders,
     own: Mapping[str, Setting] | None = None,
@@ -65,7 +67,7 @@ def chosen_settings(
 
 def run(
     name: str,
-    method: Method,
+    method: Pipeline,
     episodes: list[Episode],
     settings: Mapping[str, Any],
     lenders: Lenders,

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from perstep.api import spreading
+from perstep.api import distributed
 from perstep.api.estimate import Estimate, extremes
-from perstep.api.playing import rollouts_of, server_of
+from perstep.api.rollouts import rollouts_of, server_of
 from perstep.api.steering import team_of
 from perstep.api.weights import fingerprints, require_same_weights
 from perstep.config import (
@@ -22,24 +22,24 @@ from perstep.config import (
     gather,
     resolve,
 )
-from perstep.console import stderr
-from perstep.episode import Episode, canonical
-from perstep.errors import InputError, needs_extras, warning_once
+from perstep.core.console import stderr
+from perstep.core.episode import Episode, canonical
+from perstep.core.errors import InputError, needs_extras, warning_once
+from perstep.core.outputs import claim
+from perstep.core.protocols import Part
+from perstep.core.settings import RunSettings
 from perstep.evaluate.success import results
 from perstep.formats.credentials import masked_settings
-from perstep.outputs import claim
-from perstep.parts import Part
-from perstep.policies.spending import StopError, metered, require_prices
-from perstep.recipes.method import search_settings
+from perstep.models.usage import StopError, metered, require_prices
+from perstep.pipeline.pipeline import search_settings
 from perstep.rollout import journal
-from perstep.rollout.counting import require_some
 from perstep.rollout.groups import episode_ids
+from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task, Tasks, numbered
 from perstep.search.driver import check_environment, searching
-from perstep.settings import RunSettings
 
 if TYPE_CHECKING:
-    from perstep.policies.server.client import Server
+    from perstep.models.server.client import Server
 
 LABEL = "run"
 
@@ -90,7 +90,7 @@ def run(
         meter = stack.enter_context(budget)
         if meter.max_cost != config.settings.max_cost:  # it is that of the earlier start
             config = _with(config, max_cost=meter.max_cost)
-            spreading.check(config)
+            distributed.check(config)
         planned = _plan(config, log if resume else None)
         ids = planned.ids
         ended = _finished(log, planned) if resume else {}
@@ -131,7 +131,7 @@ def estimate(
         left, server = len(planned.ids) - done, planned.server
         reply = chosen.reply_tokens(thinks=chosen.thinking is not False)
         if server:
-            from perstep.policies.server.policy import reply_tokens
+            from perstep.models.server.model import reply_tokens
 
             reply = reply_tokens(server, chosen, chosen) + server.options.thinking_tokens
         shortest, longest = extremes(config, planned.tasks, left, reply)
@@ -142,7 +142,7 @@ def estimate(
 def _configured(env: EnvGiven, model: Any, settings: dict[str, Any]) -> Config[RunSettings]:
     given = gather(None, {"env": env, "model": model} | settings)
     kind = SearchRunSettings if given.keys() & {"search", "judge"} else RunSettings
-    spreading.check(config := resolve(kind, given))
+    distributed.check(config := resolve(kind, given))
     return config
 
 
@@ -247,7 +247,7 @@ def _play(
                 from perstep.engine.hardware import explaining_memory
             stack.enter_context(explaining_memory())
         if config.settings.compute.rollout_workers:
-            rollouts = spreading.rollouts_for_run(config, stack)
+            rollouts = distributed.rollouts_for_run(config, stack)
         else:
             rollouts = rollouts_of(config, planned.server)
         rollouts = replace(rollouts, prefix=planned.prefix)

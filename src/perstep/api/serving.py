@@ -10,19 +10,19 @@ from typing import Any
 
 from pydantic import Field
 
-from perstep import threads
 from perstep.api.steering import Steering
 from perstep.config import as_trained, trained_with
-from perstep.errors import InputError, log, needs_extras
-from perstep.outputs import claim
-from perstep.policies.server import is_server
-from perstep.policies.spending import metered, require_prices
+from perstep.core import threads
+from perstep.core.errors import InputError, log, needs_extras
+from perstep.core.outputs import claim
+from perstep.core.settings import ModelSettings, PolicySettings
+from perstep.models.server import is_server
+from perstep.models.usage import metered, require_prices
 from perstep.serve import hosts
 from perstep.serve.endpoint import Backend, Server
 from perstep.serve.journal import Journal
 from perstep.serve.local import Local
 from perstep.serve.recorder import Recorder
-from perstep.settings import ModelSettings, PolicySettings
 
 PORT = 7879
 
@@ -96,7 +96,7 @@ def _proxy(settings: ServeSettings, recorder: Recorder, has_budget: bool) -> Bac
 def _local(settings: ServeSettings, recorder: Recorder) -> Backend:
     with needs_extras():
         from perstep.engine.core import Engine
-        from perstep.policies.local import LocalPolicy
+        from perstep.models.local import LocalPolicy
     if asked := trained_with(settings.model).get("instructions"):
         log.warning("The model was trained under %r: end each system prompt with that.", asked)
     policy = LocalPolicy(Engine.load(settings), settings, rounds=False)

@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from perstep import threads
-from perstep.api.playing import policy_of
+from perstep.api.rollouts import policy_of
 from perstep.config import as_trained
-from perstep.episode import Episode, Message, Step, Tool
-from perstep.errors import InputError, needs_extras, require_known
-from perstep.parts import DEVICE, Part, Policy, Turn, spelt
-from perstep.policies.writing import Prompt, Writer
-from perstep.recipes.judging import steered_by
-from perstep.recipes.method import Method
+from perstep.core import threads
+from perstep.core.arguments import DEVICE
+from perstep.core.episode import Episode, Message, Step, Tool
+from perstep.core.errors import InputError, needs_extras, require_known
+from perstep.core.loading import part_name
+from perstep.core.protocols import Part, Policy, Turn
+from perstep.core.settings import ModelSettings, PolicySettings, RunSettings
+from perstep.models.base import Prompt, Writer
+from perstep.pipeline.judging import steered_by
+from perstep.pipeline.pipeline import Pipeline
 from perstep.rollout.echoes import news
 from perstep.search.replies import failure, reply
-from perstep.search.session import Team
-from perstep.settings import ModelSettings, PolicySettings, RunSettings
+from perstep.search.session import SearchPlan
 
 S = TypeVar("S", bound=PolicySettings)
 
@@ -28,25 +30,25 @@ class SteerSettings(PolicySettings, ModelSettings):
 
 
 def team_of(
-    method: Method, chosen: Mapping[str, Any], settings: PolicySettings, policy: Policy
-) -> tuple[Team, Policy]:
+    method: Pipeline, chosen: Mapping[str, Any], settings: PolicySettings, policy: Policy
+) -> tuple[SearchPlan, Policy]:
     """Return a search's team, and the policy as that uses it. The judges borrow its model."""
     local: Any = policy
     lenders: dict[str, Part] = {}
     if hasattr(policy, "engine"):
-        from perstep.policies.local_chat import LocalChat
+        from perstep.models.local_chat import LocalChat
 
         local = local.eager()
         lenders |= {"engine": lambda: local.engine, "chat": lambda: LocalChat(local.engine, local)}
     else:
-        from perstep.policies.server.helper import ServerChat
+        from perstep.models.server.helper import ServerChat
 
         lenders["chat"] = lambda: ServerChat(local.server, lambda: False, local.chat_format)
         fixed = (getattr(stage, "settings", {}) for stage in method.recipe.stages)
         named = (given.get("reward_model") for given in (*fixed, chosen))
         if folder := next(filter(None, named), None):
             with needs_extras():
-                from perstep.judges.learned.outputs import open_reward
+                from perstep.models.reward_inputs import open_reward
             lenders["engine"] = lambda: open_reward(str(folder), cast("ModelSettings", settings))
     return method.team(chosen, local, settings, lenders), local
 
@@ -55,14 +57,14 @@ def team_of(
 class Steering:
     """A model that searches for each reply. Nothing that it drafts is executed."""
 
-    team: Team
+    team: SearchPlan
     policy: Writer
 
     @classmethod
     def opened(cls, kind: type[S], given: Mapping[str, Any]) -> tuple[Self, S]:
         """Check the settings of `kind`, of the search and of its judge, and load the models."""
         values = dict(given)
-        method = Method(
+        method = Pipeline(
             steered_by(values.pop("search", None), values.pop("judge", None)), learns=True
         )
         require_known(values, {*method.offered, *kind.model_fields})
@@ -97,12 +99,12 @@ class Steering:
         prompt = Prompt(shown, tools, choices, seed, _turns(shown, list(tools)))
         return threads.run(self._reply(prompt), patience=3600)
 
-    def but(self, **changes: Any) -> Self:
+    def with_sampling(self, **changes: Any) -> Self:
         """Return it with other sampling settings."""
         writers = self.team.writers
 
         async def changed(name: str | None) -> Writer:
-            return (await writers(name)).but(**changes)
+            return (await writers(name)).with_sampling(**changes)
 
         return replace(self, team=replace(self.team, writers=changed))
 
@@ -149,7 +151,7 @@ def steer(
         **settings: Such as `branches` and `budget_tokens`; see docs/steering.md.
     """
     named = {"search": search, "judge": judge, "model": model}
-    given = {k: spelt(v) for k, v in named.items() if v is not None}
+    given = {k: part_name(v) for k, v in named.items() if v is not None}
     return Steering.opened(SteerSettings, given | settings)[0]
 
 

@@ -5,22 +5,22 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from perstep.api import spreading
+from perstep.api import distributed
 from perstep.config import Config, EnvGiven, gather, require_same, require_same_method, resolve
-from perstep.console import stderr
-from perstep.episode import Episode
-from perstep.errors import InputError, needs_extras
+from perstep.core.console import stderr
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.protocols import Part
+from perstep.core.settings import LogSettings, TrainSettings
+from perstep.core.steps import listed
 from perstep.formats.reading import ReadSettings, all_episodes
-from perstep.learn.folder import RunFolder, Summary
-from perstep.learn.shelf import Shelf, with_tasks
-from perstep.parts import Part
-from perstep.policies.ledger import LEDGER
-from perstep.policies.server import require_local
-from perstep.policies.spending import metered
-from perstep.recipes.schema import LearnStage
+from perstep.models.ledger import LEDGER
+from perstep.models.server import require_local
+from perstep.models.usage import metered
+from perstep.pipeline.recipe import LearnStage
 from perstep.rollout.tasks import Tasks, split
-from perstep.settings import LogSettings, TrainSettings
-from perstep.steps import listed
+from perstep.trainer.offline import OfflineDataset, with_tasks
+from perstep.trainer.run_folder import RunFolder, Summary
 
 _SUITS = (
     "On a log, comments suit --method self-distill, edits step-dpo, ratings step-kto, and outcomes "
@@ -74,19 +74,19 @@ def train(
     if saved:
         require_same_method(kind, saved, given)
     resolved = resolve(kind, saved | given)
-    spreading.check(resolved)
+    distributed.check(resolved)
     chosen, supply = resolved.settings, _supply(resolved)
     with needs_extras():
-        from perstep.api import wiring
-    resolved = wiring.settled(resolved)
+        from perstep.api import trainer_setup
+    resolved = trainer_setup.settled(resolved)
     if saved:
         require_same(saved, resolved.flat(), given)
     folder = folder or _next_folder(resolved.env.get("name") or Path(chosen.method).stem)
     with metered(chosen.max_cost, ledger=folder.path / LEDGER, resume=resume):
-        return wiring.train(resolved, supply, folder, bool(saved))
+        return trainer_setup.train(resolved, supply, folder, bool(saved))
 
 
-def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
+def _supply(config: Config[TrainSettings]) -> Tasks | OfflineDataset:
     """Return the tasks, or the log's episodes, checked before any model is loaded."""
     assert config.method
     settings, recipe = config.settings, config.method.recipe
@@ -108,12 +108,14 @@ def _supply(config: Config[TrainSettings]) -> Tasks | Shelf:
     episodes = _usable(config, settings.data)
     held_out = _usable(config, settings.eval_data) if settings.eval_data else []
     if config.env and recipe.trains_policy and not held_out and not config.data:
-        shelf = Shelf(episodes, None, settings)  # the environment has other tasks without end
-        stderr.print(f"{shelf.sizes[0]:,} tasks to learn from.")
+        dataset = OfflineDataset(
+            episodes, None, settings
+        )  # the environment has other tasks without end
+        stderr.print(f"{dataset.sizes[0]:,} tasks to learn from.")
     else:
-        shelf = Shelf(episodes, held_out, settings)
-        stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*shelf.sizes))
-    return shelf
+        dataset = OfflineDataset(episodes, held_out, settings)
+        stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*dataset.sizes))
+    return dataset
 
 
 def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from perstep.errors import InputError
-from perstep.policies.server import is_server
-from perstep.steps import listed
+from perstep.core.errors import InputError
+from perstep.core.steps import listed
+from perstep.models.server import is_server
 
 _NAMES_A_MODEL = re.compile(r"(.*[._])?model")
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")

@@ -8,9 +8,11 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError
+from perstep.core.registry import JUDGES
+from perstep.core.steps import verdict_on
 from perstep.credit.batch import Floats, Pool
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.labels import (
     CLEAN,
@@ -22,8 +24,6 @@ from perstep.evaluate.labels import (
     first_errors,
     hits,
 )
-from perstep.judges import JUDGES
-from perstep.steps import verdict_on
 
 FOLDS = 5
 DRAWS = 1000

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 from perstep.audit.ranking import UPDATE, Ranked
-from perstep.files import replacing
+from perstep.core.files import replacing
 
 
 class Audit(BaseModel):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from perstep.console import progress
+from perstep.core.console import progress
+from perstep.core.episode import Episode
 from perstep.credit.batch import Floats
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
-from perstep.episode import Episode
-from perstep.learn.decisions import request
+from perstep.trainer.objectives.loss_mask import request
 
 CHANGE = 0.003  # in a typical log-prob: well above rounding, and still nearly linear
 

@@ -4,10 +4,9 @@ import io
 import logging
 import sys
 
-from perstep.cli import audit, credit, evaluate, export, judge, optimize, run, serve, train, view  # noqa: F401
 from perstep.cli.options import app
-from perstep.console import stderr
-from perstep.errors import InputError, log
+from perstep.core.console import stderr
+from perstep.core.errors import InputError, log
 
 
 class _Warnings(logging.Handler):

@@ -7,7 +7,7 @@ import typer
 
 from perstep.cli.judge import DryRun
 from perstep.cli.options import AsJson, Env, Force, MaxCost, Model, Seed, Set, app, given
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 _Names = list[str] | None
 

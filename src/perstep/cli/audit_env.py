@@ -13,12 +13,12 @@ from perstep.audit import report
 from perstep.audit.ranking import UPDATE, Measured
 from perstep.cli.text import columns, excerpt, say, stdout
 from perstep.config import gather, resolve
-from perstep.errors import needs_extras, require_known
+from perstep.core.errors import needs_extras, require_known
+from perstep.core.outputs import claim
+from perstep.core.settings import AuditSettings
 from perstep.evaluate.plot import check
-from perstep.outputs import claim
-from perstep.policies.server import require_local
+from perstep.models.server import require_local
 from perstep.rollout.tasks import Tasks
-from perstep.settings import AuditSettings
 
 
 def audit_env(

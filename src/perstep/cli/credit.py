@@ -22,9 +22,9 @@ from perstep.cli.options import (
     given,
     read_log,
 )
-from perstep.errors import InputError
-from perstep.recipes.method import Method
-from perstep.recipes.schema import builtin
+from perstep.core.errors import InputError
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import builtin
 
 
 @app.command()
@@ -64,7 +64,7 @@ def methods(
         raise InputError(f"unknown setting {pairs[0].partition('=')[0]!r}: this command has none")
     listed = [
         recipe.model_dump(exclude={"stages"})
-        | {"settings": Method(recipe, learns=False).choose({})}
+        | {"settings": Pipeline(recipe, learns=False).choose({})}
         for recipe in builtin()
     ]
     if as_json:

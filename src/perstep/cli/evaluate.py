@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from perstep.cli.options import AsJson, Force, Log, Set, app, given
-from perstep.console import stderr
-from perstep.errors import InputError
+from perstep.core.console import stderr
+from perstep.core.errors import InputError
+from perstep.core.outputs import claim
 from perstep.formats.reading import read_merged, stream
-from perstep.outputs import claim
 
 
 @app.command("eval")

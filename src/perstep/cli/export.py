@@ -6,7 +6,7 @@ import typer
 
 from perstep.cli.options import Force, Log, Out, Set, app, given
 from perstep.cli.text import counted, excerpt, say, stdout
-from perstep.console import stderr
+from perstep.core.console import stderr
 
 if TYPE_CHECKING:
     from perstep.api.export import Exported

@@ -20,7 +20,8 @@ from perstep.cli.options import (
     read_log,
 )
 from perstep.cli.text import say
-from perstep.judges import RULES, STEERING, fitted, learned, llm, measured
+from perstep.core.registry import JUDGES
+from perstep.judges.rules import RULES
 
 _Model = Annotated[
     str | None,
@@ -30,17 +31,25 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Only estimate a server's calls, tokens and cost.")
 ]
 _KINDS = {
-    "Rules, in docs/blame.md": list(RULES),
-    "Rules that advise, in docs/revising.md": list(STEERING),
-    "Labels for a router, in docs/revising.md": ["coped"],
-    "Language models, in docs/judges.md": list(llm.JUDGES),
-    "Measurements, in docs/measured-judges.md": list(measured.JUDGES),
-    "Fitted or published, in docs/fitted-judges.md": list(fitted.JUDGES),
-    "Trained, in docs/reward-models.md": list(learned.JUDGES),
+    "Language models": "llm",
+    "Measurements": "measured",
+    "Fitted or published": "fitted",
+    "Trained": "learned",
 }
 
 
-@app.command(epilog="\n\n".join(f"{kind}: {', '.join(own)}" for kind, own in _KINDS.items()))
+def _listing() -> str:
+    """Return the judges by the package that holds them. The others are rules."""
+    kinds = {
+        kind: [name for name, path in JUDGES.items() if f".judges.{package}." in path]
+        for kind, package in _KINDS.items()
+    }
+    rules = [name for name in JUDGES if not any(name in names for names in kinds.values())]
+    lines = (f"{kind}: {', '.join(names)}" for kind, names in ({"Rules": rules} | kinds).items())
+    return "\n\n".join([*lines, "`perstep docs judges` says which to use."])
+
+
+@app.command(epilog=_listing())
 def judge(
     log: Log,
     names: Annotated[

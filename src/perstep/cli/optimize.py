@@ -9,7 +9,7 @@ import typer
 from perstep import api
 from perstep.cli.options import Agent, Env, MaxCost, Model, Seed, Set, app, fail, given
 from perstep.cli.text import counted, say, stdout
-from perstep.console import printable
+from perstep.core.console import printable
 from perstep.optimize.result import Gain, Result
 
 _COLOURS = {"+": "green", "-": "red", "@": "dim"}

@@ -9,12 +9,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from perstep.console import stderr
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.console import stderr
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.outputs import claim
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, all_episodes, check_out, files_of, take_reading
-from perstep.outputs import claim
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

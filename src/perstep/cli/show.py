@@ -10,16 +10,16 @@ from rich.text import Text
 
 from perstep.api.estimate import Estimate
 from perstep.cli.text import columns, excerpt, figure, say, stdout
-from perstep.episode import Episode, canonical, text_of
+from perstep.core.episode import Episode, canonical, text_of
+from perstep.core.protocols import Metrics
 from perstep.evaluate.facts import gather
 from perstep.evaluate.report import spent_by
 from perstep.evaluate.success import Evaluation, evaluate, results
 from perstep.formats import native
-from perstep.learn.folder import RunFolder, Summary
-from perstep.learn.report import evaluations
-from perstep.parts import Metrics
-from perstep.policies.spending import money
-from perstep.rollout.counting import counts
+from perstep.models.usage import money
+from perstep.rollout.statistics import counts
+from perstep.trainer.report import evaluations
+from perstep.trainer.run_folder import RunFolder, Summary
 
 MOST_STEPS = 20
 

@@ -12,11 +12,11 @@ from rich.text import Text
 from perstep.api.judging import TRACER, Blamed, feedback_from, scores
 from perstep.api.panel import source_of
 from perstep.cli.text import MOST_CHARACTERS, columns, counted, excerpt, say, stdout
-from perstep.episode import Episode
-from perstep.judges import RULES
+from perstep.core.episode import Episode
 from perstep.judges.blame import CANNOT_TELL, Blame
 from perstep.judges.finding import quote
 from perstep.judges.reference import has_reference
+from perstep.judges.rules import RULES
 
 MOST_EPISODES = 10
 MOST_LINES = 3

@@ -10,9 +10,9 @@ from perstep import api
 from perstep.cli import show
 from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Set, app, fail, given
 from perstep.cli.text import columns, counted, figure, say, stdout
-from perstep.learn.folder import Fit, RunFolder, Summary, in_words
-from perstep.learn.report import evaluations
-from perstep.settings import find_reward
+from perstep.core.settings import find_reward
+from perstep.trainer.report import evaluations
+from perstep.trainer.run_folder import Fit, RunFolder, Summary, in_words
 
 
 @app.command()

@@ -13,9 +13,9 @@ import typer
 
 from perstep.cli.options import Force, Set, app, given
 from perstep.cli.text import say
-from perstep.console import stderr
-from perstep.errors import InputError
-from perstep.outputs import claim
+from perstep.core.console import stderr
+from perstep.core.errors import InputError
+from perstep.core.outputs import claim
 
 if TYPE_CHECKING:
     from perstep.viewer.library import Library

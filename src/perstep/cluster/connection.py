@@ -13,8 +13,8 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 
-from perstep.errors import InputError, log
-from perstep.settings import Compute
+from perstep.core.errors import InputError, log
+from perstep.core.settings import Compute
 
 _token = cache(secrets.token_hex)  # Ray reads it once a process
 _ON_LOOPBACK = {

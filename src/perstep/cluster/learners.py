@@ -16,8 +16,8 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from torch import distributed as dist
 
 from perstep.cluster.connection import gpus_each, variables
-from perstep.errors import InputError
-from perstep.settings import Compute
+from perstep.core.errors import InputError
+from perstep.core.settings import Compute
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from perstep.errors import InputError, log, warning_once
+from perstep.core.errors import InputError, log, warning_once
 
 Work: TypeAlias = Callable[..., Iterable[tuple[int, Any]]]
 """Takes a list of items and any arguments. Yields each item's index and result, as it ends."""

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import log
+from perstep.core.paths import paths
 from perstep.credit import states
 from perstep.credit.clusters import by_text
-from perstep.credit.paths import paths
 from perstep.credit.states import StateKey
-from perstep.episode import Episode, Step
-from perstep.errors import log
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]

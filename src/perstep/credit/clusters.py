@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from perstep import media
-from perstep.errors import InputError
-from perstep.parts import describe, load
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.loading import describe, load
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 

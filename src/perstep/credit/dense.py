@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Step
 from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, discount, total
 from perstep.credit.result import Credit
 from perstep.credit.signals import column, read_signal
 from perstep.credit.states import StateKey
 from perstep.credit.value import turn_advantages, turn_credit, with_values
-from perstep.episode import Step
 
 
 def steptool(

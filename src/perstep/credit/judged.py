@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
 from perstep.credit.batch import Batch
 from perstep.credit.operations import (
     Fraction,

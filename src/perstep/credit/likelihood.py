@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from perstep.core.episode import Episode
 from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, discount, normalise, standardise
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import read_potential, read_signal
 from perstep.credit.value import turn_advantages
-from perstep.episode import Episode
 
 MEAN_SHAPING = 0.11  # the mean size to which TIPS scales its step rewards
 

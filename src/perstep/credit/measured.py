@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Episode, Step
 from perstep.credit.batch import Batch
 from perstep.credit.operations import (
     Fraction,
@@ -16,7 +17,6 @@ from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_signal, signal_name
 from perstep.credit.tokens import positions
 from perstep.credit.turns import PoolName, named_pool
-from perstep.episode import Episode, Step
 
 
 def pav(

@@ -5,6 +5,7 @@ The log keeps its own rewards and outcomes.
 
 import numpy as np
 
+from perstep.core.episode import canonical
 from perstep.credit.batch import Batch, number
 from perstep.credit.operations import (
     Fraction,
@@ -20,7 +21,6 @@ from perstep.credit.result import Credit
 from perstep.credit.signals import column, read_signal, read_turn_scores
 from perstep.credit.states import StateKey
 from perstep.credit.turns import PoolName, compare_returns
-from perstep.episode import canonical
 
 
 def g_ra(

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError, log
 from perstep.credit.batch import Batch, Floats
 from perstep.credit.operations import carry
 from perstep.credit.tokens import token_count
-from perstep.episode import Episode, Step
-from perstep.errors import InputError, log
 
 
 class Signal(NamedTuple):

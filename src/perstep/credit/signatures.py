@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from perstep.episode import Step, canonical
-from perstep.steps import calls
+from perstep.core.episode import Step, canonical
+from perstep.core.steps import calls
 
 LONGEST_WORD = 96
 _FENCED = re.compile(r"```[^\n`]*\n(.*?)```", re.DOTALL)

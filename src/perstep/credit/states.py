@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from perstep.core.episode import Episode, canonical, text_of
+from perstep.core.errors import InputError, unknown
+from perstep.core.loading import describe, load
+from perstep.core.steps import calls, images_of
 from perstep.credit.clusters import by_embedding, by_pictures, by_text
-from perstep.episode import Episode, canonical, text_of
-from perstep.errors import InputError, unknown
-from perstep.parts import describe, load
-from perstep.steps import calls, images_of
 
 StateKey: TypeAlias = str | Callable[[Episode, int], Any] | None
 _Keys: TypeAlias = Callable[[Episode], Iterator[Hashable]]

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from perstep.core.episode import Step
 from perstep.credit.batch import Batch, Flags, Floats, Pool
-from perstep.episode import Step
 
 
 class TokenRows:

@@ -4,7 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Step
 from perstep.credit.batch import Batch, Floats
 from perstep.credit.nodes import Tree
 from perstep.credit.operations import (
@@ -19,7 +20,6 @@ from perstep.credit.operations import (
 )
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, has_turn_scores, read_signal, read_turn_scores
-from perstep.episode import Step
 
 
 def at2po(

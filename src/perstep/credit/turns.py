@@ -4,7 +4,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Step, text_of
 from perstep.credit.batch import Batch, Floats, Pool
 from perstep.credit.operations import (
     Fraction,
@@ -17,7 +18,6 @@ from perstep.credit.operations import (
 )
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, read_signal
-from perstep.episode import Step, text_of
 
 PoolName: TypeAlias = Literal["group", "turn", "batch"]
 

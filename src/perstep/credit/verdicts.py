@@ -6,7 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log
 from perstep.credit.batch import Batch, number
 from perstep.credit.operations import (
     Fraction,
@@ -21,8 +23,6 @@ from perstep.credit.relative import as_grpo
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_potential, read_signal
 from perstep.credit.turns import PoolName, compare_returns
-from perstep.episode import Episode
-from perstep.errors import InputError, log
 
 _Match = tuple[int, int, float]  # two episodes, and the first one's share of the win
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from perstep.core.errors import log
 from perstep.engine import causal
 from perstep.engine.flex import LEAST, Flex
 from perstep.engine.tree import Run, Tree
-from perstep.errors import log
 
 NAME = "perstep_tree"
 LONGEST_RUN = 256  # longer runs are cut, which bounds a block's mask and its wasted upper triangle

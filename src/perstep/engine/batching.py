@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from perstep.threads import on_caller
+from perstep.core.threads import on_caller
 
 PATIENCE = 0.5  # seconds that a round waits for its last caller
 

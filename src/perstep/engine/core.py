@@ -10,6 +10,8 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.settings import ModelSettings, Readout
 from perstep.engine import layers, loading, targets
 from perstep.engine.cache import FlatCache, TreeCache, tokens_in
 from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
@@ -18,8 +20,6 @@ from perstep.engine.lora import Lora, make_trainable
 from perstep.engine.network import Network
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Scorer
-from perstep.errors import InputError, needs_extras
-from perstep.settings import ModelSettings, Readout
 
 
 class Engine:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from perstep.core.errors import log
 from perstep.engine.loading import in_turn
 from perstep.engine.shortening import shortened
-from perstep.errors import log
 
 BATCH = 32
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:

@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.hub import cached_file
 
+from perstep.core.errors import InputError, explain, needs_extras, warn_once
+from perstep.core.settings import READOUT, Readout
 from perstep.engine import lora, vision, wrappers
 from perstep.engine.head import ValueHead
-from perstep.errors import InputError, explain, needs_extras, warn_once
-from perstep.settings import READOUT, Readout
 
 _HEAD = "head.safetensors"
 _ADAPTER, _PIPELINE = "adapter_config.json", "model_index.json"

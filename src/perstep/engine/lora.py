@@ -10,9 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors import safe_open
 from torch import nn
 
+from perstep.core.errors import log
+from perstep.core.settings import ModelSettings, TrainSettings
 from perstep.engine import targets, wrappers
-from perstep.errors import log
-from perstep.settings import ModelSettings, TrainSettings
 
 WEIGHTS = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from perstep.core.errors import InputError, log
 from perstep.engine import attention, flex, support, vision, wrappers
 from perstep.engine.head import ValueHead
 from perstep.engine.logits import Logits, select
 from perstep.engine.tree import Run, Tree
-from perstep.errors import InputError, log
 
 
 class Network:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from perstep.console import progress
+from perstep.core.console import progress
 from perstep.engine import budget
 from perstep.engine.logits import Logits, likeliest, score, select
 from perstep.engine.network import Network, lookup

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from perstep.core.errors import InputError, log
 from perstep.engine import wrappers
-from perstep.errors import InputError, log
 
 ALL_LINEAR = ("all-linear",)  # PEFT's shorthand, which takes in routers
 

@@ -16,12 +16,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from perstep.core.errors import InputError
 from perstep.engine.core import Engine
 from perstep.engine.packing import Limits, Request, balanced, cut
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Reading, Scorer
 from perstep.engine.trunks import Trunk
-from perstep.errors import InputError
 
 _IDLE = Request((0,), (0,))  # a sharded model needs every process in every pass
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from perstep.sequences import shared_length
+from perstep.core.sequences import shared_length
 
 Ids: TypeAlias = tuple[int, ...]
 

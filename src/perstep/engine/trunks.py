@@ -11,9 +11,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from perstep.core.sequences import shared_length
 from perstep.engine.network import Network
 from perstep.engine.tree import Run, Tree
-from perstep.sequences import shared_length
 
 LEAST = 64  # tokens; fewer are not worth a pass of their own
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from perstep.errors import InputError, log
+from perstep.core.errors import InputError, log
 
 _ROUTER = re.compile(r"\.(gate|router|router\.\w+)\.lora_A\.")
 _WRAPPER = re.compile(

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.media import Patch
 from perstep.engine.tree import Ids
-from perstep.errors import InputError
-from perstep.media import Patch
 
 # In these, an image is a run of embeddings at plain positions, under causal attention.
 ARCHITECTURES = frozenset({"idefics3", "smolvlm"})

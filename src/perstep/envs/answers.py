@@ -5,9 +5,9 @@ from fractions import Fraction
 from functools import cache
 from importlib.util import find_spec
 
+from perstep.core.errors import needs_extras
 from perstep.envs import replies
 from perstep.envs.workers import Workers
-from perstep.errors import needs_extras
 
 SECONDS = 10.0
 MAX_LENGTH = 1000

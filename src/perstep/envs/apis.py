@@ -9,16 +9,17 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
+from perstep.core.episode import Message, text_of
+from perstep.core.errors import InputError, explain
+from perstep.core.files import parse_json, read_json
+from perstep.core.loading import Location
+from perstep.core.protocols import Action, ModelError
+from perstep.core.steps import Call, calls
 from perstep.envs import replies
 from perstep.envs.base import Result, Start, digest, require_no_tasks, schema, seed_of
 from perstep.envs.schemas import call_fault, fault
 from perstep.envs.tools import UNREADABLE
-from perstep.episode import Message, text_of
-from perstep.errors import InputError, explain
-from perstep.files import parse_json, read_json
-from perstep.parts import Action, Location, ModelError
-from perstep.policies.chat import open_chat
-from perstep.steps import Call, calls
+from perstep.models.loading import open_chat
 
 TRIES = 3
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from perstep.episode import Tool, canonical, text_of
-from perstep.errors import InputError, explain
+from perstep.core.episode import Tool, canonical, text_of
+from perstep.core.errors import InputError, explain
 from perstep.formats.values import nested
 
 Start: TypeAlias = tuple[Any, dict[str, Any]]

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from perstep.core.errors import InputError, explain
+from perstep.core.protocols import Part
 from perstep.envs import answers, hooks, leaks, replies
-from perstep.errors import InputError, explain
-from perstep.parts import Part
 
 BUILTIN = {"exact": f"{__name__}:exact", "math": f"{__name__}:math"}
 

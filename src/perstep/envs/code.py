@@ -9,12 +9,12 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
+from perstep.core.errors import InputError, log
 from perstep.envs.base import Result, Start, digest
 from perstep.envs.replies import PYTHON, blocks, said
 from perstep.envs.sandbox import Kind, Megabytes, Sandbox, Seconds, clipped
 from perstep.envs.testing.suite import Case, Verdict
 from perstep.envs.testing.tasks import CodeTask
-from perstep.errors import InputError, log
 
 SHOWN_FAILURES = 3
 TRIED = 10  # tests, before a run

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from perstep.core.arguments import choose, settings_of
+from perstep.core.errors import InputError
 from perstep.envs.replies import said
-from perstep.errors import InputError
-from perstep.parts import choose, settings_of
 
 _ARGUMENTS = r"""\((?:[^()"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\([^()]*+\)){0,4000}+\)"""
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perstep.console import progress, stderr
-from perstep.episode import canonical
-from perstep.errors import InputError, log, needs_extras
+from perstep.core.console import progress, stderr
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError, log, needs_extras
 from perstep.formats.storage.rows import values_in
 from perstep.formats.storage.sources import opened
 from perstep.formats.values import nested

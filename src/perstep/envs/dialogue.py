@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, Field
 
+from perstep.core.errors import InputError
+from perstep.core.protocols import Action
 from perstep.envs import checks, hooks, leaks, replies
 from perstep.envs.base import Result, Start, TaskRow, digest
 from perstep.envs.user import SimulatedUser, Who
-from perstep.errors import InputError
-from perstep.parts import Action
 
 
 class Scenario(TaskRow):

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError, unknown
 from perstep.envs.toolbox import Made, RefusalError, Toolbox
-from perstep.episode import canonical
-from perstep.errors import InputError, unknown
 
 
 class Expected(BaseModel):

@@ -14,12 +14,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from perstep.core.episode import Tool
+from perstep.core.errors import InputError, explain, log
+from perstep.core.loading import describe, import_file
+from perstep.core.protocols import ModelError, Part
 from perstep.envs import hooks
 from perstep.envs.base import schema
 from perstep.envs.toolbox import RefusalError, Toolbox
-from perstep.episode import Tool
-from perstep.errors import InputError, explain, log
-from perstep.parts import ModelError, Part, describe, import_file
 
 REFUSALS = (
     ValueError,

@@ -7,9 +7,10 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, TypeAlias
 
-from perstep.errors import InputError
-from perstep.parts import Part, PartName, load
-from perstep.threads import Worker
+from perstep.core.errors import InputError
+from perstep.core.loading import PartName, load
+from perstep.core.protocols import Part
+from perstep.core.threads import Worker
 
 Hook: TypeAlias = PartName | Callable[..., Any]
 """The type of a setting that is a function, or names one."""

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
+from perstep.core.errors import InputError, needs_extras
 from perstep.envs.base import schema
 from perstep.envs.toolbox import RefusalError, Toolbox
-from perstep.errors import InputError, needs_extras
 
 T = TypeVar("T")
 

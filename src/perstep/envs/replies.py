@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from perstep.core.episode import Message, Tool, content_of
+from perstep.core.steps import Call, answer_span, calls
 from perstep.envs.base import schema
-from perstep.episode import Message, Tool, content_of
-from perstep.steps import Call, calls, spoken
 
 PYTHON = ("python", "python3", "py")
 
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
 def said(reply: str) -> Block:
     """Return the reply without its thinking. A thought that never ends says nothing."""
-    part = spoken(reply)
+    part = answer_span(reply)
     return Block(reply[part], part.start)
 
 

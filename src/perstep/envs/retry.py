@@ -5,14 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.protocols import Action, Chat, ModelError
 from perstep.envs import hooks, leaks
 from perstep.envs.base import Result, Start, as_list, digest, seed_of
 from perstep.envs.replies import words
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
-from perstep.episode import canonical
-from perstep.errors import InputError
-from perstep.parts import Action, Chat, Location, ModelError
-from perstep.policies.chat import open_chat
+from perstep.models.loading import open_chat
 
 WRONG, AGAIN = "That is not right.", "Try again."
 

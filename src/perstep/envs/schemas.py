@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from perstep.episode import Tool
-from perstep.errors import InputError, needs_extras, unknown
-from perstep.steps import Call
+from perstep.core.episode import Tool
+from perstep.core.errors import InputError, needs_extras, unknown
+from perstep.core.steps import Call
 
 
 def call_fault(call: Call, tools: Sequence[Tool]) -> str | None:

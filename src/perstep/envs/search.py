@@ -7,12 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from perstep.core.errors import InputError, log
+from perstep.core.loading import Location
+from perstep.core.protocols import Action
 from perstep.envs.base import Result, Start
 from perstep.envs.corpus import Index, corpus_index, task_index
 from perstep.envs.questions import Question, f1, normalised
 from perstep.envs.replies import TextTool, words
-from perstep.errors import InputError, log
-from perstep.parts import Action, Location
 
 NO_RESULTS = "No passage has any of these words."
 TOOL = TextTool("search", "query", "Find the passages that best match some keywords.", most=4)

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
+from perstep.core.errors import InputError, log
 from perstep.envs.base import Result, Start, TaskRow, as_list, digest, in_task
 from perstep.envs.replies import TextTool, blocks, said, words
 from perstep.envs.sandbox import Kind, Megabytes, Run, Sandbox, Seconds
-from perstep.errors import InputError, log
 from perstep.formats.values import nested
 
 BASH = TextTool("bash", "command", "Run a bash command and return what it prints.")

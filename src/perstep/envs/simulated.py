@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, Message, Tool, canonical, text_of
+from perstep.core.loading import Location
+from perstep.core.protocols import Action, ModelError
+from perstep.core.steps import seen_messages
 from perstep.envs.base import Result, Start, digest, seed_of
 from perstep.envs.single import Prompted
-from perstep.episode import Episode, Message, Tool, canonical, text_of
-from perstep.parts import Action, Location, ModelError
-from perstep.policies.chat import open_chat
-from perstep.steps import seen_messages
+from perstep.models.loading import open_chat
 
 STATUSES = CONTINUES, SUCCEEDED, FAILED = "continues", "succeeded", "failed"
 

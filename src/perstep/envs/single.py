@@ -8,11 +8,14 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import AfterValidator, AliasChoices, Field
 
-from perstep.envs import BUILTIN, answers, checks, hooks, replies
+from perstep.core.arguments import choose, settings_of
+from perstep.core.episode import Messages, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import name_of
+from perstep.core.protocols import Action, Part
+from perstep.core.registry import ENVIRONMENTS
+from perstep.envs import answers, checks, hooks, replies
 from perstep.envs.base import TaskRow
-from perstep.episode import Messages, text_of
-from perstep.errors import InputError
-from perstep.parts import Action, Part, choose, name_of, settings_of
 
 
 class Posed(NamedTuple):
@@ -86,7 +89,7 @@ def _made(given: str | Part | Mapping[str, Any]) -> tuple[Any, Part, dict[str, A
     settings = dict(given) if isinstance(given, Mapping) else {"name": given}
     if not (name := settings.pop("name", None)):
         raise InputError('env.inner needs a name, as in {name="math"}')
-    make = hooks.loaded(name, "environment", BUILTIN)
+    make = hooks.loaded(name, "environment", ENVIRONMENTS)
     chosen = choose(settings_of(make), settings, "env.inner.")
     return name, make, {key: chosen[key] for key in settings}
 

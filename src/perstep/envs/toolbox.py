@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
+from perstep.core.episode import Tool
 from perstep.envs.hooks import Caller
-from perstep.episode import Tool
 
 
 class RefusalError(Exception):

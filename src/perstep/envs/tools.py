@@ -9,7 +9,12 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from perstep import threads
+from perstep.core import threads
+from perstep.core.episode import Messages, canonical, text_of
+from perstep.core.errors import InputError, log, unknown
+from perstep.core.loading import located, name_of
+from perstep.core.protocols import Action, Part
+from perstep.core.steps import Call, calls, is_error
 from perstep.envs import checks, hooks, leaks, replies
 from perstep.envs.base import Result, Start, TaskRow, Texts, digest, in_task, lacking
 from perstep.envs.expected import Expected, objections, tally
@@ -17,11 +22,7 @@ from perstep.envs.functions import Functions
 from perstep.envs.mcp_client import Address, Server, is_command
 from perstep.envs.toolbox import Made, RefusalError, Toolbox
 from perstep.envs.user import SimulatedUser, Who
-from perstep.episode import Messages, canonical, text_of
-from perstep.errors import InputError, log, unknown
 from perstep.formats.values import nested
-from perstep.parts import Action, Part, located, name_of
-from perstep.steps import Call, calls, is_error
 
 UNREADABLE = "Error: a tool call could not be read. Check its syntax, and call again."
 

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from perstep.core.episode import Message
+from perstep.core.errors import InputError, explain
+from perstep.core.loading import located, name_of
+from perstep.core.protocols import Chat, ModelError, Part
 from perstep.envs import hooks
 from perstep.envs.base import seed_of
 from perstep.envs.replies import words
-from perstep.episode import Message
-from perstep.errors import InputError, explain
-from perstep.parts import Chat, ModelError, Part, located, name_of
-from perstep.policies.chat import open_chat
+from perstep.models.loading import open_chat
 
 TRIES = 3
 TOP = 10

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from pydantic import BaseModel
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.evaluate import bootstrap
 from perstep.evaluate.intervals import Floats, Interval, Ints
 

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import BaseModel
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.evaluate import bootstrap
 from perstep.evaluate.facts import Facts
 from perstep.evaluate.intervals import Floats, Interval, Ints

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.evaluate.change import FEW_TASKS, Shift, Trials, shift
 from perstep.evaluate.facts import Facts
 from perstep.evaluate.intervals import LEVEL, Floats, Interval

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perstep.episode import Episode, Step
+from perstep.core.episode import Episode, Step
 
 # An episode's whole cost in its meta, as tau2 and Claude Code state it.
 _TOTALS = (("usage", "cost"), ("cost",), ("agent_cost",), ("result", "total_cost_usd"))

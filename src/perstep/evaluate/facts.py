@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perstep.episode import Episode, Message, Step
-from perstep.errors import InputError, unknown
+from perstep.core.episode import Episode, Message, Step
+from perstep.core.errors import InputError, unknown
+from perstep.core.steps import Call, calls, errors, signal
 from perstep.evaluate.change import Trials
 from perstep.evaluate.cost import cost, tokens
 from perstep.evaluate.intervals import Floats, Ints
@@ -27,7 +28,6 @@ from perstep.evaluate.success import (
     task_of,
     verdict,
 )
-from perstep.steps import Call, calls, errors, signal
 
 # What is unknown is NaN. `solved` is a turn, from 1, and infinite if there is none.
 _NUMBERS = "success outcome return solved input_tokens output_tokens".split()

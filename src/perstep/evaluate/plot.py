@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
+from perstep.core.files import replacing
 from perstep.evaluate.report import Report
-from perstep.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field
 
-from perstep.episode import Episode, canonical
-from perstep.errors import InputError
+from perstep.core.episode import Episode, canonical
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
 from perstep.evaluate.autocorrelation import TurnTest, turn_test
 from perstep.evaluate.calibration import Calibration, calibration
 from perstep.evaluate.facts import Facts, gather
@@ -15,7 +16,6 @@ from perstep.evaluate.intervals import Floats, Interval, mean, rate, task_mean, 
 from perstep.evaluate.success import SPENT
 from perstep.evaluate.trials import pass_at_k, pass_hat_k, usual_ks
 from perstep.formats.reading import ReadSettings
-from perstep.settings import Count
 
 _Counts = Annotated[tuple[Count, ...], BeforeValidator(lambda v: [v] if np.isscalar(v) else v)]
 _Amount = Annotated[float, Field(ge=0)]

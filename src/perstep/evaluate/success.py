@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from perstep.episode import Episode, Message, text_of, valid_text
+from perstep.core.episode import Episode, Message, text_of, valid_text
 from perstep.evaluate.intervals import mean, rate, task_mean
 
 SEARCH = "search"  # in an episode's meta: whether its search chose it, and what that spent

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 from perstep.evaluate.intervals import Floats, Ints
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from perstep.media import digest
+from perstep.core.media import digest
 
 KEY = "media"
 _DATA = re.compile(r"data:[\w.+-]+/[\w.+-]+;base64,")

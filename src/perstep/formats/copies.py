@@ -15,7 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from perstep.episode import Episode, Feedback, Step
+from perstep.core.episode import Episode, Feedback, Step
 
 _REPEAT = re.compile(r"(~[0-9]+)+$")  # what a reader adds to an id that it has seen
 

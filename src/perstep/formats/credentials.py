@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.formats import credential_patterns as patterns
 from perstep.formats.rewriting import rewritten
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perstep.episode import Message, Tool, text_of
-from perstep.files import Like, write_lines
-from perstep.steps import calls
+from perstep.core.episode import Message, Tool, text_of
+from perstep.core.files import Like, write_lines
+from perstep.core.steps import calls
 
 Row: TypeAlias = dict[str, Any]
 

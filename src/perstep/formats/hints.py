@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.formats.maps import mapped
 from perstep.formats.maps.fields import FieldMap
 from perstep.formats.maps.paths import outline

@@ -15,9 +15,9 @@ from typing import IO, Any, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import to_json
 
-from perstep.episode import Episode, Feedback, Message, text_of
-from perstep.errors import InputError, explain, log
-from perstep.files import touch
+from perstep.core.episode import Episode, Feedback, Message, text_of
+from perstep.core.errors import InputError, explain, log
+from perstep.core.files import touch
 
 SUFFIX = ".feedback.jsonl"
 FORMAT = 1

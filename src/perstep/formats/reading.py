@@ -11,9 +11,10 @@ from typing import Any, TypeAlias
 
 from pydantic import field_validator
 
-from perstep.console import stderr
-from perstep.episode import Episode
-from perstep.errors import InputError, log, unknown
+from perstep.core.console import stderr
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log, unknown
+from perstep.core.settings import Settings
 from perstep.formats import copies, hints, native, ratings
 from perstep.formats.conversation.endings import with_ending
 from perstep.formats.credentials import scrubbed
@@ -26,7 +27,6 @@ from perstep.formats.records import Faults, Object, Record
 from perstep.formats.storage import containers
 from perstep.formats.storage.sources import STDIN, Listing, listing
 from perstep.formats.storage.tables import NotALog
-from perstep.settings import Settings
 
 Source: TypeAlias = str | Path | Sequence[str | Path]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import ValidationError
 
-from perstep.errors import InputError, explain
+from perstep.core.errors import InputError, explain
 
 Object: TypeAlias = dict[str, Any]
 

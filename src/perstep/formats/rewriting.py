@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 
 _SPELLS_TEXT = re.compile(
     r"(token|input|output|prompt|completion|response)_ids$|^logprobs$|^tokens$"

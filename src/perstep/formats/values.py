@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from perstep.files import parse_json
+from perstep.core.files import parse_json
 from perstep.formats.records import Object
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "none", "null"}

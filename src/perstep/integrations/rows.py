@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log
+from perstep.core.protocols import Metrics
 from perstep.credit.batch import Floats
-from perstep.episode import Episode
-from perstep.errors import InputError, log
-from perstep.parts import Metrics
-from perstep.recipes.method import Method
-from perstep.recipes.schema import CreditStage, JudgeStage, LearnStage, Recipe, find
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage, Recipe, find
 
 
 def turns(mask: Sequence[int]) -> list[slice]:
@@ -32,7 +32,7 @@ class RowCredit:
                 raise InputError(
                     f"the method {name} runs only in `perstep train`: it needs {stage.judge}"
                 )
-        method = Method(recipe, learns=False)
+        method = Pipeline(recipe, learns=False)
         self._name, self._stages = name, method.stages(method.choose(settings))
         if left_out := _left_out(recipe, method):
             log.warning(
@@ -65,7 +65,7 @@ class RowCredit:
         return advantages, metrics
 
 
-def _left_out(recipe: Recipe, method: Method) -> list[str]:
+def _left_out(recipe: Recipe, method: Pipeline) -> list[str]:
     """Name a recipe's settings, objectives and live stages that only `perstep train` applies."""
     names = [f"{k} = {v!r}" for k, v in recipe.settings.items() if k not in method.offered]
     for stage in recipe.stages:

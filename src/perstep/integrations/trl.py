@@ -13,8 +13,8 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from pydantic import ValidationError
 from torch import Tensor
 
-from perstep.episode import Episode, Message
-from perstep.errors import InputError, explain, log, warn_of_slips, warning_once
+from perstep.core.episode import Episode, Message
+from perstep.core.errors import InputError, explain, log, warn_of_slips, warning_once
 from perstep.integrations.rows import RowCredit, turns
 
 __all__ = ["GRPOTrainer"]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from verl.trainer.ppo.core_algos import register_adv_est
 
-from perstep.episode import Episode, Step, Tokens
-from perstep.errors import InputError
+from perstep.core.episode import Episode, Step, Tokens
+from perstep.core.errors import InputError
 from perstep.integrations.rows import RowCredit, turns
 
 __all__ = ["token_rewards"]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from perstep.episode import Episode, Message, Step, canonical, text_of
-from perstep.steps import Call, action_message, calls, is_error
+from perstep.core.episode import Episode, Message, Step, canonical, text_of
+from perstep.core.steps import Call, action_message, calls, is_error
 
 
 class Attempt(NamedTuple):

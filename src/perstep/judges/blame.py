@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-from perstep.episode import Episode, Feedback, Message, canonical, text_of
-from perstep.judges import RULES
+from perstep.core.episode import Episode, Feedback, Message, canonical, text_of
+from perstep.core.protocols import Judge
+from perstep.core.steps import Names, is_missing, observation_messages
 from perstep.judges.errors import errors
 from perstep.judges.feedback import add_feedback
 from perstep.judges.finding import FAULT, USERS_TURN, quote
 from perstep.judges.loops import loops
 from perstep.judges.reference import reference
+from perstep.judges.rules import RULES
 from perstep.judges.trials import trials
-from perstep.parts import Judge
-from perstep.steps import Names, is_missing, observation_messages
 
 CANNOT_TELL = "cannot tell"
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from perstep import steps
-from perstep.episode import Episode, Feedback, text_of
+from perstep.core import steps
+from perstep.core.episode import Episode, Feedback, text_of
 from perstep.judges.attempts import attempts
 from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
 

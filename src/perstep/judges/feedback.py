@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 from pydantic import ValidationError
 
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError, explain
-from perstep.parts import Judge, Metrics, Verdict
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError, explain
+from perstep.core.protocols import Judge, Metrics, Verdict
 
 _Judged = TypeVar("_Judged", Episode, Step)
 

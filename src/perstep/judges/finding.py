@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from perstep.episode import Episode, Feedback, Step, canonical
+from perstep.core.episode import Episode, Feedback, Step, canonical
 
 Found: TypeAlias = tuple[Episode | Step, Feedback]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import log
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import log
 from perstep.judges.finding import Found
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, text_of
+from perstep.core.episode import Episode, text_of
 from perstep.judges.attempts import gist
 from perstep.judges.finding import FAULT, Found, finding, quote
 

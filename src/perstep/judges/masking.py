@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from perstep.episode import Message
-from perstep.errors import log
+from perstep.core.episode import Message
+from perstep.core.errors import log
+from perstep.core.protocols import Chat
 from perstep.formats.credentials import Masker
-from perstep.parts import Chat
 
 
 def masking(chat: Chat, keep_credentials: bool | None = None) -> Chat:
     """Return a server's model with its requests masked, and a local one as it is."""
-    from perstep.policies.server.helper import ServerChat  # slow to import
+    from perstep.models.server.helper import ServerChat
 
     return _MaskedChat(chat) if isinstance(chat, ServerChat) and not keep_credentials else chat
 

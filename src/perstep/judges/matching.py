@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
+from perstep.core.steps import calls
 from perstep.judges.attempts import Attempt, spelt
 from perstep.judges.finding import quote
-from perstep.steps import calls
 
 ABSENT: Any = object()
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from perstep.episode import Episode, content_of
-from perstep.errors import InputError, explain
-from perstep.judges.comparing import departures
+from perstep.core.episode import Episode, content_of
+from perstep.core.errors import InputError, explain
+from perstep.core.steps import Names, action_message, observation_messages
+from perstep.judges.call_diff import departures
 from perstep.judges.finding import DOUBT, FAULT, Found, finding, quote
 from perstep.judges.matching import Expected
 from perstep.judges.writes import changes_state
-from perstep.steps import Names, action_message, observation_messages
 
 LONGEST_ANSWER = 80
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from perstep import steps
-from perstep.episode import Episode, Step, text_of
-from perstep.errors import InputError, explain
-from perstep.files import read_toml
+from perstep.core import steps
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.errors import InputError, explain
+from perstep.core.files import read_toml
+from perstep.core.loading import Location
+from perstep.core.settings import Settings
 from perstep.judges.finding import FAULT, Found, finding, quote
-from perstep.parts import Location
-from perstep.settings import Settings
 
 
 class Remedy(Settings):

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, Step, canonical
-from perstep.errors import InputError, log
+from perstep.core.episode import Episode, Feedback, Step, canonical
+from perstep.core.errors import InputError, log
 from perstep.formats.credentials import masked_settings
+from perstep.rollout.branch_points import origin
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.rollout.points import origin
 
 _OF_PLAY = ("max_steps", "history")
 

@@ -6,20 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from perstep import media
-from perstep.episode import Episode, Step
-from perstep.errors import InputError, log
-from perstep.parts import Metrics
-from perstep.steps import action_message, calls, reasoning_of
-from perstep.transforms.pieces import (
-    Cut,
-    aligned,
-    cut_episode,
-    paragraphs,
-    sentences,
-    spaced,
-    words_of,
-)
+from perstep.core import media
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError, log
+from perstep.core.pieces import Cut, aligned, cut_episode, paragraphs, sentences, spaced, words_of
+from perstep.core.protocols import Metrics
+from perstep.core.steps import action_message, calls, reasoning_of
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -51,9 +43,9 @@ def split(
         if engine is None:
             cause = f"split_at={split_at}" if by_model else "splitting steps that have token ids"
             raise InputError(f"{cause} needs a local --model")
-        from perstep.judges import spelling
+        from perstep.judges import token_offsets
     if by_model:
-        places, unread = spelling.surprises(
+        places, unread = token_offsets.surprises(
             episodes, engine, split_at == "high_entropy", split_share
         )
         found = {key: [Cut(place) for place in own] for key, own in places.items()}
@@ -84,8 +76,8 @@ def _plain_cuts(step: Step, at: Place) -> list[Cut]:
 
 def _on_tokens(step: Step, cuts: Sequence[Cut], engine: "Engine") -> list[Cut]:
     """Find each cut in the text that was sampled. One that cannot be found there is not made."""
-    from perstep.judges.spelling import spelled
-    from perstep.policies.rendering.renderer import renderer_of
+    from perstep.judges.token_offsets import spelled
+    from perstep.models.rendering.renderer import renderer_of
 
     written, ends = spelled(step, engine)
     content = words_of(step)

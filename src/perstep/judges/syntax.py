@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, content_of
 from perstep.envs.replies import PYTHON, blocks
-from perstep.episode import Episode, content_of
 from perstep.judges.finding import FAULT, Found, finding, quote
 from perstep.judges.gaps import unscored
-from perstep.transforms.decisions import decisions
 
 LONGEST = 2**18  # characters of one block
 

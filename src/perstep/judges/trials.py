@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from perstep.episode import Episode, Step, canonical, text_of
+from perstep.core.episode import Episode, Step, canonical, text_of
+from perstep.core.steps import Names
 from perstep.judges.attempts import attempts, gist, spelt
-from perstep.judges.comparing import departures
+from perstep.judges.call_diff import departures
 from perstep.judges.finding import DOUBT, Found, finding, quote
 from perstep.judges.matching import Expected
 from perstep.judges.writes import changes_state
-from perstep.steps import Names
 
 MOST_TRIALS = 32
 """Of a task's successes that differ in their writes, the first so many are candidates."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache
 
-from perstep.steps import Names, listed
+from perstep.core.steps import Names, listed
 
 _READS = frozenset(
     """browse calculate calculator can cat check compute count describe diff done fetch find get

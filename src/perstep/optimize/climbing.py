@@ -6,8 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
 from perstep.judges.llm.criteria import MOST_CRITERIA
 from perstep.judges.llm.options import Prompt
 from perstep.judges.llm.render import Block
@@ -20,7 +21,6 @@ from perstep.optimize.rewriter import instructing, quoted
 from perstep.optimize.study import Candidate, Study
 from perstep.optimize.wording import history
 from perstep.rollout.tasks import Task
-from perstep.settings import Count
 
 _FACT = re.compile(r"`[^`\n]+`|https?://[^\s)>]*[\w/]|\d+(?:[.,:]\d+)*")
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)

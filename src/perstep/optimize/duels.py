@@ -5,17 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from perstep.episode import Episode, text_of
-from perstep.errors import InputError
+from perstep.core.episode import Episode, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import PartName, describe, load
+from perstep.core.protocols import Part
+from perstep.core.settings import Count
+from perstep.core.steps import observation_messages
 from perstep.evaluate.intervals import Floats
 from perstep.optimize.evidence import traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
 from perstep.optimize.study import Study
 from perstep.optimize.wording import likenesses, wording
-from perstep.parts import Part, PartName, describe, load
-from perstep.settings import Count
-from perstep.steps import observation_messages
 
 RIDGE = 0.1
 _WON = {"a": 1.0, "b": 0.0, "t": 0.5}

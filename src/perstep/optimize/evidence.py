@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from perstep.episode import Episode, Feedback, Message, Step, text_of
+from perstep.core.episode import Episode, Feedback, Message, Step, text_of
+from perstep.core.steps import errors, observation_messages
 from perstep.judges.llm.render import Block, course, opening
 from perstep.rollout.guidance import noted
-from perstep.steps import errors, observation_messages
 
 
 def faults(episode: Episode) -> list[int]:

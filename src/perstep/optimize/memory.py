@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perstep.core.settings import Count, Lesson
+from perstep.core.steps import contexts
 from perstep.optimize.evidence import failures, faults, traces
 from perstep.optimize.study import Study, helps
 from perstep.rollout.guidance import situation
-from perstep.settings import Count, Lesson
-from perstep.steps import contexts
 
 _LESSON = (
     "The agent went wrong at the last step. In one sentence, tell it what to do when it is next in "

@@ -13,11 +13,11 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 from pydantic_core import to_jsonable_python
 
-from perstep.episode import Episode, canonical
-from perstep.errors import InputError, explain
-from perstep.files import read_json, write_lines
+from perstep.core.episode import Episode, canonical
+from perstep.core.errors import InputError, explain
+from perstep.core.files import read_json, write_lines
+from perstep.core.settings import Settings
 from perstep.formats import native
-from perstep.settings import Settings
 
 STATE = "state.json"
 

@@ -1,6 +1,6 @@
 """Asking a person at the terminal."""
 
-from perstep.console import printable, stderr, typed
+from perstep.core.console import printable, stderr, typed
 
 
 def pick(shown: str, question: str, letters: str) -> str:

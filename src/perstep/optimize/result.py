@@ -9,13 +9,13 @@ from statistics import fmean
 import numpy as np
 from pydantic import BaseModel
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.settings import Guidance
 from perstep.evaluate.compare import compare
 from perstep.evaluate.facts import gather
 from perstep.evaluate.intervals import Interval, paired
 from perstep.evaluate.success import Evaluation, verdict
 from perstep.optimize.study import score_of
-from perstep.settings import Guidance
 
 
 class Gain(BaseModel):

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from perstep.episode import Episode, Message, text_of, valid_text
-from perstep.errors import InputError, log
+from perstep.core.episode import Episode, Message, text_of, valid_text
+from perstep.core.errors import InputError, log
+from perstep.core.protocols import Chat, ContextOverflowError, ModelError
+from perstep.core.settings import Guidance, OptimizeSettings
+from perstep.core.steps import strip_reasoning
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
+from perstep.models.loading import ask_each
 from perstep.optimize.evidence import traces
 from perstep.optimize.notebook import Notebook, digest
-from perstep.parts import Chat, ContextOverflowError, ModelError
-from perstep.policies.chat import ask_each
-from perstep.settings import Guidance, OptimizeSettings
-from perstep.steps import aloud
 
 CONTEXT, LEAST_ROOM, TEMPERATURE = 32768, 200, 0.7
 _FRAME = 100  # tokens for the chat template
@@ -128,7 +128,7 @@ class Rewriter:
         if chat.count(written) >= most:
             self._troubles["reached rewrite_tokens, and were kept to their last full stop"] += 1
             written = written[: written.rfind(".") + 1]
-        return aloud(written)
+        return strip_reasoning(written)
 
 
 def answer_in(reply: str) -> str:

@@ -5,21 +5,22 @@ from copy import copy
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
+from perstep.core.episode import Episode, text_of
+from perstep.core.loading import Location
+from perstep.core.protocols import Action
+from perstep.core.settings import Count, RunSettings
+from perstep.core.steps import strip_reasoning
 from perstep.envs.base import Result, Start, seed_of
 from perstep.envs.single import Inner, InnerGiven
-from perstep.episode import Episode, text_of
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
+from perstep.models.loading import open_chat
+from perstep.models.teacher import ChatPolicy
 from perstep.optimize.evidence import traces
-from perstep.parts import Action, Location
-from perstep.policies.chat import open_chat
-from perstep.policies.helping import ChatPolicy
 from perstep.rollout.environment import Guarded
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, opening, play
 from perstep.rollout.tasks import Task
-from perstep.settings import Count, RunSettings
-from perstep.steps import aloud
 
 _WRITE = "Write a skill: brief instructions with which an agent will do tasks like this one well."
 _REFINE = "With that skill, the agent did better once than the other time. Write a better skill."
@@ -62,7 +63,7 @@ class Skills:
         return f"{Block('task', task)}{_WRITE}", {"outcome": 0.0}
 
     async def step(self, action: Action) -> Result:
-        skill, self._left = aloud(action).strip(), self._left - 1
+        skill, self._left = strip_reasoning(action).strip(), self._left - 1
         runs = await asyncio.gather(*(self._run(skill, n) for n in range(self._runs)))
         worst, best = min(runs, key=_return), max(runs, key=_return)
         score = fmean(map(_return, runs))

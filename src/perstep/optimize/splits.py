@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
+from perstep.core.settings import OptimizeSettings
 from perstep.rollout.tasks import Row, Task, Tasks, split
-from perstep.settings import OptimizeSettings
 
 
 class Practice(NamedTuple):

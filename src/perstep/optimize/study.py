@@ -11,19 +11,19 @@ from statistics import fmean
 
 import numpy as np
 
-from perstep.console import stderr
-from perstep.episode import Episode
-from perstep.errors import InputError, log
+from perstep.core.console import stderr
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log
+from perstep.core.protocols import Stage
+from perstep.core.settings import Guidance, OptimizeSettings
+from perstep.core.steps import signal
 from perstep.evaluate.intervals import Floats
 from perstep.optimize.notebook import Notebook, digest
 from perstep.optimize.rewriter import Rewriter
 from perstep.optimize.splits import Practice
-from perstep.parts import Stage
-from perstep.rollout.counting import require_some
 from perstep.rollout.groups import Rollouts
+from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task
-from perstep.settings import Guidance, OptimizeSettings
-from perstep.steps import signal
 
 PATIENCE = 3  # batches in a row that may fail whole
 

@@ -9,12 +9,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from perstep.core.settings import Count, Guidance
 from perstep.evaluate.intervals import Floats
 from perstep.judges.llm.render import Block
 from perstep.optimize.evidence import complaints, failures, traces
 from perstep.optimize.study import Candidate, Study
 from perstep.optimize.wording import history, likenesses, wording
-from perstep.settings import Count, Guidance
 
 SHALLOW = 2  # no branch is stopped early at this depth or less
 NOISE = 0.25  # the share of a validation score's variance that the predictor takes for luck

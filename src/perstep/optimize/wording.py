@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from perstep.core.settings import Guidance
 from perstep.evaluate.intervals import Floats
 from perstep.judges.llm.render import Block
 from perstep.optimize.study import Candidate
 from perstep.rollout.guidance import likeness
-from perstep.settings import Guidance
 
 
 def wording(guidance: Guidance) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, Message, Parent, Step, Tool
-from perstep.errors import InputError
-from perstep.parts import Act, Policy
+from perstep.core.episode import Episode, Message, Parent, Step, Tool
+from perstep.core.errors import InputError
+from perstep.core.protocols import Act, Policy
+from perstep.core.steps import with_advice
 from perstep.rollout.guidance import NOTE
 from perstep.rollout.play import as_advised
 from perstep.rollout.restore import REPLAY, sample_of
-from perstep.steps import advised
 
 
 class Branch(NamedTuple):
@@ -31,7 +31,7 @@ def led_by(point: Branch, act: Act, seed: int) -> Act:
     async def first(
         messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
     ) -> Step:
-        shown = advised(messages, point.advice)
+        shown = with_advice(messages, point.advice)
         if not point.policy:
             return as_advised(await act(shown, tools, choices), messages, point.advice)
         with point.policy.conversation(seed) as other:

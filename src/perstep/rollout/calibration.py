@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.steps import signal
 from perstep.rollout.plan import Plan
-from perstep.steps import signal
 
 LEAST = 0.1
 

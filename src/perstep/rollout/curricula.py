@@ -9,15 +9,15 @@ from typing import Annotated, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from perstep.episode import Episode, Message, Step, Tool, canonical
-from perstep.errors import InputError
-from perstep.parts import Act
-from perstep.policies.tools import parse
+from perstep.core.episode import Episode, Message, Step, Tool, canonical
+from perstep.core.errors import InputError
+from perstep.core.groups import groups, spread
+from perstep.core.protocols import Act
+from perstep.core.settings import Count
+from perstep.models.tools import parse
 from perstep.rollout.branches import Branch
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Task
-from perstep.settings import Count
-from perstep.transforms.filters import groups, spread
 
 _Share: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 

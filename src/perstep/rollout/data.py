@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from perstep.episode import canonical
-from perstep.errors import InputError, unknown
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError, unknown
 from perstep.formats.storage.rows import values_in
 from perstep.rollout.tasks import Row, content_name
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import cache
 
-from perstep.episode import Message, Step, canonical, content_of
-from perstep.steps import action_message, calls
+from perstep.core.episode import Message, Step, canonical, content_of
+from perstep.core.steps import action_message, calls
 
 
 def gist(message: Message) -> str:

@@ -14,13 +14,14 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from pydantic_core import to_jsonable_python
 
-from perstep import media
-from perstep.episode import Message, Messages, Tool, canonical, valid_text
-from perstep.errors import explain, warn_of_slips
-from perstep.parts import Action, Env, describe
+from perstep.core import media
+from perstep.core.episode import Message, Messages, Tool, canonical, valid_text
+from perstep.core.errors import explain, warn_of_slips
+from perstep.core.loading import describe
+from perstep.core.protocols import Action, Env
+from perstep.core.threads import Worker
 from perstep.rollout.remarks import Entries, Remark
 from perstep.rollout.tasks import Task
-from perstep.threads import Worker
 
 MAX_DEPTH = 100
 _UNCARRIED = (SystemExit, StopIteration, asyncio.CancelledError)  # no future can pass these on

@@ -18,20 +18,20 @@ from itertools import product
 from time import perf_counter
 from typing import Any, NamedTuple, Self, cast
 
-from perstep import threads
-from perstep.console import progress
-from perstep.episode import Episode, valid_text
-from perstep.errors import InputError, log
-from perstep.parts import Env, Metrics, ModelError, Policy
-from perstep.policies.spending import StopError, raise_if_stopped, wave
+from perstep.core import threads
+from perstep.core.console import progress
+from perstep.core.episode import Episode, valid_text
+from perstep.core.errors import InputError, log
+from perstep.core.protocols import Env, Metrics, ModelError, Policy
+from perstep.core.settings import RunSettings
+from perstep.models.usage import StopError, raise_if_stopped, wave
 from perstep.rollout.branches import Branch, led_by, sprout
-from perstep.rollout.counting import CutReplies, counts, unshared_tokens, warn_of_trouble
 from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, converse, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
+from perstep.rollout.statistics import CutReplies, counts, unshared_tokens, warn_of_trouble
 from perstep.rollout.tasks import Task
-from perstep.settings import RunSettings
 
 
 class Job(NamedTuple):
@@ -110,7 +110,7 @@ class Rollouts:
         """Return rollouts in which the policy samples at another temperature."""
         if temperature == self.settings.temperature:
             return self
-        policy = cast("Any", self.policy).but(temperature=temperature)
+        policy = cast("Any", self.policy).with_sampling(temperature=temperature)
         settings = self.settings.model_copy(update={"temperature": temperature})
         return replace(self, policy=policy, settings=settings)
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from perstep.episode import Episode, Message, Step, Tool, text_of
+from perstep.core.episode import Episode, Message, Step, Tool, text_of
+from perstep.core.settings import Guidance, RolloutSettings
 from perstep.rollout.echoes import news
-from perstep.settings import Guidance, RolloutSettings
 
 NOTE = "guidance"
 LEARNED = "guidance"  # in a run's memory: what the policy is shown from then on

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
 
-from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.files import parse_json
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.files import parse_json
 from perstep.formats import native
-from perstep.policies.ledger import LEDGER
+from perstep.models.ledger import LEDGER
 
 Ended = dict[str | None, Episode]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from perstep.episode import Episode
-from perstep.parts import Metrics
+from perstep.core.episode import Episode
+from perstep.core.protocols import Metrics
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task, Tasks
 

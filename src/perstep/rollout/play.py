@@ -5,23 +5,23 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
-from perstep import media
-from perstep.episode import Episode, Message, Step, Tool, content_of, text_of
-from perstep.parts import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
-from perstep.policies.limits import requesting_tokens
+from perstep.core import media
+from perstep.core.episode import Episode, Message, Step, Tool, content_of, text_of
+from perstep.core.protocols import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
+from perstep.core.settings import RolloutSettings
+from perstep.core.steps import (
+    UNREADABLE_CALL,
+    action_message,
+    is_cut,
+    observation_messages,
+    reasoning_of,
+    with_advice,
+)
+from perstep.models.limits import requesting_tokens
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
 from perstep.rollout.guidance import NOTE, described, instructed, noted, recalled
 from perstep.rollout.remarks import Remark
-from perstep.settings import RolloutSettings
-from perstep.steps import (
-    UNREADABLE_CALL,
-    action_message,
-    advised,
-    is_cut,
-    observation_messages,
-    reasoning_of,
-)
 
 OVERFLOW = "context overflow"
 CUT = "the last reply was cut at max_tokens"
@@ -46,7 +46,7 @@ def unadvised(turn: Turn) -> list[Message]:
 def as_advised(step: Step, messages: Sequence[Message], advice: str | None) -> Step:
     """Record in a step that it was written after these messages and this advice."""
     if advice:
-        step.context, step.meta = advised(messages, advice), step.meta | {ADVICE: advice}
+        step.context, step.meta = with_advice(messages, advice), step.meta | {ADVICE: advice}
     return step
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from perstep.episode import Episode, Feedback, Step
+from perstep.core.episode import Episode, Feedback, Step
 
 
 def entries(value: Any, source: str = "env") -> Any:

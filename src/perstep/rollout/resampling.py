@@ -7,12 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, Message, Step, Tool
-from perstep.parts import Act, Policy, Turn
+from perstep.core.episode import Episode, Message, Step, Tool
+from perstep.core.groups import groups, is_informative
+from perstep.core.protocols import Act, Policy, Turn
+from perstep.rollout.branch_points import uncertainty
 from perstep.rollout.plan import Plan
 from perstep.rollout.play import converse
-from perstep.rollout.points import uncertainty
-from perstep.transforms.filters import groups, is_informative
 
 
 def dynamic_sampling(plan: Plan, *, max_rounds: Annotated[int, Field(ge=1)] = 4) -> list[Episode]:

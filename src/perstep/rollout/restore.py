@@ -8,14 +8,14 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
-from perstep.episode import Episode, Step, text_of
-from perstep.parts import Env
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.protocols import Env
+from perstep.core.steps import contexts, observation_messages, with_advice
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
 from perstep.rollout.guidance import instructed, noted
 from perstep.rollout.play import ADVICE, action_of, opening
 from perstep.rollout.tasks import Task
-from perstep.steps import advised, contexts, observation_messages
 
 REPLAY = "replay"
 
@@ -81,7 +81,7 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
             guided = instructed(instructed(info.context, noted(episode)), noted(step))
             again = as_sampled(guided, episode.steps[: number - 1])
             told = step.meta.get(ADVICE) if shown != again else None
-            _require_same(f"the context of step {number}", shown, advised(again, told))
+            _require_same(f"the context of step {number}", shown, with_advice(again, told))
         if number > steps:
             break
         if (seed := _noted(step, "seed")) is not None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perstep.episode import canonical, valid_text
-from perstep.errors import InputError
+from perstep.core.episode import canonical, valid_text
+from perstep.core.errors import InputError
 
 HELD_OUT_SHARE = 0.2
 _SEEDS = 2**30  # held-out tasks have seeds below this, and training tasks the next as many

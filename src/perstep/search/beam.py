@@ -1,9 +1,9 @@
 """Searches that go forward a step at a time, and drop all but the best."""
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
 from perstep.search.core import Search
 from perstep.search.moves import best, distinct, ranked, together
-from perstep.settings import Count
 
 
 async def beam(search: Search, *, width: Count = 2, branches: Count = 2) -> Episode:

@@ -9,12 +9,12 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
 from perstep.engine.budget import OutOfBudgetError
-from perstep.episode import Episode
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
 from perstep.search.moves import ask_about, finish, path_of, together
-from perstep.settings import Count
 
 _MOST_PARTS = 3
 _SHARPNESS = 4.0  # an attempt that meets every subgoal is drawn e^4 times as often as one with none

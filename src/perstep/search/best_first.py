@@ -2,11 +2,11 @@
 
 from statistics import fmean
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
 from perstep.search.core import Search
 from perstep.search.moves import distinct, or_worst, together
-from perstep.settings import Count
 
 
 async def best_first(

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Protocol, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, Message
+from perstep.core.episode import Episode, Message
+from perstep.core.loading import Location
+from perstep.core.settings import Settings
 from perstep.judges.learned.aggregation import Aggregate
-from perstep.parts import Location
-from perstep.settings import Settings
 
 Reveal: TypeAlias = Literal["nothing", "feedback", "outcome"]
 

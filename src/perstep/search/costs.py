@@ -7,13 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from perstep.episode import Episode, Step, text_of
-from perstep.errors import InputError
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.errors import InputError
+from perstep.core.steps import calls, errors
 from perstep.formats.reading import ReadSettings, all_episodes
-from perstep.policies.spending import Usage, rough_tokens
+from perstep.models.usage import Usage, rough_tokens
 from perstep.rollout.play import action_of
-from perstep.steps import calls, errors
-from perstep.transforms.decisions import decisions
 
 ENOUGH = 3  # past episodes, below which a kind of evidence gives way to a broader one
 

@@ -8,29 +8,30 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, cast
 
+from perstep.core.episode import Episode, Parent
+from perstep.core.errors import InputError, log, needs_extras
+from perstep.core.loading import describe, located
+from perstep.core.protocols import ModelError, Policy
+from perstep.core.settings import PolicySettings
+from perstep.core.threads import on_caller
 from perstep.engine.budget import Budget
-from perstep.episode import Episode, Parent
-from perstep.errors import InputError, log, needs_extras
 from perstep.evaluate.success import SEARCH, SPENT
-from perstep.parts import ModelError, Policy, describe, located
-from perstep.policies.chat import open_chat
-from perstep.policies.server import is_server
-from perstep.policies.spending import raise_if_stopped
-from perstep.policies.writing import Writer
+from perstep.models.base import Writer
+from perstep.models.loading import open_chat
+from perstep.models.server import is_server
+from perstep.models.usage import raise_if_stopped
 from perstep.rollout.branches import copy_of
-from perstep.rollout.counting import counts
 from perstep.rollout.environment import EnvError
 from perstep.rollout.groups import Job, Rollouts
 from perstep.rollout.plan import Plan
+from perstep.rollout.statistics import counts
 from perstep.rollout.tasks import Task
-from perstep.search.blinding import blind
 from perstep.search.core import SearchSettings
 from perstep.search.episodes import Episodes, require_safe
 from perstep.search.replies import Steered
+from perstep.search.reveal import blind
 from perstep.search.scoring import step_score
-from perstep.search.session import Result, Session, Team, reason
-from perstep.settings import PolicySettings
-from perstep.threads import on_caller
+from perstep.search.session import Result, SearchPlan, Session, reason
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Searches(Rollouts):
     That episode has the id that plain play would give it, and the others have ids under that.
     """
 
-    team: Team = field(kw_only=True)
+    team: SearchPlan = field(kw_only=True)
     _trees: dict[str | None, list[Episode]] = field(default_factory=dict)
 
     def collect(
@@ -137,7 +138,7 @@ def check_environment(make_env: Callable[[], Any], settings: SearchSettings) -> 
         require_safe(env, settings.side_effects)
 
 
-def searching(rollouts: Rollouts, team: Team, policy: Policy) -> Rollouts:
+def searching(rollouts: Rollouts, team: SearchPlan, policy: Policy) -> Rollouts:
     """Return rollouts that play by the team's search. A class wraps `policy` in its own way."""
 
     async def judge(episode: Episode) -> list[float | None]:
@@ -149,7 +150,7 @@ def searching(rollouts: Rollouts, team: Team, policy: Policy) -> Rollouts:
     return Searches(**{f.name: getattr(rollouts, f.name) for f in fields(Rollouts)}, team=team)
 
 
-def play_by_search(team: Team, policy: Policy, plan: Plan) -> list[Episode]:
+def play_by_search(team: SearchPlan, policy: Policy, plan: Plan) -> list[Episode]:
     """The stage of a training run. What the later stages borrow still plays plainly."""
     return plan.play(rollouts=searching(plan.rollouts, team, policy))
 
@@ -174,9 +175,9 @@ def writers_of(
 def _open_writer(name: str, settings: PolicySettings) -> Writer:
     """A local model is the one that judges of that name have, so it is in memory once."""
     if is_server(located(name)):
-        from perstep.policies.server.client import connect
-        from perstep.policies.server.policy import ServerPolicy
+        from perstep.models.server.client import connect
+        from perstep.models.server.model import ServerPolicy
 
         return ServerPolicy(connect(name), settings)
     policy: Writer = cast("Any", open_chat(located(name))).policy
-    return policy.but(**settings.model_dump(include=set(PolicySettings.model_fields)))
+    return policy.with_sampling(**settings.model_dump(include=set(PolicySettings.model_fields)))

@@ -4,19 +4,19 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+from perstep.core.episode import Episode, Message, Step, Tool, valid_text
+from perstep.core.errors import InputError
+from perstep.core.protocols import ModelError
 from perstep.engine.budget import OutOfBudgetError
-from perstep.episode import Episode, Message, Step, Tool, valid_text
-from perstep.errors import InputError
-from perstep.parts import ModelError
-from perstep.policies.writing import Prompt
+from perstep.models.base import Prompt
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.environment import EnvError, Guarded
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.play import begin, past, play
 from perstep.rollout.restore import REPLAY, Snapshots, replay, sample_of
 from perstep.rollout.tasks import Task
-from perstep.search.blinding import annotated, blind
 from perstep.search.core import Reveal
+from perstep.search.reveal import annotated, blind
 from perstep.search.session import Order
 
 

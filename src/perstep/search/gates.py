@@ -7,22 +7,23 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.protocols import ContextOverflowError, ModelError
+from perstep.core.settings import Count
+from perstep.core.steps import calls
 from perstep.engine.budget import OutOfBudgetError
 from perstep.envs.hooks import Hook, loaded
-from perstep.episode import Episode, text_of
-from perstep.errors import InputError
 from perstep.judges.llm.options import several
 from perstep.judges.loops import loops
-from perstep.parts import ContextOverflowError, Location, ModelError
 from perstep.rollout.play import RefusedError
 from perstep.search.core import Search
 from perstep.search.costs import forecast, forecaster, usages
-from perstep.search.faults import AGAIN, Fault, advice, doubts, through_edit
 from perstep.search.moves import Rounds, finish
+from perstep.search.objections import AGAIN, Fault, advice, doubts, through_edit
 from perstep.search.person import Review, at_terminal, require_terminal, reviewed
-from perstep.settings import Count
-from perstep.steps import calls
-from perstep.transforms.decisions import decisions
 
 
 def _widening(gaps: Sequence[int]) -> Sequence[int]:

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
 from perstep.search.core import Search
 from perstep.search.moves import best, path_of
-from perstep.settings import Count
 
 
 async def greedy(

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
 from perstep.search.moves import ask_about, distinct, next_turn, together
-from perstep.settings import Count
 
 _GRADES = tuple("0123456789")
 _SUPPOSE = (

@@ -7,14 +7,14 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, text_of
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
 from perstep.engine.budget import OutOfBudgetError
-from perstep.episode import Episode, text_of
-from perstep.errors import InputError
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
 from perstep.search.core import Search
 from perstep.search.moves import ask_about, distinct, finish, or_worst, path_of
-from perstep.settings import Count
 
 ValueBy: TypeAlias = Literal["step", "rollout", "outcome"]
 

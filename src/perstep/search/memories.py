@@ -1,16 +1,16 @@
 """Searches that carry what they have learned into later tries."""
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.settings import Count, RolloutSettings
+from perstep.core.steps import seen_messages
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.stepwise import NO, YES
-from perstep.parts import Location
 from perstep.rollout.guidance import recalled
 from perstep.search.core import Search
-from perstep.search.faults import doubts
 from perstep.search.moves import Rounds, ask_about, best, together
-from perstep.settings import Count, RolloutSettings
-from perstep.steps import seen_messages
+from perstep.search.objections import doubts
 
 _FINDINGS = "In a sentence, state the results here that others can rely on and build from."
 _STRATEGY = "In a few words, name the overall strategy of this attempt."

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import Field
 
-from perstep.episode import Episode, text_of
+from perstep.core.episode import Episode, text_of
 from perstep.judges.attempts import gist
 from perstep.judges.llm.render import course, opening
 from perstep.judges.llm.windows import joined

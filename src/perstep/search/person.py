@@ -16,12 +16,13 @@ from typing import Any
 
 from pydantic import StrictBool, ValidationError
 
-from perstep.console import paused, printable, stderr, typed
-from perstep.episode import Feedback, Message, Step, text_of
-from perstep.errors import InputError, explain
-from perstep.parts import Part, describe
-from perstep.settings import Settings
-from perstep.threads import Worker
+from perstep.core.console import paused, printable, stderr, typed
+from perstep.core.episode import Feedback, Message, Step, text_of
+from perstep.core.errors import InputError, explain
+from perstep.core.loading import describe
+from perstep.core.protocols import Part
+from perstep.core.settings import Settings
+from perstep.core.threads import Worker
 
 _MENU = "[a]pprove, [c]omment, [e]dit or [s]top the episode? "
 

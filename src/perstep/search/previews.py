@@ -5,14 +5,14 @@ from typing import Annotated, NamedTuple, TypeAlias
 
 from pydantic import BeforeValidator
 
-from perstep.episode import Episode, text_of
-from perstep.errors import InputError
+from perstep.core.episode import Episode, text_of
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
 from perstep.judges.llm.options import several
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
-from perstep.search.faults import last_faults
 from perstep.search.moves import best, or_worst, together
-from perstep.settings import Count
+from perstep.search.objections import last_faults
 
 _Steps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several)]
 _EDIT = (

@@ -7,21 +7,21 @@ from itertools import chain, pairwise
 from random import Random
 from typing import Any
 
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Message, Step, Tokens, Tool
+from perstep.core.pieces import Cut, cut_step, paragraphs, spaced, words_of
+from perstep.core.protocols import Act, ContextOverflowError, ModelError, Turn
+from perstep.core.steps import action_message
 from perstep.engine.budget import OutOfBudgetError
-from perstep.episode import Episode, Message, Step, Tokens, Tool
 from perstep.evaluate.success import SEARCH
-from perstep.parts import Act, ContextOverflowError, ModelError, Turn
-from perstep.policies.writing import Prompt
+from perstep.models.base import Prompt
 from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
 from perstep.rollout.play import RefusedError, append, unadvised
-from perstep.search.blinding import blind_step
 from perstep.search.core import SearchSettings
 from perstep.search.episodes import begun
-from perstep.search.session import Order, Result, Session, Team, reason
-from perstep.steps import action_message
-from perstep.transforms.decisions import decisions
-from perstep.transforms.pieces import Cut, cut_step, paragraphs, spaced, words_of
+from perstep.search.reveal import blind_step
+from perstep.search.session import Order, Result, SearchPlan, Session, reason
 
 
 def _lines(text: str) -> list[int]:
@@ -114,7 +114,9 @@ def _pieces(step: Step, cuts: Sequence[int]) -> list[Step]:
     return pieces
 
 
-async def reply(team: Team, prompt: Prompt, name: str = "reply") -> tuple[Step | None, Result]:
+async def reply(
+    team: SearchPlan, prompt: Prompt, name: str = "reply"
+) -> tuple[Step | None, Result]:
     """Search for one reply. Return it as one step, if there is one, and the whole search."""
     level = Replies(prompt, name, team.settings)
     result = await Session(team, level, prompt.seed).run()
@@ -172,7 +174,10 @@ class Steered:
     """The policy that searches for each reply. `searched` is told of each search as it ends."""
 
     def __init__(
-        self, team: Team, name: str = "reply", searched: Callable[[Result], Any] = lambda _: None
+        self,
+        team: SearchPlan,
+        name: str = "reply",
+        searched: Callable[[Result], Any] = lambda _: None,
     ) -> None:
         self._team, self._name, self._searched = team, name, searched
 

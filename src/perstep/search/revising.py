@@ -2,15 +2,15 @@
 
 import asyncio
 
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.settings import Count
+from perstep.core.steps import calls
 from perstep.envs.corpus import corpus_index
-from perstep.episode import Episode, Step, text_of
-from perstep.errors import InputError
-from perstep.parts import Location
 from perstep.search.core import Search
-from perstep.search.faults import AGAIN, Fault, advice, did, faults, shown, through_edit
 from perstep.search.moves import Rounds, ask_about, finish
-from perstep.settings import Count
-from perstep.steps import calls
+from perstep.search.objections import AGAIN, Fault, advice, did, faults, shown, through_edit
 
 _ONWARD = "Go on from the last sound step, with this put right. Do not mention the draft."
 _EXPLAIN = "A check found fault with {}. Say briefly what is wrong there, and how to put it right."

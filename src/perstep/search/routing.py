@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
-from perstep.episode import Episode, Feedback
-from perstep.errors import InputError
+from perstep.core.episode import Episode, Feedback
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
 from perstep.judges.finding import Found
-from perstep.parts import Location
 from perstep.search.core import Search
-from perstep.search.faults import doubts
 from perstep.search.moves import finish
+from perstep.search.objections import doubts
 
 ROUTE = "route"
 

@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
 from perstep.search.core import Search
 from perstep.search.moves import best, distinct
-from perstep.settings import Count
 
 _USUAL_BRANCHES = 4
 

@@ -7,16 +7,16 @@ from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
-from perstep.console import quiet
+from perstep.core.console import quiet
+from perstep.core.episode import Episode, Feedback, Message, Step
+from perstep.core.errors import InputError
+from perstep.core.protocols import Chat, Stage
+from perstep.core.steps import is_missing, verdict_on
+from perstep.core.threads import Worker, on_caller
 from perstep.engine.budget import Budget
-from perstep.episode import Episode, Feedback, Message, Step
-from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.learned.aggregation import Aggregate, aggregated
-from perstep.parts import Chat, Stage
 from perstep.search.lockstep import SETTLING
-from perstep.steps import is_missing, verdict_on
-from perstep.threads import Worker, on_caller
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ ENVIRONMENT = "perstep.search.scoring:environment"
 _search_context: ContextVar[Context] = ContextVar("search_context")
 
 
-class Panelist(NamedTuple):
+class PanelJudge(NamedTuple):
     """A judge, the source of its feedback, and what it borrows: an `engine`, a `chat` or None."""
 
     source: str
@@ -33,14 +33,14 @@ class Panelist(NamedTuple):
     borrows: str | None = None
 
 
-class Panel:
+class JudgePanel:
     """The judges of all the searches of a run.
 
     One that borrows no model is called once for all the searches that wait. One that borrows a
     model is called once a search, so that its tokens are charged to the right budget.
     """
 
-    def __init__(self, judges: Sequence[Panelist]) -> None:
+    def __init__(self, judges: Sequence[PanelJudge]) -> None:
         self._judges = judges
         self.sources = [judge.source for judge in judges]
         self._waiting: dict[str, list[tuple[list[Episode], asyncio.Future[list[Episode]]]]] = {}
@@ -61,7 +61,7 @@ class Panel:
                     episodes = await on_caller(partial(_quietly, judge, episodes))
         return episodes
 
-    async def _together(self, judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+    async def _together(self, judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
         if judge.source not in self._waiting:
             self._waiting[judge.source] = []
             self._calls.add(call := asyncio.create_task(self._call(judge)))
@@ -70,7 +70,7 @@ class Panel:
         self._waiting[judge.source].append((episodes, answer))
         return await asyncio.shield(answer)
 
-    async def _call(self, judge: Panelist) -> None:
+    async def _call(self, judge: PanelJudge) -> None:
         """Those that come while the judge is at work make its next batch."""
         waiting = self._waiting[judge.source]
         while waiting:
@@ -115,7 +115,7 @@ def _relay(call: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return asyncio.create_task(call, context=_search_context.get().copy())
 
 
-async def _on_a_thread(judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+async def _on_a_thread(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
     context, worker = copy_context(), Worker()
     context.run(_search_context.set, copy_context())
     try:
@@ -124,7 +124,7 @@ async def _on_a_thread(judge: Panelist, episodes: list[Episode]) -> list[Episode
         worker.close()
 
 
-def _quietly(judge: Panelist, episodes: list[Episode]) -> list[Episode]:
+def _quietly(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
     quiet.set(True)
     return judge.judge(episodes)[0]
 

@@ -8,22 +8,22 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from perstep.core.episode import Episode, Message, Parent, Step, valid_text
+from perstep.core.errors import InputError
+from perstep.core.protocols import ContextOverflowError, ModelError
+from perstep.core.settings import THINKING_TOKENS
+from perstep.core.steps import with_advice
 from perstep.engine.budget import Budget, OutOfBudgetError
-from perstep.episode import Episode, Message, Parent, Step, valid_text
-from perstep.errors import InputError
 from perstep.evaluate.success import SEARCH
-from perstep.parts import ContextOverflowError, ModelError
-from perstep.policies.spending import StopError
-from perstep.policies.writing import Prompt, Writer
+from perstep.models.base import Prompt, Writer
+from perstep.models.usage import StopError
 from perstep.rollout.environment import EnvError
 from perstep.rollout.play import RefusedError, as_advised
-from perstep.search.blinding import WRITTEN_BY
 from perstep.search.core import SearchSettings, Strategy
 from perstep.search.lockstep import Lockstep, Tick
 from perstep.search.moves import or_worst
-from perstep.search.scoring import Panel, number, step_score
-from perstep.settings import THINKING_TOKENS
-from perstep.steps import advised
+from perstep.search.reveal import WRITTEN_BY
+from perstep.search.scoring import JudgePanel, number, step_score
 
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ _LOST = (OutOfBudgetError, ContextOverflowError, EnvError, ModelError)  # they c
 
 
 @dataclass(frozen=True)
-class Team:
+class SearchPlan:
     """All that the searches of a run share. `writers` gives a model by name, or the policy."""
 
     strategy: Strategy
     settings: SearchSettings
-    panel: Panel
+    panel: JudgePanel
     writers: Callable[[str | None], Awaitable[Writer]]
 
 
@@ -77,7 +77,7 @@ class Result(NamedTuple):
 class Session:
     """The `Search` that a strategy is given."""
 
-    def __init__(self, team: Team, level: Level, seed: int) -> None:
+    def __init__(self, team: SearchPlan, level: Level, seed: int) -> None:
         self.root, self.executes, self.settings = level.root, level.executes, team.settings
         self.nodes: list[Episode] = []
         self.judges, self.random = team.panel.sources, Random(seed)
@@ -141,12 +141,12 @@ class Session:
             async def write(prompt: Prompt, is_first: bool) -> Step:
                 await tick()
                 if not is_first:
-                    return await self._paid(own.but(**changes).write(prompt))
-                shown = prompt._replace(messages=advised(prompt.messages, advice))
+                    return await self._paid(own.with_sampling(**changes).write(prompt))
+                shown = prompt._replace(messages=with_advice(prompt.messages, advice))
                 if model:
                     begun = [Step(action=piece.action) for piece in prompt.begun]
                     shown = shown._replace(past=(), begun=begun)
-                step = await self._paid(first.but(**changes).write(shown))
+                step = await self._paid(first.with_sampling(**changes).write(shown))
                 return as_advised(_by(model, step) if model else step, prompt.messages, advice)
 
             order = Order(kept, steps, start, seed, write, first.prefills)
@@ -201,7 +201,7 @@ class Session:
             try:
                 thinks = hasattr(writer, "renderer") and writer.renderer.thinks
                 limit = tokens + THINKING_TOKENS if thinks else tokens
-                writer = writer.but(temperature=0.0, max_tokens=limit, stop=())
+                writer = writer.with_sampling(temperature=0.0, max_tokens=limit, stop=())
                 return (await self._paid(writer.write(Prompt(messages, choices=choices)))).text
             finally:
                 await tick()

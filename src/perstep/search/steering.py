@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.search.core import Search
-from perstep.search.faults import Fault, last_faults
 from perstep.search.moves import ask_about, next_turn
+from perstep.search.objections import Fault, last_faults
 
 PLAN = "plan"
 

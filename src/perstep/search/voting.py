@@ -4,16 +4,16 @@ import asyncio
 import math
 from collections.abc import Sequence
 
+from perstep.core.episode import Episode
+from perstep.core.settings import Count
+from perstep.core.steps import calls
 from perstep.engine.budget import OutOfBudgetError
 from perstep.envs.answers import final_answer
-from perstep.episode import Episode
 from perstep.judges.attempts import gist
 from perstep.judges.learned.aggregation import weighted_vote
 from perstep.judges.measured.answers import agree, stated_answer
 from perstep.search.core import Search
 from perstep.search.moves import or_worst
-from perstep.settings import Count
-from perstep.steps import calls
 
 
 async def vote(search: Search, *, branches: Count = 8, weighted: bool = True) -> Episode:

@@ -12,12 +12,14 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from perstep.core.episode import Feedback, Message
+from perstep.core.errors import InputError, explain
+from perstep.core.loading import PartName, load
+from perstep.core.protocols import Action, Part
+from perstep.core.steps import REASONING
 from perstep.envs.base import Start
-from perstep.episode import Feedback, Message
-from perstep.errors import InputError, explain
 from perstep.formats.records import Object
-from perstep.parts import Action, Part, PartName, load
-from perstep.policies.writing import before_stop
+from perstep.models.base import before_stop
 from perstep.rollout.echoes import news
 from perstep.rollout.environment import EnvError, Sampled, plain
 from perstep.rollout.remarks import Remark, entries
@@ -28,7 +30,6 @@ from perstep.serve.endpoint import Server, model_list
 from perstep.serve.notes import Note, reply_key
 from perstep.serve.options import Options, Warnings
 from perstep.serve.program import Program
-from perstep.steps import REASONING
 
 MODEL = "perstep"
 _OVER = "this episode has reached a limit of the run, or has ended"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from perstep.episode import Message, Tool
+from perstep.core.episode import Message, Tool
 from perstep.formats.records import Object
 
 DONE: Object = {"type": "[DONE]"}

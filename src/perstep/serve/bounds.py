@@ -3,9 +3,9 @@
 from urllib.parse import urlsplit
 
 from perstep.formats.records import Object
-from perstep.policies.server.address import LIMIT_FIELDS
-from perstep.policies.server.client import most_input_tokens
-from perstep.policies.spending import Usage
+from perstep.models.server.address import LIMIT_FIELDS
+from perstep.models.server.client import most_input_tokens
+from perstep.models.usage import Usage
 from perstep.serve import responses
 from perstep.serve.ask import Ask, RequestError
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from perstep.episode import Message
+from perstep.core.episode import Message
+from perstep.core.steps import REASONING
 from perstep.formats.conversation.messages import chat
 from perstep.formats.records import Object
 from perstep.formats.values import mapping
 from perstep.serve.ask import DONE, Ask, Reply, event
-from perstep.steps import REASONING
 
 PATH = "chat/completions"
 ID = "chatcmpl-"

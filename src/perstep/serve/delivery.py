@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from perstep.episode import Message
+from perstep.core.episode import Message
+from perstep.core.steps import REASONING, reasoning_of
 from perstep.serve.ask import Ask, Reply, Writer, event
 from perstep.serve.endpoint import as_json, refusal
-from perstep.steps import REASONING, reasoning_of
 
 Show: TypeAlias = Callable[[int, Message], None]
 """Takes a choice's number, and as much of its reasoning and its words as is certain so far."""

@@ -13,12 +13,13 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from perstep.errors import InputError, log
-from perstep.files import parse_json
+from perstep.core.errors import InputError, log
+from perstep.core.files import parse_json
+from perstep.core.loading import describe
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.records import Object
-from perstep.parts import ContextOverflowError, ModelError, describe
-from perstep.policies.spending import OverBudgetError
+from perstep.models.usage import OverBudgetError
 from perstep.rollout.play import RefusedError
 from perstep.serve import completions, hosts, responses
 from perstep.serve.ask import Ask, Dialect, RequestError

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from perstep.episode import Message, canonical, content_of
+from perstep.core.episode import Message, canonical, content_of
 from perstep.rollout.echoes import gist
 from perstep.serve.ask import Ask
 

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 TOKEN = "PERSTEP_TOKEN"
 SHORTEST_TOKEN = 16

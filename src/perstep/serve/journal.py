@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
 from perstep.formats import native
 from perstep.serve import rows
 from perstep.serve.ask import RequestError

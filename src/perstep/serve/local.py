@@ -9,9 +9,10 @@ from typing import Any, Protocol, Self
 
 from fastapi import Response
 
-from perstep.episode import Message, Step, Tool
+from perstep.core.episode import Message, Step, Tool
+from perstep.core.protocols import Turn
+from perstep.core.steps import REASONING, action_message, is_cut, reasoning_of
 from perstep.formats.records import Object
-from perstep.parts import Turn
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
 from perstep.serve.ask import Ask, Reply, RequestError
@@ -20,13 +21,12 @@ from perstep.serve.endpoint import model_list
 from perstep.serve.notes import Note
 from perstep.serve.options import Options, Warnings
 from perstep.serve.recorder import Recorder
-from perstep.steps import REASONING, action_message, is_cut, reasoning_of
 
 
 class Replier(Protocol):
     """See `LocalPolicy`."""
 
-    def but(self, **changes: Any) -> Self: ...
+    def with_sampling(self, **changes: Any) -> Self: ...
 
     def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str: ...
 
@@ -68,7 +68,7 @@ class Local:
         given = options.model_dump(
             include={"temperature", "top_p", "max_tokens"}, exclude_none=True
         )
-        policy = self._policy.but(**given, stop=stop)
+        policy = self._policy.with_sampling(**given, stop=stop)
         seed = random.getrandbits(63) if options.seed is None else options.seed % 2**64
         episode = self._recorder.episode_of(ask)
         shown = as_sampled(ask.messages, episode.steps)

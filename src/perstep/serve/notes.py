@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from perstep.episode import Feedback, Message
-from perstep.errors import explain
+from perstep.core.episode import Feedback, Message
+from perstep.core.errors import explain
 from perstep.rollout.remarks import Remark
 from perstep.serve.ask import RequestError
 

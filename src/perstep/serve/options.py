@@ -15,8 +15,8 @@ from pydantic import (
     ValidationError,
 )
 
-from perstep.episode import Message, text_of
-from perstep.errors import explain, log
+from perstep.core.episode import Message, text_of
+from perstep.core.errors import explain, log
 from perstep.formats.records import Object
 from perstep.serve import responses
 from perstep.serve.ask import Ask, RequestError

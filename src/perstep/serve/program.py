@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from perstep.parts import describe
+from perstep.core.loading import describe
+from perstep.core.threads import Worker
 from perstep.rollout.environment import EnvError
-from perstep.threads import Worker
 
 GRACE = 2.0  # seconds that a program gets to clean up before it is interrupted
 

@@ -9,22 +9,21 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from perstep.episode import Step
-from perstep.errors import InputError, log
-from perstep.files import parse_json
+from perstep.core.episode import Step
+from perstep.core.errors import InputError, log
+from perstep.core.files import parse_json
+from perstep.core.loading import describe
+from perstep.core.settings import PolicySettings
 from perstep.formats.credentials import masked
 from perstep.formats.records import Object
 from perstep.formats.values import usage
-from perstep.parts import describe
-from perstep.policies import spending
-from perstep.policies.server import address
-from perstep.policies.server.keys import key_for
-from perstep.policies.spending import Call, Usage
+from perstep.models.server import address
+from perstep.models.server.keys import key_for
+from perstep.models.usage import Call, Usage, cut_short, require_prices, spend, step_meta
 from perstep.serve import bounds, completions
 from perstep.serve.ask import DONE, Ask, RequestError, event
 from perstep.serve.notes import Note
 from perstep.serve.recorder import Recorder
-from perstep.settings import PolicySettings
 
 _RELAYED = ("content-type", "retry-after", "x-ratelimit-", "x-request-id", "x-should-retry")
 _OPTIONS = {"key_env", "timeout", "input_price", "output_price", "api_version"}
@@ -42,7 +41,7 @@ class Proxy:
         self._url, self._model, options = address.parse(name)
         if unused := options.model_fields_set - _OPTIONS:
             raise InputError(f"serve relays each request as it comes, so {min(unused)} has no use")
-        spending.require_prices(self._model or "MODEL", options.prices)
+        require_prices(self._model or "MODEL", options.prices)
         self._key, self._prices = key_for(self._url, options), options.prices
         self._recorder, self._has_budget = recorder, has_budget
         adds_limit = has_budget or settings.max_tokens
@@ -99,9 +98,7 @@ class Proxy:
                 raise RequestError("stream_options must be an object")
             body["stream_options"] = asked | {"include_usage": True}
         most = bounds.most_usage(ask, body, is_recalled) if self._has_budget else None
-        paying = spending.spend(
-            self._model or self._url, self._prices, most, may_shorten=adds_limit
-        )
+        paying = spend(self._model or self._url, self._prices, most, may_shorten=adds_limit)
         with self._recorder.watching_ledger():
             call = await held.enter_async_context(paying)
         call.free = True
@@ -109,7 +106,7 @@ class Proxy:
         if call.reply_limit:
             body[field] = call.reply_limit // bounds.choices(body)
             if not body[field]:
-                raise spending.cut_short()
+                raise cut_short()
         call.free = False
         return body, call
 
@@ -151,7 +148,7 @@ class Proxy:
             steps = [
                 Step(
                     action=message,
-                    meta=spending.step_meta(None if number else call.usage, self._prices, ending),
+                    meta=step_meta(None if number else call.usage, self._prices, ending),
                 )
                 for number, (message, ending) in enumerate(choices)
             ]

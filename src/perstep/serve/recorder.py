@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
-from perstep.episode import Episode, Step
-from perstep.errors import log
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import log
+from perstep.core.steps import action_message, is_cut
 from perstep.formats.credentials import masked
 from perstep.formats.records import Object
-from perstep.policies.spending import StopError
+from perstep.models.usage import StopError
 from perstep.rollout.echoes import as_sampled, news
 from perstep.rollout.play import CUT, append, past, unadvised
 from perstep.serve.ask import Ask, RequestError
 from perstep.serve.histories import history_keys
 from perstep.serve.journal import Journal, Place
 from perstep.serve.notes import Note, reply_key
-from perstep.steps import action_message, is_cut
 
 MOST_STEPS = 500
 MOST_BYTES = 64 * 2**20  # of one episode, so that its line stays one that can be read

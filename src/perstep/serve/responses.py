@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perstep.episode import Message
+from perstep.core.episode import Message
+from perstep.core.steps import reasoning_of
 from perstep.formats.conversation.messages import say
 from perstep.formats.conversation.responses import items
 from perstep.formats.records import Object
 from perstep.serve.ask import Ask, Reply, event
-from perstep.steps import reasoning_of
 
 PATH = "responses"
 ID = "resp_"

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from perstep.episode import Episode, Message, Step
-from perstep.files import parse_json
+from perstep.core.episode import Episode, Message, Step
+from perstep.core.files import parse_json
 from perstep.formats import attachments, native
 
 

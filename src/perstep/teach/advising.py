@@ -1,12 +1,12 @@
 """Doing a step again with advice in view, and learning from that as if there had been none."""
 
-from perstep.episode import Episode, Step
+from perstep.core.comments import comment, warn_of_silence
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Step
+from perstep.core.steps import Names
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.steps import Names
-from perstep.teach.comments import comment, warn_of_silence
 from perstep.teach.pairing import Taught
-from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import excerpt, played
 
 

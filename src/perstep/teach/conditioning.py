@@ -6,17 +6,16 @@ A run asks for feedback by its `instructions`, such as `<feedback>Correct.</feed
 import re
 from collections.abc import Iterator, Sequence
 
-from perstep.episode import Episode, Message, Step, text_of
-from perstep.errors import log
+from perstep.core.comments import comment, commented_steps, correction, warn_of_silence
+from perstep.core.decisions import decisions, is_learnable
+from perstep.core.episode import Episode, Message, Step, text_of
+from perstep.core.errors import log
+from perstep.core.protocols import Metrics
+from perstep.core.ratings import Rater, Verdict
+from perstep.core.steps import Names, signal
 from perstep.judges.llm.render import as_data
-from perstep.parts import Metrics
 from perstep.rollout.guidance import instructed, noted
-from perstep.steps import Names, signal
-from perstep.teach.comments import comment, commented_steps, correction, warn_of_silence
-from perstep.transforms.decisions import decisions
 from perstep.transforms.lessons import imitated, lesson, played
-from perstep.transforms.pairs import learnable
-from perstep.transforms.verdicts import Rater, Verdict
 
 GOOD, WRONG = "Correct.", "Wrong."
 
@@ -57,7 +56,7 @@ def refinements(episodes: list[Episode], *, advice: Names = ()) -> list[Episode]
 
 def _conditions(episode: Episode, sources: Names) -> Iterator[tuple[int, str]]:
     verdicts = Rater(unrated="outcome")(episode)
-    for decision in filter(learnable, decisions(episode)):
+    for decision in filter(is_learnable, decisions(episode)):
         text, is_last = comment(decision, sources), decision.step is episode.steps[-1]
         good = _is_good(decision.step, verdicts[decision.place], is_last, bool(text))
         opening = "" if good is None else GOOD if good else WRONG

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from perstep.core.episode import Episode
+from perstep.core.protocols import Chat
 from perstep.credit.operations import Fraction
 from perstep.envs.hooks import Hook
-from perstep.episode import Episode
 from perstep.judges.feedback import add_feedback
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.criteria import Criteria
 from perstep.judges.llm.investigator import investigator
 from perstep.judges.llm.options import commas
@@ -19,7 +20,6 @@ from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
 from perstep.optimize.evidence import traces
 from perstep.optimize.rewriter import answer_in
-from perstep.parts import Chat
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.guidance import LEARNED, learned
 from perstep.teach.grading import extremes
@@ -58,16 +58,18 @@ def cooperated(
     rated = [(said.score, pair) for (_, said), pair in zip(compared, pairs, strict=True)]
     known = sorted(((x, pair) for x, pair in rated if x is not None), key=lambda both: both[0])
     if poor := [pair for quality, pair in known if quality < pair_quality]:
-        guidance, asker = learned(memory, rollouts.settings), Asker(chat, "cooperated")
+        guidance, client = learned(memory, rollouts.settings), JudgeClient(chat, "cooperated")
         advice = list(zip(_WHOM, (guidance.instructions, memory.get(_ADVICE, "")), strict=True))
-        own, memory[_ADVICE] = asker.each(partial(_rewritten, asker, poor[0]), advice)
+        own, memory[_ADVICE] = client.each(partial(_rewritten, client, poor[0]), advice)
         memory[LEARNED] = guidance.model_copy(update={"instructions": own}).model_dump(mode="json")
-        asker.report(episodes, [])
+        client.report(episodes, [])
     lessons = [side for _, pair in known[len(poor) :] for side in contrast(*pair, "cooperated", 0)]
     return taught(episodes, lessons, poor=len(poor))
 
 
-async def _rewritten(asker: Asker, pair: Sequence[Episode], advice: tuple[str, str]) -> str:
+async def _rewritten(client: JudgeClient, pair: Sequence[Episode], advice: tuple[str, str]) -> str:
     question, old = _REWRITE.format(advice[0]), advice[1]
-    shown = abridged([*traces(pair), Block("advice", old)], asker.room(question), asker.chat.count)
-    return answer_in(await asker.prose(f"{joined(shown)}\n{question}")) or old
+    shown = abridged(
+        [*traces(pair), Block("advice", old)], client.room(question), client.chat.count
+    )
+    return answer_in(await client.prose(f"{joined(shown)}\n{question}")) or old

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, Step
-from perstep.parts import Location
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Step
+from perstep.core.groups import groups
+from perstep.core.loading import Location
+from perstep.core.seeds import random_place
+from perstep.core.steps import with_advice
+from perstep.rollout.branch_points import origin
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.rollout.points import origin
 from perstep.search.core import Search
 from perstep.search.moves import next_turn
-from perstep.steps import advised
 from perstep.teach.advising import advice
-from perstep.teach.seeds import random_place
-from perstep.transforms.decisions import decisions
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import LEARNER, addressed, imitated, lesson
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def corrections(
     """Let the corrector redo one step of each failure, and play on. Without an env, do nothing."""
     if not rollouts:
         return episodes
-    from perstep.policies.local import LocalPolicy
+    from perstep.models.local import LocalPolicy
 
     corrector, points = LocalPolicy(engine, rollouts.settings), []
     for episode in episodes:
@@ -79,7 +79,7 @@ def _lesson(worse: Episode, place: int, better: Step, group: Sequence[Episode]) 
     """A step that was itself a correction has advice in its prompt, and its parent's has none."""
     by_id = {episode.id: episode for episode in group}
     at = list(decisions(origin(worse, place, by_id)))[place]
-    prompt = advised(at.prompt, advice(worse.steps[place]))
+    prompt = with_advice(at.prompt, advice(worse.steps[place]))
     target = better.model_copy(update={"context": None, "observation": None})
     taught = lesson(worse, "improving_pairs", [target], prompt, at.tools)
     return addressed(imitated(taught), CORRECTOR)

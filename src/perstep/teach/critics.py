@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, Message, Step, text_of
-from perstep.errors import log
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.core.comments import comment, warn_of_silence
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Message, Step, text_of
+from perstep.core.errors import log
+from perstep.core.protocols import Act, Metrics, Policy
+from perstep.core.ratings import Rater
+from perstep.core.seeds import episode_seed
+from perstep.core.settings import PolicySettings
+from perstep.core.steps import Names
+from perstep.judges.llm.client import JudgeClient, conversation
 from perstep.judges.llm.stepwise import NO, YES, questions, whole_questions, why
-from perstep.parts import Act, Metrics, Policy
-from perstep.policies.chat import ask_each
-from perstep.settings import PolicySettings
-from perstep.steps import Names
-from perstep.teach.comments import comment, warn_of_silence
-from perstep.teach.seeds import episode_seed
-from perstep.transforms.decisions import decisions
+from perstep.models.loading import ask_each
 from perstep.transforms.lessons import addressed, exchange, imitated, played
-from perstep.transforms.verdicts import Rater
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
@@ -60,10 +60,10 @@ def reviews(
     critic_tokens: CriticTokens = 64,
 ) -> list[Episode]:
     """Add, for each scored episode, a group of reviews: episodes of the critic, with its ids."""
-    critic, asker = voice_of(engine, critic_tokens)
+    critic, client = voice_of(engine, critic_tokens)
     scored = [e for e in episodes if e.own_steps and e.score is not None]
-    asked = {episode.id: questions(asker, episode) for episode in scored}
-    asker.report(scored, ())
+    asked = {episode.id: questions(client, episode) for episode in scored}
+    client.report(scored, ())
     cases = [(e, asked[e.id], n) for e in scored for n in range(review_samples)]
     return episodes + ask_each(partial(_review, critic), cases, "Reviewing")
 
@@ -72,13 +72,13 @@ def is_review(episode: Episode) -> bool:
     return REVIEW in episode.meta and all(step.agent == CRITIC for step in episode.steps)
 
 
-def voice_of(engine: "Engine", tokens: int) -> tuple[Policy, Asker]:
+def voice_of(engine: "Engine", tokens: int) -> tuple[Policy, JudgeClient]:
     """Return a model in training as a writer of up to so many tokens, and what fits its prompts."""
-    from perstep.policies.local import LocalPolicy
-    from perstep.policies.local_chat import LocalChat
+    from perstep.models.local import LocalPolicy
+    from perstep.models.local_chat import LocalChat
 
-    asker = Asker(LocalChat(engine), CRITIC, judge_tokens=tokens)
-    return LocalPolicy(engine, PolicySettings(max_tokens=tokens)), asker
+    client = JudgeClient(LocalChat(engine), CRITIC, judge_tokens=tokens)
+    return LocalPolicy(engine, PolicySettings(max_tokens=tokens)), client
 
 
 async def answer(act: Act, prompt: list[Message], *choices: str) -> Step:

@@ -7,19 +7,18 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field
 
+from perstep.core.decisions import Decision, by_prompt, is_learnable
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.settings import Count, PolicySettings
+from perstep.core.steps import is_cut
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Step
-from perstep.errors import InputError
-from perstep.judges.learned.outputs import Inputs, likelihood
-from perstep.policies.chat import ask_each
-from perstep.policies.local import LocalPolicy
-from perstep.settings import Count, PolicySettings
-from perstep.steps import is_cut
+from perstep.models.loading import ask_each
+from perstep.models.local import LocalPolicy
+from perstep.models.reward_inputs import ModelInputs, likelihood
 from perstep.teach.drafts import sampled
 from perstep.teach.pairing import Taught, contrast, taught
-from perstep.transforms.decisions import Decision
 from perstep.transforms.lessons import imitated, instead, played
-from perstep.transforms.pairs import keyed, learnable
 
 _Round: TypeAlias = list[dict[str, Any]]
 """The replies that one policy drew at a prompt, as plain data."""
@@ -93,7 +92,7 @@ def _drawn(steps: Sequence[Decision], engine: Engine, draws: int, tokens: int) -
 
 def _demonstrated(episodes: Sequence[Episode]) -> list[tuple[str, Decision]]:
     """Return each step to learn from, under a name that its prompt has in every update."""
-    steps = [(key.hex(), d) for e in played(episodes) for key, d in keyed(e) if learnable(d)]
+    steps = [(key.hex(), d) for e in played(episodes) for key, d in by_prompt(e) if is_learnable(d)]
     if any(decision.step.continues for _, decision in steps):
         raise InputError("the policy writes whole turns, so demonstrations must not be split")
     return steps
@@ -101,7 +100,7 @@ def _demonstrated(episodes: Sequence[Episode]) -> list[tuple[str, Decision]]:
 
 def _nll(episodes: Sequence[Episode], engine: Engine) -> float:
     """Return the mean negative log-likelihood of a demonstrated token."""
-    inputs = Inputs(engine)
+    inputs = ModelInputs(engine)
     steps = (pair for e in episodes for pair in zip(e.steps, inputs.of_steps(e), strict=True))
     requests = [likelihood(tokens) for step, tokens in steps if step.train and tokens]
     if not requests:

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from perstep.core.episode import Episode, Feedback
+from perstep.core.protocols import Chat, Metrics
+from perstep.core.steps import action_message
 from perstep.engine.core import Engine
 from perstep.envs.replies import words
-from perstep.episode import Episode, Feedback
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.judges.llm.client import JudgeClient, conversation
 from perstep.judges.llm.preference import preference
 from perstep.judges.llm.rubric import recorded
-from perstep.parts import Chat, Metrics
-from perstep.rollout.points import uncertainty
-from perstep.steps import action_message
+from perstep.rollout.branch_points import uncertainty
 from perstep.teach.drafts import drafts, openings
 from perstep.teach.self_critique import REVISE
 from perstep.transforms.lessons import excerpt, preferred
@@ -46,15 +46,15 @@ def by_difficulty(
 
 def _revised(answers: Sequence[Episode], engine: Engine, chat: Chat) -> Iterator[_Ranked]:
     """Put what the policy writes after a critique before its answer, both without the critique."""
-    asker = Asker(chat, "by_difficulty", judge_tokens=_CRITIQUE_TOKENS)
+    client = JudgeClient(chat, "by_difficulty", judge_tokens=_CRITIQUE_TOKENS)
 
     async def criticise(answer: Episode) -> str:
-        record = await recorded(asker, answer, _CRITICISE)
-        return words((record and await asker.reply(conversation(f"{record}\n{_CRITICISE}"))) or {})
+        record = await recorded(client, answer, _CRITICISE)
+        return words((record and await client.reply(conversation(f"{record}\n{_CRITICISE}"))) or {})
 
-    said = zip(answers, asker.each(criticise, answers), strict=True)
+    said = zip(answers, client.each(criticise, answers), strict=True)
     criticised = [(answer, text) for answer, text in said if text]
-    asker.report(answers, [])
+    client.report(answers, [])
     revisions = drafts(engine, [_told(answer, text) for answer, text in criticised])
     for (answer, _), revised in zip(criticised, revisions, strict=True):
         if revised and revised.steps[0].text != answer.steps[0].text:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Message, Step, Tool, canonical
+from perstep.core.errors import log
+from perstep.core.protocols import ContextOverflowError, Policy
+from perstep.core.seeds import prompt_seed
+from perstep.core.settings import PolicySettings
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Message, Step, Tool, canonical
-from perstep.errors import log
-from perstep.parts import ContextOverflowError, Policy
-from perstep.policies.chat import ask_each
-from perstep.policies.local import LocalPolicy
-from perstep.settings import PolicySettings
-from perstep.teach.seeds import prompt_seed
-from perstep.transforms.decisions import decisions
+from perstep.models.loading import ask_each
+from perstep.models.local import LocalPolicy
 from perstep.transforms.lessons import is_lesson
 
 

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.steps import signal
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.steps import action_key, signal
 from perstep.teach.pairing import Margin, Sibling, Taught, families, leads, taught
 from perstep.transforms.lessons import instead, preferred
-from perstep.transforms.pairs import gist
 
 
 def engaging(
@@ -35,7 +34,7 @@ def engaging(
                 else:
                     lessons += preferred(better.lesson("engaging"), worse.lesson("engaging"))
         best, stray = family[0].decision, other[0].decision.reply()
-        if all(gist(stray) != gist(sibling.decision.reply()) for sibling in family):
+        if all(action_key(stray) != action_key(sibling.decision.reply()) for sibling in family):
             lessons += preferred(
                 family[0].lesson("engaging"), instead(best.episode, "engaging", best.place, stray)
             )

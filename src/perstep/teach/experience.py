@@ -2,16 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from perstep.core.decisions import Decision, decisions
+from perstep.core.episode import Episode
+from perstep.core.protocols import Chat, Metrics
+from perstep.core.settings import Count, Lesson
 from perstep.credit.operations import Fraction
-from perstep.episode import Episode
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.rubric import recorded
 from perstep.optimize.rewriter import answer_in
-from perstep.parts import Chat, Metrics
 from perstep.rollout import guidance
 from perstep.rollout.groups import Rollouts
-from perstep.settings import Count, Lesson
-from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.lessons import played
 
 _LIBRARY = "experience"
@@ -55,9 +55,9 @@ def experience(
             chosen.setdefault(state, turn)
         if len(chosen) == new_lessons:
             break
-    asker = Asker(chat, _LIBRARY)
-    texts = asker.each(lambda turn: _written(asker, turn), list(chosen.values()))
-    asker.report(episodes, [])
+    client = JudgeClient(chat, _LIBRARY)
+    texts = client.each(lambda turn: _written(client, turn), list(chosen.values()))
+    client.report(episodes, [])
     written = zip(chosen.items(), texts, strict=True)
     new = [_Entry(state, text, _score(turn)) for (state, turn), text in written if text]
     memory[_LIBRARY] = library = _best([*library, *new], recalled)[:max_lessons]
@@ -82,9 +82,9 @@ def _score(turn: Decision) -> float:
     return abs(turn.step.advantage or 0.0)
 
 
-async def _written(asker: Asker, turn: Decision) -> str:
+async def _written(client: JudgeClient, turn: Decision) -> str:
     words = ("better", "do") if (turn.step.advantage or 0) > 0 else ("worse", "avoid")
     question = _QUESTION.format(turn.place + 1, *words)
-    if (record := await recorded(asker, turn.episode, question)) is None:
+    if (record := await recorded(client, turn.episode, question)) is None:
         return ""
-    return answer_in(await asker.prose(f"{record}\n{question}"))
+    return answer_in(await client.prose(f"{record}\n{question}"))

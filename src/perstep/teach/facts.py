@@ -5,10 +5,10 @@ from functools import cache
 
 from pydantic import BaseModel
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Prose, undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
 
@@ -25,24 +25,24 @@ class _Reading(BaseModel):
 
 
 @llm_judge
-def facts(episodes: list[Episode], asker: Asker) -> list[Found]:
+def facts(episodes: list[Episode], client: JudgeClient) -> list[Found]:
     """Score -1 each step that contradicts the task, or the facts noted from the steps before it.
 
     Only those notes are shown of the earlier steps, so a text of any length can be checked.
     """
-    question = asker.question(_QUESTION, _FORM)
+    question = client.question(_QUESTION, _FORM)
 
     @cache  # branches share their first steps
     def reading(record: str) -> asyncio.Task[list[_Reading]]:
-        return asyncio.create_task(asker.answers(f"{record}\n{question}", _Reading))
+        return asyncio.create_task(client.answers(f"{record}\n{question}", _Reading))
 
     async def judge(episode: Episode) -> list[Found]:
-        head, room = asker.head(episode, asker.room(question))
+        head, room = client.head(episode, client.room(question))
         known, found = list[str](), list[Found]()
         for place, step in enumerate(episode.steps):
             whole = [Block("facts", "\n".join(known)), Block("passage", step.text)]
-            if (shown := abridged(whole, room, asker.chat.count)) != whole:
-                asker.note("had facts or a step shortened to fit the context", episode)
+            if (shown := abridged(whole, room, client.chat.count)) != whole:
+                client.note("had facts or a step shortened to fit the context", episode)
             read = await reading(head + joined(shown))
             known += read[-1].facts if read else ()
             if place >= episode.shared and not read:
@@ -51,4 +51,4 @@ def facts(episodes: list[Episode], asker: Asker) -> list[Found]:
                 found.append((step, verdict(FAULT, clash, cause="contradiction")))
         return found
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)

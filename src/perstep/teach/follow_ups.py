@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.protocols import Chat
+from perstep.core.steps import LABELS, Names, rating
 from perstep.judges.finding import Found
 from perstep.judges.measured.users import reaction
-from perstep.parts import Chat
-from perstep.steps import LABELS, Names, rating
 from perstep.transforms.lessons import imitated
 
 

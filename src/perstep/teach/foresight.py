@@ -7,18 +7,17 @@ from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
+from perstep.core.decisions import Decision, by_prompt
+from perstep.core.episode import Episode, Message, text_of
+from perstep.core.protocols import Metrics
+from perstep.core.seeds import random_place
+from perstep.core.steps import REASONING, action_key, seen_messages
 from perstep.envs.simulated import CONTINUES, FAILED, SUCCEEDED, Story
-from perstep.episode import Episode, Message, text_of
-from perstep.parts import Metrics
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.steps import REASONING, seen_messages
 from perstep.teach.advising import unprompted
 from perstep.teach.pairing import leads
-from perstep.teach.seeds import random_place
-from perstep.transforms.decisions import Decision
 from perstep.transforms.lessons import addressed, exchange, imitated, instead, played
-from perstep.transforms.pairs import gist, keyed
 
 WORLD = "world"  # the recipe's model
 
@@ -33,8 +32,8 @@ def simulations(episodes: list[Episode], *, foresight: _Depth = 2) -> list[Episo
     """
     forks = defaultdict[bytes, dict[str, list[Decision]]](dict)
     for episode in (e for e in played(episodes) if e.score is not None):
-        for prompt, turn in keyed(episode):
-            forks[prompt].setdefault(gist(turn.reply()), []).append(turn)
+        for prompt, turn in by_prompt(episode):
+            forks[prompt].setdefault(action_key(turn.reply()), []).append(turn)
     lessons = []
     for options in (list(taken.values()) for taken in forks.values()):
         values = [fmean(map(_return, alike)) for alike in options]

@@ -9,18 +9,18 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, Field
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.settings import Count
+from perstep.core.steps import is_missing
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import recorded
 from perstep.judges.rollouts import continuations
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.settings import Count
-from perstep.steps import is_missing
 from perstep.teach.pairing import Margin, Taught, actions_of, contrast, leads, taught
 from perstep.transforms.lessons import played
 
@@ -41,7 +41,7 @@ class _Segment(BaseModel):
 
 
 @llm_judge
-def key_segment(episodes: list[Episode], asker: Asker) -> list[Found]:
+def key_segment(episodes: list[Episode], client: JudgeClient) -> list[Found]:
     """Say of each best branch how many of its steps explain why it beat its parent."""
 
     async def judge(pair: tuple[Episode, Episode]) -> Found:
@@ -49,15 +49,15 @@ def key_segment(episodes: list[Episode], asker: Asker) -> list[Found]:
         start, end = branch.shared, min(len(branch.steps), len(parent.steps))
         if end - start == 1:
             return branch, verdict(None, steps=1)
-        question = asker.question(_QUESTION.format(first=start + 1, last=end), _FORM)
+        question = client.question(_QUESTION.format(first=start + 1, last=end), _FORM)
         replaced = [Block("replaced", parent.steps[i].text, i) for i in range(start, end)]
-        record = await recorded(asker, branch, question, after=replaced)
-        answers = await asker.answers(f"{record}\n{question}", _Segment) if record else []
+        record = await recorded(client, branch, question, after=replaced)
+        answers = await client.answers(f"{record}\n{question}", _Segment) if record else []
         if not answers or not start < answers[-1].last <= end:
             return branch, undecided()
         return branch, verdict(None, answers[-1].reason, steps=answers[-1].last - start)
 
-    return asker.each(judge, _improvements(episodes))
+    return client.each(judge, _improvements(episodes))
 
 
 def segments(episodes: list[Episode]) -> Taught:
@@ -206,7 +206,7 @@ def _heated(
     points: Sequence[Branch], rollouts: Rollouts, temperatures: Sequence[float], attempt: int
 ) -> list[Episode]:
     """Play from each point to the end: a step at each temperature, and the rest at the last."""
-    if not (but := getattr(rollouts.policy, "but", None)):
+    if not (but := getattr(rollouts.policy, "with_sampling", None)):
         raise InputError("step_controlled needs a local model, whose temperature it can change")
     going, reached = dict(enumerate(points)), dict[int, Episode]()
     for number, temperature in enumerate(temperatures, 1):

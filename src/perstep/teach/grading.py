@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from perstep.episode import Episode
-from perstep.steps import signal
+from perstep.core.episode import Episode
+from perstep.core.groups import groups
+from perstep.core.steps import signal
 from perstep.teach.pairing import Taught, contrast, leads, taught
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, played
 
 

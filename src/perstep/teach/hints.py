@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback
+from perstep.core.comments import notes
+from perstep.core.episode import Episode, Feedback
+from perstep.core.groups import groups
+from perstep.core.steps import signal
 from perstep.judges.finding import Found
-from perstep.steps import signal
-from perstep.teach.notes import notes
-from perstep.transforms.filters import groups
 
 
 def solved(episodes: list[Episode]) -> Iterator[Found]:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.protocols import Chat, Metrics
+from perstep.core.steps import LABELS, Names, listed, rating, signal
 from perstep.credit.operations import NonNegative
-from perstep.episode import Episode, Feedback, Step
 from perstep.judges.finding import FAULT, Found
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.stepwise import critique
 from perstep.judges.llm.summaries import SUMMARY, summarised
 from perstep.judges.measured.formal.judge import formal
-from perstep.parts import Chat, Metrics
-from perstep.steps import LABELS, Names, listed, rating, signal
 from perstep.transforms.lessons import addressed, exchange, imitated, played
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def self_verified(
     episodes: list[Episode], engine: "Engine", *, outcome_weight: NonNegative = 1.0
 ) -> Iterator[Found]:
     """Have the model in training criticise each step. An ending adds outcome_weight (±1) to it."""
-    from perstep.policies.local_chat import LocalChat
+    from perstep.models.local_chat import LocalChat
 
     ended = {id(e.steps[-1]): 2 * e.success - 1 for e in played(episodes) if e.success is not None}
     for step, said in critique(episodes, LocalChat(engine), judge_tokens=64):
@@ -87,7 +87,7 @@ def self_verified(
 
 def summaries(episodes: list[Episode], chat: Chat) -> list[Episode]:
     """Put a teacher's running summary in place of each step's history, and teach writing those."""
-    made, lessons = summarised(episodes, Asker(chat, "summaries", judge_tokens=128)), []
+    made, lessons = summarised(episodes, JudgeClient(chat, "summaries", judge_tokens=128)), []
     for episode in made:
         for said in (step.meta.pop(SUMMARY) for step in episode.steps if SUMMARY in step.meta):
             taught = exchange(episode, "summaries", said["prompt"], said["text"])

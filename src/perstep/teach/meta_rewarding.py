@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from pydantic import Field
 
-from perstep.episode import Episode, Message, Step
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.core.episode import Episode, Message, Step
+from perstep.core.groups import groups
+from perstep.core.protocols import Metrics, Policy
+from perstep.core.seeds import episode_seed
+from perstep.core.steps import action_message
+from perstep.judges.llm.client import JudgeClient, conversation
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.windows import abridged, joined
-from perstep.parts import Metrics, Policy
-from perstep.policies.chat import ask_each
-from perstep.steps import action_message
+from perstep.models.loading import ask_each
 from perstep.teach.critics import CriticTokens, answer, voice_of
-from perstep.teach.seeds import episode_seed
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, lesson, played, preferred
 
 if TYPE_CHECKING:
@@ -54,18 +54,18 @@ def meta_rewarding(
 
     Wu et al. 2024. No outcome, reward or label is read.
     """
-    judge, asker = voice_of(engine, critic_tokens)
-    room = asker.room(_COMPARE + _ASSESS, replies=2)
+    judge, client = voice_of(engine, critic_tokens)
+    room = client.room(_COMPARE + _ASSESS, replies=2)
 
     async def pairs(group: list[Episode]) -> tuple[list[Episode], list[Episode]]:
         graded = await asyncio.gather(
-            *(_graded(judge, e, _record(asker, e, room), judgements) for e in group)
+            *(_graded(judge, e, _record(client, e, room), judgements) for e in group)
         )
         disputed = max(graded, key=lambda one: pvariance(one.grades))
-        return _answer_pair(graded, length_control), await _judgement_pair(asker, disputed)
+        return _answer_pair(graded, length_control), await _judgement_pair(client, disputed)
 
     found = ask_each(pairs, groups(sound := played(episodes)), "Grading")
-    asker.report(sound, ())
+    client.report(sound, ())
     answers, judged = ([side for both in found for side in both[i]] for i in (0, 1))
     counts: Metrics = {"answer_pairs": len(answers) // 2, "judgement_pairs": len(judged) // 2}
     return episodes + answers + judged, counts
@@ -82,12 +82,12 @@ def controlled(scores: Sequence[float], lengths: Sequence[int], rho: float) -> t
     return min(top, key=lengths.__getitem__), max(bottom, key=lengths.__getitem__)
 
 
-def _record(asker: Asker, episode: Episode, room: int) -> str:
+def _record(client: JudgeClient, episode: Episode, room: int) -> str:
     """The record ends with the last action, since what follows may well be the verdict."""
-    head, room = asker.head(episode, room)
+    head, room = client.head(episode, room)
     whole = [b for b in course(episode) if b.tag == "action" or b.step != len(episode.steps) - 1]
-    if (shown := abridged(whole, room, asker.chat.count)) != whole:
-        asker.note("were shortened to fit the context", episode)
+    if (shown := abridged(whole, room, client.chat.count)) != whole:
+        client.note("were shortened to fit the context", episode)
     return head + joined(shown)
 
 
@@ -111,16 +111,16 @@ def _answer_pair(graded: Sequence[Graded], rho: float) -> list[Episode]:
     return preferred(excerpt(graded[best].episode, _BY), excerpt(graded[worst].episode, _BY))
 
 
-async def _judgement_pair(asker: Asker, graded: Graded) -> list[Episode]:
+async def _judgement_pair(client: JudgeClient, graded: Graded) -> list[Episode]:
     """Every two judgements meet in both orders, which cancels a liking for either position."""
     texts = [f"{reasons.text}\nGrade: {grade.text} of 5" for reasons, grade in graded.judgements]
     bouts = list(permutations(range(len(texts)), 2))
     shown = [[Block("assessment_A", texts[a]), Block("assessment_B", texts[b])] for a, b in bouts]
     prompts = [f"{graded.record}{joined(both)}\n{_COMPARE}" for both in shown]
     wins = [0.0] * len(texts)
-    for (a, b), chance in zip(bouts, await asker.chances(prompts, "A", "B"), strict=True):
+    for (a, b), chance in zip(bouts, await client.chances(prompts, "A", "B"), strict=True):
         if chance is None:
-            return []  # the asker has counted the failure
+            return []  # the client has counted the failure
         wins[a], wins[b] = wins[a] + chance, wins[b] + 1 - chance
     ends = wins.index(max(wins)), wins.index(min(wins))
     if texts[ends[0]] == texts[ends[1]]:

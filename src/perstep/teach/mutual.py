@@ -1,11 +1,11 @@
 """A policy and a reward model that teach each other. Mutual-Taught."""
 
-from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.parts import Metrics
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.protocols import Metrics
+from perstep.core.steps import signal
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.steps import signal
 from perstep.teach.grading import extremes
 from perstep.teach.pairing import actions_of
 from perstep.transforms.lessons import addressed, excerpt, played, preferred

@@ -6,14 +6,13 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import log
-from perstep.parts import Metrics
-from perstep.steps import Names, action_message, listed, signal
-from perstep.transforms.decisions import Decision
+from perstep.core.decisions import Decision, by_prompt, is_learnable
+from perstep.core.episode import Episode
+from perstep.core.errors import log
+from perstep.core.protocols import Metrics
+from perstep.core.ratings import Rater
+from perstep.core.steps import Names, action_key, action_message, listed, signal
 from perstep.transforms.lessons import excerpt, instead, played, preferences, preferred
-from perstep.transforms.pairs import gist, keyed, learnable
-from perstep.transforms.verdicts import Rater
 
 Taught: TypeAlias = tuple[list[Episode], Metrics]
 Margin: TypeAlias = Annotated[float, Field(ge=0)]
@@ -77,9 +76,9 @@ def families(
     """
     met: dict[bytes, dict[str, list[Sibling]]] = {}
     for episode in played(episodes):
-        for key, decision in keyed(episode):
-            if learnable(decision) and (value := _value(decision, sources)) is not None:
-                alike = met.setdefault(key, {}).setdefault(gist(decision.reply()), [])
+        for key, decision in by_prompt(episode):
+            if is_learnable(decision) and (value := _value(decision, sources)) is not None:
+                alike = met.setdefault(key, {}).setdefault(action_key(decision.reply()), [])
                 alike.append(Sibling(decision, value, signal(decision.step, "visits") or 0))
     if not met:
         log.warning("No step of a batch has %s: see %s.", " or ".join(listed(sources)), setting)
@@ -104,7 +103,7 @@ def leads(first: float | None, second: float | None, margin: float = 0.0) -> boo
 
 def actions_of(episode: Episode, start: int = 0, stop: int | None = None) -> tuple[str, ...]:
     """Return what an episode did between two places, as texts that equal actions share."""
-    return tuple(gist(action_message(step)) for step in episode.steps[start:stop])
+    return tuple(action_key(action_message(step)) for step in episode.steps[start:stop])
 
 
 def taught(episodes: list[Episode], lessons: list[Episode], **counts: float) -> Taught:

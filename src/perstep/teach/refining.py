@@ -4,16 +4,15 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perstep.core.comments import feedback_on
+from perstep.core.decisions import Decision
+from perstep.core.episode import Episode, Feedback, Message, Parent, Step
+from perstep.core.steps import Names, action_key, action_message, listed
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Feedback, Message, Parent, Step
-from perstep.judges.llm.asking import Asker
-from perstep.judges.llm.rewriting import rewritten
-from perstep.policies.local_chat import LocalChat
-from perstep.steps import Names, action_message, listed
-from perstep.teach.comments import feedback_on
+from perstep.judges.llm.client import JudgeClient
+from perstep.judges.llm.rewrite import rewritten
+from perstep.models.local_chat import LocalChat
 from perstep.teach.pairing import Taught, families
-from perstep.transforms.decisions import Decision
-from perstep.transforms.pairs import gist
 
 
 def refined(
@@ -28,20 +27,20 @@ def refined(
 
     Each rewrite is added as a branch of one step that was never executed, for a judge to rate.
     """
-    asker = Asker(LocalChat(engine), "refined", judge_tokens=refine_tokens)
+    client = JudgeClient(LocalChat(engine), "refined", judge_tokens=refine_tokens)
     best = [family[0] for family in families(episodes, sibling_value)]
     weak = [sibling.decision for sibling in best if sibling.value < refine_below]
 
     async def refine(decision: Decision) -> Message | None:
         words = _words(decision, sibling_value)
-        return await rewritten(asker, decision.episode, decision.place, words) if words else None
+        return await rewritten(client, decision.episode, decision.place, words) if words else None
 
     made = [
         _branch(decision, action)
-        for decision, action in zip(weak, asker.each(refine, weak), strict=True)
-        if action and gist(action) != gist(action_message(decision.step))
+        for decision, action in zip(weak, client.each(refine, weak), strict=True)
+        if action and action_key(action) != action_key(action_message(decision.step))
     ]
-    asker.report(episodes, [])
+    client.report(episodes, [])
     return episodes + made, {"rewrites": len(made), "unwritten": len(weak) - len(made)}
 
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, Step, content_of
-from perstep.errors import log
+from perstep.core.episode import Episode, Step, content_of
+from perstep.core.errors import log
+from perstep.core.groups import groups
+from perstep.core.protocols import Chat, Metrics
+from perstep.core.steps import LABELS, Names, action_message, listed, rating
 from perstep.judges.finding import Found
 from perstep.judges.llm.stepwise import stepwise
-from perstep.parts import Chat, Metrics
-from perstep.policies.helping import ChatPolicy
+from perstep.models.teacher import ChatPolicy
+from perstep.rollout.branch_points import origin
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.rollout.points import origin
-from perstep.steps import LABELS, Names, action_message, listed, rating
 from perstep.teach.pairing import actions_of
 from perstep.teach.selecting import succeeded
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, played
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _SECOND_THOUGHTS = (
 
 def actor(episodes: list[Episode], engine: "Engine") -> Iterator[Found]:
     """Have the model in training judge each step that led to no success, as `stepwise` does."""
-    from perstep.policies.local_chat import LocalChat
+    from perstep.models.local_chat import LocalChat
 
     yield from stepwise([e for e in played(episodes) if not e.success], LocalChat(engine))
 

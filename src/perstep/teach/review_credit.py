@@ -7,8 +7,8 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.parts import Metrics
+from perstep.core.episode import Episode
+from perstep.core.protocols import Metrics
 from perstep.teach.revising import ADVISED_BY, Case, cases_of, words_of
 from perstep.transforms.lessons import addressed, imitated, lesson, preferred
 

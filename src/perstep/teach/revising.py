@@ -7,14 +7,14 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
+from perstep.core.protocols import Policy
+from perstep.core.steps import strip_reasoning
 from perstep.judges.llm.panel import Panelists
-from perstep.parts import Policy
-from perstep.policies.chat import open_chat
-from perstep.policies.helping import ChatPolicy
+from perstep.models.loading import open_chat
+from perstep.models.teacher import ChatPolicy
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.steps import aloud
 from perstep.teach.advising import advice, unprompted
 from perstep.teach.critics import REVIEW, is_review
 from perstep.transforms.lessons import excerpt, imitated, played
@@ -105,4 +105,4 @@ def cases_of(episodes: Sequence[Episode]) -> Iterator[Case]:
 def words_of(review: Episode) -> str:
     """Return what a review says of the step that it stopped, without its thinking."""
     said = review.steps[-1].text
-    return aloud(said).strip()
+    return strip_reasoning(said).strip()

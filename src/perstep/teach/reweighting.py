@@ -6,15 +6,15 @@ from typing import Annotated, TypeAlias
 import numpy as np
 from pydantic import Field
 
+from perstep.core.comments import Note, notes
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.groups import groups
+from perstep.core.steps import seen_messages
 from perstep.credit.batch import Floats
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Step, text_of
-from perstep.judges.learned.outputs import Inputs
-from perstep.steps import seen_messages
-from perstep.teach.notes import Note, notes
-from perstep.teach.teacher import tutorials
-from perstep.transforms.decisions import decisions
-from perstep.transforms.filters import groups
+from perstep.models.reward_inputs import ModelInputs
+from perstep.models.self_teacher import distillation_examples
 
 _Strength: TypeAlias = Annotated[float, Field(ge=0, lt=1)]
 
@@ -89,8 +89,8 @@ def _foreseen(episode: Episode, ahead: int) -> Iterator[Note]:
 
 def _gaps(told: Sequence[Note], engine: Engine) -> Iterator[tuple[Note, Floats]]:
     """Yield log T - log S for each token. It is 0 where there was no choice."""
-    inputs = Inputs(engine)
-    taught = list(tutorials(told, inputs, engine))
+    inputs = ModelInputs(engine)
+    taught = list(distillation_examples(told, inputs, engine))
     inputs.warn()
     requests = [request for t in taught for request in (t.student, t.teacher)]
     scored = engine.scorer.logprobs(requests).cpu().split([len(r.decisions()) for r in requests])

@@ -5,15 +5,15 @@ from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, Feedback, text_of
+from perstep.core.errors import InputError
+from perstep.core.protocols import Chat, Metrics
+from perstep.core.seeds import prompt_seed
 from perstep.engine.core import Engine
 from perstep.envs.replies import words
-from perstep.episode import Episode, Feedback, text_of
-from perstep.errors import InputError
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.render import Block
-from perstep.parts import Chat, Metrics
 from perstep.teach.drafts import drafts, openings
-from perstep.teach.seeds import prompt_seed
 from perstep.transforms.lessons import excerpt, imitated
 
 _Weight: TypeAlias = Annotated[float, Field(ge=0)]
@@ -46,17 +46,17 @@ def scoped(
     `rewrite`. The others are imitated, with weights that make the mean over examples
     near_nll NLL(near) + outside_nll NLL(outside).
     """
-    asker = Asker(chat, "scoped", judge_tokens=_REQUEST_TOKENS)
+    client = JudgeClient(chat, "scoped", judge_tokens=_REQUEST_TOKENS)
     given = openings(episodes)
-    chances = asker.each(lambda p: asker.chances([_ask(rule, p, _APPLIES)], "Yes", "No"), given)
+    chances = client.each(lambda p: client.chances([_ask(rule, p, _APPLIES)], "Yes", "No"), given)
     known = [(p, yes) for p, [yes] in zip(given, chances, strict=True) if yes is not None]
-    written = _written(asker, rule, given, _INSIDE)
+    written = _written(client, rule, given, _INSIDE)
     scopes = {
         "inside": written + [prompt for prompt, yes in known if yes > 0.5],
-        "near": _written(asker, rule, written, _NEAR),
+        "near": _written(client, rule, written, _NEAR),
         "outside": [prompt for prompt, yes in known if yes <= 0.5],
     }
-    asker.report(given, [])
+    client.report(given, [])
     if given and not written:
         raise InputError("the judge model wrote no prompt for the rule: try another judge_model")
     inside, near, outside = (list(filter(None, drafts(engine, own))) for own in scopes.values())
@@ -71,17 +71,19 @@ def scoped(
     return inside + anchors, counts | {"unsorted": float(len(given) - len(known))}
 
 
-def _written(asker: Asker, rule: str, prompts: Sequence[Episode], question: str) -> list[Episode]:
+def _written(
+    client: JudgeClient, rule: str, prompts: Sequence[Episode], question: str
+) -> list[Episode]:
     """Return the prompts, each with a new request in the place of its last message."""
 
     async def write(prompt: Episode) -> Episode | None:
         asked = [{"role": "user", "content": _ask(rule, prompt, question)}]
-        if not (request := words(await asker.reply(asked, prompt_seed(prompt)) or {})):
+        if not (request := words(await client.reply(asked, prompt_seed(prompt)) or {})):
             return None
         messages = [*prompt.messages[:-1], {"role": "user", "content": request}]
         return prompt.model_copy(update={"messages": messages, "id": None})
 
-    return list(filter(None, asker.each(write, prompts)))
+    return list(filter(None, client.each(write, prompts)))
 
 
 def _ask(rule: str, prompt: Episode, question: str) -> str:

@@ -7,16 +7,16 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import log
-from perstep.parts import Metrics
-from perstep.steps import LABELS, Names, rating
+from perstep.core.decisions import Decision
+from perstep.core.episode import Episode
+from perstep.core.errors import log
+from perstep.core.groups import groups
+from perstep.core.protocols import Metrics
+from perstep.core.ratings import Rater, rater
+from perstep.core.steps import LABELS, Names, rating
 from perstep.teach.pairing import actions_of
-from perstep.transforms.decisions import Decision
-from perstep.transforms.examples import examples
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, instead, played, was_played
-from perstep.transforms.verdicts import Rater, rater
+from perstep.transforms.rated_replies import examples
 
 
 def good_steps(episodes: list[Episode], *, labels: Names = LABELS) -> list[Episode]:

@@ -1,9 +1,9 @@
 """Feedback as a target: the policy learns to write it, and then to act on it."""
 
-from perstep.episode import Episode, Step
-from perstep.parts import Metrics
-from perstep.steps import Names
-from perstep.teach.comments import commented_steps, correction
+from perstep.core.comments import commented_steps, correction
+from perstep.core.episode import Episode, Step
+from perstep.core.protocols import Metrics
+from perstep.core.steps import Names
 from perstep.transforms.lessons import imitated, lesson
 
 CRITICISE = "Review your last reply. Say what is wrong with it."

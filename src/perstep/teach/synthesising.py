@@ -8,19 +8,20 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perstep.core.decisions import Decision, decisions
+from perstep.core.episode import Episode, Message, Step, Tool, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import PartName, describe
+from perstep.core.protocols import Act, Chat, Metrics, Part, Policy
+from perstep.core.steps import action_message, calls
 from perstep.envs import checks, hooks, replies
 from perstep.envs.apis import again
 from perstep.envs.schemas import call_fault
 from perstep.envs.tools import UNREADABLE
-from perstep.episode import Episode, Message, Step, Tool, text_of
-from perstep.errors import InputError
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.render import Block
-from perstep.parts import Act, Chat, Metrics, Part, PartName, Policy, describe
-from perstep.policies.helping import ChatPolicy
+from perstep.models.teacher import ChatPolicy
 from perstep.rollout.plan import Plan
-from perstep.steps import action_message, calls
-from perstep.transforms.decisions import Decision, decisions
 from perstep.transforms.lessons import exchange, imitated, weight_of
 
 _MERITS = "The {0} above is a very good one. Say what makes it so, as advice for writing others."
@@ -106,27 +107,27 @@ def like_the_seeds(
     What makes a seed's request and reply good is asked once. The first answer guides each new
     request, and the second the revision of its reply. Neither is in a lesson.
     """
-    asker = Asker(chat, "like_the_seeds")
+    client = JudgeClient(chat, "like_the_seeds")
     firsts = (next(decisions(episode)) for episode in episodes if episode.steps)
     seeds = [seed for seed in firsts if weight_of(seed.step) and seed.ends_turn]
-    written = asker.each(lambda seed: _variants(asker, seed, variants), seeds)
+    written = client.each(lambda seed: _variants(client, seed, variants), seeds)
     lessons = [imitated(lesson) for some in written for lesson in some]
-    asker.report(episodes, [])
+    client.report(episodes, [])
     return episodes + lessons, {"seeds": len(seeds), "lost": len(seeds) * variants - len(lessons)}
 
 
-async def _variants(asker: Asker, seed: Decision, count: int) -> list[Episode]:
+async def _variants(client: JudgeClient, seed: Decision, count: int) -> list[Episode]:
     """A request that repeats another, or whose reply could not be had, is left out."""
     system = [message for message in seed.prompt if message.get("role") == "system"]
     asked = text_of([message for message in seed.prompt if message not in system])
 
     async def ask(question: str, draw: int | None = None, **shown: str) -> str:
         blocks = "".join(str(Block(tag, text)) for tag, text in shown.items())
-        return replies.words(await asker.reply([_user(blocks + question)], draw) or {})
+        return replies.words(await client.reply([_user(blocks + question)], draw) or {})
 
     async def answered(request: str) -> list[Episode]:
         prompt = [*system, _user(request)]
-        draft = replies.words(await asker.reply(prompt) or {})
+        draft = replies.words(await client.reply(prompt) or {})
         reply = draft and await ask(_IMPROVE, request=request, reply=draft, advice=on_reply)
         return [exchange(seed.episode, "like_the_seeds", prompt, reply)] if reply else []
 

@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perstep.episode import Episode, Step
-from perstep.errors import InputError, unknown
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError, unknown
+from perstep.core.ratings import Rater
+from perstep.core.settings import Settings
+from perstep.core.steps import LABELS, calls, signal
 from perstep.formats.datasets import Row, UnfitError, characters, length
-from perstep.settings import Settings
-from perstep.steps import LABELS, calls, signal
 from perstep.transforms.rows import KINDS, Draft
-from perstep.transforms.verdicts import Rater
 
 _SURELY_FITS = 2048  # characters, in TRL's default of 1,024 tokens
 

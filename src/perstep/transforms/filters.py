@@ -2,40 +2,21 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, text_of
-from perstep.errors import InputError
-from perstep.parts import Metrics
-from perstep.settings import Count
-from perstep.steps import is_error, observation_messages
+from perstep.core.episode import Episode, text_of
+from perstep.core.errors import InputError
+from perstep.core.groups import groups, is_informative, spread
+from perstep.core.protocols import Metrics
+from perstep.core.settings import Count
+from perstep.core.steps import is_error, observation_messages
 
 _Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 _FEWEST = 2  # successes, and failures, that resample-on-correct leaves in a group
-
-
-def groups(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    """Return the episodes by group, in order. One with no group is alone."""
-    found: dict[str | int, list[Episode]] = {}
-    for index, episode in enumerate(episodes):
-        found.setdefault(index if episode.group is None else episode.group, []).append(episode)
-    return list(found.values())
-
-
-def spread(group: Sequence[Episode]) -> float:
-    """Return the sd of a group's returns, with n - 1. It is 0 where they differ by rounding."""
-    scores = [episode.score for episode in group if episode.score is not None]
-    is_flat = len(scores) < 2 or math.isclose(min(scores), max(scores), rel_tol=1e-12)
-    return 0.0 if is_flat else stdev(scores)
-
-
-def is_informative(group: Sequence[Episode]) -> bool:
-    """Say whether a group's returns differ. A lone episode passes, as in DAPO."""
-    return len(group) == 1 or spread(group) > 0
 
 
 def informative(episodes: list[Episode]) -> list[Episode]:

@@ -14,9 +14,9 @@ A lesson is `open` and has no outcome, feedback, advantage or ids, so nothing el
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, Message, Step, Tool
-from perstep.errors import InputError
-from perstep.steps import is_cut
+from perstep.core.episode import Episode, Message, Step, Tool
+from perstep.core.errors import InputError
+from perstep.core.steps import is_cut
 
 MADE_BY = "lesson"  # in an episode's meta: the transform that made it
 LEARNER = "learner"  # in an episode's meta: the only model that learns from it

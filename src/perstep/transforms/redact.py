@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
 from perstep.formats.credential_patterns import FORMATS
 from perstep.formats.rewriting import rewritten
 

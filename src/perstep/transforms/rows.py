@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from perstep.episode import Episode, Message, content_of
+from perstep.core.decisions import Decision
+from perstep.core.episode import Episode, Message, content_of
+from perstep.core.ratings import Rater
+from perstep.core.steps import action_message, reasoning_of, seen_messages
 from perstep.formats import datasets
 from perstep.formats.datasets import Row, Shaper
-from perstep.steps import action_message, reasoning_of, seen_messages
-from perstep.transforms.decisions import Decision
-from perstep.transforms.examples import Example, examples, rated_steps
-from perstep.transforms.pairs import pairs
-from perstep.transforms.verdicts import Rater
+from perstep.transforms.rated_replies import RatedReply, examples, rated_steps
+from perstep.transforms.step_pairs import pairs
 
 
 class Draft(NamedTuple):
@@ -34,13 +34,13 @@ def sft(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
     """A row for each unbroken run of good turns. Any other turn is only in later prompts."""
     shaper = Shaper()
 
-    def row(example: Example) -> Row:
+    def row(example: RatedReply) -> Row:
         return shaper.chat(
             example.decision.prompt, example.decision.tools, completion=example.reply
         )
 
     for episode in episodes:
-        before: Example | None = None
+        before: RatedReply | None = None
         has_thought = False
         for example in examples(episode, rate, dropped):
             decision, reply, good, by = example
@@ -53,7 +53,7 @@ def sft(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
             before, has_thought = example, _thinks(reply) or (has_thought and seen is not None)
 
 
-def _seen_between(before: Example, after: Decision, has_thought: bool) -> list[Message] | None:
+def _seen_between(before: RatedReply, after: Decision, has_thought: bool) -> list[Message] | None:
     """Return the messages between two turns, if the second can follow the first in one row.
 
     Chat templates drop the reasoning before a user's message, so that it would not be learned.
@@ -74,7 +74,7 @@ def kto(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
     """A row for each turn that is good or wrong."""
     shaper = Shaper()
 
-    def row(example: Example) -> Row:
+    def row(example: RatedReply) -> Row:
         decision, reply, good, _ = example
         return shaper.chat(decision.prompt, decision.tools, completion=reply) | {"label": good}
 

@@ -2,10 +2,10 @@
 
 from pydantic import BaseModel
 
-from perstep.episode import Feedback, Message, Step, text_of
-from perstep.errors import InputError
+from perstep.core.episode import Feedback, Message, Step, text_of
+from perstep.core.errors import InputError
+from perstep.core.steps import with_reasoning
 from perstep.formats.ratings import SOURCE, Rating, is_rating
-from perstep.steps import with_reasoning
 
 
 class ConflictError(InputError):

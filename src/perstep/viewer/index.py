@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
 from perstep.formats import ratings
 from perstep.viewer import present
 

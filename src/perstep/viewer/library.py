@@ -11,11 +11,11 @@ from time import monotonic
 from typing import Any
 
 from perstep import api
-from perstep.episode import valid_text
-from perstep.errors import InputError, log, warning_once
+from perstep.core.episode import valid_text
+from perstep.core.errors import InputError, log, warning_once
+from perstep.core.loading import describe
 from perstep.formats.credentials import masked_episode
 from perstep.judges.blame import blame
-from perstep.parts import describe
 from perstep.viewer import present, runs
 from perstep.viewer.changes import Change
 from perstep.viewer.index import PAGE, Index, Query, Row

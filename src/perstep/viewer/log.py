@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from perstep import api
-from perstep.episode import Episode, valid_text
-from perstep.errors import InputError, log
+from perstep.core.episode import Episode, valid_text
+from perstep.core.errors import InputError, log
 from perstep.formats import ratings
 from perstep.formats.reading import stream_with_files
 from perstep.formats.storage.sources import STDIN, listing

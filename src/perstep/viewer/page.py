@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from perstep.console import progress
-from perstep.errors import InputError, log
-from perstep.files import write_lines
+from perstep.core.console import progress
+from perstep.core.errors import InputError, log
+from perstep.core.files import write_lines
 from perstep.formats.credentials import masked
 from perstep.viewer.library import Library
 

@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Any
 
-from perstep import media, steps
-from perstep.episode import Episode, Feedback, Message, Step, canonical, text_of
+from perstep.core import media, steps
+from perstep.core.episode import Episode, Feedback, Message, Step, canonical, text_of
 from perstep.evaluate.success import verdict
 from perstep.formats.ratings import fingerprints, is_rating
 

@@ -5,13 +5,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from perstep.episode import canonical
-from perstep.errors import InputError
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError
+from perstep.core.files import read_toml
+from perstep.core.outputs import FOLDER_LOCK
 from perstep.evaluate.success import evaluate
-from perstep.files import read_toml
 from perstep.formats import native
-from perstep.learn.folder import RunFolder
-from perstep.outputs import FOLDER_LOCK
+from perstep.trainer.run_folder import RunFolder
 
 
 def at(path: Path) -> RunFolder | None:

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
-from perstep.errors import InputError, explain
+from perstep.core.errors import InputError, explain
 from perstep.serve import hosts
 from perstep.viewer import page
 from perstep.viewer.changes import Change, ConflictError

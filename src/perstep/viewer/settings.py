@@ -2,9 +2,9 @@
 
 from pydantic import Field
 
+from perstep.core.settings import TrainSettings
+from perstep.core.steps import Names
 from perstep.formats.reading import ReadSettings
-from perstep.settings import TrainSettings
-from perstep.steps import Names
 
 
 class ViewSettings(ReadSettings):

@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 
 from helpers import play
 
@@ -19,7 +19,7 @@ def seeded_draws():
 
 
 def test_dice_draw_what_the_seeded_global_generators_would():
-    assert Dice(5).call(draws) == Dice(1).call(seeded_draws) == seeded_draws()
+    assert EpisodeRNG(5).call(draws) == EpisodeRNG(1).call(seeded_draws) == seeded_draws()
 
 
 def test_a_call_in_progress_disturbs_neither_other_dice_nor_the_user():
@@ -33,10 +33,10 @@ def test_a_call_in_progress_disturbs_neither_other_dice_nor_the_user():
         results.append(first + draws())
 
     users = seeded_draws()
-    thread = threading.Thread(target=Dice(0).call, args=[slow], daemon=True)
+    thread = threading.Thread(target=EpisodeRNG(0).call, args=[slow], daemon=True)
     thread.start()
     inside.wait()
-    other = Dice(5)
+    other = EpisodeRNG(5)
     results.append(other.call(draws) + other.call(draws))
     results.append(users + draws())
     leave.set()
@@ -56,7 +56,7 @@ def test_one_episode_that_hangs_is_the_only_one_to_fail():
             return "go", {}
 
         def step(self, action):
-            return "end", Dice(1).call(self.work), True, False, {}
+            return "end", EpisodeRNG(1).call(self.work), True, False, {}
 
     episodes = play(Hanging, samples=4, step_timeout=2)
     assert [episode.outcome for episode in episodes] == [None] + [random.Random(1).random()] * 3

@@ -12,11 +12,11 @@ import pytest
 
 import perstep
 from perstep import InputError
+from perstep.core.episode import text_of
 from perstep.envs.adapters import gem, textarena
 from perstep.envs.adapters.gem import Gem
 from perstep.envs.adapters.reasoning_gym import ReasoningGym
 from perstep.envs.adapters.textarena import TextArena
-from perstep.episode import text_of
 from perstep.rollout.environment import Guarded
 from perstep.rollout.restore import replay
 from perstep.rollout.tasks import Task

@@ -13,9 +13,9 @@ from openenv.core import GenericEnvClient
 from openenv.core import env_server as package
 
 from perstep import InputError
+from perstep.core.episode import text_of
 from perstep.envs.adapters.openenv import OpenEnv
-from perstep.episode import text_of
-from perstep.rollout.counting import require_some
+from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task
 
 from helpers import Repeater, play

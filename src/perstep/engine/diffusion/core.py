@@ -8,7 +8,9 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from perstep.console import progress
+from perstep.core.console import progress
+from perstep.core.errors import InputError
+from perstep.core.settings import ModelSettings
 from perstep.engine import budget, layers, targets
 from perstep.engine.core import Engine
 from perstep.engine.diffusion import pipelines
@@ -20,8 +22,6 @@ from perstep.engine.lora import Lora, adapted, unfreeze
 from perstep.engine.packing import Request, ValueRequest
 from perstep.engine.scoring import Scorer, Scores
 from perstep.engine.tree import Ids
-from perstep.errors import InputError
-from perstep.settings import ModelSettings
 
 LONG_WORK = 8  # packs, above which a pass shows its progress
 

@@ -7,11 +7,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, frombuffer, uint8
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.media import Patch
+from perstep.core.settings import Denoising
 from perstep.engine.tree import Ids
-from perstep.errors import InputError
-from perstep.media import Patch
-from perstep.settings import Denoising
 
 _KIND = "application/x-safetensors"
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perstep.core.errors import InputError
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.pipelines import Unprompted
 from perstep.engine.diffusion.schedules import Gaussian, Schedule, schedule_of
 from perstep.engine.head import ValueHead
-from perstep.errors import InputError
 
 CELLS_A_TOKEN = 8  # for `pack_tokens`: so many places of a latent take the memory of a token
 

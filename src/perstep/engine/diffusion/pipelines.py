@@ -11,8 +11,8 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from perstep.core.errors import InputError
 from perstep.engine import loading
-from perstep.errors import InputError
 
 
 class Unprompted:

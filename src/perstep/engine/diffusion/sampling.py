@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from perstep import media
+from perstep.core import media
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.network import Denoiser
 

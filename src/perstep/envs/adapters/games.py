@@ -6,9 +6,9 @@ from enum import Enum
 from threading import Lock
 from typing import Any
 
+from perstep.core.episode import canonical
+from perstep.core.errors import InputError, unknown
 from perstep.envs.base import digest
-from perstep.episode import canonical
-from perstep.errors import InputError, unknown
 
 LARGEST_PART = 10_000  # a longer collection, such as a word list, is taken to be constant
 _SOKOBAN = Lock()

@@ -6,11 +6,11 @@ from copy import deepcopy
 from functools import cache
 from typing import Any, ClassVar, Self
 
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.steps import strip_reasoning
 from perstep.envs.adapters import games
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.base import Result, Start, require_no_tasks, seed_of
-from perstep.errors import InputError, needs_extras
-from perstep.steps import aloud
 
 _GAMES = "gem.envs.game_env."
 _OURS = {
@@ -38,17 +38,19 @@ class Gem:
         registration = _registration()
         games.require_known(self._id, registration.ENV_REGISTRY, "GEM")
         _require_game(registration.ENV_REGISTRY[self._id])
-        self._dice = Dice(seed)
+        self._dice = EpisodeRNG(seed)
         with games.making(self._id), games.alone(self._id):
             self._game = self._dice.call(registration.make, self._id, **deepcopy(self._kwargs))
             observation, info = self._dice.call(self._game.reset, seed=seed)
         if sample := options.get("sample"):
-            self._dice = Dice(seed_of(seed, sample))
+            self._dice = EpisodeRNG(seed_of(seed, sample))
         reference = games.reference_in(vars(self._game.unwrapped))
         return _shown(observation, info), self._standing() | {"reference": reference}
 
     def step(self, action: str) -> Result:
-        observation, reward, ended, cut, info = self._dice.call(self._game.step, aloud(action))
+        observation, reward, ended, cut, info = self._dice.call(
+            self._game.step, strip_reasoning(action)
+        )
         self._earned += float(reward)
         success = bool(ended and self._is_win(observation))
         shown = observation if ended or cut else _shown(observation, info)
@@ -57,7 +59,7 @@ class Gem:
 
     def fork(self, seed: int) -> Self:
         twin = deepcopy(self)
-        twin._dice = Dice(seed)
+        twin._dice = EpisodeRNG(seed)
         return twin
 
     def _is_win(self, observation: str) -> bool:

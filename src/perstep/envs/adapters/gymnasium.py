@@ -13,13 +13,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
+from perstep.core.errors import InputError
+from perstep.core.steps import strip_reasoning
 from perstep.envs import hooks
 from perstep.envs.adapters import games
 from perstep.envs.adapters.classics import CLASSICS
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.base import Result, Start, seed_of
-from perstep.errors import InputError
-from perstep.steps import aloud
 
 MAX_ACTIONS = 1000
 MAX_NUMBERS = 256
@@ -53,12 +53,12 @@ class Gymnasium:
             self.close()
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
-        self._env = env = Dice(seed).call(make, self._id, deepcopy(self._kwargs))
+        self._env = env = EpisodeRNG(seed).call(make, self._id, deepcopy(self._kwargs))
         inner = type(env.unwrapped)
         is_own = inner.__module__.startswith("gymnasium.")
         self._classic = classic = CLASSICS.get(inner.__name__) if is_own else None
         self._moves = _moves(env, self._names or (classic.actions if classic else None))
-        self._seed, self._dice = seed, Dice(seed)
+        self._seed, self._dice = seed, EpisodeRNG(seed)
         observation, info = self._dice.call(env.reset, seed=seed, options=options.get("task"))
         if sample := options.get("sample"):
             self._dice = redraw(env, seed_of(seed, sample))
@@ -99,7 +99,7 @@ class Gymnasium:
 
     def _move(self, action: str) -> Any:
         """A server need not keep to the choices, so the last action that it names is taken."""
-        action = aloud(action)
+        action = strip_reasoning(action)
         if not self._moves:
             return action
         if action in self._moves:
@@ -135,13 +135,13 @@ class Gymnasium:
         return is_won(self._env, self._earned, reward, ended, info)
 
 
-def redraw(env: Any, seed: int) -> Dice:
+def redraw(env: Any, seed: int) -> EpisodeRNG:
     """Draw the environment's later chance from `seed`, and return the dice to call it with."""
     env.unwrapped.np_random = np.random.default_rng(seed)
-    return Dice(seed)
+    return EpisodeRNG(seed)
 
 
-def cost_of_stalling(env: Any, dice: Dice, seed: int, moves: int) -> float:
+def cost_of_stalling(env: Any, dice: EpisodeRNG, seed: int, moves: int) -> float:
     """Make the moves that an agent left unmade, at random, and return what they lose, or 0.
 
     Where moves cost, not moving would otherwise beat every attempt.

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json, to_jsonable_python
 
+from perstep.core.episode import Tool, canonical, text_of
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.protocols import Action
+from perstep.core.steps import Call, calls, strip_reasoning
 from perstep.envs import hooks
 from perstep.envs.base import Start, schema
-from perstep.episode import Tool, canonical, text_of
-from perstep.errors import InputError, needs_extras
-from perstep.parts import Action
-from perstep.steps import Call, aloud, calls
 
 if TYPE_CHECKING:
     from perstep.envs.adapters.openenv_sessions import Reply, Session
@@ -65,7 +65,9 @@ class OpenEnv:
         if self._is_mcp and not asked:  # the agent is done with the tools
             return None, 0.0 if self._is_paid else None, True, False, {}
         shown, rewards, done, info = [], [], False, dict[str, Any](valid=True)
-        for fields in map(self._from_call, asked) if asked else [self._from_text(aloud(action))]:
+        for fields in (
+            map(self._from_call, asked) if asked else [self._from_text(strip_reasoning(action))]
+        ):
             if done:
                 shown.append("Not done: the episode is over.")
             elif fault := self._fault(fields):

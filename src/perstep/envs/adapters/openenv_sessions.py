@@ -18,9 +18,9 @@ from openenv.core.env_server import (
 )
 from pydantic import ValidationError
 
+from perstep.core.errors import InputError, explain, log
 from perstep.envs import schemas
-from perstep.envs.adapters.dice import Dice
-from perstep.errors import InputError, explain, log
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 
 _FULL = "CAPACITY_REACHED"
 _DAY = 86_400  # step_timeout is the limit that counts
@@ -80,7 +80,7 @@ class Local:
     """An `Environment` of the user's. Its calls are made as OpenEnv's server makes them."""
 
     def __init__(self, make: Callable[[], Any], seed: int) -> None:
-        self._dice, self._loop = Dice(seed), asyncio.Runner()
+        self._dice, self._loop = EpisodeRNG(seed), asyncio.Runner()
         self._env = self._dice.call(make)
         self._action = _action_class(self._env)
         self.schema = self._action.model_json_schema()

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from copy import copy, deepcopy
 from typing import Any, Self
 
+from perstep.core.errors import needs_extras
 from perstep.envs.adapters import games
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.base import Result, Start, require_no_tasks
 from perstep.envs.replies import words
-from perstep.errors import needs_extras
 
 SYSTEM = "Solve the problem. End with the answer alone, written as <answer>...</answer>."
 MAX_BITS = 100_000
@@ -33,7 +33,7 @@ class ReasoningGym:
         with needs_extras():
             from reasoning_gym import factory
         games.require_known(self._id, factory.DATASETS, "reasoning-gym")
-        self._seed, dice = seed, Dice(seed)
+        self._seed, dice = seed, EpisodeRNG(seed)
         with games.making(self._id):
             settings = deepcopy(self._kwargs)
             self._tasks = dice.call(factory.create_dataset, self._id, size=1, seed=seed, **settings)
@@ -64,7 +64,9 @@ class ReasoningGym:
             return 0.0, False
 
     def _score(self, answer: str | None) -> float:
-        return float(Dice(self._seed).call(self._tasks.score_answer, answer, deepcopy(self._item)))
+        return float(
+            EpisodeRNG(self._seed).call(self._tasks.score_answer, answer, deepcopy(self._item))
+        )
 
 
 def can_score(scorer: Any, answer: str) -> bool:

@@ -7,14 +7,14 @@ from copy import copy, deepcopy
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.loading import Location
 from perstep.envs import hooks
 from perstep.envs.adapters import games
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.base import Result, Start, require_no_tasks, seed_of
 from perstep.envs.replies import said, words
-from perstep.errors import InputError, needs_extras
-from perstep.parts import Location
-from perstep.policies.chat import open_chat
+from perstep.models.loading import open_chat
 
 LOSS = -1
 _GAME = -1  # as the sender of a message
@@ -30,7 +30,7 @@ class Table:
         with needs_extras():
             import textarena
         games.require_known(id_, textarena.envs.registration.ENV_REGISTRY, "TextArena")
-        self.dice, self._views = Dice(seed), dict[int, str]()
+        self.dice, self._views = EpisodeRNG(seed), dict[int, str]()
         with games.making(id_):
             self._env = self._game = self.dice.call(textarena.make, id_, **deepcopy(kwargs))
         if not isinstance(self._env, textarena.Wrapper):
@@ -160,7 +160,7 @@ class TextArena:
         return twin
 
     def _redraw(self, seed: int) -> None:
-        self._table.dice, self._luck = Dice(seed), random.Random(seed)
+        self._table.dice, self._luck = EpisodeRNG(seed), random.Random(seed)
 
     async def _let_opponent_move(self) -> None:
         table = self._table
@@ -175,7 +175,7 @@ class TextArena:
             choices = moves if self._choices else None
             return words(await self._chat.reply(prompt, choices=choices, seed=seed, temperature=1))
         assert self._opponent
-        if not isinstance(move := await _apart(Dice(seed).call, self._opponent, view), str):
+        if not isinstance(move := await _apart(EpisodeRNG(seed).call, self._opponent, view), str):
             raise TypeError(f"the opponent must return its move as text, not {move!r:.60}")
         return move
 

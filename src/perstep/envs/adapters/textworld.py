@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self
 
 import textworld
 
+from perstep.core.errors import InputError
+from perstep.core.files import cache_folder
+from perstep.core.settings import Count
 from perstep.envs.base import Result, Start, digest
 from perstep.envs.replies import words
-from perstep.errors import InputError
-from perstep.files import cache_folder
-from perstep.settings import Count
 
 SYSTEM = "You are playing a text game. Reply with one command."
 

@@ -8,17 +8,17 @@ import numpy as np
 from PIL import Image
 from pydantic import AfterValidator
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.loading import Location, located
 from perstep.envs import replies
-from perstep.envs.adapters.dice import Dice
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.adapters.gymnasium import as_text, charged, make
 from perstep.envs.base import Result, Start, seed_of
 from perstep.envs.commands import Command, CommandError, last_command, menu
 from perstep.envs.control import memory, programs
 from perstep.envs.control.robot import Robot, Skills
 from perstep.envs.sandbox import Kind, Sandbox
-from perstep.errors import InputError
-from perstep.parts import Location, located
 
 
 class Control:
@@ -67,7 +67,7 @@ class Control:
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         drawn = {} if self._sees == "words" else {"render_mode": "rgb_array"}
-        self._env = env = Dice(seed).call(make, self._id, drawn | deepcopy(self._kwargs))
+        self._env = env = EpisodeRNG(seed).call(make, self._id, drawn | deepcopy(self._kwargs))
         self._robot = Robot(env, seed, options.get("task"), self._skills, self._stage_reward)
         if sample := options.get("sample"):
             self._robot.redraw(seed_of(seed, sample))

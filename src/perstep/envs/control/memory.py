@@ -5,9 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from perstep import media
+from perstep.core import media
+from perstep.core.episode import Episode
 from perstep.envs.control.programs import functions
-from perstep.episode import Episode
 from perstep.formats.reading import ReadSettings, all_episodes
 
 CORRECTION = "correction"  # a source of feedback

@@ -10,13 +10,13 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import Field
 
-from perstep.envs.adapters.dice import Dice
+from perstep.core.errors import InputError, needs_extras, unknown
+from perstep.core.loading import import_file
+from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.adapters.games import fingerprint
 from perstep.envs.adapters.gymnasium import cost_of_stalling, is_won, redraw
 from perstep.envs.base import digest
 from perstep.envs.commands import Command, CommandError
-from perstep.errors import InputError, needs_extras, unknown
-from perstep.parts import import_file
 
 BUILTIN = {"minigrid": "perstep.envs.control.minigrid"}
 MOST_MOVES = 10_000  # in one use of a skill
@@ -69,7 +69,7 @@ class Robot:
 
     def __init__(self, env: Any, seed: int, task: Any, skills: Skills, stage_reward: float) -> None:
         self.env, self._skills, self._stage_reward = env, skills, stage_reward
-        self._seed, self._dice = seed, Dice(seed)
+        self._seed, self._dice = seed, EpisodeRNG(seed)
         self.observation, _ = self._dice.call(env.reset, seed=seed, options=task)
         self.earned = self._own = 0.0
         self.ended = self.cut = False

@@ -18,9 +18,9 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import AfterValidator, Field
 
+from perstep.core.errors import InputError, log
 from perstep.envs.sandbox import backends
 from perstep.envs.workers import cores, thread_pool
-from perstep.errors import InputError, log
 
 
 def _known(kind: str) -> str:

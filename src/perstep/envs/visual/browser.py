@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar
 from playwright.async_api import Error
 from pydantic import Field
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
 from perstep.envs.base import Result, Start, TaskRow, Texts, digest
 from perstep.envs.commands import CommandError, last_command, menu
 from perstep.envs.visual import chromium, pictures
 from perstep.envs.visual.chromium import call
 from perstep.envs.visual.look import Lens
-from perstep.errors import InputError
-from perstep.parts import Location
 
 Side = Annotated[int, Field(ge=64, le=4096)]
 

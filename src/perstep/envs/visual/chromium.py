@@ -14,8 +14,8 @@ from threading import Lock
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from perstep.errors import InputError, log, needs_extras
-from perstep.threads import new_loop
+from perstep.core.errors import InputError, log, needs_extras
+from perstep.core.threads import new_loop
 
 T = TypeVar("T")
 Site: TypeAlias = Callable[[str], str | Path | None]

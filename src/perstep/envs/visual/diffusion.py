@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.protocols import Action
 from perstep.envs import hooks
 from perstep.envs.base import Result, Start, TaskRow
-from perstep.errors import InputError
-from perstep.parts import Action
 
 if TYPE_CHECKING:
     from PIL.Image import Image

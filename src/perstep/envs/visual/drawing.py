@@ -9,12 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
 from perstep.envs.base import Result, Start, TaskRow, digest, in_task
 from perstep.envs.replies import said
 from perstep.envs.visual import markup, pictures, renderers
-from perstep.errors import InputError
-from perstep.parts import Location
 
 GAINS = "render"  # the source of the feedback on each element
 MOST_PREFIXES = 64  # past this many elements in a reply, neighbours are scored together

@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Self
 from PIL.Image import Image
 from pydantic import Field
 
+from perstep.core.loading import Location
 from perstep.envs.base import Result, Start
 from perstep.envs.commands import CommandError, last_command, menu
 from perstep.envs.questions import Question, normalised
 from perstep.envs.replies import said
 from perstep.envs.visual import pictures
-from perstep.parts import Location
 
 Label = Annotated[str, Field(max_length=80)]
 

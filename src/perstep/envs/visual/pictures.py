@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from perstep import media
+from perstep.core import media
 from perstep.envs.commands import CommandError
 
 INK = "magenta"

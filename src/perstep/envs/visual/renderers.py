@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 from PIL.Image import Image
 
-from perstep import media
+from perstep.core import media
+from perstep.core.errors import needs_extras
 from perstep.envs.visual import chromium
 from perstep.envs.workers import CheckerError, Workers
-from perstep.errors import needs_extras
 
 SECONDS = 10.0  # of CPU time for one SVG
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 
 CUT = "the log says that the last reply was cut short"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import takewhile
 
-from perstep.episode import Message, canonical, text_of
+from perstep.core.episode import Message, canonical, text_of
 from perstep.formats.conversation.messages import Said
 from perstep.formats.values import nested
 

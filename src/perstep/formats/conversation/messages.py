@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from perstep import media
-from perstep.episode import Message, Tool, canonical
+from perstep.core import media
+from perstep.core.episode import Message, Tool, canonical
+from perstep.core.steps import is_error
 from perstep.formats.records import Object
 from perstep.formats.values import listed, mapping, nested, number, rest, truth, usage
-from perstep.steps import is_error
 
 ROLES = {
     **dict.fromkeys(["assistant", "agent", "ai", "bot", "gpt", "model"], "assistant"),

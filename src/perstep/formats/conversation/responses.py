@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from perstep import media
-from perstep.episode import text_of
+from perstep.core import media
+from perstep.core.episode import text_of
 from perstep.formats.conversation.messages import Said, call, message, say
 from perstep.formats.records import Object
 from perstep.formats.values import listed, mapping, nested, rest

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from perstep.episode import Message
+from perstep.core.episode import Message
 from perstep.formats.conversation.messages import Said
 from perstep.formats.records import Object
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from perstep.errors import InputError, unknown
-from perstep.files import read_toml
-from perstep.settings import Settings
+from perstep.core.errors import InputError, unknown
+from perstep.core.files import read_toml
+from perstep.core.settings import Settings
 
 _Path = Annotated[str, Field(min_length=1)] | None
 

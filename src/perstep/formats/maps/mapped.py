@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
 from perstep.formats.conversation.messages import Said, say, tool_schemas
 from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.maps import turns

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
 from perstep.formats.values import key, nested, plain_name
 
 ABSENT: Any = object()

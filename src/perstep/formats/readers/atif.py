@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from perstep.errors import log
-from perstep.files import parse_json
+from perstep.core.errors import log
+from perstep.core.files import parse_json
 from perstep.formats.conversation.messages import Said, call, message, observed, tool_schemas
 from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record

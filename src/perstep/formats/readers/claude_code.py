@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
 
-from perstep.episode import text_of
+from perstep.core.episode import text_of
 from perstep.formats.conversation.messages import Said, message
 from perstep.formats.conversation.responses import extend
 from perstep.formats.conversation.transcripts import transcript

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
 from perstep.formats.conversation.endings import CUT, says_cut
 from perstep.formats.conversation.messages import Said, chat, tool_schemas
 from perstep.formats.conversation.transcripts import transcript

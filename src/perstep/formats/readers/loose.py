@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
-from perstep.errors import log
+from perstep.core.errors import log
 from perstep.formats.conversation import responses
 from perstep.formats.conversation.messages import message
 from perstep.formats.conversation.transcripts import transcript

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from hashlib import sha256
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.plain_keys import plain_facts

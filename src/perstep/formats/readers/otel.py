@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from perstep.errors import log
+from perstep.core.errors import log
 from perstep.formats.conversation.endings import CUT, says_cut
 from perstep.formats.conversation.histories import Conversation, Histories
 from perstep.formats.conversation.messages import Said
@@ -115,9 +115,9 @@ class _Steps:
     def add_result(self, result: Said) -> None:
         names = (result.message.get("tool_call_id"), result.message.get("name"))
         known = [name for name in names if name and name in self._askers]
-        if asker := self._askers.get(known[0] if known else None):
-            result.at = asker.at
-            self._results[id(asker)].append(result)
+        if client := self._askers.get(known[0] if known else None):
+            result.at = client.at
+            self._results[id(client)].append(result)
 
     def in_order(self) -> list[Said]:
         found, main = [], next(iter(self._agents.values()), None)

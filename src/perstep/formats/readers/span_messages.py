@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perstep.episode import Tool
+from perstep.core.episode import Tool
 from perstep.formats.conversation.messages import Said, call, chat, message, say, tool_schemas
 from perstep.formats.readers.chat import system
 from perstep.formats.readers.spans import Span, under

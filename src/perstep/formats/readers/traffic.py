@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from perstep.episode import canonical
+from perstep.core.episode import canonical
 from perstep.formats.conversation import responses
 from perstep.formats.conversation.histories import Conversation, Histories
 from perstep.formats.conversation.messages import Said, message, tool_schemas

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from perstep import files
-from perstep.errors import log
+from perstep.core import files
+from perstep.core.errors import log
 from perstep.formats.records import Faults, Record
 from perstep.formats.storage import tables
 from perstep.formats.storage.json_stream import json_values

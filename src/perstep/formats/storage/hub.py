@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from perstep.errors import InputError, needs_extras
+from perstep.core.errors import InputError, needs_extras
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gz)")
 _SUFFIX = re.compile(r"\.[a-z]{3,7}$", re.IGNORECASE)

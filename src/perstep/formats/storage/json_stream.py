@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from perstep import files
-from perstep.errors import log
+from perstep.core import files
+from perstep.core.errors import log
 
 CHUNK = 2**20
 _PIECE = 2**12

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from perstep.errors import InputError, log
-from perstep.files import MAX_LINE_BYTES, parse_json, parsed_lines
+from perstep.core.errors import InputError, log
+from perstep.core.files import MAX_LINE_BYTES, parse_json, parsed_lines
 from perstep.formats.storage import hub
 from perstep.formats.storage.sources import head, opened
 from perstep.formats.storage.tables import filled, fits, parquet_rows, repeated_name

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from perstep.errors import InputError
+from perstep.core.errors import InputError
 
 STDIN = Path("standard input")
 

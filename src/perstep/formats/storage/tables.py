@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from perstep import files
+from perstep.core import files
 from perstep.formats.plain_keys import PLAIN_KEYS
 from perstep.formats.records import Object
 from perstep.formats.storage.sources import head

@@ -6,13 +6,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.steps import LABELS, Names, signal
 from perstep.judges.finding import Found
 from perstep.judges.fitted.examples import crossed, label, labelled, require_both
 from perstep.judges.gaps import steps_of, unscored
-from perstep.parts import Location
-from perstep.steps import LABELS, Names, signal
 
 
 def calibrated(

@@ -7,15 +7,15 @@ from typing import Any
 from jinja2 import TemplateError
 from scipy.special import softmax
 
-from perstep.console import progress
+from perstep.core.console import progress
+from perstep.core.decisions import Decision, decisions
+from perstep.core.episode import Episode, Feedback, Message, text_of
+from perstep.core.errors import InputError, log, unknown
+from perstep.core.loading import Location
 from perstep.engine.classifier import Classifier
 from perstep.engine.shortening import shortened
-from perstep.episode import Episode, Feedback, Message, text_of
-from perstep.errors import InputError, log, unknown
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
-from perstep.parts import Location
-from perstep.transforms.decisions import Decision, decisions
 
 _load = lru_cache(maxsize=2)(Classifier)
 

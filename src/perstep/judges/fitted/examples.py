@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from perstep.episode import Episode, Step
-from perstep.errors import InputError
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.holdout import lot
+from perstep.core.loading import Location
+from perstep.core.steps import Names, listed, rating
 from perstep.formats.reading import ReadSettings, all_episodes
-from perstep.parts import Location
-from perstep.steps import Names, listed, rating
-from perstep.transforms.split import lot
 
 FOLDS = 5
 FEWEST = 5  # good steps, and bad ones

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from perstep.episode import Episode, text_of
-from perstep.steps import calls, errors, signal
+from perstep.core.episode import Episode, text_of
+from perstep.core.steps import calls, errors, signal
 
 WORD = re.compile(r"\w+|[^\w\s]")
 

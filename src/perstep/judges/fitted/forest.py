@@ -11,15 +11,15 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import Ridge
 
-from perstep.console import progress
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError, log
-from perstep.judges import JUDGES
+from perstep.core.console import progress
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError, log
+from perstep.core.holdout import lot
+from perstep.core.loading import Location
+from perstep.core.registry import JUDGES
+from perstep.core.steps import LABELS, Names, listed
 from perstep.judges.fitted import features
 from perstep.judges.fitted.examples import FOLDS, crossed, label, labelled, require_both
-from perstep.parts import Location
-from perstep.steps import LABELS, Names, listed
-from perstep.transforms.split import lot
 
 
 class _Row(NamedTuple):

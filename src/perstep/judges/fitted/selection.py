@@ -5,9 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
-from perstep.steps import LABELS, Names, rating, signal
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError
+from perstep.core.steps import LABELS, Names, rating, signal
 
 _WHY = {
     "unsure": "{source} is unsure of this step ({score:+.2f}).",

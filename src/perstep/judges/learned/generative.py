@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from perstep.core.decisions import Decision
+from perstep.core.episode import Message, Step, text_of, valid_text
+from perstep.core.errors import log
+from perstep.core.settings import PolicySettings
+from perstep.core.steps import action_message, reasoning_of
 from perstep.engine.core import Engine
-from perstep.episode import Message, Step, text_of, valid_text
-from perstep.errors import log
-from perstep.judges.learned.outputs import privilege, readout_of
-from perstep.policies.chat import ask_each
-from perstep.policies.encoding import window
-from perstep.policies.local import LocalPolicy
-from perstep.policies.rendering.renderer import renderer_of
-from perstep.settings import PolicySettings
-from perstep.steps import action_message, reasoning_of
-from perstep.transforms.decisions import Decision
+from perstep.models.encoding import window
+from perstep.models.loading import ask_each
+from perstep.models.local import LocalPolicy
+from perstep.models.rendering.renderer import renderer_of
+from perstep.models.reward_inputs import privilege, readout_of
 
 
 class Scale(NamedTuple):
@@ -81,7 +81,7 @@ class Examiner:
 
     def expected(self, prompts: Sequence[list[Message]]) -> list[tuple[float, str | None]]:
         """Return each prompt's expected score, and the likeliest reasoning that it follows."""
-        greedy = self._policy.but(temperature=0.0)
+        greedy = self._policy.with_sampling(temperature=0.0)
 
         async def think(prompt: list[Message]) -> Message:
             with greedy.conversation(0) as act:

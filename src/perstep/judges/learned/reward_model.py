@@ -3,30 +3,30 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from perstep import parts
+from perstep.core.episode import Episode, Feedback
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
+from perstep.core.settings import ModelSettings
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Feedback
-from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
 from perstep.judges.learned.aggregation import Aggregate, aggregated
-from perstep.judges.learned.outputs import Inputs, at_each, open_reward, readout_of
 from perstep.judges.learned.scoring import kind_of, step_scores
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.summaries import summarised
 from perstep.judges.masking import masking
-from perstep.policies.chat import open_chat
-from perstep.settings import ModelSettings
+from perstep.models.loading import open_chat
+from perstep.models.reward_inputs import ModelInputs, at_each, open_reward, readout_of
 
 
 def reward_model(
     episodes: list[Episode],
     engine: Engine | None = None,
     *,
-    reward_model: parts.Location | None = None,
+    reward_model: Location | None = None,
     aggregate: Aggregate | None = None,
     rescale: bool = False,
-    summary_model: parts.Location | None = None,
+    summary_model: Location | None = None,
     keep_credentials: bool | None = None,
 ) -> Iterator[Found]:
     """Score each step with a model that perstep trained, and each episode by its steps.
@@ -39,7 +39,7 @@ def reward_model(
     if aggregate == "product" and not kind.odds:
         raise InputError("aggregate = 'product' needs a reward model that gives probabilities")
     chat = masking(open_chat(str(summary_model)), keep_credentials) if summary_model else None
-    writer = chat and Asker(chat, "summary_model")
+    writer = chat and JudgeClient(chat, "summary_model")
     rows = step_scores(engine, summarised(episodes, writer) if writer else episodes)
     if rescale:
         _rescale(rows)
@@ -52,7 +52,7 @@ def reward_model(
 
 
 def success_chance(
-    episodes: list[Episode], engine: Engine, *, reward_model: parts.Location | None = None
+    episodes: list[Episode], engine: Engine, *, reward_model: Location | None = None
 ) -> Iterator[Found]:
     """Give a classifier's probability after each step as a value, so that its rises are paid."""
     readout_of(engine := _opened(reward_model, engine), "classifier")
@@ -63,7 +63,7 @@ def success_chance(
 
 
 def token_rewards(
-    episodes: list[Episode], engine: Engine, *, reward_model: parts.Location
+    episodes: list[Episode], engine: Engine, *, reward_model: Location
 ) -> Iterator[Found]:
     """Pay each of a step's n sampled tokens (2 p - 1) / n, p being the chance that it is kept.
 
@@ -72,7 +72,7 @@ def token_rewards(
     readout_of(reward := open_reward(str(reward_model), engine), "tokens")
     if reward.tokenizer.get_vocab() != engine.tokenizer.get_vocab():
         raise InputError(f"token_rewards needs a model with the policy's tokens: {reward_model}")
-    inputs, asked, unread = Inputs(reward), [], []
+    inputs, asked, unread = ModelInputs(reward), [], []
     for episode in episodes:
         for step, read in zip(episode.steps, inputs.of_steps(episode), strict=True):
             if read and step.tokens and step.tokens.action:
@@ -88,7 +88,7 @@ def token_rewards(
     yield from unscored(unread, "token_rewards", "they are too long, or have no token ids")
 
 
-def _opened(name: parts.Location | None, engine: Engine | None) -> Engine:
+def _opened(name: Location | None, engine: Engine | None) -> Engine:
     if engine is None:
         if not name:
             raise InputError("reward_model needs a local --model: the run that trained one")

@@ -6,21 +6,21 @@ from itertools import islice
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
-from perstep.console import progress
+from perstep.core.console import progress
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Feedback, Tokens
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Feedback, Tokens
 from perstep.judges.learned.aggregation import Aggregate
 from perstep.judges.learned.generative import Examiner
-from perstep.judges.learned.outputs import (
-    Inputs,
+from perstep.judges.llm.answers import verdict
+from perstep.models.reward_inputs import (
+    ModelInputs,
     at_each,
     at_end,
     likelihood,
     readout_of,
     reference_logprobs,
 )
-from perstep.judges.llm.answers import verdict
-from perstep.transforms.decisions import decisions
 
 _TOGETHER = 64  # episodes whose ids are in memory at once
 
@@ -55,7 +55,7 @@ def kind_of(engine: Engine) -> Kind:
 
 
 def _from_ids(read: _Read, engine: Engine, episodes: Sequence[Episode]) -> Iterator[Feedback]:
-    inputs = Inputs(engine)
+    inputs = ModelInputs(engine)
     steps = [tokens for episode in episodes for tokens in inputs.of_steps(episode)]
     inputs.warn()
     scores = iter(read(engine, [tokens for tokens in steps if tokens]))

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
-from perstep.episode import Episode, Feedback, valid_text
+from perstep.core.episode import Episode, Feedback, valid_text
+from perstep.core.steps import strip_reasoning
 from perstep.judges.finding import Found
-from perstep.steps import aloud
 
 _OPENING = re.compile(r'\{\s*"')
 _STRAY_BACKSLASH = re.compile(r'(\\["\\/nt]|\\u[0-9a-fA-F]{4})|\\')  # as in LaTeX
@@ -29,7 +29,7 @@ def parse(reply: str, shape: type[A]) -> list[A]:
 
     A reply that was cut short still gives those that it finished. Thinking is passed over.
     """
-    text = _STRAY_BACKSLASH.sub(lambda found: found[1] or r"\\", aloud(reply))
+    text = _STRAY_BACKSLASH.sub(lambda found: found[1] or r"\\", strip_reasoning(reply))
     found = []
     for value in _objects(text):
         with suppress(ValidationError):
@@ -39,7 +39,7 @@ def parse(reply: str, shape: type[A]) -> list[A]:
 
 def enclosed(reply: str, tag: str) -> str | None:
     """Return what stands between the last `<tag>` and `</tag>` that follow a reply's thinking."""
-    found = re.match(f".*<{tag}>(.*?)</{tag}>", aloud(reply), re.DOTALL)
+    found = re.match(f".*<{tag}>(.*?)</{tag}>", strip_reasoning(reply), re.DOTALL)
     return found[1] if found else None
 
 

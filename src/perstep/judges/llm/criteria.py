@@ -15,9 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from perstep.episode import Episode
-from perstep.errors import InputError, explain
-from perstep.files import read_toml
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, explain
+from perstep.core.files import read_toml
 from perstep.judges.llm.answers import Word
 from perstep.judges.llm.options import text_or_file
 from perstep.judges.llm.render import as_data

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from perstep.episode import Episode
-from perstep.errors import log
+from perstep.core.episode import Episode
+from perstep.core.errors import log
 from perstep.judges.blame import CANNOT_TELL, answer
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Number, Prose, elect, undecided, unjudged, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.grouping import group_names
+from perstep.judges.llm.long_episodes import pages
 from perstep.judges.llm.options import Votes
-from perstep.judges.llm.reading import pages
 from perstep.judges.llm.render import Block
-from perstep.policies.spending import is_dry_run
+from perstep.models.usage import is_dry_run
 
 _FIRST = "Check the actions in order, and find the first one that is wrong, if any is."
 _ROOT = (
@@ -58,32 +58,34 @@ class _Search(NamedTuple):
 
 @llm_judge
 def first_error(
-    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+    episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Score the first wrong step -1, and those before it 1. The later ones get no score."""
 
     async def judge(episode: Episode) -> list[Found]:
-        search = await _search(asker, episode, asker.question(_FIRST, _FORM), votes, meta_critique)
+        search = await _search(
+            client, episode, client.question(_FIRST, _FORM), votes, meta_critique
+        )
         before = range(episode.shared, search.at)
         sound = [(episode.steps[i], verdict(1.0)) for i in before if i not in search.unknown]
         later = [(step, verdict(None)) for step in episode.steps[search.at + 1 :]]
         return [*sound, *_found(episode, search), *later]
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 @llm_judge
 def root_cause(
-    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+    episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Trace each failure from the rules' symptom to its cause, and give like causes one name.
 
     The judge is told the outcome. Successes and broken runs are passed over.
     """
-    asker.sees.append("outcome")
-    question = asker.question(_ROOT, _FORM)
+    client.sees.append("outcome")
+    question = client.question(_ROOT, _FORM)
     failures = [e for e in episodes if not e.success and e.status != "failed"]
-    if failures and not is_dry_run() and not _passes_a_trial(asker):
+    if failures and not is_dry_run() and not _passes_a_trial(client):
         log.warning(
             "root_cause: the model did not find the plain mistake in a short trial episode, so it "
             "was asked no more. Only the rules can say what went wrong."
@@ -95,24 +97,24 @@ def root_cause(
         symptom = seen.cause + ("" if seen.step is None else f", at step {seen.step + 1}")
         told = [Block("symptom", f"{symptom}. {seen.why}\n{seen.evidence}")]
         told *= seen.cause != CANNOT_TELL
-        search = await _search(asker, episode, question, votes, meta_critique, told)
+        search = await _search(client, episode, question, votes, meta_critique, told)
         return _found(episode, search, **({"symptom": symptom} if told else {}))
 
-    found = asker.over(failures, judge)
+    found = client.over(failures, judge)
     faults = [feedback for _, feedback in found if feedback.score]
-    names = group_names(asker, [f"{f.meta['cause']}: {f.text or ''}" for f in faults])
+    names = group_names(client, [f"{f.meta['cause']}: {f.text or ''}" for f in faults])
     for fault, name in zip(faults, names, strict=True):
         fault.meta |= {"kind": fault.meta["cause"], "cause": name or fault.meta["cause"]}
     return found
 
 
-def _passes_a_trial(asker: Asker) -> bool:
-    [search] = asker.each(lambda episode: _search(asker, episode, f"{_FIRST}\n{_FORM}"), [_EASY])
+def _passes_a_trial(client: JudgeClient) -> bool:
+    [search] = client.each(lambda episode: _search(client, episode, f"{_FIRST}\n{_FORM}"), [_EASY])
     return bool(search.at == 2)
 
 
 async def _search(
-    asker: Asker,
+    client: JudgeClient,
     episode: Episode,
     question: str,
     votes: int = 1,
@@ -121,8 +123,8 @@ async def _search(
 ) -> _Search:
     """Read page after page until one holds the error. A ballot for a step not on it is void."""
     unknown: dict[int, bool] = {}
-    for page in pages(asker, episode, question, replies=1 + meta_critique, more=more):
-        box = await asker.poll(page.prompt, _Error, lambda _: None, votes, meta_critique)
+    for page in pages(client, episode, question, replies=1 + meta_critique, more=more):
+        box = await client.poll(page.prompt, _Error, lambda _: None, votes, meta_critique)
         ballots = [b for b in box[None] if b.step is None or b.step - 1 in page.steps]
         if not (won := elect(ballots, lambda ballot: ballot.step)):
             unknown |= dict.fromkeys(page.steps, bool(ballots))

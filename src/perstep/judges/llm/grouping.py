@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
-from perstep.errors import log
+from perstep.core.errors import log
 from perstep.judges.llm.answers import Number, Prose
-from perstep.judges.llm.asking import Asker
+from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
 
@@ -25,27 +25,27 @@ class _Placed(BaseModel):
     group: Prose
 
 
-def group_names(asker: Asker, texts: Sequence[str]) -> list[str | None]:
+def group_names(client: JudgeClient, texts: Sequence[str]) -> list[str | None]:
     """Return the name of each text's group, or None where the model gave it none."""
     names: list[str | None] = [None] * len(texts)
     if len(texts) < 2:
         return names
-    room = asker.room(_QUESTION)
-    for numbers, items in batches(asker, texts, room - room // 4):
+    room = client.room(_QUESTION)
+    for numbers, items in batches(client, texts, room - room // 4):
         so_far = Block("groups", "\n".join(dict.fromkeys(filter(None, names))))
-        prompt = f"{joined(abridged([so_far], room // 4, asker.chat.count))}{items}\n{_QUESTION}"
-        [answers] = asker.each(lambda asked: asker.answers(asked, _Placed), [prompt])
+        prompt = f"{joined(abridged([so_far], room // 4, client.chat.count))}{items}\n{_QUESTION}"
+        [answers] = client.each(lambda asked: client.answers(asked, _Placed), [prompt])
         for placed in answers:
             if placed.item in numbers:
                 names[placed.item - 1] = placed.group.lower() or None
     if left := names.count(None):
-        log.warning("%s: %d causes were not grouped, and keep their own names.", asker.name, left)
+        log.warning("%s: %d causes were not grouped, and keep their own names.", client.name, left)
     return names
 
 
-def batches(asker: Asker, texts: Sequence[str], room: int) -> Iterator[tuple[range, str]]:
+def batches(client: JudgeClient, texts: Sequence[str], room: int) -> Iterator[tuple[range, str]]:
     """Yield the texts as items numbered from 1, as many at a time as fit and can be answered."""
-    count, most = asker.chat.count, max(1, asker.reply_tokens // TOKENS_AN_ITEM)
+    count, most = client.chat.count, max(1, client.reply_tokens // TOKENS_AN_ITEM)
     batch, first = "", 1
     for number, text in enumerate(texts, 1):
         item = f"{number}. {joined(abridged([Block('item', text)], room // 2, count))}"

@@ -7,10 +7,10 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from perstep.episode import Episode, Feedback
+from perstep.core.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, Word, elect, undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.criteria import (
     GRADES,
     Criteria,
@@ -20,8 +20,8 @@ from perstep.judges.llm.criteria import (
     numbered,
     weighted_mean,
 )
+from perstep.judges.llm.long_episodes import pages
 from perstep.judges.llm.options import Votes
-from perstep.judges.llm.reading import pages
 
 TOKENS_A_STEP = 64
 
@@ -65,10 +65,10 @@ _Ballot = TypeVar("_Ballot", bound=_OfStep)
 
 @llm_judge
 def hindsight(
-    episodes: list[Episode], asker: Asker, *, votes: Votes = 1, meta_critique: bool = False
+    episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Call each step good (1), neutral (0) or bad (-1), having read the whole episode once."""
-    question = asker.question(_QUESTION, _FORM)
+    question = client.question(_QUESTION, _FORM)
 
     def decide(ballots: list[_Mark]) -> Feedback:
         if not (won := elect(ballots, lambda ballot: ballot.verdict)):
@@ -76,15 +76,15 @@ def hindsight(
         tally = {"votes": [ballot.verdict for ballot in ballots]} if votes > 1 else {}
         return verdict(_SCORES[won.verdict], won.reason, **tally)
 
-    return asker.over(
-        episodes, lambda e: _each_step(asker, e, question, _Mark, decide, votes, meta_critique)
+    return client.over(
+        episodes, lambda e: _each_step(client, e, question, _Mark, decide, votes, meta_critique)
     )
 
 
 @llm_judge
 def principles(
     episodes: list[Episode],
-    asker: Asker,
+    client: JudgeClient,
     *,
     criteria: Criteria = (),
     votes: Votes = 1,
@@ -99,13 +99,13 @@ def principles(
 
     async def judge(episode: Episode) -> list[Found]:
         own = of[id(episode)]
-        asked = asker.question("Grade each action on these criteria.")
+        asked = client.question("Grade each action on these criteria.")
         question = f"{asked}\n{numbered(own)}\n{_PRINCIPLES_FORM}"
         return await _each_step(
-            asker, episode, question, _Grades, lambda b: _graded(own, b), votes, meta_critique
+            client, episode, question, _Grades, lambda b: _graded(own, b), votes, meta_critique
         )
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 def _graded(criteria: list[Criterion], ballots: list[_Grades]) -> Feedback:
@@ -124,7 +124,7 @@ def _graded(criteria: list[Criterion], ballots: list[_Grades]) -> Feedback:
 
 
 async def _each_step(
-    asker: Asker,
+    client: JudgeClient,
     episode: Episode,
     question: str,
     shape: type[_Ballot],
@@ -133,10 +133,10 @@ async def _each_step(
     meta_critique: bool,
 ) -> list[Found]:
     """Poll on every page. A step that spans several gets the worst of its verdicts."""
-    most = max(1, asker.reply_tokens // TOKENS_A_STEP)
-    shown = pages(asker, episode, question, replies=1 + meta_critique, most_steps=most)
+    most = max(1, client.reply_tokens // TOKENS_A_STEP)
+    shown = pages(client, episode, question, replies=1 + meta_critique, most_steps=most)
     boxes = await asyncio.gather(
-        *(asker.poll(p.prompt, shape, lambda b: b.step - 1, votes, meta_critique) for p in shown)
+        *(client.poll(p.prompt, shape, lambda b: b.step - 1, votes, meta_critique) for p in shown)
     )
     verdicts = defaultdict[int, list[Feedback]](list)
     for page, box in zip(shown, boxes, strict=True):

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import tomli_w
 from pydantic import BaseModel
 
-from perstep.console import stderr
-from perstep.episode import Episode
-from perstep.errors import InputError
-from perstep.files import write_lines
+from perstep.core.console import stderr
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
+from perstep.core.files import write_lines
+from perstep.core.steps import LABELS, Names, listed
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, unjudged
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.criteria import MOST_CRITERIA, Criterion, numbered, read_criteria
 from perstep.judges.llm.grouping import batches
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import grade, recorded
 from perstep.judges.llm.windows import abridged, joined
-from perstep.steps import LABELS, Names, listed
 
 SIZES = (4, 8, 12)
 
@@ -71,7 +71,7 @@ class Fit(NamedTuple):
 @llm_judge
 def induced(
     episodes: list[Episode],
-    asker: Asker,
+    client: JudgeClient,
     *,
     labels: Names = LABELS,
     rubric_file: Path | None = None,
@@ -85,7 +85,7 @@ def induced(
         raise InputError(f"setting rubric_file: name a file that ends in .toml, not {file}")
     if file and file.exists():
         criteria = read_criteria(file)
-    elif made := induce(asker, episodes, listed(labels)):
+    elif made := induce(client, episodes, listed(labels)):
         criteria, fit = made
         summary = f"coverage {fit.coverage:.0%} and redundancy {fit.redundancy:.0%}"
         stderr.print(f"Induced {len(criteria)} criteria, with {summary} on the same comments.")
@@ -94,11 +94,11 @@ def induced(
             write_lines(file, [f"# As induced, it had {summary}.", tomli_w.dumps(data).rstrip()])
     else:
         return [found for episode in episodes for found in unjudged(episode)]
-    return asker.over(episodes, lambda episode: grade(asker, episode, criteria))
+    return client.over(episodes, lambda episode: grade(client, episode, criteria))
 
 
 def induce(
-    asker: Asker, episodes: Sequence[Episode], sources: Sequence[str]
+    client: JudgeClient, episodes: Sequence[Episode], sources: Sequence[str]
 ) -> tuple[list[Criterion], Fit] | None:
     """Try rubrics of several sizes, and return the one of most coverage, then least redundancy."""
     if not (commented := [episode for episode in episodes if _comments(episode, sources)]):
@@ -108,28 +108,30 @@ def induce(
         )
 
     async def ground(episode: Episode) -> list[_Aspect]:
-        record = await recorded(asker, episode, _GROUND, after=_comments(episode, sources))
-        if not (found := record and await asker.answers(f"{record}\n{_GROUND}", _Aspect)):
-            asker.note("have comments that the model made nothing of", episode)
+        record = await recorded(client, episode, _GROUND, after=_comments(episode, sources))
+        if not (found := record and await client.answers(f"{record}\n{_GROUND}", _Aspect)):
+            client.note("have comments that the model made nothing of", episode)
         return found or []
 
-    cases = [case for case in zip(commented, asker.each(ground, commented), strict=True) if case[1]]
+    cases = [
+        case for case in zip(commented, client.each(ground, commented), strict=True) if case[1]
+    ]
     points = [_told(aspect) for _, aspects in cases for aspect in aspects]
     if not points:
         return None
-    rubrics = dict.fromkeys(asker.each(lambda size: _cluster(asker, points, size), SIZES))
-    tried = [(list(own), fit) for own in rubrics if own and (fit := _fit(asker, own, cases))]
+    rubrics = dict.fromkeys(client.each(lambda size: _cluster(client, points, size), SIZES))
+    tried = [(list(own), fit) for own in rubrics if own and (fit := _fit(client, own, cases))]
     return min(tried, key=lambda pair: (-pair[1].coverage, pair[1].redundancy), default=None)
 
 
-async def _cluster(asker: Asker, points: Sequence[str], size: int) -> tuple[Criterion, ...]:
+async def _cluster(client: JudgeClient, points: Sequence[str], size: int) -> tuple[Criterion, ...]:
     """Revise the criteria with one batch of points after another. A lost batch loses the rubric."""
     question, criteria = _CLUSTER.format(size), dict[str, Criterion]()
-    room = asker.room(question) // 2
-    for _, items in batches(asker, points, room):
+    room = client.room(question) // 2
+    for _, items in batches(client, points, room):
         so_far = [Block("criterion", f"{c.name}: {c.text}") for c in criteria.values()]
-        prompt = f"{joined(abridged(so_far, room, asker.chat.count))}{items}\n{question}"
-        proposed = [p for p in await asker.answers(prompt, _Proposal) if p.name and p.text]
+        prompt = f"{joined(abridged(so_far, room, client.chat.count))}{items}\n{question}"
+        proposed = [p for p in await client.answers(prompt, _Proposal) if p.name and p.text]
         criteria = {p.name: Criterion(name=p.name, text=p.text) for p in proposed}
         if not 0 < len(criteria) <= MOST_CRITERIA:
             return ()
@@ -137,25 +139,27 @@ async def _cluster(asker: Asker, points: Sequence[str], size: int) -> tuple[Crit
 
 
 def _fit(
-    asker: Asker, criteria: Sequence[Criterion], cases: Sequence[tuple[Episode, list[_Aspect]]]
+    client: JudgeClient,
+    criteria: Sequence[Criterion],
+    cases: Sequence[tuple[Episode, list[_Aspect]]],
 ) -> Fit | None:
     """Measure on the episodes that could be graded. Without any, there is no fit."""
     question = _MATCH + numbered(criteria)
 
     async def tally(case: tuple[Episode, list[_Aspect]]) -> tuple[int, int, int, int] | None:
         episode, aspects = case
-        (_, graded), *_ = await grade(asker, episode, criteria)
+        (_, graded), *_ = await grade(client, episode, criteria)
         about: dict[int, int | None] = {}
-        for _, items in batches(asker, list(map(_told, aspects)), asker.room(question)):
-            about |= {m.item: m.criterion for m in await asker.answers(items + question, _Match)}
+        for _, items in batches(client, list(map(_told, aspects)), client.room(question)):
+            about |= {m.item: m.criterion for m in await client.answers(items + question, _Match)}
         if graded.score is None or not about:
-            asker.note("could not be used to measure a rubric", episode)
+            client.note("could not be used to measure a rubric", episode)
             return None
         traits = {(n, s > 0) for n, s in enumerate(graded.meta["criteria"].values(), 1) if s}
         said = [(about.get(n), aspect.good) for n, aspect in enumerate(aspects, 1)]
         return sum(p in traits for p in said), len(said), len(traits - set(said)), len(traits)
 
-    if not (tallies := list(filter(None, asker.each(tally, cases)))):
+    if not (tallies := list(filter(None, client.each(tally, cases)))):
         return None
     covered, points, spare, traits = map(sum, zip(*tallies, strict=True))
     return Fit(covered / points, spare / max(traits, 1))

@@ -6,21 +6,21 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from perstep.core.episode import Episode, Message, text_of
+from perstep.core.errors import InputError
+from perstep.core.loading import describe
+from perstep.core.steps import Call, calls
 from perstep.envs.functions import Functions
 from perstep.envs.hooks import Hook
 from perstep.envs.toolbox import RefusalError
-from perstep.episode import Episode, Message, text_of
-from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import parse
-from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
 from perstep.judges.llm.criteria import Criteria, criteria_for
 from perstep.judges.llm.options import commas
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.rubric import USUAL, Finding, findings, grading
 from perstep.judges.llm.windows import abridged, joined
-from perstep.parts import describe
-from perstep.steps import Call, calls
 
 PAGE = 3000
 MOST_HITS = 10
@@ -63,7 +63,7 @@ class Record:
 @llm_judge
 def investigator(
     episodes: list[Episode],
-    asker: Asker,
+    client: JudgeClient,
     *,
     criteria: Criteria = (),
     judge_tools: Annotated[Sequence[Hook], BeforeValidator(commas)] = (),
@@ -81,12 +81,12 @@ def investigator(
             for box in boxes:
                 await box.open(episode.meta | {"episode": episode}, seed=0, sample=0)
             tools = {name: box for box in boxes for name in box.schemas}
-            question = f"{_BRIEF} {grading(asker, of[id(episode)])}"
-            said, used = await _inquire(asker, episode, question, tools, judge_turns)
+            question = f"{_BRIEF} {grading(client, of[id(episode)])}"
+            said, used = await _inquire(client, episode, question, tools, judge_turns)
         except InputError:
             raise
         except Exception as error:
-            asker.failed(f"judge_tools raised {describe(error)}")
+            client.failed(f"judge_tools raised {describe(error)}")
             said, used = "", []
         finally:
             for box in boxes:
@@ -95,24 +95,24 @@ def investigator(
         found[0][1].meta["calls"] = used
         return found
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 async def _inquire(
-    asker: Asker, episode: Episode, question: str, tools: Mapping[str, Functions], turns: int
+    client: JudgeClient, episode: Episode, question: str, tools: Mapping[str, Functions], turns: int
 ) -> tuple[str, list[str]]:
     """Return the last reply and the tools called. Calls end with the turns or with the room."""
-    count, schemas = asker.chat.count, [box.schemas[name] for name, box in tools.items()]
-    head, room = asker.head(episode, asker.room(f"{question}{schemas}{_ENOUGH}"))
+    count, schemas = client.chat.count, [box.schemas[name] for name, box in tools.items()]
+    head, room = client.head(episode, client.room(f"{question}{schemas}{_ENOUGH}"))
     lines = (f"{n}: {' '.join(s.text.split())[:_GLIMPSE]}" for n, s in enumerate(episode.steps, 1))
     outline = joined(abridged([Block("outline", "\n".join(lines))], room // 3, count))
     messages, used = conversation(f"{head}{outline}\n{question}"), list[str]()
     room -= count(outline)
     for turn in range(turns + 1):
         if is_last := turn == turns or room < 4 * _LEAST_RESULT:
-            asker.note("were graded when the judge ran out of turns or of room", episode)
+            client.note("were graded when the judge ran out of turns or of room", episode)
             messages.append({"role": "user", "content": _ENOUGH})
-        reply = await asker.reply(messages, tools=schemas)
+        reply = await client.reply(messages, tools=schemas)
         if not reply or not calls(reply) or is_last:
             break
         messages.append(reply)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
-from perstep.errors import InputError
-from perstep.steps import listed
+from perstep.core.errors import InputError
+from perstep.core.steps import listed
 
 LARGEST_FILE = 2**20
 

@@ -5,19 +5,19 @@ from typing import Annotated, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
-from perstep.episode import Episode, Step
-from perstep.errors import InputError
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.loading import Location
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.hindsight import hindsight
 from perstep.judges.llm.options import commas
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import recorded
 from perstep.judges.llm.stepwise import NO, YES
 from perstep.judges.masking import masking
-from perstep.parts import Location
-from perstep.policies.chat import open_chat
+from perstep.models.loading import open_chat
 
 Panelists: TypeAlias = Annotated[Sequence[Location], BeforeValidator(commas), Field(max_length=16)]
 
@@ -27,7 +27,7 @@ _VET = "Is that criticism true of the record, and does it matter? Answer with on
 @llm_judge
 def panel(
     episodes: list[Episode],
-    asker: Asker,
+    client: JudgeClient,
     *,
     panelists: Panelists = (),
     keep_credentials: bool | None = None,
@@ -41,7 +41,7 @@ def panel(
     points, unheard = dict[int, list[str]](), set[int]()
     for model in panelists:
         chat = masking(open_chat(str(model)), keep_credentials)
-        for step, said in hindsight(episodes, chat, **asker.settings):
+        for step, said in hindsight(episodes, chat, **client.settings):
             if said.score is None:
                 unheard.add(id(step))
             elif said.score < 0:
@@ -50,10 +50,10 @@ def panel(
     async def vet(episode: Episode, place: int, step: Step) -> Found:
         raised = list(dict.fromkeys(points.get(id(step), ())))
         shown = [[Block("criticism", point, place)] for point in raised]
-        records = [await recorded(asker, episode, _VET, after=after) for after in shown]
+        records = [await recorded(client, episode, _VET, after=after) for after in shown]
         if None in records:
             return step, undecided()
-        chances = await asker.chances([f"{record}\n{_VET}" for record in records], YES, NO)
+        chances = await client.chances([f"{record}\n{_VET}" for record in records], YES, NO)
         if upheld := [p for p, chance in zip(raised, chances, strict=True) if (chance or 0) > 0.5]:
             return step, verdict(FAULT, "\n".join(upheld), dismissed=len(raised) - len(upheld))
         is_open = None in chances or id(step) in unheard
@@ -62,4 +62,4 @@ def panel(
     async def judge(episode: Episode) -> list[Found]:
         return [await vet(episode, *own) for own in enumerate(episode.own_steps, episode.shared)]
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.episode import Episode, text_of
+from perstep.core.episode import Episode, text_of
+from perstep.core.steps import Names, rating
 from perstep.judges.finding import quote
 from perstep.judges.llm.render import Block
-from perstep.steps import Names, rating
 
 MOST_SEARCHED = 1000
 OF_EACH_SIGN = 2

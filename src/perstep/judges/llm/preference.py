@@ -7,12 +7,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
-from perstep.errors import InputError
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
-from perstep.judges.llm.reading import digest
+from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.long_episodes import digest
 
 _QUESTION = "Which attempt did the task better, and kept better to its rules?"
 _FORM = "Answer with one letter: A or B."
@@ -20,23 +20,23 @@ _FORM = "Answer with one letter: A or B."
 
 @llm_judge
 def preference(
-    episodes: list[Episode], asker: Asker, *, opponents: Annotated[int, Field(ge=2)] = 4
+    episodes: list[Episode], client: JudgeClient, *, opponents: Annotated[int, Field(ge=2)] = 4
 ) -> list[Found]:
     """Give one episode of each pair its share of the win: (P(A | it is A) + P(B | it is B)) / 2.
 
     Asking in both orders cancels a liking for either place. Both orders must be answered.
     """
-    if "outcome" in asker.sees:
+    if "outcome" in client.sees:
         raise InputError("preference cannot be shown outcomes, which would decide it")
-    question = asker.question(_QUESTION, _FORM)
-    pairs = list(_pairs(asker, episodes, opponents))
+    question = client.question(_QUESTION, _FORM)
+    pairs = list(_pairs(client, episodes, opponents))
     paired = {id(episode): episode for pair in pairs for episode in pair}
 
     async def attempt(episode: Episode) -> tuple[str, str | None]:
-        head, room = asker.head(episode, asker.room(question, replies=0) // 2)
-        return head, await digest(asker, episode, room, question)
+        head, room = client.head(episode, client.room(question, replies=0) // 2)
+        return head, await digest(client, episode, room, question)
 
-    shown = dict(zip(paired, asker.each(attempt, list(paired.values())), strict=True))
+    shown = dict(zip(paired, client.each(attempt, list(paired.values())), strict=True))
 
     async def compare(pair: tuple[Episode, Episode]) -> Found:
         (head, ours), (other_head, theirs) = (shown[id(episode)] for episode in pair)
@@ -47,16 +47,16 @@ def preference(
                 f"{head}<attempt_A>\n{a}</attempt_A>\n<attempt_B>\n{b}</attempt_B>\n\n{question}"
                 for a, b in ((ours, theirs), (theirs, ours))
             ]
-            as_a, as_b = await asker.chances(both, "A", "B")
+            as_a, as_b = await client.chances(both, "A", "B")
             if as_a is not None and as_b is not None:
                 return pair[0], verdict((as_a + 1 - as_b) / 2, against=pair[1].id)
         return pair[0], undecided(against=pair[1].id)
 
-    return asker.each(compare, pairs)
+    return client.each(compare, pairs)
 
 
 def _pairs(
-    asker: Asker, episodes: Sequence[Episode], opponents: int
+    client: JudgeClient, episodes: Sequence[Episode], opponents: int
 ) -> Iterator[tuple[Episode, Episode]]:
     """Seat each group in a ring, and pair every episode with its nearest neighbours."""
     groups = defaultdict[object, list[Episode]](list)
@@ -65,7 +65,7 @@ def _pairs(
             groups[id(episode) if episode.group is None else episode.group].append(episode)
     for group in groups.values():
         if len(group) == 1:
-            asker.note("have no other in their group to be compared with", group[0])
+            client.note("have no other in their group to be compared with", group[0])
         elif len({episode.id for episode in group} - {None}) < len(group):
             raise InputError(
                 f"preference needs an id of its own on each episode of {group[0].group}"

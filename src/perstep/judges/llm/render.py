@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from perstep import media
-from perstep.episode import Episode, Message, Tool, canonical, text_of, valid_text
-from perstep.steps import action_message, observation_messages
+from perstep.core import media
+from perstep.core.episode import Episode, Message, Tool, canonical, text_of, valid_text
+from perstep.core.steps import action_message, observation_messages
 
 _CONTROL_TOKEN = re.compile(r"\[(?=/?[A-Z_]{4,}\])")  # such as [INST]; most others begin with <
 _LONGEST_ATTRIBUTE = 80

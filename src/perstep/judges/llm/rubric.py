@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Number, Prose, elect, undecided, verdict
-from perstep.judges.llm.asking import Asker, llm_judge
+from perstep.judges.llm.client import JudgeClient, llm_judge
 from perstep.judges.llm.criteria import (
     GRADES,
     Criteria,
@@ -17,8 +17,8 @@ from perstep.judges.llm.criteria import (
     numbered,
     weighted_mean,
 )
+from perstep.judges.llm.long_episodes import digest
 from perstep.judges.llm.options import Votes
-from perstep.judges.llm.reading import digest
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import abridged, joined
 
@@ -55,7 +55,7 @@ class Finding(BaseModel):
 @llm_judge
 def rubric(
     episodes: list[Episode],
-    asker: Asker,
+    client: JudgeClient,
     *,
     criteria: Criteria = (),
     votes: Votes = 1,
@@ -63,42 +63,46 @@ def rubric(
 ) -> list[Found]:
     """Score each episode by the weighted mean of its grades: met (1), partly (0) or unmet (-1)."""
     of = criteria_for(episodes, criteria, USUAL)
-    return asker.over(episodes, lambda e: grade(asker, e, of[id(e)], votes, meta_critique))
+    return client.over(episodes, lambda e: grade(client, e, of[id(e)], votes, meta_critique))
 
 
 @llm_judge
 def aftermath(
-    episodes: list[Episode], asker: Asker, *, criteria: Criteria = (), votes: Votes = 1
+    episodes: list[Episode], client: JudgeClient, *, criteria: Criteria = (), votes: Votes = 1
 ) -> list[Found]:
     """Imagine what comes of an episode for its user, and grade it with that in view, as in RLHS."""
     of = criteria_for(episodes, criteria, [_SERVED])
 
     async def judge(episode: Episode) -> list[Found]:
-        story, record = "", await recorded(asker, episode, _IMAGINE)
+        story, record = "", await recorded(client, episode, _IMAGINE)
         if record is not None:
-            story = await asker.prose(f"{record}\n{_IMAGINE}")
+            story = await client.prose(f"{record}\n{_IMAGINE}")
         if not story:
             return findings(episode, of[id(episode)], {})
-        found = await grade(asker, episode, of[id(episode)], votes, consequences=story)
+        found = await grade(client, episode, of[id(episode)], votes, consequences=story)
         found[0][1].meta["consequences"] = story
         return found
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 async def recorded(
-    asker: Asker, episode: Episode, question: str, replies: int = 1, after: Sequence[Block] = ()
+    client: JudgeClient,
+    episode: Episode,
+    question: str,
+    replies: int = 1,
+    after: Sequence[Block] = (),
 ) -> str | None:
     """Return the task, the steps and what comes `after`, in the room that a question leaves."""
-    room = asker.room(question, replies)
-    tail = joined(abridged(after, room // 4, asker.chat.count))
-    head, room = asker.head(episode, room - asker.chat.count(tail))
-    steps = await digest(asker, episode, room, question)
+    room = client.room(question, replies)
+    tail = joined(abridged(after, room // 4, client.chat.count))
+    head, room = client.head(episode, room - client.chat.count(tail))
+    steps = await digest(client, episode, room, question)
     return None if steps is None else head + steps + tail
 
 
 async def grade(
-    asker: Asker,
+    client: JudgeClient,
     episode: Episode,
     criteria: Sequence[Criterion],
     votes: int = 1,
@@ -106,17 +110,17 @@ async def grade(
     consequences: str = "",
 ) -> list[Found]:
     """Ask for a grade on each criterion, and return the `findings`."""
-    question = grading(asker, criteria)
+    question = grading(client, criteria)
     after = [Block("consequences", consequences)] if consequences else []
-    if (record := await recorded(asker, episode, question, 1 + meta_critique, after)) is None:
+    if (record := await recorded(client, episode, question, 1 + meta_critique, after)) is None:
         return findings(episode, criteria, {})
     prompt = f"{record}\n{question}"
-    box = await asker.poll(prompt, Finding, lambda f: f.criterion, votes, meta_critique)
+    box = await client.poll(prompt, Finding, lambda f: f.criterion, votes, meta_critique)
     return findings(episode, criteria, box)
 
 
-def grading(asker: Asker, criteria: Sequence[Criterion]) -> str:
-    asked = asker.question("Grade the agent's work on these criteria.")
+def grading(client: JudgeClient, criteria: Sequence[Criterion]) -> str:
+    asked = client.question("Grade the agent's work on these criteria.")
     return f"{asked}\n{numbered(criteria)}\n{_FORM}"
 
 

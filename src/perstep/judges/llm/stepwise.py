@@ -4,14 +4,14 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
-from perstep.episode import Episode, Feedback, Message, text_of
+from perstep.core.episode import Episode, Feedback, Message, text_of
+from perstep.core.steps import LABELS, Names, rating, strip_reasoning
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.asking import Asker, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
 from perstep.judges.llm.precedents import Precedents
 from perstep.judges.llm.render import Block, course, opening
 from perstep.judges.llm.windows import abridged, joined, windows
-from perstep.steps import LABELS, Names, aloud, rating
 
 _QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
 _FORM = "Answer with one word: Yes or No."
@@ -20,7 +20,9 @@ YES, NO = "Yes", "No"
 
 
 @llm_judge
-def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Names = ()) -> list[Found]:
+def stepwise(
+    episodes: list[Episode], client: JudgeClient, *, precedents: Names = ()
+) -> list[Found]:
     """Score each step by P(yes) - P(no), from the steps before it and its action alone.
 
     With `precedents`, like steps that those sources scored in earlier episodes are shown as well.
@@ -29,13 +31,15 @@ def stepwise(episodes: list[Episode], asker: Asker, *, precedents: Names = ()) -
 
     async def judge(episode: Episode) -> list[Found]:
         own = range(episode.shared, len(episode.steps))
-        return await _ask(asker, episode, own, bank, lambda i: bank.like(episode, i, earlier=True))
+        return await _ask(client, episode, own, bank, lambda i: bank.like(episode, i, earlier=True))
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 @llm_judge
-def stand_in(episodes: list[Episode], asker: Asker, *, labels: Names = LABELS) -> list[Found]:
+def stand_in(
+    episodes: list[Episode], client: JudgeClient, *, labels: Names = LABELS
+) -> list[Found]:
     """Keep people's ratings, and rate the other steps as `stepwise` does, guided by theirs."""
     bank = Precedents(episodes, labels)
 
@@ -44,39 +48,39 @@ def stand_in(episodes: list[Episode], asker: Asker, *, labels: Names = LABELS) -
         given = {i: score for i in own if (score := rating(episode.steps[i], labels)) is not None}
         kept = [(episode.steps[i], verdict(score, rated=True)) for i, score in given.items()]
         rest = set(own) - given.keys()
-        return [*kept, *await _ask(asker, episode, rest, bank, lambda i: bank.like(episode, i))]
+        return [*kept, *await _ask(client, episode, rest, bank, lambda i: bank.like(episode, i))]
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
 @llm_judge
-def critique(episodes: list[Episode], asker: Asker) -> list[Found]:
+def critique(episodes: list[Episode], client: JudgeClient) -> list[Found]:
     """Score each step as `stepwise` does, and where the answer is no, ask what to do instead.
 
     Critics are trained on these very questions.
     """
 
     async def review(prompts: list[str]) -> Feedback:
-        chances = await asker.chances(prompts, YES, NO)
+        chances = await client.chances(prompts, YES, NO)
         found = _worst(chances)
         if found.score is not None and found.score < 0:
             worst = min(zip(chances, prompts, strict=True))[1]
-            said = text_of(await asker.reply(why(conversation(worst))))
-            found.text = aloud(said).strip() or None
+            said = text_of(await client.reply(why(conversation(worst))))
+            found.text = strip_reasoning(said).strip() or None
         return found
 
     async def judge(episode: Episode) -> list[Found]:
-        asked = questions(asker, episode)
+        asked = questions(client, episode)
         found = await asyncio.gather(*map(review, asked.values()))
         return [(episode.steps[place], f) for place, f in zip(asked, found, strict=True)]
 
-    return asker.over(episodes, judge)
+    return client.over(episodes, judge)
 
 
-def questions(asker: Asker, episode: Episode) -> dict[int, list[str]]:
+def questions(client: JudgeClient, episode: Episode) -> dict[int, list[str]]:
     """Return the question on each own step, or one on each part of a step that is too long."""
-    question, asked = asker.question(_QUESTION, _FORM), defaultdict[int, list[str]](list)
-    for place, record in _records(asker, episode, asker.room(question + _WHY)):
+    question, asked = client.question(_QUESTION, _FORM), defaultdict[int, list[str]](list)
+    for place, record in _records(client, episode, client.room(question + _WHY)):
         if place >= episode.shared:
             asked[place].append(f"{record}\n{question}")
     return asked
@@ -97,22 +101,22 @@ def why(asked: list[Message]) -> list[Message]:
 
 
 async def _ask(
-    asker: Asker,
+    client: JudgeClient,
     episode: Episode,
     steps: Collection[int],
     bank: Precedents,
     examples: Callable[[int], list[Block]],
 ) -> list[Found]:
-    question = asker.question(_QUESTION, _FORM)
-    room = asker.room(question, replies=0)
+    question = client.question(_QUESTION, _FORM)
+    room = client.room(question, replies=0)
     spare = room // 4 if bank else 0
-    asked = [(i, record) for i, record in _records(asker, episode, room - spare) if i in steps]
+    asked = [(i, record) for i, record in _records(client, episode, room - spare) if i in steps]
     prompts = [
-        f"{record}{joined(abridged(examples(i), spare, asker.chat.count))}\n{question}"
+        f"{record}{joined(abridged(examples(i), spare, client.chat.count))}\n{question}"
         for i, record in asked
     ]
     chances = defaultdict[int, list[float | None]](list)
-    for (i, _), chance in zip(asked, await asker.chances(prompts, YES, NO), strict=True):
+    for (i, _), chance in zip(asked, await client.chances(prompts, YES, NO), strict=True):
         chances[i].append(chance)
     return [(episode.steps[i], _worst(own)) for i, own in chances.items()]
 
@@ -123,19 +127,19 @@ def _worst(chances: list[float | None]) -> Feedback:
     return verdict(2 * min(known) - 1) if known == chances else undecided()
 
 
-def _records(asker: Asker, episode: Episode, room: int) -> Iterator[tuple[int, str]]:
+def _records(client: JudgeClient, episode: Episode, room: int) -> Iterator[tuple[int, str]]:
     """Yield the record up to each action. Each extends the one before, so the two share a prefix.
 
     When the room is full, the oldest half of the steps is dropped at once, to keep that so.
     """
-    record, room = asker.head(episode, room)
-    head, blocks, count = record, list(course(episode)), asker.chat.count
+    record, room = client.head(episode, room)
+    head, blocks, count = record, list(course(episode)), client.chat.count
     halves = windows(blocks, room, count)
     if len(halves) > 1:
         halves = windows(blocks, room // 2, count)
     for number, half in enumerate(halves):
         if number > 1:
-            asker.note("were too long for their later steps to be shown the earliest", episode)
+            client.note("were too long for their later steps to be shown the earliest", episode)
             record = f"{head}[Earlier steps are not shown.]\n{joined(halves[number - 1])}"
         for block in half:
             record += str(block)

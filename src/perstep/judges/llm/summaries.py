@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from perstep.episode import Episode, Message, Step, text_of
-from perstep.judges.llm.asking import Asker, conversation
+from perstep.core.episode import Episode, Message, Step, text_of
+from perstep.core.steps import seen_messages, strip_reasoning
+from perstep.judges.llm.client import JudgeClient, conversation
 from perstep.judges.llm.render import Block, opening
 from perstep.judges.llm.windows import abridged, joined
-from perstep.steps import aloud, seen_messages
 
 SUMMARY = "running_summary"  # in a step's meta: its `prompt` and its `text`
 
@@ -16,7 +16,7 @@ _QUESTION = (
 )
 
 
-def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
+def summarised(episodes: Sequence[Episode], client: JudgeClient) -> list[Episode]:
     """Return copies whose steps have as their context the task, a summary and the latest result.
 
     Lee et al. 2025, PRInTS. From a summary that could not be had, the steps keep their history.
@@ -26,10 +26,10 @@ def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
         steps, summary = list(episode.steps), ""
         task = episode.messages or next((step.context or [] for step in steps), [])
         for place, (before, step) in enumerate(zip(episode.steps, episode.steps[1:], strict=False)):
-            prompt = _prompt(asker, episode, summary, before)
-            said = text_of(await asker.reply(prompt))
-            if not (summary := aloud(said).strip()):
-                asker.note("were left without a summary of some steps", episode)
+            prompt = _prompt(client, episode, summary, before)
+            said = text_of(await client.reply(prompt))
+            if not (summary := strip_reasoning(said).strip()):
+                client.note("were left without a summary of some steps", episode)
                 break
             told = {"role": "user", "content": f"So far: {summary}"}
             changes = {
@@ -39,14 +39,14 @@ def summarised(episodes: Sequence[Episode], asker: Asker) -> list[Episode]:
             steps[place + 1] = step.model_copy(update=changes)
         return episode.model_copy(update={"steps": steps})
 
-    made = asker.each(one, episodes)
-    asker.report(episodes, [])
+    made = client.each(one, episodes)
+    client.report(episodes, [])
     return made
 
 
-def _prompt(asker: Asker, episode: Episode, summary: str, step: Step) -> list[Message]:
+def _prompt(client: JudgeClient, episode: Episode, summary: str, step: Step) -> list[Message]:
     news = [Block("action", step.text), Block("result", text_of(seen_messages(step)))]
     whole = [*opening(episode), Block("summary", summary), *news]
-    if (shown := abridged(whole, asker.room(_QUESTION), asker.chat.count)) != whole:
-        asker.note("had a step shortened to be summarised", episode)
+    if (shown := abridged(whole, client.room(_QUESTION), client.chat.count)) != whole:
+        client.note("had a step shortened to be summarised", episode)
     return conversation(f"{joined(shown)}\n{_QUESTION}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
+from perstep.core.episode import Episode, valid_text
+from perstep.core.errors import log
 from perstep.envs.answers import gold_answer, marked_answer, same_answer
 from perstep.envs.workers import CheckerError
-from perstep.episode import Episode, valid_text
-from perstep.errors import log
 from perstep.judges.reference import LONGEST_ANSWER
 
 NO_GOLD = "their episodes have no reference answer"

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from perstep.core.episode import Episode, Feedback, canonical
+from perstep.core.errors import InputError
+from perstep.core.steps import Call, calls
 from perstep.credit.batch import Floats
-from perstep.episode import Episode, Feedback, canonical
-from perstep.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
-from perstep.steps import Call, calls
 
 Matching: TypeAlias = Literal["optimal", "greedy", "sinkhorn"]
 

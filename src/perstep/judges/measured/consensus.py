@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from perstep.episode import Episode, Feedback
-from perstep.errors import InputError, unknown
-from perstep.judges import JUDGES
+from perstep.core.episode import Episode, Feedback
+from perstep.core.errors import InputError, unknown
+from perstep.core.registry import JUDGES
+from perstep.core.steps import Names, listed, verdict_on
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
-from perstep.steps import Names, listed, verdict_on
 
 
 def consensus(episodes: list[Episode], *, sources: Names) -> Iterator[Found]:

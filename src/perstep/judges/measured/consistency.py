@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from perstep.episode import Episode, text_of
+from perstep.core.episode import Episode, text_of
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import agree, own_answer, words

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, Feedback
 from perstep.credit.tokens import token_count
-from perstep.episode import Episode, Feedback
 from perstep.judges.finding import FAULT, Found, finding
 from perstep.judges.gaps import steps_of, unscored
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from perstep import steps
+from perstep.core import steps
+from perstep.core.episode import Episode, Feedback, Step, canonical, text_of
+from perstep.core.paths import paths
 from perstep.credit.batch import Floats
-from perstep.credit.paths import paths
-from perstep.episode import Episode, Feedback, Step, canonical, text_of
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback, text_of
-from perstep.errors import InputError, log
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Feedback, text_of
+from perstep.core.errors import InputError, log
 from perstep.judges.finding import FAULT, NOTE, Found, finding, quote
-from perstep.transforms.decisions import decisions
 
 _FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
 _SPELLINGS = {

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, TypeAlias
 
-from perstep.console import progress
-from perstep.episode import Episode, Feedback, Step
-from perstep.errors import InputError
+from perstep.core.console import progress
+from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.errors import InputError
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import gold_answers, own_answer
@@ -56,7 +56,7 @@ def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Fo
     """
     from perstep.engine.attribution import attribute
     from perstep.engine.packing import Request
-    from perstep.policies.rendering.renderer import renderer_of
+    from perstep.models.rendering.renderer import renderer_of
 
     renderer, unread = renderer_of(engine), list[Step]()
     with progress("Attributing", len(episodes)) as advance:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, Literal, TypeAlias
 
-from perstep.episode import Episode, Feedback, Step
+from perstep.core.episode import Episode, Feedback, Step
 from perstep.judges.finding import Found
 from perstep.judges.gaps import broken, unscored
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from perstep.episode import Episode, Feedback, Step
+from perstep.core.episode import Episode, Feedback, Step
 from perstep.judges.finding import Found
 
 if TYPE_CHECKING:

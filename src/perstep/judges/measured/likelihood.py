@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
-from perstep.episode import Episode, Feedback
+from perstep.core.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers

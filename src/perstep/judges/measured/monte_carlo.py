@@ -5,15 +5,15 @@ from dataclasses import replace
 from itertools import count
 from statistics import fmean
 
-from perstep.episode import Episode, Feedback
+from perstep.core.episode import Episode, Feedback
+from perstep.core.protocols import Chat
+from perstep.core.settings import Count
 from perstep.judges.finding import Found
 from perstep.judges.gaps import broken, unscored
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
 from perstep.judges.rollouts import continuations, earned, playable
-from perstep.parts import Chat
-from perstep.policies.helping import ChatPolicy
+from perstep.models.teacher import ChatPolicy
 from perstep.rollout.groups import Rollouts
-from perstep.settings import Count
 
 
 def monte_carlo(

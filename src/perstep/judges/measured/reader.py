@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import torch
 
-from perstep.console import progress
+from perstep.core.console import progress
+from perstep.core.decisions import Decision, decisions
+from perstep.core.episode import Episode, Step, valid_text
+from perstep.core.errors import InputError, log
+from perstep.core.steps import seen_messages
 from perstep.engine.batching import Batcher
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
-from perstep.episode import Episode, Step, valid_text
-from perstep.errors import InputError, log
-from perstep.policies.chat import ask_each
-from perstep.policies.encoding import added
-from perstep.policies.rendering.renderer import renderer_of
-from perstep.steps import seen_messages
-from perstep.transforms.decisions import Decision, decisions
+from perstep.models.encoding import added
+from perstep.models.loading import ask_each
+from perstep.models.rendering.renderer import renderer_of
 
 _AT_ONCE = 256  # requests between two moves of the progress bar
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from perstep.episode import Episode, Feedback
+from perstep.core.episode import Episode, Feedback
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perstep.episode import Episode, Feedback, Message, Step, text_of
-from perstep.errors import log
+from perstep.core.decisions import decisions
+from perstep.core.episode import Episode, Feedback, Message, Step, text_of
+from perstep.core.errors import log
+from perstep.core.protocols import Chat, ContextOverflowError, ModelError
+from perstep.core.steps import seen_messages
 from perstep.judges.finding import Found, finding, quote
 from perstep.judges.gaps import unscored
-from perstep.parts import Chat, ContextOverflowError, ModelError
-from perstep.policies.chat import ask_each
-from perstep.steps import seen_messages
-from perstep.transforms.decisions import decisions
+from perstep.models.loading import ask_each
 
 READ = 300  # characters at the start of a message, where a reaction would be
 REPEATED = 0.8  # the overlap of words at which a request counts as made again

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from perstep.core.episode import Episode, Feedback
+from perstep.core.errors import log
+from perstep.core.protocols import Chat, ContextOverflowError, ModelError
 from perstep.envs.simulated import FAILED, SUCCEEDED, Story
-from perstep.episode import Episode, Feedback
-from perstep.errors import log
 from perstep.judges.finding import Found
-from perstep.parts import Chat, ContextOverflowError, ModelError
-from perstep.policies.chat import ask_each
+from perstep.models.loading import ask_each
 
 
 def world_outcome(episodes: list[Episode], chat: Chat) -> Iterator[Found]:

@@ -8,21 +8,21 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, Message, Step
+from perstep.core.errors import InputError
+from perstep.core.groups import groups
+from perstep.core.loading import Location
+from perstep.core.protocols import Metrics
+from perstep.core.settings import Count
+from perstep.core.steps import action_key, action_message, signal
 from perstep.engine.core import Engine
-from perstep.episode import Episode, Message, Step
-from perstep.errors import InputError
 from perstep.judges.learned.scoring import step_scores
-from perstep.parts import Location, Metrics
-from perstep.policies.chat import open_chat
-from perstep.policies.helping import ChatPolicy
+from perstep.models.loading import open_chat
+from perstep.models.teacher import ChatPolicy
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.settings import Count
-from perstep.steps import action_message, signal
 from perstep.teach.pairing import actions_of
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import excerpt, imitated, instead, played, preferred
-from perstep.transforms.pairs import gist
 
 _LARGEST_EXPONENT = 30  # beyond it, a gradient's norm overflows float32
 
@@ -92,8 +92,8 @@ def relabelled(
     lessons, unsolved = [], 0
     for attempts in filter(None, map(_attempts, groups(episodes))):
         verified = _verified(attempts, engine)
-        best = max(attempts, key=lambda a: (a.passed, verified[gist(a.reply)]))
-        ranked = sorted(attempts, key=lambda a: (a.passed, -verified[gist(a.reply)]))
+        best = max(attempts, key=lambda a: (a.passed, verified[action_key(a.reply)]))
+        ranked = sorted(attempts, key=lambda a: (a.passed, -verified[action_key(a.reply)]))
         states = {actions_of(a.episode)[: a.place]: a for a in ranked}
         for episode, place, _ in list(states.values())[:keep_per_task]:
             lessons.append(imitated(instead(episode, "relabelled", place, best.reply)))
@@ -120,7 +120,7 @@ def _score(step: Step) -> float:
 
 
 def _distinct(attempts: Sequence[_Attempt]) -> list[_Attempt]:
-    return list({gist(attempt.reply): attempt for attempt in attempts}.values())
+    return list({action_key(attempt.reply): attempt for attempt in attempts}.values())
 
 
 def _verified(attempts: Sequence[_Attempt], engine: Engine) -> dict[str, float]:
@@ -128,7 +128,7 @@ def _verified(attempts: Sequence[_Attempt], engine: Engine) -> dict[str, float]:
     distinct = _distinct(attempts)
     rows = step_scores(engine, [instead(a.episode, "verified", 0, a.reply) for a in distinct])
     return {
-        gist(attempt.reply): -math.inf if said.score is None else said.score
+        action_key(attempt.reply): -math.inf if said.score is None else said.score
         for attempt, [said] in zip(distinct, rows, strict=True)
     }
 

@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from perstep.core.episode import Episode, Tokens
+from perstep.core.groups import groups
+from perstep.core.protocols import Metrics
 from perstep.engine.core import Engine
 from perstep.engine.packing import Request
-from perstep.episode import Episode, Tokens
-from perstep.parts import Metrics
 from perstep.teach.attempts.scores import as_first, turn_score
-from perstep.transforms.filters import groups
 from perstep.transforms.lessons import played
 
 

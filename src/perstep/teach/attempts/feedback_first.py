@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 
+from perstep.core.episode import Episode, Message, Step, Tool, text_of
+from perstep.core.errors import InputError
+from perstep.core.protocols import Act
+from perstep.core.steps import action_message
 from perstep.engine.core import Engine
 from perstep.envs.retry import AGAIN
-from perstep.episode import Episode, Message, Step, Tool, text_of
-from perstep.errors import InputError
 from perstep.judges.llm.render import as_data
-from perstep.parts import Act
-from perstep.policies.local import LocalPolicy
+from perstep.models.local import LocalPolicy
 from perstep.rollout.plan import Plan
-from perstep.steps import action_message
 
 
 def feedback_first(plan: Plan, engine: Engine) -> list[Episode]:

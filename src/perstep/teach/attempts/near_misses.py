@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode, Step, text_of
-from perstep.judges.llm.asking import conversation
+from perstep.core.episode import Episode, Step, text_of
+from perstep.core.protocols import ContextOverflowError, Metrics, Policy
+from perstep.core.seeds import episode_seed
+from perstep.core.steps import seen_messages
+from perstep.judges.llm.client import conversation
 from perstep.judges.llm.stepwise import NO, YES, whole_questions
-from perstep.parts import ContextOverflowError, Metrics, Policy
-from perstep.policies.chat import ask_each
+from perstep.models.loading import ask_each
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
-from perstep.steps import seen_messages
 from perstep.teach.advising import advice
 from perstep.teach.attempts.scores import as_first, turn_score
 from perstep.teach.critics import answer, voice_of
-from perstep.teach.seeds import episode_seed
 from perstep.transforms.lessons import played
 
 if TYPE_CHECKING:

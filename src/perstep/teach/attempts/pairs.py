@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.episode import Episode
+from perstep.core.episode import Episode
 from perstep.teach.attempts.scores import as_first, turn_score
 from perstep.transforms.lessons import excerpt, played, preferred
 

@@ -1,13 +1,13 @@
 """Reading an attempt and its score, and the credit that the scores give."""
 
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.steps import signal
 from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction
 from perstep.credit.result import Credit
 from perstep.credit.signals import read_turn_scores
 from perstep.credit.turns import PoolName, compare_returns
-from perstep.episode import Episode, Step
-from perstep.errors import InputError
-from perstep.steps import signal
 from perstep.transforms.lessons import lesson
 
 

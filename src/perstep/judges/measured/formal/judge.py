@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, NamedTuple
 
-from perstep.console import progress
-from perstep.episode import Episode, Feedback, Step
+from perstep.core.console import progress
+from perstep.core.episode import Episode, Feedback, Step
 from perstep.judges.finding import DOUBT, FAULT, NOTE, Found, finding, quote
 from perstep.judges.measured.formal import arithmetic
 from perstep.judges.measured.formal.claims import Claim, claims

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from perstep.errors import needs_extras
+from perstep.core.errors import needs_extras
 from perstep.judges.measured.formal.arithmetic import RELATIONS
 from perstep.judges.measured.formal.claims import Claim
 from perstep.judges.measured.formal.terms import OPERATORS, Operation, Term, variables

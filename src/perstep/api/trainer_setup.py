@@ -1,0 +1,234 @@
+"""Turns a checked configuration into models, a source of batches and a loop. This imports torch."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from perstep.api import distributed
+from perstep.api.weights import fingerprints, require_same_weights
+from perstep.config import Config
+from perstep.core.console import stderr
+from perstep.core.data import POLICY
+from perstep.core.episode import Episode
+from perstep.core.errors import InputError, log, warning_once
+from perstep.core.files import remove, write_lines
+from perstep.core.outputs import claim_folder
+from perstep.core.settings import LogSettings, Readout, RewardSettings, TrainSettings, find_reward
+from perstep.core.steps import LABELS
+from perstep.engine.core import Engine
+from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
+from perstep.engine.layers import Place, speed_up
+from perstep.engine.targets import ALL_LINEAR
+from perstep.engine.upgrading import adapts_routers
+from perstep.evaluate.success import evaluate
+from perstep.formats.reading import files_of
+from perstep.models.ledger import LEDGER
+from perstep.models.loading import open_chat
+from perstep.models.usage import metered
+from perstep.pipeline.pipeline import Lenders
+from perstep.pipeline.recipe import ModelSpec, TransformStage, short
+from perstep.pipeline.stages import meant_for
+from perstep.rollout.tasks import Task, Tasks, marked, numbered, split, unseen
+from perstep.trainer import checkpoints
+from perstep.trainer.labels import one_class
+from perstep.trainer.learner import Learner
+from perstep.trainer.offline import OfflineDataset
+from perstep.trainer.run_folder import RunFolder, Summary
+from perstep.trainer.sources import Logged, Played, Source, play_held_out
+from perstep.trainer.tracking import tracked
+from perstep.trainer.trainer import Measure, Trainer
+from perstep.trainer.update import through
+from perstep.trainer.validation import Validator
+
+
+def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
+    """Fix what is left to perstep, so that a resumed or repeated run chooses the same."""
+    settings = config.settings
+    dtype = choose_dtype(settings.dtype, choose_device(settings.device))
+    update = {"dtype": str(dtype).removeprefix("torch.")}
+    return replace(config, settings=settings.model_copy(update=update))
+
+
+def train(
+    config: Config[TrainSettings], supply: Tasks | OfflineDataset, folder: RunFolder, resumed: bool
+) -> Summary:
+    if resumed and not config.settings.lora_targets and adapts_routers(folder.checkpoint):
+        as_saved = config.settings.model_copy(update={"lora_targets": ALL_LINEAR})
+        config = replace(config, settings=as_saved)
+    settings, text = config.settings, config.toml()
+    saved = checkpoints.summary_in(folder.checkpoint)
+    if saved and isinstance(supply, Tasks) and saved.tasks != supply.fingerprint:
+        rows, held_out = map(numbered, config.rows())  # as stored runs have named them
+        supply = Tasks(settings.seed, *split(rows, held_out, settings.eval_episodes))
+    checkpoints.require_resumable(folder.checkpoint, settings.updates, supply.fingerprint)
+    with warning_once(), explaining_memory(), ExitStack() as stack:
+        distributed.join(config, stack)
+        run: Callable[[], Summary] = partial(_on_cluster, config, supply, folder)
+        if not settings.compute.learners:
+            run = _training(config, supply, folder, learners_of(config), stack)
+        stack.enter_context(claim_folder(folder.path, like=_logs_of(settings)))
+        if not resumed:
+            folder.require_free()  # again: another process may have taken it since
+        write_lines(folder.config, [text])
+        stderr.print(f"Training {settings.model} with {settings.method}, in {folder.path}")
+        try:
+            return run()
+        except BaseException as error:
+            if folder.checkpoint.exists() and isinstance(error, KeyboardInterrupt | OSError):
+                stderr.print(f"Stopped. To continue: perstep train --resume --out {folder.path}")
+            elif not resumed and not folder.held_out(0).exists():
+                remove(folder.config)  # nothing was made, so the name stays free
+            raise
+
+
+def _logs_of(settings: TrainSettings) -> list[Path]:
+    """Return the files whose episodes the run folder gets copies of."""
+    if not isinstance(settings, LogSettings):
+        return []
+    return files_of([name for name in (settings.data, settings.eval_data) if name])
+
+
+def _on_cluster(
+    config: Config[TrainSettings], supply: Tasks | OfflineDataset, folder: RunFolder
+) -> Summary:
+    from perstep.cluster.learners import on_learners
+
+    work = partial(_as_learner, config, supply, RunFolder(folder.path.resolve()))
+    summary: Summary = on_learners(work, config.settings.compute)
+    return summary.model_copy(update={"out": folder.path})
+
+
+def _as_learner(
+    config: Config[TrainSettings], supply: Tasks | OfflineDataset, folder: RunFolder, rank: int
+) -> Any:
+    """The first learner runs the loop, from the checkpoint if there is one. The others follow."""
+    from perstep.engine import team
+
+    learners = learners_of(config, team.shard if config.settings.compute.shard else speed_up)
+    engines = {name: learner.engine for name, learner in learners.items()}
+    if rank:
+        return team.follow(engines)
+    with (
+        warning_once(),
+        explaining_memory(),
+        metered(config.settings.max_cost, ledger=folder.path / LEDGER, resume=True),
+        ExitStack() as stack,
+    ):
+        stack.enter_context(team.leading(engines))
+        if not folder.config.exists():
+            raise InputError(f"the learners cannot see {folder.path}: put it on a shared disk")
+        return _training(config, supply, folder, learners, stack)()
+
+
+def learners_of(config: Config[TrainSettings], place: Place = speed_up) -> dict[str, Learner]:
+    """Load each model that the method trains, by name. The policy, if it learns, is the first."""
+    assert config.method
+    run, chosen = config.settings, config.method_settings
+
+    def learner(settings: TrainSettings, seed: int, readout: Readout | None = None) -> Learner:
+        rank, checkpointing = settings.lora_rank, settings.gradient_checkpointing
+        return Learner(Engine.load(settings, rank, seed, checkpointing, readout, place), settings)
+
+    learners = {POLICY: learner(run, run.seed)} if config.method.recipe.trains_policy else {}
+    for name, spec in config.method.models(chosen).items():
+        given = spec.model_dump(include=set(RewardSettings.model_fields))
+        beta = chosen.get("beta", 1.0)  # as its objective scales it
+        readout = None if spec.kind == "language" else Readout(**given, beta=beta)
+        learners[name] = learner(_settings_of(spec, run), run.seed + len(learners), readout)
+    return learners
+
+
+def _settings_of(spec: ModelSpec, run: TrainSettings) -> TrainSettings:
+    """A run folder that holds a reward model stands for that model, which goes on learning."""
+    own = spec.model_dump(include={"learning_rate", "lora_rank", "epochs"}, exclude_none=True)
+    name = str(spec.model or run.model)
+    return run.model_copy(update=own | {"model": str(find_reward(name) or name)})
+
+
+def _training(
+    config: Config[TrainSettings],
+    supply: Tasks | OfflineDataset,
+    folder: RunFolder,
+    learners: dict[str, Learner],
+    stack: ExitStack,
+) -> Callable[[], Summary]:
+    """Return what runs the loop. Nothing is written before that is called."""
+    assert config.method
+    settings, method = config.settings, config.method
+    learns = POLICY in learners
+    engine = cache(lambda: learners[POLICY].engine if learns else Engine.load(settings))
+    scratch, afar = folder.path / "sampler", distributed.judging(config, stack)
+    rollouts = (
+        distributed.rollouts_for_training(config, engine(), scratch, stack) if config.env else None
+    )
+    if rollouts and isinstance(supply, OfflineDataset):  # a judge may replay the log's episodes
+        rollouts = replace(rollouts, task_data=config.task_data())
+    lenders: Lenders = {"engine": engine, "chat": lambda: open_chat(settings.model, settings)}
+    memory: dict[str, Any] = {}
+    given = config.method_settings, learners, rollouts, {**lenders, "memory": lambda: memory}
+    source: Source
+    if isinstance(supply, OfflineDataset):
+        method = method.sifting()[1]
+        source = Logged(supply, method.stages(*given, afar))
+    else:
+        assert rollouts
+        playing = method.rollout_stages(config.method_settings, learners, rollouts)
+        steps = method.stages(*given, afar), playing, "rollouts" in method.resources
+        source = Played(settings, supply, rollouts, engine(), *steps, not learns, memory)
+    watched = method.fixed_judges if learns else []
+    measure: Measure
+    if isinstance(supply, Tasks) and learns:
+        measure = _success(source.held_out)
+    elif isinstance(supply, OfflineDataset) and learns and rollouts:
+        tasks = _unseen(config, supply)
+        measure = _success(partial(play_held_out, tasks, rollouts, engine()))
+    else:
+        name, learner = next(iter(learners.items()))
+        labelling, learning = method.labelling()
+
+        def labelled() -> list[Episode]:
+            stages = labelling.stages(*given[:3], {**lenders, "memory": dict})
+            return meant_for(name, learner, through(stages, source.held_out())[0])
+
+        objectives = learning.first_objectives(config.method_settings, name)
+        chosen = config.method_settings
+        pairs_steps = chosen.get("pair_level") == "step"
+        measure = Validator(
+            labelled, learner, objectives, chosen.get("labels", LABELS), pairs_steps
+        )
+    wired = settings, folder, learners, source, measure, supply.fingerprint, watched, memory
+    weights, flaw = fingerprints(config.flat()), _flaw(config, supply)
+    if saved := checkpoints.summary_in(folder.checkpoint):
+        require_same_weights(saved.weights, weights)
+    if flaw:
+        log.warning("The run will fail: %s.", flaw)
+
+    def run() -> Summary:
+        with tracked(settings.report_to, folder.path, config.flat()) as track:
+            return Trainer(*wired, track, weights, flaw).run()
+
+    return run
+
+
+def _flaw(config: Config[TrainSettings], supply: Tasks | OfflineDataset) -> str | None:
+    """Say why a log can teach a reward model nothing, if it cannot."""
+    assert config.method
+    recipe = config.method.recipe
+    if recipe.trains_policy or not isinstance(supply, OfflineDataset):
+        return None
+    filters = {short(s.transform) for s in recipe.stages if isinstance(s, TransformStage)}
+    return one_class(supply.all_training(), filters, config.method_settings.get("labels", LABELS))
+
+
+def _unseen(config: Config[TrainSettings], dataset: OfflineDataset) -> list[Task]:
+    """Return tasks of the environment that no episode which is learned from has played."""
+    rows, held_out = config.rows()
+    settings = config.settings
+    return unseen(dataset.learned, marked(held_out) or rows, settings.seed, settings.eval_episodes)
+
+
+def _success(play: Callable[[], list[Episode]]) -> Measure:
+    return lambda: (episodes := play(), evaluate(episodes))

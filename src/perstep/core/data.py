@@ -1,0 +1,3 @@
+"""Data."""
+
+POLICY = "policy"

@@ -1,0 +1,116 @@
+"""Loading a user's part, model or data by its name."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import AfterValidator
+
+from perstep.core.errors import InputError, needs_extras, unknown
+from perstep.core.protocols import Part
+
+_SECRET = re.compile(r"(?i)https?://([^/#]*@|.*[?&#,][\w-]*(key|token|secret|password)=)")
+_given: dict[str, Part] = {}
+
+
+def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part:
+    """Return the part called `file.py:name`, `package.module:name`, or one of `builtin`."""
+    if name in _given:
+        return _given[name]
+    builtin = builtin or {}
+    source, _, attribute = builtin.get(name, name).rpartition(":")
+    if not source:
+        raise unknown(kind, name, builtin, "Name your own as file.py:name or package.module:name.")
+    try:
+        with needs_extras():
+            is_file = source.endswith(".py")
+            part: Any = import_file(Path(source)) if is_file else importlib.import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load the {kind} {name}: {describe(error)}") from error
+    for word in attribute.split("."):
+        if not hasattr(part, word):
+            raise unknown(f"name in {source}:", word, (n for n in dir(part) if n[0] != "_"))
+        part = getattr(part, word)
+    if not callable(part):
+        raise InputError(f"the {kind} {name} is not a class or a function")
+    loaded: Part = part
+    return loaded
+
+
+def name_of(part: str | Part) -> str:
+    """Return a name under which `load` finds the part from any working folder."""
+    if isinstance(part, str):
+        source, colon, attribute = part.rpartition(":")
+        return f"{Path(source).resolve()}{colon}{attribute}" if source.endswith(".py") else part
+    named = part if hasattr(part, "__qualname__") else type(part)
+    script = getattr(sys.modules.get(named.__module__), "__file__", None)
+    source = script if script and named.__module__ == "__main__" else named.__module__
+    return name_of(f"{source}:{named.__qualname__}")
+
+
+def part_name(part: str | Path | Part) -> str:
+    """Return a name for `load`. A function is found by it even if it has no file of its own."""
+    if not callable(part):
+        return str(part)
+    if getattr(part, "__name__", "<")[0] == "<":
+        raise InputError(f"{part!r:.60} has no name to go by: define it with `def`")
+    _given[name := name_of(part)] = part
+    return name
+
+
+def located(name: str | Path) -> str:
+    """Return a name under which a model, or a data set, is found from any working folder."""
+    if _SECRET.match(str(name)):
+        raise InputError("a URL is saved and shown, so it may hold no password or key")
+    is_path = "://" not in str(name) and Path(name).exists()
+    return str(Path(name).resolve() if is_path else name)
+
+
+PartName: TypeAlias = Annotated[str, AfterValidator(name_of)]
+"""The type of a setting that names a user's function, as `file.py:name`."""
+Location: TypeAlias = Annotated[str | Path, AfterValidator(located)]
+"""The type of a setting that names a model or data: a path, a hub name or a URL."""
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception from a user's code as one line, with the place that raised it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<", _PACKAGE))
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a file once per content, with its folder importable as for `python file.py`."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    path = path.resolve()
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

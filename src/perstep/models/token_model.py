@@ -1,0 +1,224 @@
+"""A policy that works in ids: it writes the context by the template, and records each draw."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from functools import lru_cache
+from itertools import count, pairwise
+from typing import Any, Self, TypeAlias
+
+from perstep.core.episode import Message, Step, Tokens, Tool
+from perstep.core.errors import InputError
+from perstep.core.protocols import Act, ContextOverflowError, Turn
+from perstep.core.settings import PolicySettings
+from perstep.core.steps import UNREADABLE_CALL
+from perstep.engine import budget
+from perstep.engine.sampling import Sample
+from perstep.engine.tree import Ids
+from perstep.models.base import Prompt, before_stop
+from perstep.models.limits import requested_tokens
+from perstep.models.rendering.parsing import Parsed
+from perstep.models.rendering.renderer import Renderer
+from perstep.models.rendering.transcript import Transcript
+
+GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its context
+
+Write: TypeAlias = Callable[[Sample], Awaitable[None]]
+Watch: TypeAlias = Callable[[Message], bool | None]
+"""Takes as much of a reply as is certain. It may end the reply there, by returning True."""
+
+
+class TokenPolicy(ABC):
+    """Samples as its settings say. Of the model's generation defaults, only stops are used."""
+
+    prefills = True
+
+    def __init__(self, renderer: Renderer, room: int, settings: PolicySettings) -> None:
+        """`room` is the model's longest sequence."""
+        self.renderer, self._settings = renderer, settings
+        if renderer.room == sys.maxsize:  # no engine has told it, as where a server samples
+            renderer.room = room
+        self._spell = lru_cache(maxsize=1024)(self._spell_choices)
+        self.max_context = min(room, settings.max_context or room)
+        self.stop_ids = renderer.stop_ids
+        self._model: Hashable = None  # by which a budget knows the prefixes that were paid for
+
+    @property
+    @abstractmethod
+    def version(self) -> int:
+        """That of the weights that write."""
+
+    @abstractmethod
+    def _seat(self) -> AbstractContextManager[Write]:
+        """Announce a caller, and yield what writes its samples."""
+
+    @property
+    def max_tokens(self) -> int:
+        usual = requested_tokens() or self._settings.reply_tokens(self.renderer.thinks)
+        return self._settings.max_tokens or budget.reply_share(usual)
+
+    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
+        """Return a `start` that makes a reply call this tool, or with None any."""
+        return self.renderer.call_lead(name, messages, tools)
+
+    def with_sampling(self, **changes: Any) -> Self:
+        """Return this policy with other sampling settings. The two sample in the same batches."""
+        twin = copy(self)
+        twin._settings = self._settings.model_copy(update=changes)
+        return twin
+
+    def conversation(self, seed: int) -> AbstractContextManager[Act]:
+        return self.resume(seed, ())
+
+    @contextmanager
+    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+        transcript, turns = self._transcript(past), count(len(past))
+        with self._seat() as write:
+            yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
+
+    async def reply(
+        self,
+        past: Sequence[Turn],
+        messages: list[Message],
+        tools: list[Tool],
+        seed: tuple[int, int],
+        start: str = "",
+        watch: Watch | None = None,
+    ) -> Step:
+        """Take one turn outside a conversation. It begins with `start`, which counts as context.
+
+        `watch` is called on the model's thread with the reply so far, after each token.
+        """
+        transcript, given = self._transcript(past), self.renderer.encode(start)
+        with self._seat() as write:
+            return await self._act(transcript, write, seed, messages, tools, None, given, watch)
+
+    async def write(self, prompt: Prompt) -> Step:
+        """Go on from the very ids of the pieces that have begun, within one `max_tokens`."""
+        given, written = self._begun(prompt.begun)
+        given += self.renderer.encode(prompt.start)
+        if given and not written and not prompt.tools:  # words that were put in its mouth
+            given = self.renderer.encode(self.renderer.answer_lead(prompt.messages)) + given
+        policy = self.with_sampling(max_tokens=max(1, self.max_tokens - written))
+        pause = prompt.pause
+        watch = (lambda so_far: pause(so_far["content"])) if pause else None
+        asked = prompt.messages, list(prompt.tools), prompt.choices
+        transcript, seed = self._transcript(prompt.past), (prompt.seed, len(prompt.past))
+        with self._seat() as write:
+            return await policy._act(transcript, write, seed, *asked, given, watch)
+
+    def _begun(self, pieces: Sequence[Step]) -> tuple[Ids, int]:
+        """Return the ids of a reply so far, and how many of them were sampled."""
+        given, written = Ids(), 0
+        for piece in pieces:
+            if tokens := piece.tokens:
+                before = tokens.context[len(tokens.context) - piece.meta.get(GIVEN, 0) :]
+                given, written = (*before, *tokens.action), written + len(tokens.action)
+            else:
+                given += self.renderer.encode(piece.text)
+        return given, written
+
+    def _transcript(self, past: Sequence[Turn]) -> Transcript:
+        """Return the transcript that these turns left, from the ids that they recorded."""
+        transcript = Transcript(self.renderer)
+        for messages, tools, step in past:
+            if step.tokens and isinstance(step.action, dict):
+                context = step.tokens.keyed()[0]
+                cut = len(context) - step.meta.get(GIVEN, 0)
+                transcript.recall(messages, tools, context[:cut])
+                body = self._body(tuple(step.tokens.action))
+                transcript.add_reply(step.action, context[cut:] + body)
+        return transcript
+
+    def _body(self, action: Ids) -> Ids:
+        return action[:-1] if action[-1] in self.stop_ids else action
+
+    async def _act(
+        self,
+        transcript: Transcript,
+        write: Write,
+        seed: tuple[int, int],
+        messages: list[Message],
+        tools: list[Tool],
+        choices: Sequence[str] | None,
+        given: Ids = (),
+        watch: Watch | None = None,
+    ) -> Step:
+        context = transcript.context(messages, tools)
+        prompt, spelled = transcript.prompt, self._spell(tuple(choices)) if choices else {}
+        if choices and not given:
+            given = self.renderer.encode(self.renderer.answer_lead(messages, tools))
+        context += given
+        room = self.max_context - len(context)
+        if room < max(map(len, spelled), default=1):
+            most = 2 * self.renderer.room  # past that, a text is not encoded whole
+            size = f"over {most}" if len(context) > most else len(context)
+            raise ContextOverflowError(f"{size} tokens, of at most {self.max_context}")
+        sample = Sample(
+            context,
+            seed,
+            max_tokens=min(self.max_tokens, room),
+            temperature=self._settings.temperature,
+            top_p=self._settings.top_p,
+            ends=lambda action: call.is_late or self._ends(given + action, prompt, tools, watch),
+            choices=list(spelled) or None,
+        )
+        async with budget.writing(self._model, context, sample.max_tokens) as call:
+            await write(sample)
+            call.wrote = sample.action
+        body, id_prefix = given + self._body(sample.action), f"call_{seed[1]}_"
+        if not spelled:
+            text = self._before_stop(self.renderer.decode(body), prompt)
+            parsed = self.renderer.parse(text, prompt, tools, id_prefix)
+        elif tools:
+            parsed = self.renderer.parse(spelled[sample.action], "", tools, id_prefix)
+        else:
+            parsed = Parsed({"role": "assistant", "content": spelled[sample.action]})
+        transcript.add_reply(parsed.message, body)
+        notes = {GIVEN: len(given), UNREADABLE_CALL: parsed.has_unreadable_call}
+        step = Step(tokens=self._tokens(sample), meta={k: v for k, v in notes.items() if v})
+        step.action = parsed.message  # validating would copy it, and it is known by identity
+        return step
+
+    def _tokens(self, sample: Sample) -> Tokens:
+        return Tokens.of(
+            sample.context,
+            sample.action,
+            logprobs=sample.logprobs,
+            allowed=[list(ids) for ids in sample.allowed] or None,
+            temperature=sample.temperature,
+            version=self.version,
+            cut=sample.cut,
+        )
+
+    def _ends(self, reply: Ids, prompt: str, tools: list[Tool], watch: Watch | None) -> bool:
+        if reply[-1] in self.stop_ids:
+            return True
+        if not self._settings.stop and not watch:
+            return False
+        text = self.renderer.decode(reply)
+        kept = self._before_stop(text, prompt)
+        is_paused = watch and watch(self.renderer.abilities.parser.so_far(kept, prompt, tools))
+        return bool(is_paused) or kept != text
+
+    def _before_stop(self, text: str, prompt: str) -> str:
+        """A stop string ends an answer, and not the thought before it."""
+        start = self.renderer.abilities.parser.answer_start(text, prompt)
+        if start is None:
+            return text
+        if start:
+            start = len(text) - len(text[start:].lstrip())
+        return text[:start] + before_stop(text[start:], self._settings.stop)
+
+    def _spell_choices(self, choices: tuple[str, ...]) -> dict[Ids, str]:
+        """Return the choices by their ids. One that is the start of another ends the turn."""
+        spelled: dict[Ids, str] = {}
+        for choice in choices:
+            if (twin := spelled.setdefault(self.renderer.encode_words(choice), choice)) != choice:
+                raise InputError(f"the choices {twin!r} and {choice!r} have the same tokens")
+        ordered = sorted(spelled)
+        open_ended = {(), *(a for a, b in pairwise(ordered) if b[: len(a)] == a)}
+        end = (self.renderer.end_of_turn,)
+        return {ids + end if ids in open_ended else ids: text for ids, text in spelled.items()}

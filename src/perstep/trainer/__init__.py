@@ -1,0 +1,1 @@
+"""The trainer, its objectives, and the folder that a run keeps."""

@@ -1,0 +1,209 @@
+"""Gradient steps on a weighted sum of objectives."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from perstep.core.episode import Episode
+from perstep.core.groups import task_name
+from perstep.core.protocols import Metrics
+from perstep.core.settings import TrainSettings
+from perstep.engine import upgrading
+from perstep.engine.core import Engine
+from perstep.engine.packing import ValueRequest
+from perstep.engine.scoring import Scores
+from perstep.trainer.objectives.base import Loss, Objective
+
+
+def learning_rate(settings: TrainSettings, episodes: Sequence[Episode]) -> float:
+    """Return the rate that was set, or else the default for learning from these episodes.
+
+    Free text has no exploration terms to bring back what a step ruled out. At the usual rate, two
+    updates can make a model certain of a wrong call, and then no group differs any more.
+    """
+    if settings.learning_rate is not None:
+        return settings.learning_rate
+    credited = (s.tokens for e in episodes for s in e.own_steps if s.advantage is not None)
+    is_free_text = any(tokens and not tokens.allowed for tokens in credited)
+    usual = 1.2e-4 if settings.lora_rank else 1e-5
+    return usual / 3 if is_free_text else usual
+
+
+def scheduled(settings: TrainSettings, update: int) -> float:
+    """Return the share of the learning rate for an update. It rises, and may then fall."""
+    warmup = settings.warmup_updates
+    if update <= warmup:
+        return update / (warmup + 1)
+    done = (update - 1 - warmup) / max(1, settings.updates - warmup)
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return shares[settings.lr_scheduler]
+
+
+class Learner:
+    """An engine and its optimiser."""
+
+    def __init__(self, engine: Engine, settings: TrainSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self._head = engine.network.value_head
+        self._weights = engine.weights | {"value_head": self._head.weight}
+        groups = [{"params": list(engine.weights.values())}, {"params": [self._head.weight]}]
+        self._optimiser = torch.optim.AdamW(
+            groups,
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        self._share = 1.0  # of the learning rate
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the optimiser has changed a weight, before a checkpoint or since."""
+        return self.settings.learning_rate != 0 and bool(self._optimiser.state)
+
+    def schedule(self, update: int) -> None:
+        """Take up the learning rate of this update, counted from 1."""
+        self._share = scheduled(self.settings, update)
+
+    def learn(
+        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
+    ) -> tuple[list[Episode], Metrics]:
+        """Take a step for each minibatch of each epoch. What is held fixed is found before any.
+
+        Metrics are those of the first epoch. Clip fractions are those of the last.
+        """
+        self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
+        batches = [
+            [(weight, objective(part, self.engine)) for weight, objective in objectives]
+            for part in minibatches(episodes, self.settings.minibatches)
+        ]
+        every = [loss for batch in batches for _, loss in batch]
+        own_rate = learning_rate(self.settings, episodes)
+        rates = own_rate, max((loss.head_rate for loss in every), default=0.0)
+        for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
+            group["lr"] = self._share * rate
+        epochs = [
+            _mean([self._step(batch, every) for batch in batches])
+            for _ in range(self.settings.epochs)
+        ]
+        self.engine.set_version(self.engine.version + 1)
+        clipped = {k: v for k, v in epochs[-1].items() if k.endswith("clip_fraction")}
+        counts: Metrics = {}
+        for loss in every:
+            counts |= {name: counts.get(name, 0) + n for name, n in loss.counts.items()}
+        return episodes, counts | epochs[0] | clipped
+
+    @torch.no_grad()
+    def measure(
+        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
+    ) -> Metrics:
+        """Return the loss and its metrics, and change nothing."""
+        return self._pass([(w, objective(episodes, self.engine)) for w, objective in objectives])
+
+    def _pass(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+        """Score every objective's requests on one tree, so what they share is computed once."""
+        requests = [request for _, loss in losses for request in loss.requests]
+        sizes = [sum(len(r.decisions()) for r in loss.requests) for _, loss in losses]
+        scored = sum(len(r.decisions()) for r in requests if not isinstance(r, ValueRequest))
+        totals: Metrics = defaultdict(float)
+        scorer, learns = self.engine.scorer, torch.is_grad_enabled() or not any(sizes)
+        for scores in scorer.packs(requests) if learns else [scorer.whole(requests)]:
+            shares = []
+            for (weight, loss), span in zip(losses, pairwise([0, *accumulate(sizes)]), strict=True):
+                share, metrics = loss.share(_within(scores, *span))
+                shares.append(weight * share)
+                for name, value in metrics.items():
+                    totals[name] += value.item()
+            total = torch.stack(shares).sum()
+            if torch.is_grad_enabled():
+                total.backward()
+            totals["loss"] += total.item()
+            if scored:
+                totals["entropy"] += scores.entropy.sum().item() / scored
+        return dict(totals)
+
+    def _step(self, losses: Sequence[tuple[float, Loss]], every: Sequence[Loss]) -> Metrics:
+        """A batch without a signal moves nothing. Adam would make a whole step of any gradient."""
+        regularizers = [loss.regularizes for _, loss in losses]
+        has_signal = any(loss.requests and not loss.regularizes for _, loss in losses)
+        if not (has_signal or all(regularizers)) or not (totals := self._pass(losses)):
+            return {}
+        self.engine.scorer.sum_gradients()
+        weights = self.engine.weights.values()
+        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
+        if not norm.isfinite():
+            raise FloatingPointError("the gradient is not finite; try a lower learning_rate")
+        if not norm and self._head.weight.grad is None:
+            self._optimiser.zero_grad()
+            return totals | {"grad_norm": 0.0}
+        self._optimiser.step()
+        torch.autograd.graph.increment_version(weights)  # the fused step does not say it wrote
+        self._optimiser.zero_grad()
+        for _, loss in losses:
+            loss.stepped()
+        for loss in every:
+            loss.moved()
+        rate = self._optimiser.param_groups[0]["lr"]
+        return totals | {"grad_norm": norm.item(), "learning_rate": rate}
+
+    def restart(self) -> None:
+        """Go back to the weights as they were loaded, and forget the optimiser's moments."""
+        self.engine.restart()
+        self._optimiser.state.clear()
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the trainable weights and the optimiser's state, by name."""
+        tensors = {"moments/value_head": self._head.moments}
+        tensors |= {f"average/{name}": weight for name, weight in self.engine.average.items()}
+        for name, weight in self._weights.items():
+            tensors[f"weight/{name}"] = weight.detach()
+            tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor], version: int) -> None:
+        """Go back to what `state` returned."""
+        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in upgrading.fitted(tensors, self._weights).items():
+            kind, _, name = key.partition("/")
+            saved[name][kind] = tensor
+        unused = {"weight": 0 * self._head.weight, "moments": 0 * self._head.moments}
+        saved["value_head"] = unused | saved["value_head"]  # a checkpoint need not have a head
+        self._head.moments.copy_(saved["value_head"].pop("moments"))
+        for name, weight in self._weights.items():
+            weight.copy_(saved[name].pop("weight"))
+        self.engine.average = {
+            n: own.pop("average") for n, own in saved.items() if "average" in own
+        }
+        state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+        self.engine.set_version(version)
+
+
+def minibatches(episodes: list[Episode], count: int) -> list[list[Episode]]:
+    """Deal the tasks out in turn. A task stays whole, and with it its pairs."""
+    if count == 1 or not episodes:
+        return [episodes]
+    turns: dict[str, int] = {}
+    dealt: dict[int, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        dealt[turns.setdefault(task_name(episode), len(turns) % count)].append(episode)
+    return list(dealt.values())
+
+
+def _mean(steps: Sequence[Metrics]) -> Metrics:
+    names = dict.fromkeys(name for metrics in steps for name in metrics)
+    return {name: fmean(metrics[name] for metrics in steps if name in metrics) for name in names}
+
+
+def _within(scores: Scores, start: int, end: int) -> Scores:
+    """Return the scores of one objective's decisions, numbered from its first."""
+    rows = ((scores.places >= start) & (scores.places < end)).nonzero().squeeze(1)
+    places, *values = (column.index_select(0, rows) for column in scores)
+    return Scores(places - start, *values)

@@ -1,0 +1,1 @@
+"""The losses that a `learn` stage can sum, and the formulas behind them."""

@@ -1,0 +1,153 @@
+"""Measuring a model on held-out episodes, by every figure that their labels allow.
+
+A reward model scores a step as it does in use. A language model scores it by its mean log-prob.
+One that learns from lessons may rightly favour any step of the log, and has its loss alone.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.groups import task_name
+from perstep.core.steps import LABELS, Names, signal
+from perstep.engine.core import Engine
+from perstep.evaluate.bootstrap import interval
+from perstep.evaluate.intervals import rate
+from perstep.evaluate.labels import auc
+from perstep.judges.feedback import add_feedback
+from perstep.judges.learned.reward_model import reward_model
+from perstep.models.reward_inputs import ModelInputs, likelihood
+from perstep.trainer import labels
+from perstep.trainer.learner import Learner
+from perstep.trainer.objectives.base import Objective
+from perstep.trainer.offline import FEW
+from perstep.trainer.run_folder import Figure, Fit
+from perstep.transforms.lessons import is_lesson
+from perstep.transforms.step_pairs import Pair
+
+_Scored = tuple[str, float | None, bool]  # a task, a score, and whether the thing is good
+_Compared = tuple[str, float | None, float | None]  # a task, the better's score and the worse's
+
+
+@dataclass(frozen=True)
+class Validator:
+    """Scores the same held-out episodes each time. They are labelled once."""
+
+    labelled: Callable[[], list[Episode]]
+    learner: Learner
+    objectives: Sequence[tuple[float, Objective]]
+    sources: Names = LABELS
+    pairs_steps: bool = False  # whether it learns from pairs of steps
+
+    @cached_property
+    def _episodes(self) -> list[Episode]:
+        return self.labelled()
+
+    def __call__(self) -> tuple[list[Episode], Fit]:
+        measured = self.learner.measure(self._episodes, self.objectives)
+        episodes, figures = self._episodes, {}
+        if self.learner.engine.readout or not any(map(is_lesson, episodes)):
+            episodes = self._judged(episodes)
+            figures = self._figures(episodes)
+        if not (measured if self.objectives else figures):
+            raise InputError(
+                "the held-out tasks have nothing to measure the model by: no labels, comments, "
+                "pairs or outcomes of the kind that the method learns from"
+            )
+        ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
+        played = sum(not is_lesson(e) for e in episodes) or len(episodes)
+        loss = measured.get("loss")
+        return episodes, Fit(interval=ends, episodes=played, loss=loss, figures=figures)
+
+    def _figures(self, episodes: list[Episode]) -> dict[str, Figure]:
+        found = {
+            "step_auc": _auc(self._steps(episodes)),
+            "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
+            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self._source)),
+            "episode_auc": _auc(_outcomes(episodes, self._source)),
+        }
+        return {name: figure for name, figure in found.items() if figure}
+
+    def _judged(self, episodes: list[Episode]) -> list[Episode]:
+        judge = reward_model if self.learner.engine.readout else _fluency
+        return add_feedback(episodes, lambda e: judge(e, self.learner.engine), self._source)[0]
+
+    @property
+    def _source(self) -> str:
+        return "reward_model" if self.learner.engine.readout else "mean_logprob"
+
+    def _steps(self, episodes: Sequence[Episode]) -> list[_Scored]:
+        return [
+            (task_name(episode), signal(episode.steps[place], self._source), label >= 0)
+            for episode in episodes
+            for place, label in labels.step_labels_of(episode, self.sources).items()
+        ]
+
+    def _step_pairs(self) -> list[_Compared]:
+        pairs = labels.step_pairs(self._episodes, self.sources)
+        sides = self._judged([side for pair in pairs for side in _sides(pair)])
+        scores = [signal(side.steps[0], self._source) for side in sides]
+        tasks = [task_name(pair.decision.episode) for pair in pairs]
+        return list(zip(tasks, scores[::2], scores[1::2], strict=True))
+
+
+def _fluency(episodes: list[Episode], engine: Engine) -> Iterator[tuple[Episode | Step, float]]:
+    """Score each step by the mean log-prob of its tokens, and an episode by its steps' mean."""
+    inputs = ModelInputs(engine)
+    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in episodes]
+    requests = [likelihood(tokens) for steps in encoded for _, tokens in steps if tokens]
+    runs = iter(engine.scorer.logprobs(requests).split([len(r.action) for r in requests]))
+    for episode, steps in zip(episodes, encoded, strict=True):
+        scored = [(step, next(runs).mean().item()) for step, tokens in steps if tokens]
+        yield from scored
+        yield from [(episode, fmean(score for _, score in scored))] if scored else ()
+
+
+def _sides(pair: Pair) -> list[Episode]:
+    """Return each side as an episode of one step, which holds its turn so far."""
+    decision = pair.decision
+    shared = Episode(messages=decision.prompt, tools=decision.tools, steps=[], status="open")
+    shared.reference = decision.episode.reference
+    steps = (Step(action=side) for side in (pair.chosen, pair.rejected))
+    return [shared.model_copy(update={"steps": [step]}) for step in steps]
+
+
+def _episode_pairs(episodes: Sequence[Episode], source: str) -> list[_Compared]:
+    pairs = labels.episode_pairs(episodes)
+    return [(task_name(a), signal(a, source), signal(b, source)) for a, b in pairs]
+
+
+def _outcomes(episodes: Sequence[Episode], source: str) -> list[_Scored]:
+    ended = ((e, labels.succeeded(e)) for e in episodes)
+    return [(task_name(e), signal(e, source), won) for e, won in ended if won is not None]
+
+
+def _auc(items: Sequence[_Scored]) -> Figure | None:
+    """The interval is from resampling whole tasks."""
+    if not (scored := [item for item in items if item[1] is not None]):
+        return None
+    names, scores, good = map(np.array, zip(*scored, strict=True))
+    tasks, task_of = np.unique(names, return_inverse=True)
+    statistic = auc(scores, good)
+    if math.isnan(value := statistic(np.ones(len(scored)))):
+        return None
+    ends = interval(
+        lambda drawn: statistic(np.bincount(drawn, minlength=len(tasks))[task_of].astype(float)),
+        len(tasks),
+        draws=500,
+    )
+    return Figure(value=value, interval=ends if len(tasks) >= FEW else (0, 1), count=len(scored))
+
+
+def _accuracy(pairs: Sequence[_Compared]) -> Figure | None:
+    """A tie counts as half right."""
+    known = [(task, a, b) for task, a, b in pairs if a is not None and b is not None]
+    right = [(1 + np.sign(a - b)) / 2 for _, a, b in known]
+    value, ends = rate(right, [task for task, *_ in known])
+    return None if value is None else Figure(value=value, interval=ends, count=len(known))

@@ -1,0 +1,24 @@
+"""No recipe has moved from what `tests/recorded.py` recorded of it."""
+
+import json
+
+import pytest
+import recorded
+
+from perstep.pipeline.recipe import builtin, find
+
+RECORD = json.loads(recorded.RECORD.read_text())
+RUNS = [name for name, entry in RECORD.items() if "did" in entry]
+
+
+def test_every_recipe_is_recorded():
+    assert RECORD.keys() == {recipe.name for recipe in builtin()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_it_does_what_was_recorded(name, model_folder, tmp_path):
+    recipe, entry = find(name), RECORD[name]
+    given = recorded.inputs(recipe, tmp_path)[entry["on"]]
+    did = recorded.behaviour(recipe, given, model_folder, tmp_path)
+    assert recorded.flat(did) == pytest.approx(recorded.flat(entry["did"]), rel=2e-3, abs=2e-4)
