@@ -27,12 +27,13 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from perstep.api.rollouts import rollouts_of
 from perstep.api.trainer_setup import learners_of
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.settings import TrainSettings
 from perstep.evaluate.bootstrap import interval
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.trainer.update import update
+from perstep.trainer.diagnostics import update
 
 TARGET, BATCH = 0.8, 16
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,7 +139,7 @@ def curve(learner, settings, seed, shuffles=False, most=None):
     right = [DESKS.index(task.desks[topic]) for _, topic in task.held_out]
     chances = []
     for number in range(1, most + 2):
-        odds = rollouts.policy.odds(asked).reshape(len(asked), -1)
+        odds = rollouts.policy.probabilities(asked).reshape(len(asked), -1)
         chances.append(float(odds[range(len(asked)), right].mean()))
         if chances[-1] >= TARGET or number > most:
             break

@@ -18,13 +18,14 @@ import perstep
 from perstep.api.rollouts import rollouts_of
 from perstep.api.trainer_setup import learners_of
 from perstep.audit.exact import Rules
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.episode import canonical, text_of
 from perstep.core.settings import TrainSettings
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
+from perstep.trainer.diagnostics import update
 from perstep.trainer.objectives.policy_gradient import fading
-from perstep.trainer.update import update
 
 GROUP = 16  # episodes in an update, all of one group
 # Estimators are compared under one loss, and not each under its paper's.
@@ -58,7 +59,9 @@ def updates(config, learners, rules, seed):
     stages, playing = config.method.stages(*bound), config.method.rollout_stages(*bound)
     prompts, rows = views(rules)
     for number in count(1):
-        yield rollouts.policy.odds(prompts.values()).reshape(len(prompts), -1)[rows].ravel()
+        yield (
+            rollouts.policy.probabilities(prompts.values()).reshape(len(prompts), -1)[rows].ravel()
+        )
         plan = Plan(number, tasks.training(number, 1), rollouts, tasks, playing, memory=memory)
         update(plan, stages, engine)
 

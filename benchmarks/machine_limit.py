@@ -13,7 +13,7 @@ from update_speed import LORA_RANK, MODEL, SAMPLES, WORKLOADS, random_ids
 from perstep.core.settings import ModelSettings
 from perstep.engine import matrices
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.sampling import Sample
 
 
@@ -37,7 +37,9 @@ def learning(engine):
         for n in range(SAMPLES)
     ]
     ends = [work.context(turn) for turn in range(work.turns)]
-    requests = [Request(row[:end], row[end : end + work.action]) for row in rows for end in ends]
+    requests = [
+        ScoreRequest(row[:end], row[end : end + work.action]) for row in rows for end in ends
+    ]
 
     def both_ways():
         for scores in engine.scorer.packs(requests):

@@ -37,7 +37,7 @@ class Busy:
 
 
 class Scripted:
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         async def act(messages, tools, choices):
             return Step(action={"role": "assistant", "content": "go"})
 

@@ -84,14 +84,14 @@ def time_perstep(work, seconds, checkpointing):
     """Run the real update: environments, chat template, sampler, credit, loss and optimiser."""
     from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
-    from perstep.models.local import LocalPolicy
+    from perstep.models.local import LocalModel
     from perstep.pipeline.pipeline import Pipeline
-    from perstep.pipeline.recipe import find
+    from perstep.pipeline.recipe_files import find
     from perstep.rollout.groups import Rollouts
     from perstep.rollout.plan import Plan
     from perstep.rollout.tasks import Tasks
+    from perstep.trainer.diagnostics import update
     from perstep.trainer.learner import Learner
-    from perstep.trainer.update import update
 
     rng, text = np.random.default_rng(0), tokenizer().decode
     prompt = text(random_ids(work.prompt, 0))
@@ -116,7 +116,7 @@ def time_perstep(work, seconds, checkpointing):
     )
     engine = Engine.load(settings, LORA_RANK, gradient_checkpointing=checkpointing)
     engine.tokenizer.chat_template = tokenizer().chat_template
-    policy = LocalPolicy(engine, settings)
+    policy = LocalModel(engine, settings)
     policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
     method = Pipeline(find("grpo"), learns=True)
     stages = method.stages(

@@ -13,7 +13,7 @@ from perstep.core.arguments import RESOURCES, settings_of
 from perstep.core.episode import canonical
 from perstep.core.loading import load
 from perstep.core.registry import JUDGES, PARTS
-from perstep.pipeline.recipe import builtin
+from perstep.pipeline.recipe_files import builtin
 
 HERE = Path(__file__).parent
 WRITTEN = "This page is written by `python docs/generate.py`."

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import perstep
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.settings import RunSettings
 from perstep.models.tools import parse
 from perstep.rollout.groups import Rollouts
@@ -24,7 +25,7 @@ class Script:
         self.lines, self.shown = lines, []
 
     @contextmanager
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         async def act(messages, tools, choices):
             self.shown.append(json.dumps([messages, tools]))
             turn = sum(message["role"] == "assistant" for message in messages)

@@ -47,7 +47,7 @@ class Obedient:
         self.decide, self.shown = decide, []
 
     @contextmanager
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         async def act(messages, tools, choices):
             self.shown.append(text_of(messages))
             return perstep.Step(action=self.decide(messages, tools))

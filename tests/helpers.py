@@ -45,7 +45,7 @@ class Repeater:
         self.prompts = []
 
     @contextmanager
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         async def act(messages, tools, choices):
             self.prompts.append((messages, tools, choices))
             return perstep.Step(action=self.action)

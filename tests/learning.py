@@ -14,7 +14,7 @@ from perstep.engine.scoring import Scores
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives import encoded
 from perstep.trainer.objectives.dpo import implicit
-from perstep.transforms.rated_replies import examples
+from perstep.transforms.rated_replies import rated_turns
 
 import tiny
 
@@ -82,7 +82,7 @@ def on_table(monkeypatch, objective, episodes, rows, **settings):
     def read(values, requests):
         return values[[i for request in requests for i in request.action]]
 
-    monkeypatch.setattr(examples, "Inputs", lambda engine: inputs)
+    monkeypatch.setattr(rated_turns, "Inputs", lambda engine: inputs)
     monkeypatch.setattr(encoded.EncodedBatch, "column", lambda _, x: torch.tensor(list(x)).double())
     monkeypatch.setattr(implicit, "reference_logprobs", lambda _, asked: read(reference, asked))
     scorer = SimpleNamespace(logprobs=lambda asked: read(table.detach(), asked))

@@ -15,7 +15,7 @@ class Uniform:
     """Picks any of the choices."""
 
     @contextmanager
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         rng = random.Random(seed)
 
         async def act(messages, tools, choices):

@@ -14,7 +14,8 @@ from unittest import mock
 
 import perstep
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import LearnStage, OptimizeStage, builtin
+from perstep.pipeline.recipe import LearnStage, OptimizeStage
+from perstep.pipeline.recipe_files import builtin
 from perstep.trainer.learner import Learner
 
 import planted
@@ -83,8 +84,8 @@ def believing(prompt):
 
 
 class Judge(Scripted):
-    async def odds(self, prompts, choices):
-        rows = await super().odds(prompts, choices)
+    async def probabilities(self, prompts, choices):
+        rows = await super().probabilities(prompts, choices)
         return [[yes, *[0.0] * (len(choices) - 2), no] for yes, no in rows]
 
 
@@ -131,7 +132,7 @@ def behaviour(recipe, given, model, folder):
         stack.enter_context(mock.patch("perstep.trainer.report.plot"))
         if scripts:
             chat = Judge(answering, believing)
-            stack.enter_context(mock.patch("perstep.models.loading._open", return_value=chat))
+            stack.enter_context(mock.patch("perstep.models.loading._open_local", return_value=chat))
         if trains:
             return _trained(recipe.name, given, stack)
         if recipe.search:

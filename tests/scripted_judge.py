@@ -33,7 +33,7 @@ class Scripted:
         said = self.say(self._read(messages, max_tokens), seed)
         return said if isinstance(said, dict) else {"role": "assistant", "content": said}
 
-    async def odds(self, prompts, choices):
+    async def probabilities(self, prompts, choices):
         chances = [self.believe(self._read(messages, 1)) for messages in prompts]
         return [None if chance is None else [chance, 1 - chance] for chance in chances]
 
@@ -95,7 +95,7 @@ def told(*said, **keys):
 def judged(name, chat, *episodes, **settings):
     judge = load(name, "judge", JUDGES)
     if name == "panel" and "panelists" not in settings:
-        with mock.patch("perstep.models.loading._open", return_value=chat):
+        with mock.patch("perstep.models.loading._open_local", return_value=chat):
             return judged(name, chat, *episodes, panelists=["itself"], **settings)
     return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
 

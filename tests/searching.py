@@ -10,11 +10,10 @@ import perstep
 from perstep.core import threads
 from perstep.core.arguments import resources_of
 from perstep.core.episode import text_of
-from perstep.core.protocols import Turn
 from perstep.core.settings import RunSettings
 from perstep.engine import budget
 from perstep.judges.feedback import add_feedback
-from perstep.models.base import Prompt
+from perstep.models.base import Request, Turn
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
 from perstep.search.core import SearchSettings
@@ -66,7 +65,7 @@ class Writer:
         return perstep.Step(action=said, meta={"usage": usage})
 
 
-def team_of(strategy, policy=None, judge=(), models=None, chat=None, **settings):
+def plan_of(strategy, policy=None, judge=(), models=None, chat=None, **settings):
     """`judge` is a plain function, or a list or dict of them. One that takes `chat` is lent it.
 
     `models` are further `Writer`s by name. `ask` goes to the policy, or to `judge_model` among
@@ -107,7 +106,7 @@ class Played(NamedTuple):
 
 def played(strategy, env, policy=None, judge=(), *, tasks=1, seed=0, run=None, **settings):
     """Play by a search, as `perstep run` does. `run` holds settings such as `max_steps`."""
-    team = team_of(strategy, policy, judge, **settings)
+    team = plan_of(strategy, policy, judge, **settings)
     rollouts = Rollouts(None, env, "test", RunSettings(seed=seed, **run or {}), "p/")
     episodes = searching(rollouts, team, None).collect(Tasks(seed).held_out(tasks), 1, "run")
     return Played([e for e in episodes if e.meta["search"]["chosen"]], episodes)
@@ -136,8 +135,8 @@ def replied(
         step.observation = [{"role": "user", "content": answer}]
         turns.append(Turn(shown, list(tools), step))
         shown = [*shown, step.action, *step.observation]
-    team = team_of(strategy, policy, judge, level="reply", **settings)
-    step, result = threads.run(reply(team, Prompt(shown, tools, choices, seed, turns)), 60)
+    team = plan_of(strategy, policy, judge, level="reply", **settings)
+    step, result = threads.run(reply(team, Request(shown, tools, choices, seed, turns)), 60)
     if not step:
         raise failure(result)
     return step, result.nodes

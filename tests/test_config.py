@@ -3,7 +3,8 @@ from functools import partial
 import pytest
 
 from perstep import InputError
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.settings import RunSettings, TrainSettings
 
 from games import Echo

@@ -5,12 +5,14 @@ import re
 import pytest
 
 import perstep
-from perstep.config import FREE_ON_RESUME, gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
+from perstep.config.resume import FREE_ON_RESUME
 from perstep.core.episode import canonical
 from perstep.core.settings import Compute, TrainSettings
 from perstep.engine.support import ARCHITECTURES
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import builtin
+from perstep.pipeline.recipe_files import builtin
 
 from helpers import ROOT, advantages, episode
 

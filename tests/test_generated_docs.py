@@ -13,7 +13,7 @@ import perstep
 from perstep.cli import app
 from perstep.core.loading import import_file
 from perstep.core.registry import ENVIRONMENTS, JUDGES
-from perstep.pipeline.recipe import builtin
+from perstep.pipeline.recipe_files import builtin
 
 from helpers import ROOT
 

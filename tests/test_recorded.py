@@ -5,7 +5,7 @@ import json
 import pytest
 import recorded
 
-from perstep.pipeline.recipe import builtin, find
+from perstep.pipeline.recipe_files import builtin, find
 
 RECORD = json.loads(recorded.RECORD.read_text())
 RUNS = [name for name, entry in RECORD.items() if "did" in entry]
@@ -21,4 +21,8 @@ def test_it_does_what_was_recorded(name, model_folder, tmp_path):
     recipe, entry = find(name), RECORD[name]
     given = recorded.inputs(recipe, tmp_path)[entry["on"]]
     did = recorded.behaviour(recipe, given, model_folder, tmp_path)
-    assert recorded.flat(did) == pytest.approx(recorded.flat(entry["did"]), rel=2e-3, abs=2e-4)
+    expected = [
+        pytest.approx(leaf, rel=2e-3, abs=2e-4) if isinstance(leaf, float) else leaf
+        for leaf in recorded.flat(entry["did"])
+    ]
+    assert recorded.flat(did) == expected

@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
+from perstep.transforms.lessons import is_lesson, weight_of
+
 import perstep
 from perstep.core.episode import text_of
 from perstep.trainer.learner import Learner
 from perstep.trainer.run_folder import RunFolder
-from perstep.transforms.lessons import is_lesson, weight_of
 
 
 def trainer(model_folder, tmp_path, monkeypatch):
@@ -23,7 +24,7 @@ def trainer(model_folder, tmp_path, monkeypatch):
     def train(method, chat=None, log=None, **changes):
         out, start = tmp_path / f"{method}-{len(learned)}", len(learned)
         if chat:
-            monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
+            monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
         if log:
             perstep.write(log, data := tmp_path / "log.jsonl")
             changes["data"] = data

@@ -11,9 +11,9 @@ from perstep.audit import exact, sampled
 from perstep.audit.sketch import noise, slopes
 from perstep.core.settings import ModelSettings, RunSettings
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.envs.frozen_lake import FrozenLake
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Task
 
@@ -55,11 +55,11 @@ def test_bad_transitions_are_named():
 
 def test_odds_are_those_of_stock_transformers():
     stock = tiny.model()
-    policy = LocalPolicy(tiny.engine(), RunSettings(temperature=0.7))
+    policy = LocalModel(tiny.engine(), RunSettings(temperature=0.7))
     rollouts = Rollouts(policy, FrozenLake, "lake", RunSettings(max_steps=1))
     episodes = rollouts.collect([TASK], 30, "a")
     choices = ["left", "down", "right", "up"]
-    odds = policy.odds([(episodes[0].messages, choices)])
+    odds = policy.probabilities([(episodes[0].messages, choices)])
     assert odds.sum() == pytest.approx(1)
     for step in (episode.steps[0] for episode in episodes):
         t = step.tokens
@@ -71,13 +71,13 @@ def test_odds_are_those_of_stock_transformers():
 @pytest.mark.slow
 def test_rollouts_approach_the_exact_advantages(slippery):
     settings = RunSettings(history=0, max_steps=5, concurrency=256)
-    policy, make = LocalPolicy(tiny.engine(), settings), partial(Paid, size=3, slippery=slippery)
+    policy, make = LocalModel(tiny.engine(), settings), partial(Paid, size=3, slippery=slippery)
     rollouts = Rollouts(policy, make, "lake", settings)
     with rollouts.snapshots():
         episodes = rollouts.collect([TASK], 3, "a")
         halves = sampled.advantages(episodes, rollouts, 160)
     rules = exact.rules_of(make(), TASK)
-    truth = rules.advantages(episodes, policy.odds(rules.prompts), 5)
+    truth = rules.advantages(episodes, policy.probabilities(rules.prompts), 5)
     assert np.sqrt(np.mean((halves.mean(0) - truth) ** 2)) < 0.6 * truth.std()
 
 
@@ -90,7 +90,7 @@ class Paid(FrozenLake):
 
 def test_slopes_are_the_gradient_along_each_direction(model_folder):
     engine = Engine.load(ModelSettings(model=model_folder, dtype="float32"), lora_rank=4)
-    requests = [Request((5, 6, 7), (8, 9)), Request((5, 6), (9,), ((4, 9, 11),), 0.5)]
+    requests = [ScoreRequest((5, 6, 7), (8, 9)), ScoreRequest((5, 6), (9,), ((4, 9, 11),), 0.5)]
     before = [weight.detach().clone() for weight in engine.weights.values()]
     found = slopes(engine, requests, directions=3, seed=0).sum(0)
     assert all(map(torch.equal, before, engine.weights.values()))

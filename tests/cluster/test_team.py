@@ -17,8 +17,8 @@ from perstep.core.settings import TrainSettings
 from perstep.engine import team
 from perstep.engine.core import Engine
 from perstep.engine.layers import speed_up
-from perstep.engine.packing import Limits, Request, balanced, cut
-from perstep.models.local import LocalPolicy
+from perstep.engine.packing import Limits, ScoreRequest, balanced, cut
+from perstep.models.local import LocalModel
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.distillation import distill
 from perstep.trainer.objectives.dpo import dpo
@@ -57,7 +57,7 @@ def led(model_folder, tmp_path_factory):
 
 
 def batch(engine, tasks):
-    policy = LocalPolicy(engine, TrainSettings(max_tokens=3))
+    policy = LocalModel(engine, TrainSettings(max_tokens=3))
     episodes = play(partial(Coins, free=True), policy, tasks=tasks, samples=4)
     episodes = perstep.assign_credit(episodes, "grpo")
     for step in (step for episode in episodes for step in episode.steps):
@@ -115,7 +115,7 @@ def test_each_process_holds_its_part_of_a_sharded_model_and_none_samples(led):
 
 @pytest.mark.parametrize(("ways", "budget"), [(2, 999), (4, 999), (3, 100), (8, 100)])
 def test_packs_are_balanced_by_the_tokens_of_their_trees(ways, budget):
-    asked = [Request((task,) * 10, (n,) * 11) for task in range(6) for n in range(10, 18)]
+    asked = [ScoreRequest((task,) * 10, (n,) * 11) for task in range(6) for n in range(10, 18)]
     limits = Limits(999, budget)
     packs, plain = balanced(asked, limits, ways), list(cut(asked, limits))
     sizes, rounds = [len(pack.tree) for pack in packs], -(-len(plain) // ways)

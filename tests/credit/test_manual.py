@@ -6,7 +6,8 @@ import pytest
 
 from perstep.core.arguments import settings_of
 from perstep.core.loading import load
-from perstep.pipeline.recipe import CreditStage, builtin
+from perstep.pipeline.recipe import CreditStage
+from perstep.pipeline.recipe_files import builtin
 
 from helpers import ROOT, advantages, near
 

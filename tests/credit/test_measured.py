@@ -8,10 +8,12 @@ import perstep
 from perstep.core.episode import Episode
 from perstep.core.steps import signal
 from perstep.credit.assign import assign
-from perstep.credit.measured import grad2reward
 from perstep.credit.relative import grpo
-from perstep.credit.tokenwise import attrimem, token_returns
-from perstep.credit.value import ac_flow, gae_token
+from perstep.credit.turns import token_returns
+from perstep.credit.value import gae_token
+from perstep.methods.ac_flow import ac_flow
+from perstep.methods.attrimem import attrimem
+from perstep.methods.grad2reward import grad2reward
 
 from helpers import ROOT, advantages, near
 

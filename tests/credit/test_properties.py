@@ -8,7 +8,8 @@ import pytest
 
 import perstep
 from perstep.api.logs import credit
-from perstep.pipeline.recipe import CreditStage, JudgeStage, builtin
+from perstep.pipeline.recipe import CreditStage, JudgeStage
+from perstep.pipeline.recipe_files import builtin
 
 from helpers import advantages, near
 

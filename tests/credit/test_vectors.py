@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import perstep
-from perstep.pipeline.recipe import find
+from perstep.pipeline.recipe_files import find
 
 from helpers import near, vectors
 

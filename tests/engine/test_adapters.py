@@ -13,7 +13,7 @@ from perstep.core.settings import TrainSettings
 from perstep.engine import loading, support, targets, upgrading, wrappers
 from perstep.engine.cache import tokens_in
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.sampling import Sample
 
 import tiny
@@ -29,9 +29,9 @@ MIXTURES["half-dense"] = (
     tiny.TREE["qwen3_moe"] | {"num_hidden_layers": 4, "mlp_only_layers": [0, 1]},
 )
 REQUESTS = [
-    Request((5, 6, 7), (8, 9)),
-    Request((5, 6, 7, 8, 9, 3, 4, 4, 6), (7, 8, 9)),
-    Request((5, 6, 7, 3, 3, 3, 4, 5, 6, 7, 8), (3, 9, 9, 4)),
+    ScoreRequest((5, 6, 7), (8, 9)),
+    ScoreRequest((5, 6, 7, 8, 9, 3, 4, 4, 6), (7, 8, 9)),
+    ScoreRequest((5, 6, 7, 3, 3, 3, 4, 5, 6, 7, 8), (3, 9, 9, 4)),
 ]
 
 

@@ -11,7 +11,7 @@ import torch
 import perstep
 from perstep.engine import layers
 from perstep.engine.network import Network
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
 
 import tiny
@@ -26,7 +26,8 @@ def long_tree():
     trunk = torch.randint(3, 99, (500,), generator=generator).tolist()
     tails = torch.randint(3, 99, (6, 40), generator=generator).tolist()
     return [
-        Request((*trunk[: 500 - 9 * i], *own[:30]), (*own[30:],)) for i, own in enumerate(tails)
+        ScoreRequest((*trunk[: 500 - 9 * i], *own[:30]), (*own[30:],))
+        for i, own in enumerate(tails)
     ]
 
 

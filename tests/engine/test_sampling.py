@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.sampling import Sample
 
 import tiny
@@ -59,7 +59,7 @@ def test_sampler_and_learner_both_apply_the_temperature():
     engine = tiny.engine(with_logits(2.0, 1.0, 0.0))
     samples = write(engine, [Sample((5,), (i,), 1, temperature=0.5) for i in range(9)])
     drawn = next(sample for sample in samples if sample.action == (0,))
-    scored = engine.scorer.logprobs([Request((5,), (0,), None, 0.5)])
+    scored = engine.scorer.logprobs([ScoreRequest((5,), (0,), None, 0.5)])
     assert [*drawn.logprobs, scored.item()] == pytest.approx([-0.1429] * 2, abs=1e-4)
 
 
@@ -121,5 +121,5 @@ def test_new_weights_never_meet_the_old_cache():
         engine.network.model.model.layers[0].self_attn.v_proj.weight.mul_(3)
     engine.set_version(1)
     [sample] = write(engine, [Sample((5, 6, 7), (0,), 2)])
-    fresh = engine.scorer.logprobs([Request(sample.context, sample.action)])
+    fresh = engine.scorer.logprobs([ScoreRequest(sample.context, sample.action)])
     assert sample.logprobs == pytest.approx(fresh.tolist(), abs=1e-5)

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from perstep.engine import attention, causal, layers, matrices, support
 from perstep.engine.network import Network
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
 
@@ -21,7 +21,7 @@ import tiny
 def forests(draw):
     """Requests that each branch off at some point of an earlier one, or start afresh."""
     ids = st.lists(st.integers(1, 5), min_size=1, max_size=7).map(tuple)
-    requests = [Request(draw(ids), draw(ids))]
+    requests = [ScoreRequest(draw(ids), draw(ids))]
     for _ in range(draw(st.integers(1, 6))):
         parent = draw(st.sampled_from(requests))
         trunk = (parent.context + parent.action)[: draw(st.integers(0, 30))]
@@ -29,16 +29,16 @@ def forests(draw):
         allowed = tuple(tuple(sorted({token, *draw(ids)[1:]})) for token in action)
         temperature = draw(st.sampled_from([1.0, 0.7]))
         allowed = draw(st.sampled_from([None, allowed]))
-        requests.append(Request(trunk + draw(ids), action, allowed, temperature))
+        requests.append(ScoreRequest(trunk + draw(ids), action, allowed, temperature))
     return [*requests, requests[0]]
 
 
 BRANCHES = [
-    Request((5, 6, 7), (8, 9)),
-    Request((5, 6, 7, 8, 9, 3), (4, 4)),
-    Request((5, 6, 7, 8, 9, 3, 4, 4, 6), (7, 8, 9)),
-    Request((5, 6, 7, 3, 3, 3, 4, 5, 6, 7, 8), (3, 9, 9, 4)),
-    Request((5, 6), (9, 3), ((3, 9), (3, 4, 5))),
+    ScoreRequest((5, 6, 7), (8, 9)),
+    ScoreRequest((5, 6, 7, 8, 9, 3), (4, 4)),
+    ScoreRequest((5, 6, 7, 8, 9, 3, 4, 4, 6), (7, 8, 9)),
+    ScoreRequest((5, 6, 7, 3, 3, 3, 4, 5, 6, 7, 8), (3, 9, 9, 4)),
+    ScoreRequest((5, 6), (9, 3), ((3, 9), (3, 4, 5))),
 ]
 
 
@@ -180,7 +180,7 @@ def test_blocks_equal_the_dense_mask():
 def test_shared_tokens_are_computed_once_and_equal_samples_stay_apart():
     scorer = Scorer(pair("llama")[0], 2048)
     context = tuple(range(3, 103))
-    logprobs = scorer.logprobs([Request(context, (first, 7, 8)) for first in (4, 4, 5)])
+    logprobs = scorer.logprobs([ScoreRequest(context, (first, 7, 8)) for first in (4, 4, 5)])
     assert scorer.computed == 100 + 2 + 2
     assert len(logprobs) == 9
 
@@ -188,7 +188,7 @@ def test_shared_tokens_are_computed_once_and_equal_samples_stay_apart():
 def test_entropy_is_that_of_the_distribution_sampled_from():
     network, stock = pair("llama")
     [scores] = Scorer(network, 99).packs(
-        [Request((5,), (6,), None, 0.5), Request((5,), (6,), ((6, 7),))]
+        [ScoreRequest((5,), (6,), None, 0.5), ScoreRequest((5,), (6,), ((6, 7),))]
     )
     logits = stock(torch.tensor([[5]])).logits[0, 0]
     expected = [
@@ -201,7 +201,7 @@ def test_an_end_of_turn_that_is_also_the_pad_token_is_attended_to_and_trained():
     """Pitfall: padding found by token value, so that stopping is never learned."""
     network, stock = pair("llama")
     assert stock.config.pad_token_id == 2
-    requests = [Request((5, 2, 6), (7, 2)), Request((9,) * 5, (3, 4))]
+    requests = [ScoreRequest((5, 2, 6), (7, 2)), ScoreRequest((9,) * 5, (3, 4))]
     assert requests[0].decisions() == [0, 1]
     assert_equal_to_stock(network, stock, requests, 100)
 
@@ -215,7 +215,7 @@ def saved_bytes(model, length):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        [_scores] = scorer.packs([Request((5,), tuple(range(length)))])
+        [_scores] = scorer.packs([ScoreRequest((5,), tuple(range(length)))])
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     return sum(size for address, size in saved.items() if address not in weights)
 
@@ -224,7 +224,7 @@ def test_no_logits_are_kept_for_the_backward_pass():
     """Pitfall: a loop over chunks under autograd keeps every chunk."""
     small, large = (saved_bytes(tiny.model(vocab_size=size), 1000) for size in (1000, 20_000))
     assert large == small < 1000 * 20_000
-    long = [Request((5,), tuple(range(300)))]
+    long = [ScoreRequest((5,), tuple(range(300)))]
     assert_equal_to_stock(*pair("llama"), long, 2048)
 
 
@@ -235,7 +235,7 @@ def test_gradient_checkpointing_keeps_less():
 
 def test_a_history_longer_than_a_pack_is_read_once_for_all_that_is_asked_of_it():
     history = tuple(range(3, 203))
-    asked = [Request(history[:end], (7, 8, 9)) for end in range(100, 201, 10)]
+    asked = [ScoreRequest(history[:end], (7, 8, 9)) for end in range(100, 201, 10)]
     scorer, roomy = tiny.engine(pack_tokens=32).scorer, tiny.engine().scorer
     torch.testing.assert_close(scorer.logprobs(asked), roomy.logprobs(asked))
     assert scorer.computed == len(history) + 2 * len(asked)

@@ -6,7 +6,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from perstep.engine import flex, layers, scoring, trunks
 from perstep.engine.network import Network
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
 
@@ -21,11 +21,11 @@ def episodes():
         return tuple(torch.randint(3, 300, (count,), generator=generator).tolist())
 
     prompt = ids(100)
-    requests = [Request(prompt[:20], prompt[20:25]), Request(ids(90), ids(2))]
+    requests = [ScoreRequest(prompt[:20], prompt[20:25]), ScoreRequest(ids(90), ids(2))]
     for task in (prompt + ids(70), prompt + ids(80)):
         for _ in range(3):
-            first = Request(task + ids(5), ids(40))
-            requests += [first, Request(first.context + first.action + ids(30), ids(9))]
+            first = ScoreRequest(task + ids(5), ids(40))
+            requests += [first, ScoreRequest(first.context + first.action + ids(30), ids(9))]
     return requests
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import perstep
 from perstep.envs import checks, leaks
+from perstep.methods.murphy import after_failures
 from perstep.rollout.branches import Branch
 from perstep.trainer.run_folder import RunFolder
-from perstep.transforms.branches import after_failures
 
 from acting import Helper, Script, one, played, prepared, seen
 from helpers import ROOT, advantages, near, shared

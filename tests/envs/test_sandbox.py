@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perstep.config import resolve
+from perstep.config.resolve import resolve
 from perstep.core.errors import InputError
 from perstep.core.settings import RunSettings
 from perstep.envs.sandbox import Sandbox, SandboxError, clipped, runs

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep.core.episode import text_of
-from perstep.core.steps import calls, contexts, errors
+from perstep.core.steps import calls, contexts, tool_errors
 from perstep.formats import native
 from perstep.formats.detect import FORMATS
 
@@ -281,7 +281,7 @@ def test_reasoning_images_errors_and_unknown_keys_are_kept_but_not_credentials(r
     [episode] = read({"messages": messages, "config": config, "resolved": "False", "score": 7})
     [step] = episode.steps
     assert episode.messages[0]["content"][0]["image_url"] == {"url": "data:image/png;base64,AA"}
-    assert (step.action["reasoning_content"], len(errors(step))) == ("hm", 1)
+    assert (step.action["reasoning_content"], len(tool_errors(step))) == ("hm", 1)
     assert step.meta["usage"] == {"input_tokens": 7, "output_tokens": 5}
     assert step.meta["observation_meta"] == [{"ms": 9}]
     assert (episode.outcome, episode.meta["score"]) == (0, 7)
@@ -366,7 +366,7 @@ def test_nested_spans_subagents_and_failed_tools(read):
         span("sub", 4, aide, "tool"),
     )
     assert [(s.text, s.agent) for s in episode.steps] == [("f({})", None), ("no", "aide")]
-    assert text_of(errors(episode.steps[0])) == "boom"
+    assert text_of(tool_errors(episode.steps[0])) == "boom"
     assert text_of(episode.steps[1].context) == "help"
     with pytest.raises(perstep.InputError, match="turn on content capture"):
         read(span("s", 1, {"operation.name": "chat"}))

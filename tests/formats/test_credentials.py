@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import perstep
-from perstep.config import gather, require_same, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
+from perstep.config.resume import require_same
 from perstep.core.episode import text_of
 from perstep.core.errors import InputError
 from perstep.core.settings import RunSettings
@@ -178,7 +180,7 @@ def test_a_log_that_holds_its_key_still_resumes(cli, door, monkeypatch):
     with FakeServer() as server:
         line = f"run --env {door} --model {server.url} --out a.jsonl --set env.api_key={OWN}"
         with monkeypatch.context() as unmasked:
-            unmasked.setattr("perstep.config.masked_settings", dict)
+            unmasked.setattr("perstep.config.resolve.masked_settings", dict)
             cli(f"{line} --tasks 2")
         first, *_ = Path("a.jsonl").read_text().splitlines(keepends=True)
         assert OWN in first

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import perstep
-from perstep.core.steps import calls, errors
+from perstep.core.steps import calls, tool_errors
 from perstep.formats.reading import ReadSettings, stream_with_files
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
@@ -70,7 +70,7 @@ def test_langchain_and_gemini_messages(read):
         [step] = episode.steps
         assert (episode.messages, step.action["content"]) == (CHAT[:1], "ok")
         assert [call[:2] for call in calls(step)] == [("f", {"x": 1})]
-        assert [error["tool_call_id"] for error in errors(step)] == [calls(step)[0].id]
+        assert [error["tool_call_id"] for error in tool_errors(step)] == [calls(step)[0].id]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.errors import InputError
 from perstep.formats import ratings
 

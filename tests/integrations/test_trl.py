@@ -15,7 +15,7 @@ import perstep
 from perstep.core.errors import InputError
 from perstep.core.loading import import_file
 from perstep.integrations.rows import RowCredit
-from perstep.pipeline.recipe import builtin, find
+from perstep.pipeline.recipe_files import builtin, find
 
 import tiny
 from helpers import ROOT

@@ -49,14 +49,17 @@ class Versatile(Scripted):
         said = await super().reply(messages, **settings)
         return said | {"content": "right"} if choices else said
 
-    async def odds(self, prompts, choices):
-        return [odds + [0] * (len(choices) - 2) for odds in await super().odds(prompts, choices)]
+    async def probabilities(self, prompts, choices):
+        return [
+            odds + [0] * (len(choices) - 2)
+            for odds in await super().probabilities(prompts, choices)
+        ]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _scripted():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("perstep.models.loading._open", lambda *_: Versatile())
+        patch.setattr("perstep.models.loading._open_local", lambda *_: Versatile())
         patch.setattr("perstep.trainer.report.plot", lambda *_: None)
         patch.setattr("perstep.audit.labels.DRAWS", 2)
         yield
@@ -193,7 +196,7 @@ def test_it_reads_pieces_and_text_without_ids(name, log, needs, model_folder):
 
 
 def test_they_all_work_in_one_training_run(needs, model_folder, tmp_path):
-    stages = [*(f'judge = "{name}"' for name in NAMES), 'credit = "perstep.credit.judged:capo"']
+    stages = [*(f'judge = "{name}"' for name in NAMES), 'credit = "perstep.methods.capo:capo"']
     of_tokens = f'\nsettings = {{ reward_model = "{needs["reward_model"]}-tokens" }}'
     stages[NAMES.index("token_rewards")] += of_tokens
     recipe = "".join(f"[[stages]]\n{stage}\n" for stage in [*stages, 'learn = "policy"'])

@@ -16,7 +16,7 @@ from perstep.judges.feedback import add_feedback
 from perstep.judges.measured.answers import gold_answers
 from perstep.judges.measured.consistency import targets
 from perstep.judges.measured.gradients import QUESTION
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.rollout.groups import Rollouts
 
 import tiny
@@ -110,7 +110,7 @@ def test_the_pieces_of_one_turn_are_read_as_one_turn(engine):
 def played(engine):
     """A random model's free text, which does not encode back to the ids that it sampled."""
     settings = RunSettings(max_tokens=6)
-    policy = LocalPolicy(engine, settings)
+    policy = LocalModel(engine, settings)
     return roots(Rollouts(policy, partial(Coins, free=True), "test", settings))[0]
 
 

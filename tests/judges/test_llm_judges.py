@@ -10,7 +10,7 @@ import pytest
 import perstep
 from perstep.core import registry
 from perstep.core.protocols import ModelError
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
 from perstep.models.usage import StopError, metered
 
 from helpers import advantages, near, shared
@@ -382,7 +382,7 @@ def test_one_pass_reads_a_fraction_of_what_step_by_step_does():
 
 
 def test_a_local_model_gives_a_score_to_every_step(model_folder):
-    [episode] = judged("stepwise", open_chat(str(model_folder)), told("left", "right"))
+    [episode] = judged("stepwise", open_model(str(model_folder)), told("left", "right"))
     assert all(-1 < score < 1 for score in marks(episode))
 
 

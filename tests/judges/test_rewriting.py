@@ -7,7 +7,7 @@ import pytest
 import perstep
 from perstep.core.ratings import Rater
 from perstep.core.steps import calls, is_missing
-from perstep.trainer.labels import step_pairs
+from perstep.transforms.labels import step_pairs
 from perstep.transforms.step_pairs import pairs
 
 from scripted_judge import Scripted, judged, told

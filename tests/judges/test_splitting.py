@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import perstep
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Tokens
 from perstep.core.settings import ModelSettings
 from perstep.core.steps import calls

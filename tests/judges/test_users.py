@@ -36,7 +36,7 @@ class Reader:
     max_context = 600
     count = staticmethod(len)
 
-    async def odds(self, prompts, choices):
+    async def probabilities(self, prompts, choices):
         assert choices == ("pleased", "neutral", "displeased")
         return [[0.1, 0.2, 0.7] if "Ugh" in prompts[0][0]["content"] else None]
 

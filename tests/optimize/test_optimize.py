@@ -19,15 +19,15 @@ from perstep.core.episode import text_of
 from perstep.core.protocols import ContextOverflowError
 from perstep.core.settings import Guidance, OptimizeSettings
 from perstep.evaluate.intervals import paired
+from perstep.judges.llm.answers import answer_in
 from perstep.optimize.climbing import lost_facts
 from perstep.optimize.duels import next_pair
 from perstep.optimize.pareto import pareto_weights
-from perstep.optimize.rewriter import answer_in
 from perstep.optimize.splits import splits
 from perstep.optimize.study import Candidate, helps
 from perstep.optimize.trees import forecast
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import builtin
+from perstep.pipeline.recipe_files import builtin
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Row
 

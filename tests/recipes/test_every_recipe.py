@@ -9,7 +9,8 @@ import pytest
 
 import perstep
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import CreditStage, builtin, find
+from perstep.pipeline.recipe import CreditStage
+from perstep.pipeline.recipe_files import builtin, find
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.loss_mask import LossMask
 from perstep.trainer.run_folder import RunFolder

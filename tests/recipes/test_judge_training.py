@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from perstep.transforms.lessons import preferences
 from retried import Corridor
 
 import perstep
@@ -13,10 +14,9 @@ from perstep.core.steps import signal
 from perstep.engine.core import Engine
 from perstep.evaluate.success import results
 from perstep.judges.learned.scoring import step_scores
-from perstep.teach.engagement import engaging
+from perstep.methods.dialogrpt import engaging
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.temporal_difference import q_learning, success_td
-from perstep.transforms.lessons import preferences
 
 from games import ForkedCoins, Sums
 from learning import said

@@ -41,7 +41,7 @@ def dislikes_left(prompt, _=None):
 @pytest.mark.parametrize("name", TRAINING)
 def test_it_trains_on_the_judges_word(train, monkeypatch, name):
     chat = Scripted(dislikes_left, partial(trusting, wrong="left"))
-    monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
     folder = train(name)
     [row], log = folder.rows(), perstep.read(folder.path)
     assert (row["failed"], row["grad_norm"] > 0) == (0, True)
@@ -67,7 +67,7 @@ def test_it_trains_with_a_judge_behind_a_server_and_resumes(train, tmp_path, mon
 
 def test_the_confidence_critic_rates_with_earlier_votes_in_view(monkeypatch):
     chat = Scripted()
-    monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
     log = judging.judge_log([told("oops"), told("oops")], "confidence-critic", judge_model="m")
     assert [entry.source for entry in log[1].steps[0].feedback] == ["hindsight", "stepwise"]
     assert ["That was judged bad" in prompt for prompt in chat.prompts] == [False] * 7 + [True]
@@ -75,7 +75,7 @@ def test_the_confidence_critic_rates_with_earlier_votes_in_view(monkeypatch):
 
 def test_sparks_labels_are_eight_criticised_votes(monkeypatch):
     chat = Scripted()
-    monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
     [episode] = judging.judge_log([told("a", "oops")], "spark-labels", judge_model="m")
     assert (marks(episode), len(chat.prompts)) == ([1, -1], 16)
 

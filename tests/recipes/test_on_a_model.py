@@ -4,7 +4,8 @@ import pytest
 
 import perstep
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import JudgeStage, LearnStage, builtin
+from perstep.pipeline.recipe import JudgeStage, LearnStage
+from perstep.pipeline.recipe_files import builtin
 
 from games import ForkedCoins
 from scripted_judge import told

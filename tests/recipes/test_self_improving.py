@@ -4,14 +4,15 @@ import json
 from functools import partial
 
 import pytest
+from perstep.transforms.lessons import preferences, weight_of
 from retried import Corridor, Guess
 
 import perstep
 from perstep.core.episode import text_of
+from perstep.core.grouping import played
 from perstep.core.steps import signal
-from perstep.teach.critics import is_review
+from perstep.judges.critic.reviews import is_review
 from perstep.trainer.run_folder import RunFolder
-from perstep.transforms.lessons import played, preferences, weight_of
 
 from games import Coins, Sums
 from scripted_judge import Scripted, actions, lines, sensible, told, trusting
@@ -149,7 +150,7 @@ def test_multicritique_teaches_vetted_points_and_has_the_panel_revise(once, monk
 
     chats = {"a": panelist("go right", "right"), "b": panelist("NONSENSE", "left")}
     chats["vet"] = Scripted(believe=lambda prompt: float("NONSENSE" not in prompt))
-    monkeypatch.setattr("perstep.models.loading._open", lambda name, _: chats.get(name))
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda name, _: chats.get(name))
     run = once(
         "multicritique",
         env=Corridor,
@@ -191,7 +192,7 @@ def test_rltpf_mends_a_script_from_its_error_and_prefers_what_is_proved(once):
 )
 def test_a_step_is_proved_only_from_sound_premises(monkeypatch, script, score):
     monkeypatch.setattr(
-        "perstep.models.loading._open", lambda *_: Scripted(lambda *_: f"<smt>{script}</smt>")
+        "perstep.models.loading._open_local", lambda *_: Scripted(lambda *_: f"<smt>{script}</smt>")
     )
     [episode] = perstep.judge([told("a")], "autoformal", judge_model="m")
     assert (signal(episode.steps[0], "autoformal"), signal(episode, "autoformal")) == (score, score)

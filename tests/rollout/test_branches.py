@@ -11,7 +11,7 @@ from perstep import InputError
 from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
 from perstep.envs.frozen_lake import FrozenLake
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.rollout.branches import Branch
 from perstep.rollout.tasks import Task
 
@@ -174,7 +174,7 @@ def test_a_fork_that_is_no_copy_is_named():
 def test_a_branch_goes_on_from_the_ids_that_were_sampled(model_folder, history):
     """Random tokens seldom survive being decoded and encoded, so any slip shows in the context."""
     settings = RunSettings(model=str(model_folder), max_tokens=6)
-    policy = LocalPolicy(engine := Engine.load(settings), settings)
+    policy = LocalModel(engine := Engine.load(settings), settings)
     episodes = tree(partial(Coins, free=True), False, policy=policy, history=history)
     by_id = {episode.id: episode for episode in episodes}
     for branch in filter(lambda episode: episode.parent, episodes):

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from perstep import InputError, run
-from perstep.config import resolve
+from perstep.config.resolve import resolve
 from perstep.core.settings import RunSettings
 from perstep.rollout.data import read_rows
 

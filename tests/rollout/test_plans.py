@@ -7,15 +7,17 @@ import pytest
 
 import perstep
 from perstep.core.episode import Tokens
-from perstep.core.groups import groups
+from perstep.core.grouping import groups
 from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
-from perstep.models.local import LocalPolicy
+from perstep.methods.dapo import dynamic_sampling
+from perstep.methods.dense_grpo import calibrated_noise
+from perstep.methods.stepcoder import head_start
+from perstep.methods.t2po import uncertainty_resampling
+from perstep.models.local import LocalModel
 from perstep.rollout.branches import Branch
-from perstep.rollout.calibration import calibrated_noise
-from perstep.rollout.curricula import frontier, head_start
+from perstep.rollout.curricula import frontier
 from perstep.rollout.plan import Plan
-from perstep.rollout.resampling import dynamic_sampling, uncertainty_resampling
 from perstep.rollout.tasks import Row, Tasks
 
 from games import Coins
@@ -68,7 +70,7 @@ def test_extra_rounds_take_rows_for_training_only():
 def test_a_turn_is_redrawn_while_its_uncertainty_barely_moves():
     class Listed:
         @contextmanager
-        def conversation(self, seed):
+        def conversation(self, seed, past=()):
             surprises = iter([1.0, 1.1, 0.9, 1.2, 1.25, 1.2])
 
             async def act(*_):
@@ -85,7 +87,7 @@ def test_a_turn_is_redrawn_while_its_uncertainty_barely_moves():
 
 def test_a_discarded_draw_leaves_no_trace_in_the_context(model_folder):
     settings = RunSettings(model=str(model_folder), max_tokens=5)
-    rollouts = rollouts_in(partial(Coins, free=True), LocalPolicy(Engine.load(settings), settings))
+    rollouts = rollouts_in(partial(Coins, free=True), LocalModel(Engine.load(settings), settings))
     planned = plan(rollouts, partial(uncertainty_resampling, min_change=99), tasks=1)
     episodes = planned.play()
     assert planned.metrics == {"redrawn": 4 * 2 * 2}

@@ -54,7 +54,7 @@ def test_rewards_alone_define_success_only_as_one_final_verdict(rewards, info, s
 def test_an_episode_that_ends_on_a_cut_reply_is_truncated_and_keeps_its_score(cut_at, status):
     class Rambler:
         @contextmanager
-        def conversation(self, seed):
+        def conversation(self, seed, past=()):
             cuts = iter([cut_at == 0, cut_at == 1])
 
             async def act(messages, tools, choices):

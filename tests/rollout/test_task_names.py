@@ -8,7 +8,8 @@ import pytest
 import storing
 
 import perstep
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.settings import RunSettings
 from perstep.rollout.data import read_rows
 from perstep.rollout.tasks import Row, split, unseen
@@ -44,7 +45,7 @@ def naming_by_row():
         return [Row(f"row-{n}", row.data) for n, row in enumerate(read_rows(*source), 1)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("perstep.config.read_rows", by_row)
+        patch.setattr("perstep.config.resolve.read_rows", by_row)
         yield
 
 

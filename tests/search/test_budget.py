@@ -14,7 +14,7 @@ from perstep.core.episode import text_of
 from perstep.core.protocols import ContextOverflowError
 from perstep.engine import budget
 from perstep.engine.budget import Budget, OutOfBudgetError
-from perstep.models.loading import ask_each
+from perstep.models.concurrent import ask_each
 from perstep.search.beam import beam, dvts
 from perstep.search.greedy import greedy
 from perstep.search.mcts import mcts

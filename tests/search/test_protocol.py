@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 
 import perstep
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.episode import text_of
 from perstep.core.errors import InputError
 from perstep.core.protocols import ModelError

@@ -135,7 +135,7 @@ def test_a_rubric_is_revised_once_and_a_reply_until_it_reaches_the_level():
 
 
 def test_iruler_runs_on_a_model(model_folder, monkeypatch):
-    monkeypatch.setattr("perstep.models.loading._open", lambda *_: Scripted(grader))
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: Scripted(grader))
     given = {"search": "iruler", "criteria": ["Be good."], "rounds": 12, "max_steps": 1}
     run = results(perstep.run(env=Corridor, model=model_folder, tasks=4, judge_model="m", **given))
     assert [episode.steps[0].text for episode in run] == ["right"] * 4

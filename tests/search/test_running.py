@@ -7,10 +7,10 @@ import pytest
 
 import perstep
 from perstep.core.errors import InputError
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.tree import Tree
 from perstep.evaluate.success import results
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 
 from games import ForkedCoins
 from helpers import ROOT
@@ -33,7 +33,7 @@ def lengths(episodes):
 
 def likely(episodes, engine):
     steps = [step for episode in episodes for step in episode.own_steps]
-    asked = [Request((5, *step.tokens.context), (*step.tokens.action, 5)) for step in steps]
+    asked = [ScoreRequest((5, *step.tokens.context), (*step.tokens.action, 5)) for step in steps]
     return [(episodes[0].steps[-1], float(engine.scorer.logprobs(asked).sum()))]
 
 
@@ -48,13 +48,13 @@ async def goes_back(search):
 
 @pytest.fixture
 def engines(monkeypatch):
-    found, start = [], LocalPolicy.__init__
+    found, start = [], LocalModel.__init__
 
     def noting(self, engine, *args, **keys):
         found.append(engine)
         start(self, engine, *args, **keys)
 
-    monkeypatch.setattr(LocalPolicy, "__init__", noting)
+    monkeypatch.setattr(LocalModel, "__init__", noting)
     return found
 
 

@@ -16,7 +16,7 @@ from perstep.core.loading import load
 from perstep.core.registry import JUDGES
 from perstep.models.usage import StopError
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import find
+from perstep.pipeline.recipe_files import find
 from perstep.search.helix import decide
 from perstep.search.mcts import uct
 from perstep.search.voting import weights

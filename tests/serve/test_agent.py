@@ -18,7 +18,7 @@ import perstep
 from perstep.api.rollouts import policy_of
 from perstep.core.errors import InputError
 from perstep.core.settings import PolicySettings, RunSettings
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.rollout.branches import Branch
 from perstep.serve import program
 from perstep.serve.agent import AgentEnv
@@ -134,7 +134,7 @@ def test_sampled_ids_outlive_a_summary_and_a_branch(says):
         summary = say(f"{url}/roles/scribe", "Sum up.")
         return len(say(url, summary, f"{second}\n", "three"))
 
-    rollouts = rollouts_in(partial(AgentEnv, run), LocalPolicy(tiny.engine(), PolicySettings()))
+    rollouts = rollouts_in(partial(AgentEnv, run), LocalModel(tiny.engine(), PolicySettings()))
     [episode] = roots(rollouts)
     assert [step.agent for step in episode.steps] == [None, None, "scribe", None]
     assert [step.context is None for step in episode.steps] == [True, True, False, False]
@@ -179,7 +179,7 @@ def test_a_client_that_times_out_and_asks_again_makes_one_step():
 
     class Slow:
         @contextmanager
-        def conversation(self, seed):
+        def conversation(self, seed, past=()):
             async def act(*_):
                 began.set()
                 await asyncio.to_thread(gave_up.wait, 60)
@@ -265,7 +265,7 @@ def test_the_run_decides_how_to_sample_and_says_so(says):
     def run(task, url):
         heard.append(post(url, "hi", temperature=0, stop=";"))
 
-    [episode] = play(run, LocalPolicy(tiny.engine(), PolicySettings(temperature=0.5)))
+    [episode] = play(run, LocalModel(tiny.engine(), PolicySettings(temperature=0.5)))
     tokens, [answer] = episode.steps[0].tokens, heard
     assert (tokens.temperature, episode.steps[0].text) == (0.5, "go; left; up")
     assert answer.headers["x-perstep-ignored"] == "stop, temperature"
@@ -283,7 +283,7 @@ def test_an_agents_limit_holds_unless_the_run_has_one_and_a_cut_is_told(says, of
         answer = http.post(f"{url}/responses", json={"input": "hi", "max_output_tokens": 3}).json()
         heard.extend([answer["status"], answer["incomplete_details"]])
 
-    [episode] = play(run, LocalPolicy(tiny.engine(), PolicySettings(max_tokens=of_the_run)))
+    [episode] = play(run, LocalModel(tiny.engine(), PolicySettings(max_tokens=of_the_run)))
     assert [len(step.tokens.action) for step in episode.steps] == [written, written]
     assert heard == ["length", "incomplete", {"reason": "max_output_tokens"}]
 

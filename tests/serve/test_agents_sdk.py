@@ -8,7 +8,7 @@ import pytest
 
 import perstep
 from perstep.core.settings import PolicySettings
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.serve.agent import AgentEnv
 
 import tiny
@@ -89,7 +89,7 @@ def test_tools_and_a_handoff_are_recorded_and_played(serve, model_folder, says, 
     assert asyncio.run(run(None, f"{served.url}v1"))
     [recorded] = served.stop()
     check_desk(recorded)
-    policy = LocalPolicy(tiny.engine(), PolicySettings(max_tokens=99))
+    policy = LocalModel(tiny.engine(), PolicySettings(max_tokens=99))
     [played] = play(partial(AgentEnv, run), policy)
     check_desk(played)
     assert played.success

@@ -9,6 +9,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler, UNet2DModel
 from peft import PeftModel
+from perstep.transforms.lessons import preferences
 
 import perstep
 from perstep.api.rollouts import policy_of
@@ -20,11 +21,10 @@ from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.schedules import Ddim, Flow
 from perstep.envs.visual.diffusion import Diffusion, redness
 from perstep.evaluate.success import results
-from perstep.teach.pairing import siblings
 from perstep.trainer.objectives.loss_mask import request
 from perstep.trainer.objectives.preference_formulas import clipped, pair_loss
 from perstep.trainer.run_folder import RunFolder
-from perstep.transforms.lessons import preferences
+from perstep.transforms.pairs import siblings
 
 from helpers import advantages, near, play, vectors
 from scripted_judge import Scripted
@@ -297,7 +297,7 @@ def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
 
     seen, chat = [], Scripted(judge, believe)
     chat.policy = Writer(lambda *_: "a red cat\nred")
-    monkeypatch.setattr("perstep.models.loading._open", lambda *_: chat)
+    monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
     (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a cat"}')
     env = {"name": "diffusion", "steps": 3, "data": tasks}
     given = {"search": search, "judge_model": "m"} | ({"width": 1} if search != "ppad" else {})

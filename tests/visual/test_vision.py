@@ -10,9 +10,9 @@ from perstep.core import media
 from perstep.core.settings import ModelSettings, PolicySettings
 from perstep.engine import support
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.models.encoding import Encoder
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.models.rendering.renderer import Renderer
 from perstep.trainer.objectives.loss_mask import request
 
@@ -74,7 +74,7 @@ def test_values_and_gradients_are_the_stock_models(kind, tiles, is_flat, tmp_pat
     inputs = [stock_inputs(name, messages, **options) for messages in CONVERSATIONS]
     wanted = torch.cat([stock_logprobs(stock, given) for given in inputs])
     wanted.sum().backward()
-    requests = [Request(context_of(engine, messages), ACTION) for messages in CONVERSATIONS]
+    requests = [ScoreRequest(context_of(engine, messages), ACTION) for messages in CONVERSATIONS]
     for scores in engine.scorer.packs(requests):
         torch.testing.assert_close(scores.logprobs, wanted[scores.places], atol=1e-5, rtol=0)
         scores.logprobs.sum().backward()
@@ -89,7 +89,7 @@ def test_two_images_have_the_same_ids_and_never_share_a_slot(vlm):
     first, second = (context_of(engine, messages) for messages in CONVERSATIONS[:2])
     ids = stock_inputs(vlm, CONVERSATIONS[0])["input_ids"][0].tolist()
     assert [[getattr(t, "token", t) for t in context] for context in (first, second)] == [ids, ids]
-    engine.scorer.logprobs([Request(context, (5,)) for context in (first, second, first)])
+    engine.scorer.logprobs([ScoreRequest(context, (5,)) for context in (first, second, first)])
     before_image = next(place for place, token in enumerate(first) if token < 0)
     assert engine.computed == 2 * len(ids) - before_image
 
@@ -99,7 +99,7 @@ def test_a_repeated_image_is_encoded_once_across_episodes_and_versions(vlm):
     engine.network.model.base_model.model.model.vision_model.register_forward_hook(
         lambda *_: passes.append(1)
     )
-    episodes = play(Gallery, LocalPolicy(engine, PolicySettings()), tasks=8, samples=2)
+    episodes = play(Gallery, LocalModel(engine, PolicySettings()), tasks=8, samples=2)
     engine.set_version(1)
     tokens = [step.tokens for episode in episodes for step in episode.steps]
     scored = engine.scorer.logprobs(list(map(request, tokens)))
@@ -130,7 +130,7 @@ def test_it_learns_what_only_the_image_tells_and_the_result_loads_in_stock(vlm, 
     wanted = stock_logprobs(stock, stock_inputs(vlm, CONVERSATIONS[0])).tolist()
     for name in ("a", "a/model"):
         engine = Engine.load(ModelSettings(model=tmp_path / name, dtype="float32"))
-        got = engine.scorer.logprobs([Request(context_of(engine, CONVERSATIONS[0]), ACTION)])
+        got = engine.scorer.logprobs([ScoreRequest(context_of(engine, CONVERSATIONS[0]), ACTION)])
         assert got.tolist() == pytest.approx(wanted, abs=1e-4)
 
 
@@ -155,14 +155,14 @@ def test_a_model_that_cannot_see_says_so(model_folder):
     with pytest.raises(perstep.InputError, match="has an image, which this model cannot read"):
         perstep.run(env=Gallery, model=model_folder, tasks=1)
     with pytest.raises(perstep.InputError, match="these ids hold an image"):
-        tiny.engine().scorer.logprobs([Request((media.Patch("data:", 0, 1),), (1,))])
+        tiny.engine().scorer.logprobs([ScoreRequest((media.Patch("data:", 0, 1),), (1,))])
 
 
 @pytest.mark.real
 def test_smolvlm_gives_the_stock_models_numbers():
     name, messages = "HuggingFaceTB/SmolVLM-256M-Instruct", [shown(0, "What is this?")]
     engine = Engine.load(ModelSettings(model=name, dtype="float32"))
-    got = engine.scorer.logprobs([Request(context_of(engine, messages), ACTION)])
+    got = engine.scorer.logprobs([ScoreRequest(context_of(engine, messages), ACTION)])
     stock = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         wanted = stock_logprobs(stock, stock_inputs(name, messages))

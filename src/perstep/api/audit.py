@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from perstep.audit import agreement, exact, sampled
 from perstep.audit.ranking import Estimate, ceiling, merged, rank
 from perstep.audit.report import Audit
 from perstep.audit.sketch import Sketch
-from perstep.config import Config
+from perstep.config.resolve import Config
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log, warning_once
 from perstep.core.settings import AuditSettings, TrainSettings
@@ -20,11 +22,13 @@ from perstep.credit.batch import Floats, number
 from perstep.engine.core import Engine
 from perstep.engine.hardware import explaining_memory
 from perstep.evaluate.success import evaluate
-from perstep.models.local import LocalPolicy
+from perstep.models.loading import open_model
+from perstep.models.local import LocalModel
 from perstep.pipeline.pipeline import Pipeline
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task
+from perstep.trainer.context import Context, run_stages
 
 
 class _Credited(NamedTuple):
@@ -106,7 +110,7 @@ def _truth(
 def _exact(
     config: Config[AuditSettings], tasks: Sequence[Task], episodes: list[Episode], play: Rollouts
 ) -> Floats:
-    assert isinstance(play.policy, LocalPolicy)
+    assert isinstance(play.policy, LocalModel)
     if config.settings.history != 0:
         raise _InexactError("history=0")
     if config.settings.instructions or config.settings.guidance:
@@ -117,7 +121,7 @@ def _exact(
     for index, task in enumerate(tasks):
         rules = exact.rules_of(config.make_env(), task)
         group = [e for e in episodes if e.group == f"{play.prefix}audit/{index}"]
-        policy = play.policy.odds(rules.prompts)
+        policy = play.policy.score_choices(rules.prompts)
         found.append(rules.advantages(group, policy, horizon))
         luck.append(agreement.luck(rules, group, policy, horizon))
         if not agreement.explains(rules, group, policy):
@@ -137,9 +141,10 @@ def _credit(
     """Run a method's stages up to learning, and count the steps that they play besides."""
     audited, before = sum(len(episode.steps) for episode in episodes), rollouts.spent["steps"]
     episodes = _given(episodes, [None] * audited)
+    chat = partial(open_model, rollouts.settings.model, rollouts.settings)
+    context = Context(engine=lambda: engine, chat=chat, rollouts=lambda: rollouts)
     with _quiet():
-        for stage in method.stages(settings, None, rollouts, {"engine": lambda: engine}):
-            episodes, _ = stage(episodes)
+        episodes = run_stages(method.stages(settings, context), Data(episodes), context).episodes
     return _Credited(episodes, 1 + (rollouts.spent["steps"] - before) / audited)
 
 

@@ -6,15 +6,8 @@ from typing import Any, TypeAlias
 from perstep.core.arguments import DEVICE
 from perstep.core.errors import InputError
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import (
-    CRITIC,
-    JudgeStage,
-    LearnStage,
-    Recipe,
-    RolloutStage,
-    builtin,
-    find,
-)
+from perstep.pipeline.recipe import CRITIC, JudgeStage, LearnStage, Recipe, RolloutStage
+from perstep.pipeline.recipe_files import builtin, find
 
 Candidates: TypeAlias = Mapping[str, tuple[Pipeline, Mapping[str, Any]]]
 

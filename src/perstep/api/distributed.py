@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from perstep.api.rollouts import rollouts_of, rollouts_with
-from perstep.config import Config
+from perstep.config.resolve import Config
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, needs_extras
-from perstep.core.protocols import Metrics, Policy, Stage
 from perstep.core.settings import Compute, LogSettings, TrainSettings
-from perstep.models.loading import open_chat
+from perstep.judges.feedback import mean_score
+from perstep.models.base import Policy
+from perstep.models.loading import open_model
 from perstep.models.server import is_server
 from perstep.pipeline.recipe import JudgeStage
+from perstep.pipeline.slots import Slot
+from perstep.pipeline.stages import RemoteJudge, make_stage
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.remote import RemoteRollouts, RolloutWorker, home_of
-from perstep.trainer.reward_hacking import mean_score
+from perstep.trainer.context import Context
 
 if TYPE_CHECKING:
     from perstep.cluster.pool import Pool
@@ -43,13 +47,13 @@ def check(config: _Config) -> None:
             )
         return
     assert method
-    has_players = bool(compute.rollout_workers or compute.sampler)
+    has_workers = bool(compute.rollout_workers or compute.sampler)
     branches = "rollouts" in method.resources or method.recipe.search
-    if has_players and not config.env:
+    if has_workers and not config.env:
         raise InputError("compute.rollout_workers and compute.sampler need an environment")
     if compute.shard and (not settings.lora_rank or settings.quantize):
         raise InputError("compute.shard is for a frozen base: with LoRA, and without quantize")
-    if compute.shard and config.env and not has_players:
+    if compute.shard and config.env and not has_workers:
         raise InputError("a sharded model cannot sample: set compute.sampler or rollout_workers")
     if compute.staleness and (branches or isinstance(settings, LogSettings)):
         raise InputError("compute.staleness is for plain play: not a log, a search or branches")
@@ -71,7 +75,7 @@ def rollouts_for_run(config: _Config, stack: ExitStack) -> Rollouts:
     """Return rollouts that are all played by workers, so that no model is loaded here."""
     join(config, stack)
     nobody = rollouts_with(config, cast("Policy", None))
-    return _sent(nobody, lambda: None, _players(config, partial(_plain_player, config), stack))
+    return _remote(nobody, lambda: None, _workers(config, partial(_plain_worker, config), stack))
 
 
 def rollouts_for_training(
@@ -88,53 +92,58 @@ def rollouts_for_training(
 
         publish = publisher = Publisher(engine, list(map(reach, compute.sampler)), scratch)
         stack.callback(publisher.close)
-        make = partial(_served_player, config, engine.tokenizer, ends_of(engine), engine.room())
+        make = partial(_served_worker, config, engine.tokenizer, ends_of(engine), engine.room())
     elif compute.rollout_workers:
-        make, publish = partial(_engine_player, config), partial(_shipped, engine)
+        make, publish = partial(_engine_worker, config), partial(_shipped, engine)
     else:
         return here
     latest = lru_cache(maxsize=1)(lambda _: publish())
-    return _sent(here, lambda: latest(engine.stamp), _players(config, make, stack))
+    return _remote(here, lambda: latest(engine.stamp), _workers(config, make, stack))
 
 
-def judging(config: _Config, stack: ExitStack) -> Callable[[JudgeStage], Stage] | None:
+def remote_judge(config: _Config, stack: ExitStack) -> RemoteJudge | None:
     """Return what has a judge run on the judge workers, if there are any."""
     compute: Compute = config.settings.compute
     if not compute.judge_workers:
         return None
     pool = _pool("judge", partial(_judge, config), compute.judge_workers, compute, False, stack)
 
-    def judged(stage: JudgeStage, episodes: list[Episode]) -> tuple[list[Episode], Metrics]:
-        found = dict(pool.each(episodes, list(map(home_of, episodes)), stage))
-        episodes = [found[place] for place in range(len(episodes))]
+    def judged(slot: Slot, data: Data, context: Context) -> Data:
+        assert isinstance(slot.stage, JudgeStage)
+        source, homes = slot.stage.name, list(map(home_of, data.episodes))
+        found = dict(pool.each(data.episodes, homes, slot.label))
+        episodes = [found[place] for place in range(len(homes))]
         given = (f for e in episodes for f in chain(e.feedback, *(s.feedback for s in e.steps)))
-        verdicts = {f"{stage.name}_verdicts": sum(f.source == stage.name for f in given)}
-        return episodes, verdicts | mean_score(episodes, stage.name)
+        context.metrics[f"{source}_verdicts"] = sum(f.source == source for f in given)
+        context.metrics.update(mean_score(episodes, source))
+        return replace(data, episodes=episodes)
 
-    return lambda stage: partial(judged, stage)
+    return lambda slot: partial(judged, slot)
 
 
 def _judge(config: _Config) -> Callable[..., Iterator[tuple[int, Episode]]]:
-    lenders = {"chat": lambda: open_chat(config.settings.model, config.settings)}
+    assert config.method
+    slots = {slot.label: slot for slot in config.method.slots}
 
-    def judged(episodes: list[Episode], stage: JudgeStage) -> Iterator[tuple[int, Episode]]:
-        assert config.method
-        judge = config.method.judge(stage, config.method_settings, lenders)
-        return enumerate(judge(episodes)[0])
+    def judged(episodes: list[Episode], label: str) -> Iterator[tuple[int, Episode]]:
+        context = Context(chat=partial(open_model, config.settings.model, config.settings))
+        stage = make_stage([slots[label]], config.method_settings, context)
+        assert stage
+        return enumerate(stage(Data(episodes), context).episodes)
 
     return judged
 
 
-def _sent(here: Rollouts, weights: Callable[[], Any], send: Any) -> RemoteRollouts:
+def _remote(here: Rollouts, weights: Callable[[], Any], send: Any) -> RemoteRollouts:
     same = {field.name: getattr(here, field.name) for field in fields(Rollouts)}
     return RemoteRollouts(**same, own=here.policy, weights=weights, send=send)
 
 
-def _players(config: _Config, make: Callable[[], RolloutWorker], stack: ExitStack) -> Any:
+def _workers(config: _Config, make: Callable[[], RolloutWorker], stack: ExitStack) -> Any:
     compute: Compute = config.settings.compute
     if not (size := compute.rollout_workers):
-        player = make()
-        return lambda jobs, _, order: player(jobs, order)
+        worker = make()
+        return lambda jobs, _, order: worker(jobs, order)
     return _pool("rollout", make, size, compute, _holds_model(config), stack).each
 
 
@@ -153,22 +162,22 @@ def _holds_model(config: _Config) -> bool:
     return not config.settings.compute.sampler and not is_server(config.settings.model)
 
 
-def _plain_player(config: _Config) -> RolloutWorker:
+def _plain_worker(config: _Config) -> RolloutWorker:
     rollouts = rollouts_of(config)
     return RolloutWorker(lambda _: rollouts, lambda: 0)
 
 
-def _served_player(
+def _served_worker(
     config: _Config, tokenizer: Any, ends: list[int | None], room: int
 ) -> RolloutWorker:
     """What a server computes is not known, and so is not counted."""
     from perstep.models.rendering.renderer import renderer_for
-    from perstep.models.served import ServedPolicy
+    from perstep.models.served import ServedModel
     from perstep.models.server.sampling import reach
 
     servers = list(map(reach, config.settings.compute.sampler))
     renderer = renderer_for(tokenizer, config.settings, None, ends)
-    policy = partial(ServedPolicy, renderer, room, config.settings, servers)
+    policy = partial(ServedModel, renderer, room, config.settings, servers)
     rollouts = rollouts_with(config, cast("Policy", None))
     return RolloutWorker(lambda weights: replace(rollouts, policy=policy(weights)), lambda: 0)
 
@@ -185,7 +194,7 @@ def _shipped(engine: "Engine") -> _Shipped:
     return _Shipped(engine.version, ray.put(tensors))
 
 
-def _engine_player(config: _Config) -> RolloutWorker:
+def _engine_worker(config: _Config) -> RolloutWorker:
     import ray
 
     from perstep.engine.core import Engine

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from perstep.config import Config
+from perstep.config.resolve import Config
 from perstep.core import threads
 from perstep.core.errors import InputError
 from perstep.core.settings import RunSettings

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perstep.api import panel
-from perstep.api.log_context import borrowing
+from perstep.api.log_context import log_context
 from perstep.api.logs import as_episode, crediting
 from perstep.audit.labels import ADVANTAGE, Agreement, Kind, Labels, Threshold, without_labels
 from perstep.core.arguments import Setting, choose
@@ -26,8 +26,9 @@ from perstep.judges.blame import CANNOT_TELL, Blame, answer, is_failure
 from perstep.judges.reference import has_reference, reference_of
 from perstep.judges.rules import RULES, STEERING
 from perstep.judges.writes import changes_state
-from perstep.pipeline.pipeline import Lenders, Pipeline
+from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import Recipe, TransformStage
+from perstep.trainer.context import Context
 
 METHODS = ("graph", "grpo", "gigpo")
 READER = "hindsight"
@@ -36,7 +37,7 @@ READER = "hindsight"
 TRACER = "root_cause"
 """The judge that `blame` asks in that case."""
 
-_SPLIT = TransformStage(transform="perstep.judges.splitting:split")
+_SPLIT = TransformStage(transform="split")
 
 _AUDIT_SETTINGS = {
     "labels": Setting(Names, LABELS),
@@ -82,7 +83,7 @@ def judge_log(
 
     Args:
         episodes: Episodes, or dicts in the same shape.
-        judges: A name from docs/judges.md, a reward model's run, your own as a function or as
+        judges: A built-in name, a reward model's run, your own as a function or as
             `file.py:name`, or a list of these.
         **settings: The judges' settings, and the `model`, `env` and `max_cost` that they may use.
     """
@@ -100,11 +101,11 @@ def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any
         methods = {
             "split": Pipeline(Recipe(name="split", stages=(_SPLIT,)), learns=False)
         } | methods
-    with _borrowing(given) as lenders, progress("Judging", len(methods)) as advance:
-        settings = panel.chosen_settings(methods.values(), given, lenders)
+    with _context_of(given) as context, progress("Judging", len(methods)) as advance:
+        settings = panel.checked_settings(methods.values(), given, context)
         assumed = _assumed(episodes, settings)
         for name, method in methods.items():
-            episodes = panel.run(name, method, episodes, settings, lenders)
+            episodes = panel.run(name, method, episodes, settings, context)
             advance()
     return Judged(episodes, assumed)
 
@@ -159,13 +160,13 @@ def audit(
     }
     given, threshold, steps = dict(given), chosen["threshold"], len(runs) + len(methods)
     results = [labels.measure(name, "source", episodes, name, threshold) for name in stored]
-    with _borrowing(given) as lenders, warning_once(), progress("Auditing", steps) as advance:
-        runs |= {(m, "method"): crediting(m, lenders) for m in methods}
-        settings = panel.chosen_settings(runs.values(), given, lenders, _AUDIT_SETTINGS)
+    with _context_of(given) as context, warning_once(), progress("Auditing", steps) as advance:
+        runs |= {(m, "method"): crediting(m, context) for m in methods}
+        settings = panel.checked_settings(runs.values(), given, context, _AUDIT_SETTINGS)
         assumed = _assumed(episodes, settings)
         for (name, kind), method in runs.items():
             source = panel.source_of(name) if kind == "judge" else ADVANTAGE
-            scored = panel.run(name, method, blind, settings, lenders)
+            scored = panel.run(name, method, blind, settings, context)
             results.append(labels.measure(name, kind, scored, source, threshold))
             blind = scored if kind == "judge" else blind
             advance()
@@ -231,8 +232,8 @@ def _stored(
     return panel.stored(names, sources, given)
 
 
-def _borrowing(given: dict[str, Any]) -> AbstractContextManager[Lenders]:
-    return borrowing(given, dry_run=bool(given.pop("dry_run", False)))
+def _context_of(given: dict[str, Any]) -> AbstractContextManager[Context]:
+    return log_context(given, dry_run=bool(given.pop("dry_run", False)))
 
 
 def _has_groups(episodes: Sequence[Episode]) -> bool:

@@ -5,7 +5,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from perstep.api.log_context import borrowing, own_settings
+from perstep.api.log_context import log_context, own_settings
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
 from perstep.core.loading import part_name
@@ -13,12 +14,14 @@ from perstep.core.outputs import claim
 from perstep.core.protocols import Metrics, Part
 from perstep.formats import native
 from perstep.formats.reading import ReadSettings, Source, read_merged
-from perstep.pipeline.pipeline import Lenders, Pipeline
-from perstep.pipeline.recipe import CreditStage, JudgeStage, find
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import CreditStage, JudgeStage
+from perstep.pipeline.recipe_files import find
+from perstep.trainer.context import Context, run_stages
 
 
 def read(source: Source, **settings: Any) -> list[Episode]:
-    """Return the episodes of a log in any format that docs/logs.md lists.
+    """Return the episodes of a log in any format that `perstep docs logs` lists.
 
     Args:
         source: A file, a folder, a run folder, a glob, `-` for standard input, or a list of these.
@@ -58,29 +61,26 @@ def credit(
 ) -> tuple[list[Episode], Metrics]:
     """Run a method's stages up to learning, and return their metrics too."""
     given = dict(settings)
-    with borrowing(given) as lenders:
-        method = crediting(name, lenders)
-        if lenders and not method.resources:
+    with log_context(given) as context:
+        method = crediting(name, context)
+        if context.resources and not method.resources:
             raise InputError(
                 f"{name} has no judge that can run with these: leave out --model and --env, or "
                 "give both if it plays rollouts"
             )
-        given = own_settings(given, method.offered, lenders)
-        result, metrics = [as_episode(*numbered) for numbered in enumerate(episodes)], Metrics()
-        for stage in method.stages(method.choose(given), lenders=lenders):
-            result, measured = stage(result)
-            metrics |= measured
-    return result, metrics
+        chosen = method.choose(own_settings(given, method.offered, context))
+        data = Data([as_episode(*numbered) for numbered in enumerate(episodes)])
+        return run_stages(method.stages(chosen, context), data, context).episodes, context.metrics
 
 
-def crediting(name: str, lenders: Lenders) -> Pipeline:
+def crediting(name: str, context: Context) -> Pipeline:
     """Return a method as it runs on a log. One that gives no advantages is refused."""
     recipe = find(name)
     if recipe.trains_policy and not any(isinstance(s, CreditStage) for s in recipe.stages):
         judges = all(isinstance(stage, JudgeStage) for stage in recipe.stages)
         use = f"perstep judge LOG --judge {name}" if judges else f"perstep train --method {name}"
         raise InputError(f"{name} has no credit stage, and gives no advantages: use `{use}`")
-    return Pipeline(recipe, learns=False, lent=lenders)
+    return Pipeline(recipe, learns=False, resources=context.resources)
 
 
 def as_episode(index: int, given: Episode | dict[str, Any]) -> Episode:

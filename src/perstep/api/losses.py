@@ -8,7 +8,7 @@ def token_loss(loss: Part) -> Part:
     """Make an objective of a function from `tokens` to a tensor with the loss of each.
 
     `tokens` has the tensors `logprob`, `ratio`, `advantage` and `entropy`. The function's other
-    arguments are settings; see docs/losses.md.
+    arguments are settings; see `perstep docs extending`.
     """
     with needs_extras():
         from perstep.trainer.objectives.token_loss import objective_of

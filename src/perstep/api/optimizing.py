@@ -10,21 +10,28 @@ from typing import Any
 
 from perstep.api.rollouts import rollouts_of, server_of
 from perstep.api.weights import fingerprints, require_same_weights
-from perstep.config import Config, EnvGiven, gather, require_same, resolve
-from perstep.core.arguments import DEVICE, settings_of
+from perstep.config.environment import EnvGiven
+from perstep.config.flat import gather
+from perstep.config.resolve import Config, resolve
+from perstep.config.resume import require_same
+from perstep.core.arguments import DEVICE
 from perstep.core.console import stderr
+from perstep.core.data import Data
+from perstep.core.episode import Episode
 from perstep.core.errors import InputError, needs_extras, require_known, warning_once
 from perstep.core.files import remove
-from perstep.core.loading import load, located
+from perstep.core.loading import located
 from perstep.core.outputs import claim_folder
-from perstep.core.protocols import Chat, Part
+from perstep.core.prompts import replacing_prompts
+from perstep.core.protocols import Part
 from perstep.core.settings import GUIDANCE, Guidance, OptimizeSettings, TrainSettings
 from perstep.evaluate.success import evaluate
 from perstep.formats import native
 from perstep.judges.llm.options import text_or_file
-from perstep.judges.masking import masking
+from perstep.models.base import Model
 from perstep.models.ledger import LEDGER
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
+from perstep.models.masking import masking
 from perstep.models.usage import metered, require_prices
 from perstep.optimize.notebook import STATE, Notebook, State, saved_state
 from perstep.optimize.result import Result, diff, score_gain, success_gain
@@ -33,9 +40,11 @@ from perstep.optimize.splits import Practice, splits
 from perstep.optimize.study import Study
 from perstep.pipeline.judging import full_name, judges_of
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import JudgeStage, OptimizeStage, Recipe, builtin, find
+from perstep.pipeline.recipe import JudgeStage, OptimizeStage, Recipe
+from perstep.pipeline.recipe_files import builtin, find
 from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task, Tasks, numbered
+from perstep.trainer.context import Context, run_stages
 
 _FRONT_MATTER = re.compile(r"(---\n(?:[\w-]+:.*\n)(?:.*\n)*?---\n\s*)?((?s:.*))")
 
@@ -62,7 +71,7 @@ def optimize(
         method: A name from `perstep methods`, a recipe file, or `file.py:name`.
         judge: One or more whose feedback the rewriter reads, besides the method's own.
         resume: Go on with the optimisation in `out`, with its saved settings.
-        **settings: Such as `budget` and `judge_model`; see docs/optimize.md.
+        **settings: Such as `budget` and `judge_model`; see `perstep docs steering`.
     """
     named = {"env": env, "model": model, "prompt": prompt, "method": method, "judge": judge}
     given, folder = gather(None, named | settings), Path(out)
@@ -120,10 +129,9 @@ def _configured(given: dict[str, Any]) -> Config[OptimizeSettings]:
         raise InputError("a judge that plays episodes of its own would escape the budget")
     ours = OptimizeSettings.model_fields.keys()
     require_known(given, {*ours, *method.offered, "env"})
-    own = method.choose(
-        {key: given.pop(key) for key in given.keys() & method.offered.keys() - ours}
-    )
     given |= {key: located(given[key]) for key in ("prompt", "judge_model") if key in given}
+    own = method.choose({key: value for key, value in given.items() if key in method.offered})
+    given = {key: value for key, value in given.items() if key in ours or key not in method.offered}
     usual = {key: value for key, value in method.run_defaults.items() if key in ours}
     config = resolve(OptimizeSettings, usual | given)
     if DEVICE in own:
@@ -148,7 +156,7 @@ def _recipe(name: str, judges: Sequence[str]) -> Recipe:
     settings = recipe.settings
     for added in map(judges_of, judges):
         stages += [stage for stage in added.stages if stage not in stages]
-        offered = Pipeline(added, learns=False, lent=("chat", "engine")).offered
+        offered = Pipeline(added, learns=False, resources=("chat", "engine")).offered
         settings = {k: v for k, v in added.settings.items() if k in offered} | settings
     return recipe.model_copy(update={"stages": (*stages, last), "settings": settings})
 
@@ -161,13 +169,14 @@ def _optimize(
     assert parts
     if settings.prompt:
         original = instructing(original, parts[2].strip())
-    with ExitStack() as stack:
+    with ExitStack() as stack, replacing_prompts(config.method_settings["prompts"]):
         study = _study(config, original, practice, notebook, stack)
         weights = fingerprints(config.flat())
         require_same_weights(notebook.state.weights, weights)
         notebook.state.weights.update(weights)
         notebook.save()
-        guidance = study.run(_method(config))
+        assert config.method
+        guidance = study.run(config.method.only("optimize").bind(config.method_settings, Context()))
         before = study.measure(original, test, "test")
         after = before if guidance == original else study.measure(guidance, test, "test")
     require_some(after)
@@ -190,14 +199,6 @@ def _optimize(
     return result
 
 
-def _method(config: Config[OptimizeSettings]) -> Part:
-    assert config.method
-    stage = config.method.recipe.stages[-1]
-    assert isinstance(stage, OptimizeStage)
-    part = load(stage.optimize, "optimizer")
-    return partial(part, **{key: config.method_settings[key] for key in settings_of(part, 1)})
-
-
 def _study(
     config: Config[OptimizeSettings],
     original: Guidance,
@@ -208,20 +209,23 @@ def _study(
     """A local policy is loaded once, and is also the rewriter unless `judge_model` names one."""
     assert config.method
     settings = config.settings
-    lenders: dict[str, Part] = {}
     if server := server_of(settings):
         require_prices(server.model, server.options.prices)
         rollouts = rollouts_of(config, server)
-        lenders["chat"] = partial(open_chat, settings.model, settings)
+        context = Context(chat=partial(open_model, settings.model, settings))
     else:
         with needs_extras():
             from perstep.engine.core import Engine
             from perstep.engine.hardware import explaining_memory
-            from perstep.models.local_chat import LocalChat
+            from perstep.models.local import LocalModel
         stack.enter_context(explaining_memory())
         rollouts = rollouts_of(config, engine := Engine.load(settings))
-        lenders = {"engine": lambda: engine, "chat": cache(lambda: LocalChat(engine))}
-    chat: Chat = open_chat(settings.judge_model) if settings.judge_model else lenders["chat"]()
-    judges = config.method.stages(config.method_settings, lenders=lenders)
+        context = Context(engine=lambda: engine, chat=cache(lambda: LocalModel(engine)))
+    chat: Model = open_model(settings.judge_model) if settings.judge_model else context.get("chat")
+    judges = config.method.stages(config.method_settings, context)
+
+    def judge(episodes: list[Episode]) -> list[Episode]:
+        return run_stages(judges, Data(episodes), context).episodes
+
     rewriter = Rewriter(masking(chat, settings.keep_credentials), settings, notebook)
-    return Study(original, settings, practice, rollouts, judges, rewriter, notebook)
+    return Study(original, settings, practice, rollouts, judge, rewriter, notebook)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from perstep.api.log_context import own_settings
-from perstep.core.arguments import RESOURCES, Setting, choose
+from perstep.core.arguments import RESOURCES
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log
 from perstep.core.loading import describe
@@ -15,8 +16,9 @@ from perstep.core.protocols import ModelError
 from perstep.core.registry import JUDGES
 from perstep.core.steps import LABELS
 from perstep.pipeline.judging import judges_of, judging_recipes, unknown_judge
-from perstep.pipeline.pipeline import Lenders, Pipeline
+from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import JudgeStage, Recipe
+from perstep.trainer.context import Context, run_stages
 
 
 def methods_of(names: Sequence[str]) -> dict[str, Pipeline]:
@@ -28,7 +30,7 @@ def methods_of(names: Sequence[str]) -> dict[str, Pipeline]:
         )
     if taken := sources.keys() & LABELS:
         raise InputError(f"a judge named {min(taken)} would replace people's ratings: rename it")
-    return {name: Pipeline(_alone(name), learns=False, lent=RESOURCES) for name in names}
+    return {name: Pipeline(_alone(name), learns=False, resources=RESOURCES) for name in names}
 
 
 def source_of(name: str) -> str:
@@ -49,41 +51,23 @@ def stored(names: Sequence[str], sources: Collection[str], given: Mapping[str, A
     return [name for name in dict.fromkeys(names) if name in sources and not _can_run(name, given)]
 
 
-def chosen_settings(
-    methods: Collection[Pipeline],
-    given: Mapping[str, Any],
-    lenders: Lenders,
-    own: Mapping[str, Setting] | None = None,
-) -> dict[str, Any]:
-    """Check the given settings against all that are offered. Each method keeps its defaults."""
-    if lenders and not any(method.resources for method in methods):
-        log.warning("None of these judges uses --model or --env.")
-    offered = {key: value for method in methods for key, value in method.offered.items()}
-    offered |= own or {}
-    given = own_settings(given, offered, lenders)
-    checked = choose(offered, given)
-    return {key: value for key, value in checked.items() if key in (*given, "state_changing")}
-
-
 def run(
     name: str,
     method: Pipeline,
     episodes: list[Episode],
     settings: Mapping[str, Any],
-    lenders: Lenders,
+    context: Context,
 ) -> list[Episode]:
     """Return the episodes after a method's stages. Whatever it raises is told by its name."""
-    own = {key: value for key, value in settings.items() if key in method.offered}
     try:
-        for stage in method.stages(method.choose(own), lenders=lenders):
-            episodes = stage(episodes)[0]
+        stages = method.stages(method.take(dict(settings)), context)
+        return run_stages(stages, Data(episodes), context).episodes
     except InputError:
         raise
     except ModelError as error:
         raise InputError(f"{name}: {error}") from error
     except Exception as error:
         raise InputError(f"{name} raised {describe(error)}") from error
-    return episodes
 
 
 def _alone(name: str) -> Recipe:
@@ -95,8 +79,24 @@ def _can_run(name: str, given: Mapping[str, Any]) -> bool:
     if name not in JUDGES:
         return False
     method = methods_of([name])[name]
-    lent_by = {"engine": {"model"}, "chat": {"model", "judge_model"}, "rollouts": {"env"}}
+    given_by = {"engine": {"model"}, "chat": {"model", "judge_model"}, "rollouts": {"env"}}
     required = {
-        key for key, setting in method.offered.items() if setting.default is Parameter.empty
+        key for key, own in method.slots[0].settings.items() if own.default is Parameter.empty
     }
-    return required <= given.keys() and all(lent_by[r] & given.keys() for r in method.resources)
+    return required <= given.keys() and all(given_by[r] & given.keys() for r in method.resources)
+
+
+def checked_settings(
+    methods: Collection[Pipeline],
+    given: Mapping[str, Any],
+    context: Context,
+    others: Collection[str] = (),
+) -> dict[str, Any]:
+    """Return the given settings, once every method has accepted its own, or they are `others`."""
+    if context.resources and not any(method.resources for method in methods):
+        log.warning("None of these judges uses --model or --env.")
+    own = own_settings(given, {*others, *(key for m in methods for key in m.offered)}, context)
+    chosen = [method.take(dict(own)) for method in methods]
+    return {
+        key: v for values in chosen for key, v in values.items() if key == "state_changing"
+    } | own

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
-from perstep.config import Config
+from perstep.config.resolve import Config
 from perstep.core.errors import needs_extras
-from perstep.core.protocols import Policy
 from perstep.core.settings import RunSettings, warn_if_reward
+from perstep.models.base import Model, Policy
 from perstep.models.server import is_server
 from perstep.rollout.groups import Rollouts
 
@@ -23,23 +23,23 @@ def server_of(settings: RunSettings) -> "Server | None":
     return connect(settings.model)
 
 
-def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> Policy:
+def policy_of(settings: RunSettings, model: "Engine | Server | None" = None) -> Model:
     """Return the policy of `model`, or else of the server or local model that is configured."""
     model = model or server_of(settings)
     if is_server(settings.model):
-        from perstep.models.server.model import ServerPolicy
+        from perstep.models.server.model import ServerModel
 
-        return ServerPolicy(cast("Server", model), settings, settings)
+        return ServerModel(cast("Server", model), settings, settings)
     with needs_extras():
         from perstep.engine.core import Engine
-        from perstep.models.local import LocalPolicy
+        from perstep.models.local import LocalModel
     engine: Any = model or Engine.load(settings)
     if engine.has_words:
         warn_if_reward(settings.model, engine.readout)
-        return LocalPolicy(engine, settings)
-    from perstep.models.diffusion import DenoisingPolicy
+        return LocalModel(engine, settings)
+    from perstep.models.diffusion import DiffusionModel
 
-    return DenoisingPolicy(engine, settings)
+    return DiffusionModel(engine, settings)
 
 
 def rollouts_of(config: Config[Any], model: "Engine | Server | None" = None) -> Rollouts:

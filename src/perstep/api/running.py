@@ -6,22 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from perstep.api import distributed
 from perstep.api.estimate import Estimate, extremes
 from perstep.api.rollouts import rollouts_of, server_of
-from perstep.api.steering import team_of
+from perstep.api.steering import plan_of
 from perstep.api.weights import fingerprints, require_same_weights
-from perstep.config import (
-    FREE_ON_RESUME,
-    Config,
-    EnvGiven,
-    SearchRunSettings,
-    flatten,
-    gather,
-    resolve,
-)
+from perstep.config.environment import EnvGiven
+from perstep.config.flat import flatten, gather
+from perstep.config.resolve import Config, SearchRunSettings, resolve
+from perstep.config.resume import FREE_ON_RESUME
 from perstep.core.console import stderr
 from perstep.core.episode import Episode, canonical
 from perstep.core.errors import InputError, needs_extras, warning_once
@@ -30,8 +25,9 @@ from perstep.core.protocols import Part
 from perstep.core.settings import RunSettings
 from perstep.evaluate.success import results
 from perstep.formats.credentials import masked_settings
+from perstep.models.base import Model
 from perstep.models.usage import StopError, metered, require_prices
-from perstep.pipeline.pipeline import search_settings
+from perstep.pipeline.searches import search_settings
 from perstep.rollout import journal
 from perstep.rollout.groups import episode_ids
 from perstep.rollout.statistics import require_some
@@ -76,9 +72,9 @@ def run(
         out: A new file for the log. It gets each episode as soon as that ends.
         resume: Play only the episodes that `out` lacks, and those that failed.
         force: Replace `out` if it exists.
-        search: Play by this search, and return its trees too; see docs/steering.md.
+        search: Play by this search, and return its trees too; see `perstep docs steering`.
         judge: What steers the search, in place of its own judges.
-        **settings: Such as `tasks`, `samples` and `seed`; see docs/settings.md.
+        **settings: Such as `tasks`, `samples` and `seed`; see `perstep docs reference/settings`.
     """
     config = _configured(env, model, settings | {"search": search, "judge": judge})
     log = _log(out, resume, force)
@@ -189,8 +185,10 @@ def _plan(config: Config[RunSettings], resumed: Path | None) -> _Run:
     rows, _ = config.rows()
     amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
     tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
-    if config.method and not inspect.isclass(config.method.strategy):
-        check_environment(config.make_env, search_settings(config.method_settings))
+    if config.method and not inspect.isclass(config.method.only("search").function):
+        check_environment(
+            config.make_env, search_settings(config.method.only("search"), config.method_settings)
+        )
     server, named = server_of(chosen), config
     if server:
         require_prices(server.model, server.options.prices)
@@ -252,8 +250,10 @@ def _play(
             rollouts = rollouts_of(config, planned.server)
         rollouts = replace(rollouts, prefix=planned.prefix)
         if method := config.method:
-            team, policy = team_of(method, config.method_settings, config.settings, rollouts.policy)
-            rollouts = searching(rollouts, team, policy)
+            search, policy = plan_of(
+                method, config.method_settings, config.settings, cast("Model", rollouts.policy)
+            )
+            rollouts = searching(rollouts, search, policy)
         weights = fingerprints(config.flat())
         for earlier in done.values():
             if isinstance(saved := earlier.meta.get("weights"), dict):

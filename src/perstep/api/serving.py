@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from perstep.api.steering import Steering
-from perstep.config import as_trained, trained_with
+from perstep.config.trained import as_trained, trained_with
 from perstep.core import threads
 from perstep.core.errors import InputError, log, needs_extras
 from perstep.core.outputs import claim
@@ -96,10 +96,10 @@ def _proxy(settings: ServeSettings, recorder: Recorder, has_budget: bool) -> Bac
 def _local(settings: ServeSettings, recorder: Recorder) -> Backend:
     with needs_extras():
         from perstep.engine.core import Engine
-        from perstep.models.local import LocalPolicy
+        from perstep.models.local import LocalModel
     if asked := trained_with(settings.model).get("instructions"):
         log.warning("The model was trained under %r: end each system prompt with that.", asked)
-    policy = LocalPolicy(Engine.load(settings), settings, rounds=False)
+    policy = LocalModel(Engine.load(settings), settings, rounds=False)
     return Local(policy, settings.model, recorder, settings.stop)
 
 

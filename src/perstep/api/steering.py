@@ -3,24 +3,26 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from perstep.api.rollouts import policy_of
-from perstep.config import as_trained
+from perstep.config.trained import as_trained
 from perstep.core import threads
-from perstep.core.arguments import DEVICE
 from perstep.core.episode import Episode, Message, Step, Tool
 from perstep.core.errors import InputError, needs_extras, require_known
 from perstep.core.loading import part_name
-from perstep.core.protocols import Part, Policy, Turn
+from perstep.core.protocols import Part
 from perstep.core.settings import ModelSettings, PolicySettings, RunSettings
-from perstep.models.base import Prompt, Writer
+from perstep.models.base import Model, Request, Turn
 from perstep.pipeline.judging import steered_by
 from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.searches import search_plan
 from perstep.rollout.echoes import news
 from perstep.search.replies import failure, reply
 from perstep.search.session import SearchPlan
+from perstep.trainer.context import Context
 
 S = TypeVar("S", bound=PolicySettings)
 
@@ -29,36 +31,29 @@ class SteerSettings(PolicySettings, ModelSettings):
     """The settings of `perstep.steer`, beside those of its search."""
 
 
-def team_of(
-    method: Pipeline, chosen: Mapping[str, Any], settings: PolicySettings, policy: Policy
-) -> tuple[SearchPlan, Policy]:
-    """Return a search's team, and the policy as that uses it. The judges borrow its model."""
-    local: Any = policy
-    lenders: dict[str, Part] = {}
-    if hasattr(policy, "engine"):
-        from perstep.models.local_chat import LocalChat
+def plan_of(
+    method: Pipeline, chosen: Mapping[str, Any], settings: PolicySettings, model: Model
+) -> tuple[SearchPlan, Model]:
+    """Return a search's plan, and the model as that uses it. The judges share that model."""
+    engine: Callable[[], Any] | None = None
+    if hasattr(model, "engine"):
+        local = model = cast("Any", model).eager()
+        engine = partial(getattr, local, "engine")
+    elif folders := [f for slot in method.slots if (f := slot.values(chosen).get("reward_model"))]:
+        with needs_extras():
+            from perstep.models.reward_inputs import open_reward
 
-        local = local.eager()
-        lenders |= {"engine": lambda: local.engine, "chat": lambda: LocalChat(local.engine, local)}
-    else:
-        from perstep.models.server.helper import ServerChat
-
-        lenders["chat"] = lambda: ServerChat(local.server, lambda: False, local.chat_format)
-        fixed = (getattr(stage, "settings", {}) for stage in method.recipe.stages)
-        named = (given.get("reward_model") for given in (*fixed, chosen))
-        if folder := next(filter(None, named), None):
-            with needs_extras():
-                from perstep.models.reward_inputs import open_reward
-            lenders["engine"] = lambda: open_reward(str(folder), cast("ModelSettings", settings))
-    return method.team(chosen, local, settings, lenders), local
+        engine = partial(open_reward, str(folders[0]), cast("ModelSettings", settings))
+    context = Context(engine=engine, chat=lambda: model)
+    return search_plan(method.slots, chosen, model, settings, context), model
 
 
 @dataclass(frozen=True)
-class Steering:
+class Steering(Model):
     """A model that searches for each reply. Nothing that it drafts is executed."""
 
-    team: SearchPlan
-    policy: Writer
+    plan: SearchPlan
+    policy: Model
 
     @classmethod
     def opened(cls, kind: type[S], given: Mapping[str, Any]) -> tuple[Self, S]:
@@ -68,17 +63,16 @@ class Steering:
             steered_by(values.pop("search", None), values.pop("judge", None)), learns=True
         )
         require_known(values, {*method.offered, *kind.model_fields})
-        own = {key: values[key] for key in method.offered if key in values}
-        values = {key: value for key, value in values.items() if key == DEVICE or key not in own}
-        if own.setdefault("level", "reply") != "reply":
+        chosen = method.take(values := {"level": "reply"} | values)
+        if method.only("search").values(chosen)["level"] != "reply":
             raise InputError("there is no environment here, so a search can only be by the reply")
         usual = {k: v for k, v in method.run_defaults.items() if k in kind.model_fields}
         usual |= as_trained(values.get("model"), kind, values)
-        chosen, settings = method.choose(own), kind.checked(usual | values)
-        if inspect.isclass(method.strategy):
+        settings = kind.checked(usual | values)
+        if inspect.isclass(method.only("search").function):
             raise InputError(f"{method.recipe.name} works only within `perstep run`")
-        team, policy = team_of(method, chosen, settings, policy_of(cast("RunSettings", settings)))
-        return cls(team, cast("Writer", policy)), settings
+        plan, policy = plan_of(method, chosen, settings, policy_of(cast("RunSettings", settings)))
+        return cls(plan, policy), settings
 
     def __call__(
         self,
@@ -96,38 +90,29 @@ class Steering:
             raise InputError("give a text, or messages such as {'role', 'content'}") from error
         if not shown or not all("role" in message for message in shown):
             raise InputError("give a text, or messages such as {'role', 'content'}")
-        prompt = Prompt(shown, tools, choices, seed, _turns(shown, list(tools)))
+        prompt = Request(shown, tools, choices, seed, _turns(shown, list(tools)))
         return threads.run(self._reply(prompt), patience=3600)
 
     def with_sampling(self, **changes: Any) -> Self:
         """Return it with other sampling settings."""
-        writers = self.team.writers
+        models = self.plan.models
 
-        async def changed(name: str | None) -> Writer:
-            return (await writers(name)).with_sampling(**changes)
+        async def changed(name: str | None) -> Model:
+            return (await models(name)).with_sampling(**changes)
 
-        return replace(self, team=replace(self.team, writers=changed))
+        return replace(self, plan=replace(self.plan, models=changed))
 
     def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
-        if not hasattr(self.policy, "call_lead"):
-            raise InputError("behind a search, only a local model can be made to call a tool")
-        return str(self.policy.call_lead(name, messages, tools))
+        return self.policy.call_lead(name, messages, tools)
 
-    async def reply(
-        self,
-        past: Sequence[Turn],
-        messages: list[Message],
-        tools: list[Tool],
-        seed: tuple[int, int],
-        start: str = "",
-        watch: Callable[[Message], None] | None = None,
-    ) -> Step:
-        """Answer a request to `perstep serve`. Nothing is shown before the search has ended."""
-        turns = past or _turns(messages, tools)
-        return await self._reply(Prompt(messages, tools, None, hash(seed), turns, start=start))
+    async def generate(self, request: Request) -> Step:
+        """Nothing is shown to `watch`, since no draft is certain before the search has ended."""
+        turns = request.past or _turns(request.messages, list(request.tools))
+        plain = request._replace(seed=hash(request.seeds), past=turns, watch=None, draw=None)
+        return await self._reply(plain)
 
-    async def _reply(self, prompt: Prompt) -> Step:
-        step, result = await reply(self.team, prompt)
+    async def _reply(self, prompt: Request) -> Step:
+        step, result = await reply(self.plan, prompt)
         if not step:
             raise failure(result)
         return step
@@ -148,7 +133,7 @@ def steer(
         search: A search from `perstep methods`, a recipe file, or a strategy.
         judge: What scores the drafts, in place of the search's own judges.
         model: A hub name, a model or adapter folder, a run folder, or a server's URL.
-        **settings: Such as `branches` and `budget_tokens`; see docs/steering.md.
+        **settings: Such as `branches` and `budget_tokens`; see `perstep docs steering`.
     """
     named = {"search": search, "judge": judge, "model": model}
     given = {k: part_name(v) for k, v in named.items() if v is not None}

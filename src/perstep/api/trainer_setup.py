@@ -1,4 +1,4 @@
-"""Turns a checked configuration into models, a source of batches and a loop. This imports torch."""
+"""From a checked configuration to models, a source of batches and a trainer. It imports torch."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,13 +9,14 @@ from typing import Any
 
 from perstep.api import distributed
 from perstep.api.weights import fingerprints, require_same_weights
-from perstep.config import Config
+from perstep.config.resolve import Config
 from perstep.core.console import stderr
-from perstep.core.data import POLICY
+from perstep.core.data import POLICY, Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log, warning_once
 from perstep.core.files import remove, write_lines
 from perstep.core.outputs import claim_folder
+from perstep.core.protocols import Part
 from perstep.core.settings import LogSettings, Readout, RewardSettings, TrainSettings, find_reward
 from perstep.core.steps import LABELS
 from perstep.engine.core import Engine
@@ -25,23 +26,27 @@ from perstep.engine.targets import ALL_LINEAR
 from perstep.engine.upgrading import adapts_routers
 from perstep.evaluate.success import evaluate
 from perstep.formats.reading import files_of
+from perstep.judges.feedback import add_feedback
+from perstep.judges.learned.reward_model import reward_model
+from perstep.judges.learned.scoring import mean_logprob
 from perstep.models.ledger import LEDGER
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
 from perstep.models.usage import metered
-from perstep.pipeline.pipeline import Lenders
-from perstep.pipeline.recipe import ModelSpec, TransformStage, short
-from perstep.pipeline.stages import meant_for
+from perstep.pipeline.pipeline import Pipeline
+from perstep.pipeline.recipe import ModelSpec
+from perstep.pipeline.stages import data_for
 from perstep.rollout.tasks import Task, Tasks, marked, numbered, split, unseen
 from perstep.trainer import checkpoints
-from perstep.trainer.labels import one_class
+from perstep.trainer.context import Context, run_stages
 from perstep.trainer.learner import Learner
 from perstep.trainer.offline import OfflineDataset
+from perstep.trainer.run import Measure, Run
 from perstep.trainer.run_folder import RunFolder, Summary
-from perstep.trainer.sources import Logged, Played, Source, play_held_out
+from perstep.trainer.sources import OfflineSource, RolloutSource, Source, play_held_out
 from perstep.trainer.tracking import tracked
-from perstep.trainer.trainer import Measure, Trainer
-from perstep.trainer.update import through
+from perstep.trainer.trainer import Trainer
 from perstep.trainer.validation import Validator
+from perstep.transforms.labels import one_class
 
 
 def settled(config: Config[TrainSettings]) -> Config[TrainSettings]:
@@ -135,7 +140,7 @@ def learners_of(config: Config[TrainSettings], place: Place = speed_up) -> dict[
     learners = {POLICY: learner(run, run.seed)} if config.method.recipe.trains_policy else {}
     for name, spec in config.method.models(chosen).items():
         given = spec.model_dump(include=set(RewardSettings.model_fields))
-        beta = chosen.get("beta", 1.0)  # as its objective scales it
+        beta = config.method.setting_of(name, "beta", chosen, 1.0)  # as its objective scales it
         readout = None if spec.kind == "language" else Readout(**given, beta=beta)
         learners[name] = learner(_settings_of(spec, run), run.seed + len(learners), readout)
     return learners
@@ -155,62 +160,105 @@ def _training(
     learners: dict[str, Learner],
     stack: ExitStack,
 ) -> Callable[[], Summary]:
-    """Return what runs the loop. Nothing is written before that is called."""
+    """Return what runs the trainer. Nothing is written before that is called."""
     assert config.method
-    settings, method = config.settings, config.method
-    learns = POLICY in learners
-    engine = cache(lambda: learners[POLICY].engine if learns else Engine.load(settings))
-    scratch, afar = folder.path / "sampler", distributed.judging(config, stack)
-    rollouts = (
-        distributed.rollouts_for_training(config, engine(), scratch, stack) if config.env else None
-    )
-    if rollouts and isinstance(supply, OfflineDataset):  # a judge may replay the log's episodes
-        rollouts = replace(rollouts, task_data=config.task_data())
-    lenders: Lenders = {"engine": engine, "chat": lambda: open_chat(settings.model, settings)}
-    memory: dict[str, Any] = {}
-    given = config.method_settings, learners, rollouts, {**lenders, "memory": lambda: memory}
+    settings, method, chosen = config.settings, config.method, config.method_settings
+    remote = distributed.remote_judge(config, stack)
+    context = _context(config, supply, folder, learners, stack)
     source: Source
     if isinstance(supply, OfflineDataset):
-        method = method.sifting()[1]
-        source = Logged(supply, method.stages(*given, afar))
+        method, source = method.split_preprocessing()[1], OfflineSource(supply)
     else:
-        assert rollouts
-        playing = method.rollout_stages(config.method_settings, learners, rollouts)
-        steps = method.stages(*given, afar), playing, "rollouts" in method.resources
-        source = Played(settings, supply, rollouts, engine(), *steps, not learns, memory)
-    watched = method.fixed_judges if learns else []
-    measure: Measure
-    if isinstance(supply, Tasks) and learns:
-        measure = _success(source.held_out)
-    elif isinstance(supply, OfflineDataset) and learns and rollouts:
-        tasks = _unseen(config, supply)
-        measure = _success(partial(play_held_out, tasks, rollouts, engine()))
-    else:
-        name, learner = next(iter(learners.items()))
-        labelling, learning = method.labelling()
-
-        def labelled() -> list[Episode]:
-            stages = labelling.stages(*given[:3], {**lenders, "memory": dict})
-            return meant_for(name, learner, through(stages, source.held_out())[0])
-
-        objectives = learning.first_objectives(config.method_settings, name)
-        chosen = config.method_settings
-        pairs_steps = chosen.get("pair_level") == "step"
-        measure = Validator(
-            labelled, learner, objectives, chosen.get("labels", LABELS), pairs_steps
+        source = RolloutSource(
+            settings,
+            supply,
+            context.get("rollouts"),
+            context.get("engine"),
+            method.rollout_stages(chosen, context),
+            branches="rollouts" in method.resources,
+            frozen=POLICY not in learners,
         )
-    wired = settings, folder, learners, source, measure, supply.fingerprint, watched, memory
+    stages = method.stages(chosen, context, remote)
+    measure = _measure(config, method, supply, source, context)
     weights, flaw = fingerprints(config.flat()), _flaw(config, supply)
     if saved := checkpoints.summary_in(folder.checkpoint):
         require_same_weights(saved.weights, weights)
     if flaw:
         log.warning("The run will fail: %s.", flaw)
+    run = Run(
+        settings,
+        folder,
+        learners,
+        measure,
+        context.get("memory"),
+        supply.fingerprint,
+        weights,
+        flaw,
+    )
+    watched = method.fixed_judges if POLICY in learners else []
 
-    def run() -> Summary:
-        with tracked(settings.report_to, folder.path, config.flat()) as track:
-            return Trainer(*wired, track, weights, flaw).run()
+    def train() -> Summary:
+        with tracked(settings.report_to, folder.path, config.flat()) as run.track:
+            return Trainer(settings, source, stages, context, run, watched).train()
 
-    return run
+    return train
+
+
+def _context(
+    config: Config[TrainSettings],
+    supply: Tasks | OfflineDataset,
+    folder: RunFolder,
+    learners: dict[str, Learner],
+    stack: ExitStack,
+) -> Context:
+    """A policy that does not learn is loaded only if something needs it."""
+    settings = config.settings
+    engine = cache(lambda: learners[POLICY].engine if POLICY in learners else Engine.load(settings))
+    chat = partial(open_model, settings.model, settings)
+    context = Context(engine=engine, chat=chat, memory={}, learners=learners)
+    if not config.env:
+        return context
+    rollouts = distributed.rollouts_for_training(config, engine(), folder.path / "sampler", stack)
+    if isinstance(supply, OfflineDataset):  # a judge may replay the log's episodes
+        rollouts = replace(rollouts, task_data=config.task_data())
+    return replace(context, rollouts=lambda: rollouts)
+
+
+def _measure(
+    config: Config[TrainSettings],
+    method: Pipeline,
+    supply: Tasks | OfflineDataset,
+    source: Source,
+    context: Context,
+) -> Measure:
+    """Measure a policy by playing, if it has an environment, and else a model by its fit."""
+    if POLICY in context.learners and isinstance(supply, Tasks):
+        return _success(lambda: source.held_out(context).episodes)
+    if POLICY in context.learners and isinstance(supply, OfflineDataset) and context.rollouts:
+        tasks = _unseen(config, supply)
+        return _success(partial(play_held_out, tasks, context.rollouts(), context.get("engine")))
+    chosen, (name, learner) = config.method_settings, next(iter(context.learners.items()))
+    labelling, learning = method.split_labelling()
+
+    def labelled() -> Data:
+        apart = replace(context, memory={}, metrics={})
+        data = run_stages(labelling.stages(chosen, apart), source.held_out(context), apart)
+        return data_for(name, data, context)
+
+    judge: Part = reward_model if learner.engine.readout else mean_logprob
+
+    def scored(episodes: list[Episode]) -> list[Episode]:
+        return add_feedback(episodes, partial(judge, engine=learner.engine), judge.__name__)[0]
+
+    return Validator(
+        labelled,
+        learner,
+        learning.first_objectives(chosen, name),
+        scored,
+        judge.__name__,
+        method.setting_of(name, "labels", chosen, LABELS),
+        pairs_steps=method.setting_of(name, "pair_level", chosen) == "step",
+    )
 
 
 def _flaw(config: Config[TrainSettings], supply: Tasks | OfflineDataset) -> str | None:
@@ -219,8 +267,11 @@ def _flaw(config: Config[TrainSettings], supply: Tasks | OfflineDataset) -> str 
     recipe = config.method.recipe
     if recipe.trains_policy or not isinstance(supply, OfflineDataset):
         return None
-    filters = {short(s.transform) for s in recipe.stages if isinstance(s, TransformStage)}
-    return one_class(supply.all_training(), filters, config.method_settings.get("labels", LABELS))
+    labels = config.method.setting_of(
+        next(iter(recipe.models)), "labels", config.method_settings, LABELS
+    )
+    filters = {slot.name for slot in config.method.slots if slot.kind == "transform"}
+    return one_class(supply.all_training().episodes, filters, labels)
 
 
 def _unseen(config: Config[TrainSettings], dataset: OfflineDataset) -> list[Task]:

@@ -6,19 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from perstep.api import distributed
-from perstep.config import Config, EnvGiven, gather, require_same, require_same_method, resolve
+from perstep.config.environment import EnvGiven
+from perstep.config.flat import gather
+from perstep.config.resolve import Config, require_same_method, resolve
+from perstep.config.resume import require_not_by_stage, require_same
 from perstep.core.console import stderr
-from perstep.core.episode import Episode
+from perstep.core.data import POLICY, Data
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.protocols import Part
 from perstep.core.settings import LogSettings, TrainSettings
 from perstep.core.steps import listed
 from perstep.formats.reading import ReadSettings, all_episodes
+from perstep.formats.training_data import from_log
 from perstep.models.ledger import LEDGER
 from perstep.models.server import require_local
 from perstep.models.usage import metered
 from perstep.pipeline.recipe import LearnStage
 from perstep.rollout.tasks import Tasks, split
+from perstep.trainer.context import Context, run_stages
 from perstep.trainer.offline import OfflineDataset, with_tasks
 from perstep.trainer.run_folder import RunFolder, Summary
 
@@ -53,7 +58,7 @@ def train(
             folder of a reward model.
         out: The run folder, which must be new. By default, the next free one under `runs/`.
         resume: Continue the run in `out` from its checkpoint, with its saved settings.
-        **settings: Such as `updates` and `seed`; see docs/settings.md.
+        **settings: Such as `updates` and `seed`; see `perstep docs reference/settings`.
     """
     if config and Path(config).is_dir():
         raise InputError(
@@ -81,6 +86,7 @@ def train(
     resolved = trainer_setup.settled(resolved)
     if saved:
         require_same(saved, resolved.flat(), given)
+        require_not_by_stage(saved, given, resolved.method.offered if resolved.method else ())
     folder = folder or _next_folder(resolved.env.get("name") or Path(chosen.method).stem)
     with metered(chosen.max_cost, ledger=folder.path / LEDGER, resume=resume):
         return trainer_setup.train(resolved, supply, folder, bool(saved))
@@ -105,35 +111,32 @@ def _supply(config: Config[TrainSettings]) -> Tasks | OfflineDataset:
             f"{recipe.name} learns from what the policy plays, which needs --env and no --data. "
             f"{_SUITS} An environment's tasks are --set env.data=FILE."
         )
-    episodes = _usable(config, settings.data)
-    held_out = _usable(config, settings.eval_data) if settings.eval_data else []
+    data = _usable(config, settings.data)
+    held_out = _usable(config, settings.eval_data) if settings.eval_data else Data()
     if config.env and recipe.trains_policy and not held_out and not config.data:
-        dataset = OfflineDataset(
-            episodes, None, settings
-        )  # the environment has other tasks without end
+        dataset = OfflineDataset(data, None, settings)  # the environment has endless other tasks
         stderr.print(f"{dataset.sizes[0]:,} tasks to learn from.")
     else:
-        dataset = OfflineDataset(episodes, held_out, settings)
+        dataset = OfflineDataset(data, held_out, settings)
         stderr.print("{:,} tasks to learn from, and {:,} held out.".format(*dataset.sizes))
     return dataset
 
 
-def _usable(config: Config[TrainSettings], log: str) -> list[Episode]:
+def _usable(config: Config[TrainSettings], log: str) -> Data:
     """Read a log, and pass it through those first stages of the method that need no model."""
     assert config.method
-    episodes = whole = with_tasks(all_episodes(log, ReadSettings.checked(config.reading)))
-    for stage in config.method.sifting()[0].stages(config.method_settings):
-        episodes = stage(episodes)[0]
-    if not episodes:
+    whole = with_tasks(all_episodes(log, ReadSettings.checked(config.reading)))
+    stages = config.method.split_preprocessing()[0].stages(config.method_settings, Context())
+    if not (data := run_stages(stages, from_log(whole), Context())):
         name = config.method.recipe.name
-        labels = listed(config.method_settings.get("labels", ()))
+        labels = listed(config.method.setting_of(POLICY, "labels", config.method_settings, ()))
         sources = {f.source for e in whole for step in e.steps for f in step.feedback}
         other = labels and sources and sources.isdisjoint(labels)
         found = f"labels is {','.join(labels)}, and its sources are {', '.join(sorted(sources))}. "
         raise InputError(
             f"{log} has nothing for {name} to learn from. {found if other else ''}{_SUITS}"
         )
-    return episodes
+    return data
 
 
 def _next_folder(env: str) -> RunFolder:

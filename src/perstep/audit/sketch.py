@@ -9,7 +9,7 @@ from perstep.core.console import progress
 from perstep.core.episode import Episode
 from perstep.credit.batch import Floats
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.trainer.objectives.loss_mask import request
 
 CHANGE = 0.003  # in a typical log-prob: well above rounding, and still nearly linear
@@ -37,7 +37,7 @@ class Sketch:
         return np.array(list(totals.values()))
 
 
-def slopes(engine: Engine, requests: Sequence[Request], directions: int, seed: int) -> Floats:
+def slopes(engine: Engine, requests: Sequence[ScoreRequest], directions: int, seed: int) -> Floats:
     """Return d log p / d direction for each decision and direction, by finite differences.
 
     Any weighting of the decisions then has its gradient for the price of a dot product, so one

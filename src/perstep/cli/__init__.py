@@ -4,6 +4,19 @@ import io
 import logging
 import sys
 
+from perstep.cli import (
+    audit,
+    credit,
+    docs,
+    evaluate,
+    export,
+    judge,
+    optimize,
+    run,
+    serve,
+    train,
+    view,
+)
 from perstep.cli.options import app
 from perstep.core.console import stderr
 from perstep.core.errors import InputError, log

@@ -12,7 +12,8 @@ from perstep.api.candidates import candidates
 from perstep.audit import report
 from perstep.audit.ranking import UPDATE, Measured
 from perstep.cli.text import columns, excerpt, say, stdout
-from perstep.config import gather, resolve
+from perstep.config.flat import gather
+from perstep.config.resolve import resolve
 from perstep.core.errors import needs_extras, require_known
 from perstep.core.outputs import claim
 from perstep.core.settings import AuditSettings

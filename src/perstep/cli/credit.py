@@ -24,7 +24,7 @@ from perstep.cli.options import (
 )
 from perstep.core.errors import InputError
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import builtin
+from perstep.pipeline.recipe_files import builtin
 
 
 @app.command()

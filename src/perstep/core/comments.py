@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from perstep.core.decisions import Decision, decisions, is_learnable
+from perstep.core.decision import Decision, decisions, is_learnable
 from perstep.core.episode import Episode, Feedback, Message, text_of
 from perstep.core.errors import log
+from perstep.core.grouping import played
 from perstep.core.ratings import Rater
 from perstep.core.steps import Names, listed, seen_messages, with_advice
 from perstep.envs.retry import AGAIN
-from perstep.transforms.lessons import played
 
 SHOWN = "observation"
 """The name of a source that stands for what the policy was told after a step."""

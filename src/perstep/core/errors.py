@@ -40,8 +40,10 @@ class InputError(ValueError):
 def unknown(kind: str, name: str, known: Iterable[str], hint: str = "") -> InputError:
     """Return the error for a name that is not among `known`, with the nearest one that is."""
     names = sorted(known)
+    plain = [other for other in names if other.partition(".")[2] not in names]  # less `STAGE.key`
+    names = names if "." in name else plain
     nearest = get_close_matches(name, names, n=1)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(names) or 'none'}."
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(plain) or 'none'}."
     return InputError(f"unknown {kind} {name!r}. {advice} {hint}".rstrip())
 
 

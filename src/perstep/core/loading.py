@@ -6,7 +6,8 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, TypeAlias
@@ -114,3 +115,14 @@ def import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+@contextmanager
+def naming_errors(part: str) -> Iterator[None]:
+    """Tell an error in a user's own part as one line, with the place that raised it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or ".py:" not in part:
+            raise
+        raise InputError(f"{part} raised {describe(error)}") from error

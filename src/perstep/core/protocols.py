@@ -1,10 +1,9 @@
-"""The protocols that a user's own code fits, and loading such a part by name."""
+"""The protocols that environments, judges and other parts fit."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeAlias
 
-from perstep.core.episode import Episode, Feedback, Message, Step, Tool
+from perstep.core.episode import Episode, Feedback, Step
 
 Part: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = dict[str, float]
@@ -49,69 +48,16 @@ class ContextOverflowError(Exception):
     """The conversation leaves the policy no room to act."""
 
 
-Act: TypeAlias = Callable[[list[Message], list[Tool], Sequence[str] | None], Awaitable[Step]]
-"""Messages, tools and choices to a step that holds the action."""
-
-
-class Policy(Protocol):
-    """Whatever chooses actions."""
-
-    def conversation(self, seed: int) -> AbstractContextManager[Act]:
-        """Open one episode's conversation, whose randomness comes from `seed` alone."""
-
-
-class Chat(Protocol):
-    """A model that helps and does not learn: a judge, a simulated user, a writer of feedback.
-
-    One that can see has `image_tokens`: how many an image takes.
-    """
-
-    max_context: int | None
-
-    def count(self, text: str) -> int:
-        """Return how many tokens a text has, or a cautious estimate."""
-
-    async def reply(
-        self,
-        messages: list[Message],
-        *,
-        tools: Sequence[Tool] = (),
-        choices: Sequence[str] | None = None,
-        seed: int = 0,
-        temperature: float = 0.0,
-        max_tokens: int = 256,
-    ) -> Message:
-        """Return the next message. Only a local model is sure to keep to `choices`."""
-
-    async def odds(
-        self, prompts: Sequence[list[Message]], choices: Sequence[str]
-    ) -> list[list[float] | None]:
-        """Return the choices' probabilities after each prompt, or None where it gave none."""
-
-
 class ModelError(Exception):
     """A model could not be reached, or its answer was broken, however often it was asked."""
 
 
-class Turn(NamedTuple):
-    """A step that was taken, and what the policy was shown for it."""
-
-    messages: list[Message]
-    tools: list[Tool]
-    step: Step
-
-
-@runtime_checkable
-class Resumable(Protocol):
-    """A policy that remembers more of a conversation than its messages, such as sampled ids."""
-
-    def resume(self, seed: int, past: Sequence[Turn]) -> AbstractContextManager[Act]:
-        """Open a conversation in which the turns of `past` have been taken."""
-
-
 Verdict: TypeAlias = Feedback | Mapping[str, Any] | float | str
-Judge: TypeAlias = Callable[[list[Episode]], Iterable[tuple[Episode | Step, Verdict]]]
-"""Episodes to pairs: one of them or of their steps, and a score, a text, or whole feedback."""
+_Pair: TypeAlias = tuple[Episode | Step, Verdict]
+Judge: TypeAlias = Callable[
+    [list[Episode]], Iterable[_Pair] | Awaitable[Iterable[_Pair]] | AsyncIterable[_Pair]
+]
+"""Episodes to pairs: one of them or of their steps, and a score, a text, or whole feedback.
 
-Stage: TypeAlias = Callable[[list[Episode]], tuple[list[Episode], Metrics]]
-"""One entry of a recipe, ready to run: episodes in, episodes and measurements out."""
+A judge may be `async`.
+"""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from perstep.core.episode import Episode, Feedback, Message, Step
-from perstep.core.steps import LABELS, Names, listed, signal
+from perstep.core.steps import LABELS, Names, listed, rating, signal
 
 RANKS = ("person", "label", "judge")
 """Who may rate a step, the most trusted first. The outcome comes after them."""
@@ -95,3 +95,8 @@ def _edits(feedback: Sequence[Feedback]) -> list[tuple[str, str | Message]]:
 def rater(sources: Names = LABELS) -> Rater:
     """Return who rates steps: people, and after them the first judge among the sources."""
     return Rater(signal=next((name for name in listed(sources) if name not in LABELS), "label"))
+
+
+def is_success(episode: Episode, labels: Names = LABELS) -> bool | None:
+    """Say whether an episode did well: by its rating from `labels`, or else by its outcome."""
+    return score > 0 if (score := rating(episode, labels)) else episode.success

@@ -29,11 +29,20 @@ def require_part(kind: str, name: str) -> None:
     """Refuse a name that is neither a user's part nor a built-in one of this kind."""
     if ":" in name or name in PARTS[kind]:
         return
+    if kind == "credit" and name in PARTS["shaping"]:
+        raise InputError(
+            f'{name} is a reward shaping: write shaping = "{name}" beside an estimator, '
+            'such as credit = "grpo"'
+        )
     if other := next((other for other, names in PARTS.items() if name in names), None):
         raise InputError(f'{name} is no {kind} part. Name it as {other} = "{name}".')
     raise unknown(f"{kind} part", name, PARTS[kind], "Name your own as file.py:name.")
 
 
 def short_name(kind: str, name: str) -> str:
-    """Return the name of a part's function, without its file or the function that made it."""
-    return PARTS[kind].get(name, name).rpartition(":")[2].rpartition("<locals>.")[2]
+    """Return a part's name without its file, or the function that it was made in.
+
+    A built-in judge goes by its function, which is the source of its feedback.
+    """
+    full = PARTS[kind].get(name, name) if kind == "judge" else name
+    return full.rpartition(":")[2].rpartition("<locals>.")[2]

@@ -31,6 +31,9 @@ GUIDANCE = "guidance.json"
 ANSWER_TOKENS, THINKING_TOKENS = 1024, 7168
 
 
+Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 

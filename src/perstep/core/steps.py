@@ -44,7 +44,7 @@ def is_error(message: Message) -> bool:
     return message.get("role") == "tool" and bool(_ERROR.match(text_of(message)))
 
 
-def errors(step: Step) -> list[Message]:
+def tool_errors(step: Step) -> list[Message]:
     """Return the messages of a step's observation that report a failure."""
     if isinstance(step.observation, str):  # it has no role, and may well be a tool's
         return list(filter(is_error, [{"role": "tool", "content": step.observation}]))
@@ -205,3 +205,18 @@ def action_key(message: Message) -> str:
     made = [call[:2] for call in calls(message)]
     content = message.get("content")
     return canonical([message.get("role", "assistant"), text_of({"content": content}), made])
+
+
+def actions_of(episode: Episode, start: int = 0, stop: int | None = None) -> tuple[str, ...]:
+    """Return what an episode did between two places, as texts that equal actions share."""
+    return tuple(action_key(action_message(step)) for step in episode.steps[start:stop])
+
+
+def own_places(episode: Episode) -> range:
+    """Return the places of the steps that are not copies of a parent's."""
+    return range(episode.shared, len(episode.steps))
+
+
+def was_executed(step: Step) -> bool:
+    """Say whether a step was valid, and met no error."""
+    return step.meta.get("valid") is not False and not tool_errors(step)

@@ -80,12 +80,32 @@ async def on_caller(function: Callable[[], T]) -> T:
     return await _caller.get().call(partial(copy_context().run, function))
 
 
+_is_aside = ContextVar("is_aside", default=False)
+
+
+async def aside(function: Callable[[], T]) -> T:
+    """Call blocking code on a thread of its own. What it passes to `run` joins the present work."""
+    context, worker = copy_context(), Worker()
+    context.run(_is_aside.set, True)
+    try:
+        return await worker.call(partial(context.run, function))
+    finally:
+        worker.close()
+
+
+async def _rejoined(coroutine: Coroutine[Any, Any, T]) -> T:
+    _is_aside.set(False)
+    return await coroutine
+
+
 class LoopBlockedError(Exception):
     """Some coroutine has kept the event loop to itself."""
 
 
 def run(coroutine: Coroutine[Any, Any, T], patience: float) -> T:
     """Run a coroutine in the background and serve its `on_caller` calls. Works in notebooks."""
+    if _is_aside.get():
+        return asyncio.run_coroutine_threadsafe(_rejoined(coroutine), _loop()).result()
     inbox, loop, alive = Inbox(), _loop(), Event()
 
     async def main() -> T:

@@ -1,8 +1,5 @@
 """Advantages. An estimator is a function from a `Batch` to one number a step."""
 
-from perstep.credit.batch import Batch
-from perstep.credit.operations import discount, normalise
-from perstep.credit.result import Credit
-from perstep.credit.signals import read_signal
+import lazy_loader
 
-__all__ = ["Batch", "Credit", "discount", "normalise", "read_signal"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -9,7 +9,7 @@ from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError, log
 from perstep.core.protocols import Metrics
 from perstep.credit.batch import Batch, Flags, Floats, is_scored
-from perstep.credit.result import Credit
+from perstep.credit.result import Credit, needs_outcome
 from perstep.credit.tokens import token_count
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
@@ -32,17 +32,15 @@ def assign(
 
     `compares` is the pool to report on, unless the estimator returns a `Credit`, which says.
     """
-    needs_outcome = getattr(getattr(estimator, "func", estimator), "needs_outcome", True)
+    by_outcome = needs_outcome(estimator)
     copies = [e.model_copy(update={"steps": list(map(_cleared, e.steps))}) for e in episodes]
-    batch = Batch(copies, needs_outcome=needs_outcome)
+    batch = Batch(copies, needs_outcome=by_outcome)
     credit = _run(estimator, batch, compares)
     _write(credit)
     no_signal = len(batch.episodes) - len(credit.batch.episodes)
-    metrics: Metrics = {
-        "unscored": no_signal + sum(not is_scored(e, needs_outcome) for e in episodes)
-    }
-    if needs_outcome:
-        _warn_of_outcomes(episodes)
+    metrics: Metrics = {"unscored": no_signal + sum(not is_scored(e, by_outcome) for e in episodes)}
+    if by_outcome:
+        warn_of_outcomes(episodes)
     if credit.compared is not None:
         metrics |= _comparisons(credit.batch, credit.compared, compares)
     return copies, metrics
@@ -112,7 +110,8 @@ def _comparisons(batch: Batch, compared: Flags, compares: str) -> Metrics:
     return {"compared": share, "alone": len(set(batch.episode[batch.own][alone].tolist()))}
 
 
-def _warn_of_outcomes(episodes: Sequence[Episode]) -> None:
+def warn_of_outcomes(episodes: Sequence[Episode]) -> None:
+    """Warn of the episodes that ended without an outcome."""
     if unknown := sum(e.outcome is None and e.status in ("done", "truncated") for e in episodes):
         log.warning(
             "%d episodes have no outcome, and so get no advantages. "

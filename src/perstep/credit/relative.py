@@ -6,8 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from perstep.credit.batch import Batch, Floats
-from perstep.credit.operations import Fraction, Singleton, among_episodes, discount, normalise
-from perstep.credit.result import Credit
+from perstep.credit.operations import Fraction, Singleton, discount, normalise
 from perstep.credit.states import StateKey
 
 
@@ -60,8 +59,3 @@ def gigpo(
     returns = discount(batch.reward, gamma, batch) - penalty
     episode_term = normalise(scores, batch.group, counted, scale=scale, singleton=singleton)
     return episode_term + step_weight * normalise(returns, batch.state, scale=scale)
-
-
-def as_grpo(batch: Batch, worth: Floats, use_std: bool) -> Credit:
-    """Return GRPO's credit, with what each episode is `worth` in place of its return."""
-    return Credit(batch, among_episodes(worth, batch, scale=use_std), batch.has_peer)

@@ -5,19 +5,18 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from perstep.core import steps
-from perstep.core.episode import Step, text_of
-from perstep.credit.batch import Batch, Floats, Pool
+from perstep.core.episode import Step
+from perstep.credit.batch import Batch, Floats, Pool, number
 from perstep.credit.operations import (
     Fraction,
-    NonNegative,
-    Singleton,
     among_episodes,
     discount,
     normalise,
-    total,
+    to_go,
 )
 from perstep.credit.result import Credit, without_outcomes
-from perstep.credit.signals import column, read_signal
+from perstep.credit.signals import column, complete, read_signal, signal_name
+from perstep.credit.tokens import positions
 
 PoolName: TypeAlias = Literal["group", "turn", "batch"]
 
@@ -48,75 +47,6 @@ def compare_returns(
     return Credit(batch, advantages, batch.visitors(peers) > 1)
 
 
-def mapo(
-    batch: Batch,
-    *,
-    alpha: Fraction = 0.5,
-    gamma: Fraction = 1.0,
-    signal: str | None = None,
-    missing: float | None = None,
-) -> Credit:
-    """A = alpha z(return; the group's steps at this turn) + (1 - alpha) z(reward; the batch).
-
-    Our reading of MAPO.
-    """
-    batch, _, _, reward = read_signal(batch, signal, missing)
-    by_turn = normalise(discount(reward, gamma, batch), batch.same_turn, scale=True)
-    by_batch = normalise(reward, batch.agent, scale=True)
-    return Credit(batch, alpha * by_turn + (1 - alpha) * by_batch, batch.has_peer)
-
-
-def mt_grpo(
-    batch: Batch,
-    *,
-    turn_coef: float = 1.0,
-    eps: NonNegative = 1e-4,
-    signal: str | None = None,
-    missing: float | None = None,
-) -> Credit:
-    """A = z(outcome), plus turn_coef z(u) up to the first step that got a tool's result.
-
-    MT-GRPO. u is the sum of an episode's turn rewards. An episode with no
-    result gets z(u + outcome). Their code gives a lone episode NaN; this gives 0.
-    """
-    batch, x, outcome, _ = read_signal(batch.whole(), signal, missing)
-    turn_reward = total(x, batch.episode)
-    z_outcome, z_turn, z_sum = (
-        among_episodes(y, batch, eps=eps) for y in (outcome, turn_reward, outcome + turn_reward)
-    )
-    results = column(batch, _got_result)
-    count = total(results, batch.episode)
-    early = discount(results, 1.0, batch) == count
-    advantages = np.where(count > 0, z_outcome + turn_coef * early * z_turn, z_sum)
-    return Credit(batch, advantages, batch.has_peer)
-
-
-def ctc_grpo(
-    batch: Batch,
-    *,
-    alpha: float = 15.0,
-    std_min: NonNegative = 0.1,
-    singleton: Singleton = "zero",
-    signal: str | None = None,
-    missing: float | None = None,
-) -> Credit:
-    """A = (o - mean o) / max(sd o, std_min) + alpha (p - the episode's mean p), p a step's score.
-
-    CTC-GRPO, from EIBench. Their alpha suits scores of a few hundredths.
-    """
-    batch, x, outcome, _ = read_signal(batch.whole(), signal, missing)
-    episode_term = normalise(
-        outcome,
-        batch.group,
-        batch.once(batch.group),
-        scale=True,
-        floor=std_min,
-        singleton=singleton,
-    )
-    step_term = normalise(x, batch.pool(batch.episode.tolist()))
-    return Credit(batch, episode_term + alpha * step_term, batch.has_peer)
-
-
 def multi_signal(
     batch: Batch,
     *,
@@ -138,27 +68,34 @@ def multi_signal(
     return Credit(batch, advantages, batch.has_peer)
 
 
-@without_outcomes
-def coach(
-    batch: Batch, *, lam: Fraction = 0.0, signal: str | None = None, missing: float | None = 0.0
-) -> Credit:
-    """A_t = f_t + lam A_(t+1): a person's feedback f is the advantage, and silence is 0.
-
-    COACH. `lam` is the trace that passes late feedback to earlier steps.
-    """
-    batch, x, _, _ = read_signal(batch, signal, missing, usual=("human", "label"))
-    return Credit(batch, discount(x, lam, batch))
-
-
 def named_pool(batch: Batch, name: PoolName) -> Pool:
     """Return the pools of a group, of one turn of a group, or of the whole batch."""
     return batch.group if name == "group" else batch.same_turn if name == "turn" else batch.agent
 
 
-def _got_result(step: Step) -> bool:
-    """Say whether a step was answered without an error, unless `meta["tool_result"]` says."""
-    answered = bool(text_of(step.observation)) and not steps.errors(step)
-    by_tool = isinstance(step.observation, str) or any(
-        message.get("role") == "tool" for message in step.observation or ()
-    )
-    return bool(step.meta.get("tool_result", answered and by_tool))
+def penalised(batch: Batch, *, alpha: float = 1.0, signal: str = "formal") -> Credit:
+    """A = R - the group's mean R + alpha x, for a judge whose silence is no objection."""
+
+    def read(step: Step) -> float | None:
+        return None if steps.is_missing(step, signal) else steps.signal(step, signal) or 0.0
+
+    batch, x = complete(batch, column(batch, read), f"a verdict from {signal!r} on some step")
+    episode_term = among_episodes(batch.score, batch, scale=False)
+    return Credit(batch, episode_term + alpha * x, batch.has_peer)
+
+
+@without_outcomes
+def token_returns(
+    batch: Batch, *, gamma: Fraction = 1.0, use_std: bool = False, signal: str | None = None
+) -> Credit:
+    """A = the discounted sum of a judge's scores from a token on, less the group's at that place.
+
+    No outcome is read.
+    """
+    name = signal_name(batch, signal, ("teacher_forcing",))
+    batch, x, _, _ = read_signal(batch, name)
+    rows, x, tokens = positions(batch, x, name)
+    place = np.arange(len(x)) - np.flatnonzero(rows.opens)[rows.step]
+    peers = number(zip(batch.same_turn[rows.step].tolist(), place.tolist(), strict=True))
+    advantages = normalise(to_go(x, gamma, rows.last), peers, scale=use_std)
+    return Credit(batch, advantages, batch.has_peer, tokens)

@@ -5,11 +5,8 @@ import numpy as np
 from perstep.credit.batch import Batch, Floats
 from perstep.credit.operations import (
     Fraction,
-    Positive,
-    among_episodes,
     discount,
     gae,
-    highest,
     to_go,
     whitened,
 )
@@ -114,20 +111,6 @@ def vineppo(batch: Batch, *, value: str = "value") -> Credit:
     values = np.where(past_the_last & ~batch.first, discount(batch.reward, 1.0, batch), values)
     batch, values = complete(batch, values, f"the value {value!r} before some step")
     return Credit(batch, gae(batch.reward, values, batch.last, gamma=1.0, lam=0.0))
-
-
-def ac_flow(batch: Batch, *, advantage_clip: Positive = 5.0, value: str = "value") -> Credit:
-    """A = clip(R' - V), where R' is the return, scaled to run from 0 to 1 over the batch.
-
-    Our reading of AC-Flow. R' is the critic's target. `meta["warm_up"]` has z(R), which stands in
-    for A until the critic is fit to be asked.
-    """
-    batch, returns, values = with_values(batch, batch.score, value)
-    low, high = -highest(-returns, batch.agent), highest(returns, batch.agent)
-    shaped = (returns - low) / np.where(high > low, high - low, 1.0)
-    both = shaped - values, among_episodes(returns, batch)
-    advantages, early = (np.clip(x, -advantage_clip, advantage_clip) for x in both)
-    return Credit(batch, advantages, meta={"value_target": shaped, "warm_up": early})
 
 
 def _with_token_values(batch: Batch, value: str) -> Batch:

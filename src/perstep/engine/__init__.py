@@ -1,1 +1,5 @@
 """Sampling and scoring on a prefix tree, so that every shared token is computed once."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

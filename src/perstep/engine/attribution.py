@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
 
 
 @torch.enable_grad()
-def attribute(scorer: Scorer, request: Request) -> tuple[float, list[float]]:
+def attribute(scorer: Scorer, request: ScoreRequest) -> tuple[float, list[float]]:
     """Return the action's log-prob L, and e_i . dL/de_i for each context token's embedding e_i.
 
     It takes one backward pass, and leaves no gradient on any weight.

@@ -11,7 +11,7 @@ from perstep.engine.logits import Read
 from perstep.engine.tree import Ids, Tree, packs
 
 
-class Request(NamedTuple):
+class ScoreRequest(NamedTuple):
     """An action to score after a context. `allowed` has the permitted ids at each of its tokens.
 
     `among` has, for each of its decisions, other ids whose log-probs are wanted too.
@@ -41,7 +41,7 @@ class Request(NamedTuple):
         return [i for i in range(len(self.action)) if not self.allowed or len(self.allowed[i]) > 1]
 
 
-class ValueRequest(Request):
+class ValueRequest(ScoreRequest):
     """Asks for the value head's output before each token of the action, and for no log-probs."""
 
     output = 0
@@ -73,7 +73,7 @@ class Pack(NamedTuple):
     valued: list[tuple[int, int]]  # slots, each with an output of the value head
 
 
-def needed(request: Request) -> Ids:
+def needed(request: ScoreRequest) -> Ids:
     """Return the ids that the model must read: those before the request's last decision."""
     if not request.context:
         raise ValueError("an action cannot be scored after an empty context")
@@ -81,7 +81,7 @@ def needed(request: Request) -> Ids:
     return request.context + request.action[: decisions[-1]] if decisions else ()
 
 
-def cut(requests: Sequence[Request], limits: Limits) -> Iterator[Pack]:
+def cut(requests: Sequence[ScoreRequest], limits: Limits) -> Iterator[Pack]:
     decisions = [request.decisions() for request in requests]
     starts = [0, *accumulate(map(len, decisions))]
     for tree, paths in _trees(requests, limits):
@@ -101,7 +101,7 @@ def cut(requests: Sequence[Request], limits: Limits) -> Iterator[Pack]:
         yield pack
 
 
-def balanced(requests: Sequence[Request], limits: Limits, ways: int) -> list[Pack]:
+def balanced(requests: Sequence[ScoreRequest], limits: Limits, ways: int) -> list[Pack]:
     """Cut packs for rounds of `ways`: no more rounds than need be, and the largest pack small.
 
     They are sorted by their tokens, so that those of one round take about as long.
@@ -114,7 +114,7 @@ def balanced(requests: Sequence[Request], limits: Limits, ways: int) -> list[Pac
 
 
 def _trees(
-    requests: Sequence[Request], limits: Limits
+    requests: Sequence[ScoreRequest], limits: Limits
 ) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
     shared: dict[int, Ids] = {}
     for member, request in enumerate(requests):

@@ -180,7 +180,7 @@ def _draw_free(table: Tensor, rows: Sequence[int], rngs: list[np.random.Generato
     side = math.isqrt(table.shape[1] - 1) + 1
     shelves = pad(table, (0, side * side - table.shape[1]), value=-math.inf).view(-1, side, side)
     noise = table.new_tensor(np.stack([rng.gumbel(size=(2, side)) for rng in rngs]))
-    dataset = (select(shelves.logsumexp(-1), rows) + noise[:, 0]).argmax(-1)
-    place = (shelves[list(rows), dataset] + noise[:, 1]).argmax(-1)
-    tokens: list[int] = (dataset * side + place).tolist()
+    shelf = (select(shelves.logsumexp(-1), rows) + noise[:, 0]).argmax(-1)
+    place = (shelves[list(rows), shelf] + noise[:, 1]).argmax(-1)
+    tokens: list[int] = (shelf * side + place).tolist()
     return tokens

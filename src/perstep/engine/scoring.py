@@ -12,7 +12,7 @@ from perstep.core.console import progress
 from perstep.engine import budget
 from perstep.engine.logits import Logits, likeliest, score, select
 from perstep.engine.network import Network, lookup
-from perstep.engine.packing import Limits, Pack, Request, cut, needed
+from perstep.engine.packing import Limits, Pack, ScoreRequest, cut, needed
 from perstep.engine.tree import Ids, Tree
 from perstep.engine.trunks import Trunk
 
@@ -44,7 +44,7 @@ class Scorer:
         self.pack_tokens = pack_tokens
         self.computed = 0
 
-    def packs(self, requests: Sequence[Request]) -> Iterator[Scores]:
+    def packs(self, requests: Sequence[ScoreRequest]) -> Iterator[Scores]:
         """Yield the scores of each pack. A request lies whole in one, and equal ones stay apart.
 
         Call `backward` on each pack's loss before taking the next, and memory holds one pack.
@@ -59,24 +59,24 @@ class Scorer:
         """Collect the gradients of the packs so far. In one process, they are here already."""
 
     @torch.no_grad()
-    def whole(self, requests: Sequence[Request]) -> Scores:
+    def whole(self, requests: Sequence[ScoreRequest]) -> Scores:
         """Return the scores of every decision, in order and without a gradient."""
         nothing = torch.empty(0, device=self.network.device)
         packs = [*self.packs(requests)] or [Scores(nothing.long(), *[nothing] * 5)]
         places, *columns = map(torch.cat, zip(*packs, strict=True))
         return Scores(*(column[places.argsort()] for column in (places, *columns)))
 
-    def logprobs(self, requests: Sequence[Request]) -> Tensor:
+    def logprobs(self, requests: Sequence[ScoreRequest]) -> Tensor:
         return self.whole(requests).logprobs
 
-    def entropies(self, requests: Sequence[Request]) -> Tensor:
+    def entropies(self, requests: Sequence[ScoreRequest]) -> Tensor:
         return self.whole(requests).entropy
 
-    def values(self, requests: Sequence[Request]) -> Tensor:
+    def values(self, requests: Sequence[ScoreRequest]) -> Tensor:
         return self.whole(requests).values
 
     @torch.no_grad()
-    def likeliest(self, requests: Sequence[Request], k: int) -> list[Ids]:
+    def likeliest(self, requests: Sequence[ScoreRequest], k: int) -> list[Ids]:
         """Return the `k` likeliest ids at every decision, in order."""
         found: dict[int, Ids] = {}
         for places, table in self._watched(requests, partial(_likeliest, k)):
@@ -85,7 +85,7 @@ class Scorer:
         return [found[place] for place in range(len(found))]
 
     def _watched(
-        self, requests: Sequence[Request], read: Reading
+        self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Keep to any budget, and show the progress of a long pass."""
         budget.reading(self.network, map(needed, requests))
@@ -98,7 +98,7 @@ class Scorer:
                     advance()
 
     def _tables(
-        self, requests: Sequence[Request], read: Reading
+        self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
         packs, trunk = list(cut(requests, self._limits())), Trunk(self.network)
         trees = [Tree() if self.network.obstacle else pack.tree for pack in packs]

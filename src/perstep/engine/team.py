@@ -18,12 +18,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from perstep.core.errors import InputError
 from perstep.engine.core import Engine
-from perstep.engine.packing import Limits, Request, balanced, cut
+from perstep.engine.packing import Limits, ScoreRequest, balanced, cut
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Reading, Scorer
 from perstep.engine.trunks import Trunk
 
-_IDLE = Request((0,), (0,))  # a sharded model needs every process in every pass
+_IDLE = ScoreRequest((0,), (0,))  # a sharded model needs every process in every pass
 
 
 def shard(model: nn.Module, device: torch.device) -> None:
@@ -78,7 +78,9 @@ class _Member:
         if dist.get_rank():
             torch.autograd.graph.increment_version(self._weights)
 
-    def forward(self, requests: Sequence[Request], read: Reading, learns: bool) -> list[Tensor]:
+    def forward(
+        self, requests: Sequence[ScoreRequest], read: Reading, learns: bool
+    ) -> list[Tensor]:
         """Score one pack. The leader gets every process's table, and its own keeps its graph."""
         network, table = self.engine.network, torch.empty(0)
         with torch.set_grad_enabled(learns):
@@ -123,7 +125,7 @@ class _Leader(Scorer):
         return getattr(self._member, method)(*arguments[0])
 
     def _tables(
-        self, requests: Sequence[Request], read: Reading
+        self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
         packs = balanced(requests, self._limits(), self._size)
         learns, device = torch.is_grad_enabled(), self.network.device

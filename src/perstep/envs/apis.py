@@ -19,7 +19,7 @@ from perstep.envs import replies
 from perstep.envs.base import Result, Start, digest, require_no_tasks, schema, seed_of
 from perstep.envs.schemas import call_fault, fault
 from perstep.envs.tools import UNREADABLE
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
 
 TRIES = 3
 
@@ -148,7 +148,7 @@ class Apis:
         messages: list[Message] = [{"role": "user", "content": prompt}]
         for _ in range(TRIES):
             seed = seed_of(self._seed, messages)
-            reply = await open_chat(self._simulator).reply(
+            reply = await open_model(self._simulator).reply(
                 messages, seed=seed, temperature=0.7, max_tokens=1024
             )
             text = replies.words(reply).removeprefix("```json").strip("`").strip()

@@ -8,12 +8,13 @@ from pydantic import BeforeValidator, Field
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
-from perstep.core.protocols import Action, Chat, ModelError
+from perstep.core.protocols import Action, ModelError
 from perstep.envs import hooks, leaks
 from perstep.envs.base import Result, Start, as_list, digest, seed_of
 from perstep.envs.replies import words
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
-from perstep.models.loading import open_chat
+from perstep.models.base import Model
+from perstep.models.loading import open_model
 
 WRONG, AGAIN = "That is not right.", "Try again."
 
@@ -73,7 +74,7 @@ class Retry:
         if ("model" in self._kinds) != bool(feedback_model):
             raise InputError("env.feedback=model and env.feedback_model go together")
         self._single = Inner(inner) if inner else Checked(check or "exact")
-        self._chat = open_chat(str(feedback_model)) if feedback_model else None
+        self._chat = open_model(str(feedback_model)) if feedback_model else None
         self._attempts, self._informed, self._system = attempts, informed, system
 
     def preflight(self, tasks: list[Any]) -> None:
@@ -128,7 +129,7 @@ class Retry:
         hint = _hints(self._row)[len(self._past) :][:1] if kind == "hint" else []
         return tried.report if kind == "checker" else "".join(hint)
 
-    async def _review(self, chat: Chat, action: Action, report: str, golds: list[str]) -> str:
+    async def _review(self, chat: Model, action: Action, report: str, golds: list[str]) -> str:
         known = f"<checker>\n{report}\n</checker>\n" if report else ""
         if self._informed:
             known += "".join(f"<solution>\n{gold}\n</solution>\n" for gold in golds)

@@ -12,7 +12,7 @@ from perstep.core.protocols import Action, ModelError
 from perstep.core.steps import seen_messages
 from perstep.envs.base import Result, Start, digest, seed_of
 from perstep.envs.single import Prompted
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
 
 STATUSES = CONTINUES, SUCCEEDED, FAILED = "continues", "succeeded", "failed"
 
@@ -76,7 +76,7 @@ class Simulated:
         result_tokens: Annotated[int, Field(ge=1)] = 256,
         temperature: Annotated[float, Field(ge=0)] = 0.0,
     ) -> None:
-        self._chat = open_chat(str(world_model))
+        self._chat = open_model(str(world_model))
         self._tokens, self._temperature = result_tokens, temperature
 
     def preflight(self, tasks: list[Any]) -> None:

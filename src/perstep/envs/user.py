@@ -12,11 +12,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from perstep.core.episode import Message
 from perstep.core.errors import InputError, explain
 from perstep.core.loading import located, name_of
-from perstep.core.protocols import Chat, ModelError, Part
+from perstep.core.protocols import ModelError, Part
 from perstep.envs import hooks
 from perstep.envs.base import seed_of
 from perstep.envs.replies import words
-from perstep.models.loading import open_chat
+from perstep.models.base import Model
+from perstep.models.loading import open_model
 
 TRIES = 3
 TOP = 10
@@ -73,12 +74,12 @@ class SimulatedUser:
     """One episode's user, played by a model or a function. Making one may block."""
 
     def __init__(self, who: str | Path | Part, patience: int) -> None:
-        self._chat: Chat | None = None
+        self._chat: Model | None = None
         self.function: Part | None = None
         if callable(who) or _is_function(str(who)):
             self.function = hooks.loaded(who if callable(who) else str(who), "user")
         else:
-            self._chat = open_chat(str(who))
+            self._chat = open_model(str(who))
         self._full = self.patience = patience
         self.messages: list[Message] = []
         self.progress, self._best, self.rated, self.done = 0.0, 0.0, False, False
@@ -158,7 +159,7 @@ class SimulatedUser:
                 f"a user must return text, or a dict of says, progress and done: {explain(error)}"
             ) from error
 
-    async def _rate(self, chat: Chat) -> Reaction:
+    async def _rate(self, chat: Model) -> Reaction:
         lines = "\n".join(json.dumps(message, ensure_ascii=False) for message in self.messages)
         ask = [{"role": "user", "content": _RATE.format(goal=self._goal, chat=lines, top=TOP)}]
         choices = [str(rating) for rating in range(TOP + 1)]
@@ -169,7 +170,7 @@ class SimulatedUser:
                 return Reaction(progress=int(match[1]) / TOP)
         raise ModelError(f"the simulated user gave no rating in {TRIES} tries, but {said!r:.80}")
 
-    async def _write(self, chat: Chat) -> str:
+    async def _write(self, chat: Model) -> str:
         """The model sees the chat with the roles swapped."""
         mood = _MOOD.format(rating=round(self.progress * TOP), top=TOP) if self.rated else ""
         other = {"user": "assistant", "assistant": "user"}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from perstep.core.episode import Episode, Message, Step
 from perstep.core.errors import InputError, unknown
-from perstep.core.steps import Call, calls, errors, signal
+from perstep.core.steps import Call, calls, signal, tool_errors
 from perstep.evaluate.change import Trials
 from perstep.evaluate.cost import cost, tokens
 from perstep.evaluate.intervals import Floats, Ints
@@ -204,7 +204,7 @@ def _tool_use(steps: list[Step], facts: Facts) -> dict[str, Any]:
     broken: set[str | None] = set()  # None is the environment, where actions are plain text
     for step in steps:
         made = calls(step)
-        failed = [_tool_of(message, made) for message in errors(step)]
+        failed = [_tool_of(message, made) for message in tool_errors(step)]
         for call in made:
             facts.calls_by_tool[call.name] += 1
         for name in filter(None, failed):

@@ -34,7 +34,7 @@ def why_unknown(value: Any, fields: FieldMap) -> str:
     return (
         f"unknown layout: expected an episode with a list of 'steps', or of 'messages'. {has}. "
         "Say where things are with a field map, such as --set fields.messages=PATH (or "
-        "fields.action) --set fields.task=PATH --set fields.outcome=PATH (see docs/logs.md)"
+        "fields.action) --set fields.task=PATH --set fields.outcome=PATH (see `perstep docs logs`)"
     )
 
 

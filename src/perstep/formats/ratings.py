@@ -1,4 +1,4 @@
-"""People's feedback on a log, kept in a file beside it. docs/viewer.md gives the stored format."""
+"""People's feedback on a log, kept in a file beside it. The manual gives the stored format."""
 
 import hashlib
 import json

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log
 from perstep.core.protocols import Metrics
 from perstep.credit.batch import Floats
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage, Recipe, find
+from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage, Recipe
+from perstep.pipeline.recipe_files import find
+from perstep.trainer.context import Context, run_stages
 
 
 def turns(mask: Sequence[int]) -> list[slice]:
@@ -33,7 +36,7 @@ class RowCredit:
                     f"the method {name} runs only in `perstep train`: it needs {stage.judge}"
                 )
         method = Pipeline(recipe, learns=False)
-        self._name, self._stages = name, method.stages(method.choose(settings))
+        self._name, self._stages = name, method.stages(method.choose(settings), Context())
         if left_out := _left_out(recipe, method):
             log.warning(
                 f"Of the method {name}, only the advantages are used here. Playing and the loss "
@@ -44,11 +47,9 @@ class RowCredit:
         self, episodes: Sequence[Episode], spans: Sequence[Sequence[slice]], width: int
     ) -> tuple[Floats, Metrics]:
         """Return rows of `width` advantages, with NaN wherever there is nothing to learn."""
-        credited = [e.model_copy(update={"id": str(row)}) for row, e in enumerate(episodes)]
-        metrics = Metrics()
-        for stage in self._stages:
-            credited, measured = stage(credited)
-            metrics |= measured
+        numbered = [e.model_copy(update={"id": str(row)}) for row, e in enumerate(episodes)]
+        context = Context()
+        credited = run_stages(self._stages, Data(numbered), context).episodes
         rows = {str(row): row for row in range(len(episodes))}
         advantages = np.full((len(episodes), width), np.nan)
         for episode in credited:  # a filter may have left some out
@@ -62,7 +63,7 @@ class RowCredit:
                 if step.train and step.advantage is not None:
                     by_token = step.tokens and step.tokens.advantages
                     advantages[row, span] = by_token or step.advantage
-        return advantages, metrics
+        return advantages, context.metrics
 
 
 def _left_out(recipe: Recipe, method: Pipeline) -> list[str]:

@@ -20,7 +20,7 @@ def errors(episodes: list[Episode]) -> Iterator[Found]:
             if attempt.error is not None:
                 recovered = worked.get(attempt.name, -1) > attempt.step
                 yield episode.steps[attempt.step], _error(attempt.name, attempt.error, recovered)
-        failures = [steps.errors(step) for step in episode.steps]
+        failures = [steps.tool_errors(step) for step in episode.steps]
         last_good = max((i for i, failed in enumerate(failures) if not failed), default=-1)
         for index, (step, failed) in enumerate(zip(episode.steps, failures, strict=True)):
             if failed and not steps.calls(step):

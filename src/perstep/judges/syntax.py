@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, content_of
 from perstep.envs.replies import PYTHON, blocks
 from perstep.judges.finding import FAULT, Found, finding, quote

@@ -5,12 +5,12 @@ from itertools import islice
 
 import numpy as np
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
 from perstep.core.pieces import spaced, words_of
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.tree import Ids
 from perstep.models.rendering.renderer import Renderer, renderer_of
 
@@ -33,7 +33,7 @@ def surprises(
     too long for the model to read."""
     renderer = renderer_of(engine)
     room = engine.room()
-    asked: list[tuple[Step, Request]] = []
+    asked: list[tuple[Step, ScoreRequest]] = []
     for decision in (d for episode in episodes for d in decisions(episode)):
         before = words_of(Step(action=decision.opening))
         asking = decision.prompt or [_NOTHING], decision.tools
@@ -41,7 +41,7 @@ def surprises(
         context += renderer.encode(renderer.answer_lead(*asking)) + renderer.encode_words(before)
         action = renderer.encode_words(words_of(decision.step))
         if action and not (decision.step.tokens and decision.step.tokens.allowed):
-            asked.append((decision.step, Request(context, action)))
+            asked.append((decision.step, ScoreRequest(context, action)))
     read = [(step, r) for step, r in asked if len(r.context) + len(r.action) <= room]
     distinct = list(dict.fromkeys(request for _, request in read))  # so copies are cut alike
     scorer = engine.scorer

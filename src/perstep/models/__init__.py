@@ -1,1 +1,5 @@
 """What chooses actions: chat templates, tool calls, local and server models, and their cost."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

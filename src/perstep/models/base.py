@@ -1,16 +1,41 @@
-"""What a search asks of a policy: one reply, or the next part of one, outside any conversation."""
+"""The one interface of a model, whatever its role: policy, judge, teacher or simulated user."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from itertools import count
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from perstep.core.episode import Message, Step, Tool
-from perstep.core.protocols import Turn
+from perstep.core.errors import InputError
+from perstep.core.settings import PolicySettings
+from perstep.core.steps import action_message
+from perstep.models.usage import rough_tokens
+
+Act: TypeAlias = Callable[[list[Message], list[Tool], Sequence[str] | None], Awaitable[Step]]
+"""Messages, tools and choices to a step that holds the action."""
 
 
-class Prompt(NamedTuple):
-    """The reply opens with the pieces in `begun`, and then with `start`.
+class Turn(NamedTuple):
+    """A step that was taken, and what the policy was shown for it."""
 
-    A policy that can will stop early once `pause` holds for the reply's text so far.
+    messages: list[Message]
+    tools: list[Tool]
+    step: Step
+
+
+class Request(NamedTuple):
+    """What a model is asked for one reply.
+
+    Attributes:
+        choices: The texts of which the reply must be one.
+        past: Earlier turns, whose sampled ids a local model reads in place of their text.
+        begun: Pieces of this reply that were sampled before.
+        start: Words that the reply goes on from, after any pieces.
+        pause: Ends the reply early once it holds for the text so far, if the model can do that.
+        watch: Is given as much of the reply as is certain, after each token of a local model.
+        draw: Tells apart the requests that share a seed. By default, the number of past turns.
     """
 
     messages: list[Message]
@@ -21,26 +46,99 @@ class Prompt(NamedTuple):
     begun: Sequence[Step] = ()
     start: str = ""
     pause: Callable[[str], bool] | None = None
+    watch: Callable[[Message], None] | None = None
+    draw: int | None = None
 
     @property
     def opening(self) -> str:
+        """The text that the reply begins with."""
         return "".join(step.text for step in self.begun) + self.start
+
+    @property
+    def seeds(self) -> tuple[int, int]:
+        """All that the reply's randomness comes from."""
+        return self.seed, len(self.past) if self.draw is None else self.draw
+
+
+class Policy(Protocol):
+    """Whatever plays an episode: a model, or an agent that is built around one."""
+
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> AbstractContextManager[Act]:
+        """Open an episode in which `past` has happened. Its randomness comes from `seed` alone."""
+
+
+class Model(ABC):
+    """A model that is local or behind a URL. A subclass needs only `generate`.
+
+    Attributes:
+        prefills: Whether it can go on from a reply that has begun.
+        max_context: The most tokens of a prompt and its reply, if that is known.
+        image_tokens: How many tokens an image takes, or 0 if the model cannot see.
+    """
+
+    prefills = False
+    max_context: int | None = None
+    image_tokens = 0
+    _settings = PolicySettings()
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Step:
+        """Return a step whose action is the whole reply so far, its opening included."""
+
+    def with_sampling(self, **changes: Any) -> Self:
+        """Return this model with other sampling settings. The two share their batches."""
+        twin = copy(self)
+        twin._settings = self._settings.model_copy(update=changes)
+        return twin
+
+    @contextmanager
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:
+        """Open an episode in which `past` has happened. Its randomness comes from `seed` alone."""
+        draws = count(len(past))
+        yield lambda messages, tools, choices: self.generate(
+            Request(messages, tools, choices, seed, draw=next(draws))
+        )
+
+    async def reply(
+        self,
+        messages: list[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        choices: Sequence[str] | None = None,
+        seed: int = 0,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> Message:
+        """Return one message, whatever the model's own sampling settings are.
+
+        `max_tokens` is for the answer. A model that thinks gets room for that on top.
+        """
+        sampling = PolicySettings(
+            temperature=temperature, max_tokens=max_tokens + self.thinking_room
+        )
+        model = self.with_sampling(**sampling.model_dump())
+        return action_message(await model.generate(Request(messages, tools, choices, seed)))
+
+    async def probabilities(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        """Return the choices' probabilities after each prompt, or None where there are none."""
+        raise InputError(f"{type(self).__name__} gives no probabilities of choices")
+
+    @property
+    def thinking_room(self) -> int:
+        """The tokens that a reply needs besides its answer, for a model that is known to think."""
+        return 0
+
+    def count(self, text: str) -> int:
+        """Return how many tokens a text has, or a cautious estimate."""
+        return rough_tokens(text)
+
+    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
+        """Return a `start` that makes a reply call this tool, or with None any tool."""
+        raise InputError("only a local model can be made to call a tool")
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
     """Return a text up to the earliest of the stop strings in it."""
     return min([text, *(text.partition(stop)[0] for stop in stops)], key=len)
-
-
-class Writer(Protocol):
-    """A policy that a search can steer."""
-
-    @property
-    def prefills(self) -> bool:
-        """Whether it can go on from a reply that has begun."""
-
-    def with_sampling(self, **changes: Any) -> Self:
-        """Return it with other sampling settings."""
-
-    async def write(self, prompt: Prompt) -> Step:
-        """Return a step whose action is the whole reply so far, its opening included."""

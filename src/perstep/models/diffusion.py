@@ -14,26 +14,23 @@ import numpy as np
 import torch
 
 from perstep.core import media
-from perstep.core.decisions import Decision, decisions
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Message, Step, Tokens, text_of
 from perstep.core.errors import InputError
-from perstep.core.protocols import Act
 from perstep.core.settings import PolicySettings
 from perstep.engine import budget
 from perstep.engine.batching import Batcher
 from perstep.engine.diffusion.core import DiffusionEngine
 from perstep.engine.diffusion.latents import Latent, Stage, ids_of
 from perstep.engine.diffusion.sampling import Draw
-from perstep.models.base import Prompt
+from perstep.models.base import Act, Model, Request, Turn
 from perstep.transforms.step_pairs import Pair
 
 LATENT = "latent"  # in an action's message
 
 
-class DenoisingPolicy:
+class DiffusionModel(Model):
     """The temperature, from 0 to 1, scales the noise of each step."""
-
-    prefills = False
 
     def __init__(
         self, engine: DiffusionEngine, settings: PolicySettings, rounds: bool = True
@@ -44,13 +41,8 @@ class DenoisingPolicy:
         self._scales: Sequence[float] = ()
         self._batcher = Batcher[Draw](engine.sampler, rounds)  # type: ignore[arg-type]
 
-    def eager(self) -> "DenoisingPolicy":
-        return DenoisingPolicy(self.engine, self._settings, rounds=False)
-
-    def with_sampling(self, **changes: Any) -> Self:
-        twin = copy(self)
-        twin._settings = self._settings.model_copy(update=changes)
-        return twin
+    def eager(self) -> "DiffusionModel":
+        return DiffusionModel(self.engine, self._settings, rounds=False)
 
     def with_noise(self, scales: Sequence[float]) -> Self:
         """Return this policy with the temperature of each step scaled."""
@@ -59,13 +51,13 @@ class DenoisingPolicy:
         return twin
 
     @contextmanager
-    def conversation(self, seed: int) -> Iterator[Act]:
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:
         with self._batcher.seat() as write:
             yield lambda messages, *_: self._act(write, messages, seed)
 
-    async def write(self, prompt: Prompt) -> Step:
+    async def generate(self, request: Request) -> Step:
         with self._batcher.seat() as write:
-            return await self._act(write, prompt.messages, prompt.seed)
+            return await self._act(write, request.messages, request.seed)
 
     async def _act(self, write: Any, messages: list[Message], seed: int) -> Step:
         start = latent_after(messages, self.engine)

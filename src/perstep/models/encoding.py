@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from perstep.core.decisions import Decision, decisions
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Message, Step, Tokens, content_of, text_of, valid_text
 from perstep.core.errors import log
 from perstep.core.steps import is_cut

@@ -11,7 +11,7 @@ from perstep.core.episode import Episode, Tokens, canonical
 from perstep.core.errors import InputError, log
 from perstep.core.settings import FormatSettings, ModelSettings, Readout, find_reward
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request, SecondValueRequest, ValueRequest
+from perstep.engine.packing import ScoreRequest, SecondValueRequest, ValueRequest
 from perstep.models.encoding import Encoder
 from perstep.transforms.step_pairs import Pair
 
@@ -62,12 +62,12 @@ def at_each(tokens: Tokens) -> ValueRequest:
     return ValueRequest((*tokens.keyed()[0], first), (*rest, *_UNREAD))
 
 
-def likelihood(tokens: Tokens) -> Request:
+def likelihood_request(tokens: Tokens) -> ScoreRequest:
     """Ask for the log-prob of each token of a step."""
-    return Request(*tokens.keyed())
+    return ScoreRequest(*tokens.keyed())
 
 
-def reference_logprobs(engine: Engine, requests: Sequence[Request]) -> Tensor:
+def reference_logprobs(engine: Engine, requests: Sequence[ScoreRequest]) -> Tensor:
     """Return the log-probs under the model that this one began as."""
     if engine.readout and engine.readout.reference:
         return frozen(engine.readout.reference, engine).scorer.logprobs(requests)

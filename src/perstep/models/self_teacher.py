@@ -9,7 +9,7 @@ from perstep.core.comments import Note
 from perstep.core.episode import Tokens, content_of
 from perstep.core.steps import action_message
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.models.rendering.renderer import Renderer, renderer_of
 from perstep.models.reward_inputs import ModelInputs
 
@@ -21,8 +21,8 @@ class DistillationExample(NamedTuple):
 
     note: Note
     tokens: Tokens
-    student: Request
-    teacher: Request
+    student: ScoreRequest
+    teacher: ScoreRequest
     mask: list[bool]
 
 
@@ -38,7 +38,7 @@ def distillation_examples(
             if not (encoded := steps[note.decision.place]):
                 continue
             tokens = inputs.as_sampled(note.decision.step, encoded)
-            student = Request.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
+            student = ScoreRequest.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
             shown = inputs.after(note.decision, note.prompt, student.action)
             if shown and (decided := student.decisions()):
                 within = _within(note, student.action, renderer)
@@ -48,11 +48,11 @@ def distillation_examples(
                 )
 
 
-def told(tutorial: DistillationExample, text: str, inputs: ModelInputs) -> Request:
+def told(example: DistillationExample, text: str, inputs: ModelInputs) -> ScoreRequest:
     """Return the teacher's request with other words in the note."""
-    note = tutorial.note._replace(text=text)
-    tokens = inputs.after(note.decision, note.prompt, tutorial.student.action)
-    return tutorial.student._replace(context=tokens.keyed()[0]) if tokens else tutorial.student
+    note = example.note._replace(text=text)
+    tokens = inputs.after(note.decision, note.prompt, example.student.action)
+    return example.student._replace(context=tokens.keyed()[0]) if tokens else example.student
 
 
 def teacher_weights(engine: Engine, teacher: Teacher) -> AbstractContextManager[None]:

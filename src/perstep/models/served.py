@@ -23,7 +23,7 @@ from perstep.engine.tree import Ids
 from perstep.models.rendering.renderer import Renderer
 from perstep.models.server.sampling import Draw, Vllm
 from perstep.models.server.token_choices import AT_ONCE
-from perstep.models.token_model import TokenPolicy, Write
+from perstep.models.token_model import TokenModel, Write
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Published:
     adapter: str | None
 
 
-class ServedPolicy(TokenPolicy):
+class ServedModel(TokenModel):
     """An episode stays with one server, which has its earlier turns in its cache."""
 
     def __init__(
@@ -129,5 +129,5 @@ class Publisher:
         except (ModelError, InputError) as error:
             raise InputError(
                 f"a sampler did not take the new weights: {error}\nIt must read {self._folder}, "
-                "and be started as docs/compute.md says."
+                "and be started as `perstep docs scaling` says."
             ) from error

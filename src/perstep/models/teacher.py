@@ -7,24 +7,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from perstep.core.episode import Message, Step, Tool, content_of, text_of
-from perstep.core.protocols import Act, Chat
 from perstep.core.settings import PolicySettings
-from perstep.models.base import before_stop
+from perstep.models.base import Act, Model, Turn, before_stop
 from perstep.models.limits import requested_tokens
 
 
 @dataclass(frozen=True)
-class ChatPolicy:
+class TeacherPolicy:
     """A teacher that plays. Its steps have no ids, so any model can learn from their text.
 
     A reply that fills `max_tokens` is taken as cut short, so that its end is not learned.
     """
 
-    chat: Chat
+    chat: Model
     settings: PolicySettings
 
     @contextmanager
-    def conversation(self, seed: int) -> Iterator[Act]:
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:
         draws, usual = np.random.default_rng(seed), self.settings.reply_tokens(thinks=False)
 
         async def act(

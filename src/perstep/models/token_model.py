@@ -1,23 +1,22 @@
-"""A policy that works in ids: it writes the context by the template, and records each draw."""
+"""A model that works in ids: it writes the context by the template, and records each draw."""
 
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from copy import copy
 from functools import lru_cache
 from itertools import count, pairwise
-from typing import Any, Self, TypeAlias
+from typing import TypeAlias
 
 from perstep.core.episode import Message, Step, Tokens, Tool
 from perstep.core.errors import InputError
-from perstep.core.protocols import Act, ContextOverflowError, Turn
-from perstep.core.settings import PolicySettings
+from perstep.core.protocols import ContextOverflowError
+from perstep.core.settings import THINKING_TOKENS, PolicySettings
 from perstep.core.steps import UNREADABLE_CALL
 from perstep.engine import budget
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
-from perstep.models.base import Prompt, before_stop
+from perstep.models.base import Act, Model, Request, Turn, before_stop
 from perstep.models.limits import requested_tokens
 from perstep.models.rendering.parsing import Parsed
 from perstep.models.rendering.renderer import Renderer
@@ -30,10 +29,11 @@ Watch: TypeAlias = Callable[[Message], bool | None]
 """Takes as much of a reply as is certain. It may end the reply there, by returning True."""
 
 
-class TokenPolicy(ABC):
+class TokenModel(Model):
     """Samples as its settings say. Of the model's generation defaults, only stops are used."""
 
     prefills = True
+    max_context: int
 
     def __init__(self, renderer: Renderer, room: int, settings: PolicySettings) -> None:
         """`room` is the model's longest sequence."""
@@ -60,54 +60,32 @@ class TokenPolicy(ABC):
         return self._settings.max_tokens or budget.reply_share(usual)
 
     def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
-        """Return a `start` that makes a reply call this tool, or with None any."""
         return self.renderer.call_lead(name, messages, tools)
 
-    def with_sampling(self, **changes: Any) -> Self:
-        """Return this policy with other sampling settings. The two sample in the same batches."""
-        twin = copy(self)
-        twin._settings = self._settings.model_copy(update=changes)
-        return twin
-
-    def conversation(self, seed: int) -> AbstractContextManager[Act]:
-        return self.resume(seed, ())
+    @property
+    def thinking_room(self) -> int:
+        return THINKING_TOKENS if self.renderer.thinks else 0
 
     @contextmanager
-    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:
+        """The episode keeps its transcript, so that no turn encodes the earlier ones again."""
         transcript, turns = self._transcript(past), count(len(past))
         with self._seat() as write:
             yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
 
-    async def reply(
-        self,
-        past: Sequence[Turn],
-        messages: list[Message],
-        tools: list[Tool],
-        seed: tuple[int, int],
-        start: str = "",
-        watch: Watch | None = None,
-    ) -> Step:
-        """Take one turn outside a conversation. It begins with `start`, which counts as context.
-
-        `watch` is called on the model's thread with the reply so far, after each token.
-        """
-        transcript, given = self._transcript(past), self.renderer.encode(start)
-        with self._seat() as write:
-            return await self._act(transcript, write, seed, messages, tools, None, given, watch)
-
-    async def write(self, prompt: Prompt) -> Step:
+    async def generate(self, request: Request) -> Step:
         """Go on from the very ids of the pieces that have begun, within one `max_tokens`."""
-        given, written = self._begun(prompt.begun)
-        given += self.renderer.encode(prompt.start)
-        if given and not written and not prompt.tools:  # words that were put in its mouth
-            given = self.renderer.encode(self.renderer.answer_lead(prompt.messages)) + given
-        policy = self.with_sampling(max_tokens=max(1, self.max_tokens - written))
-        pause = prompt.pause
-        watch = (lambda so_far: pause(so_far["content"])) if pause else None
-        asked = prompt.messages, list(prompt.tools), prompt.choices
-        transcript, seed = self._transcript(prompt.past), (prompt.seed, len(prompt.past))
+        given, written = self._begun(request.begun)
+        given += self.renderer.encode(request.start)
+        if given and not written and not request.tools:  # words that were put in its mouth
+            given = self.renderer.encode(self.renderer.answer_lead(request.messages)) + given
+        model = self.with_sampling(max_tokens=max(1, self.max_tokens - written))
+        pause = request.pause
+        watch = (lambda so_far: pause(so_far["content"])) if pause else request.watch
+        asked = request.messages, list(request.tools), request.choices
+        transcript = self._transcript(request.past)
         with self._seat() as write:
-            return await policy._act(transcript, write, seed, *asked, given, watch)
+            return await model._act(transcript, write, request.seeds, *asked, given, watch)
 
     def _begun(self, pieces: Sequence[Step]) -> tuple[Ids, int]:
         """Return the ids of a reply so far, and how many of them were sampled."""

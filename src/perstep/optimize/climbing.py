@@ -8,13 +8,14 @@ from pydantic import Field
 
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count
+from perstep.judges.llm import evidence
 from perstep.judges.llm.criteria import MOST_CRITERIA
+from perstep.judges.llm.evidence import failures, traces
 from perstep.judges.llm.options import Prompt
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
-from perstep.optimize import evidence
-from perstep.optimize.evidence import failures, traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
 from perstep.optimize.rewriter import instructing, quoted
@@ -24,24 +25,6 @@ from perstep.rollout.tasks import Task
 
 _FACT = re.compile(r"`[^`\n]+`|https?://[^\s)>]*[\w/]|\d+(?:[.,:]\d+)*")
 _LIST_MARK = re.compile(r"^[ \t]*(?:[-*•]|\d+[.)])[ \t]+", re.MULTILINE)
-_GOVERN = (
-    "This is a revision of the original, which is given above. Repair it. Restore each fact of the "
-    "original that it lost or garbled, unless the evidence shows that fact to be wrong. Merge what "
-    "it says twice, and cut what is idle, to at most {words} words. Keep what it rightly added."
-)
-_CONTRAST = (
-    "The agent failed at this task, and then succeeded when it tried again. What did it do "
-    "differently? State that as one short rule for other tasks, without this task's answer."
-)
-_ROUTE = (
-    "Arrange these rules as a decision tree, written as a nested list. Each branch begins with "
-    '"If" and a feature that can be seen in a task before it is solved, and holds the rules for '
-    "such tasks. Put rules for every task first. Merge rules that say the same."
-)
-_POOL = (
-    "Group these complaints by their cause. For each of the commonest, at most {most}, write "
-    "one general criterion that a good agent meets. Write one criterion a line, and nothing else."
-)
 
 
 def setbacks(study: Study) -> Iterator[tuple[Candidate, list[Task], list[Episode]]]:
@@ -79,7 +62,9 @@ def govern(study: Study, *, max_growth: Annotated[int, Field(ge=0)] = 200) -> No
             lost = [Block("lost", fact) for fact in lost_facts(original, draft.instructions)]
             question = f"<original>\n{original}\n</original>\n\n{quoted(draft.instructions)}"
             told = [*evidence.complaints(played), *lost]
-            repaired = study.rewriter.ask(question + _GOVERN.format(words=most), told)
+            repaired = study.rewriter.ask(
+                question + prompt_text("climbing.govern").format(words=most), told
+            )
             if 0 < len(repaired.split()) <= most:
                 study.validate(instructing(draft, repaired), parent)
 
@@ -99,9 +84,13 @@ def contrast(study: Study, *, retries: Count = 2) -> None:
         rules = []
         for task, first in zip(tasks, played[:: study.settings.samples], strict=True):
             if first.success is False and (won := _retry(study, parent, task, first, retries)):
-                rules.append(study.rewriter.ask(_CONTRAST, traces([first, won])))
+                rules.append(
+                    study.rewriter.ask(prompt_text("climbing.contrast"), traces([first, won]))
+                )
         if rules := [rule for rule in rules if rule]:
-            routed = study.rewriter.ask(_ROUTE, [Block("rule", rule) for rule in kept + rules])
+            routed = study.rewriter.ask(
+                prompt_text("climbing.route"), [Block("rule", rule) for rule in kept + rules]
+            )
             child = instructing(study.original, study.original.instructions, routed)
             if study.validate(child, parent).score > parent.score:
                 kept += rules
@@ -137,7 +126,7 @@ def pool(
     for parent, _, played in setbacks(study):
         if not (pooled := pooled + evidence.complaints(played)):
             continue
-        written = study.rewriter.ask(_POOL.format(most=max_criteria), pooled)
+        written = study.rewriter.ask(prompt_text("climbing.pool").format(most=max_criteria), pooled)
         lines = dict.fromkeys(map(str.strip, _LIST_MARK.sub("", written).splitlines()))
         criteria = [line for line in lines if line][:max_criteria]
         if criteria := _approved(study, criteria) if approve else criteria:

@@ -12,7 +12,7 @@ from perstep.core.protocols import Part
 from perstep.core.settings import Count
 from perstep.core.steps import observation_messages
 from perstep.evaluate.intervals import Floats
-from perstep.optimize.evidence import traces
+from perstep.judges.llm.evidence import traces
 from perstep.optimize.notebook import digest
 from perstep.optimize.person import pick
 from perstep.optimize.study import Study

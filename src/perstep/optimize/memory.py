@@ -4,16 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count, Lesson
 from perstep.core.steps import contexts
-from perstep.optimize.evidence import failures, faults, traces
+from perstep.judges.llm.evidence import failures, faults, traces
 from perstep.optimize.study import Study, helps
 from perstep.rollout.guidance import situation
-
-_LESSON = (
-    "The agent went wrong at the last step. In one sentence, tell it what to do when it is next in "
-    "a situation like the one before that step."
-)
 
 
 def remember(
@@ -30,7 +26,7 @@ def remember(
         for episode in failures(played):
             place = min(faults(episode), default=len(episode.steps) - 1)
             until = episode.model_copy(update={"steps": episode.steps[: place + 1]})
-            if not (text := study.rewriter.ask(_LESSON, traces([until]))):
+            if not (text := study.rewriter.ask(prompt_text("remember.lesson"), traces([until]))):
                 continue
             lesson = Lesson(state=situation(list(contexts(episode))[place]), text=text)
             if lesson in memory.guidance.lessons:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from perstep.evaluate.intervals import Floats, Ints
-from perstep.optimize.evidence import failures, traces
+from perstep.judges.llm.evidence import failures, traces
 from perstep.optimize.study import Study
 
 

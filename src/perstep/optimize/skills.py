@@ -12,11 +12,11 @@ from perstep.core.settings import Count, RunSettings
 from perstep.core.steps import strip_reasoning
 from perstep.envs.base import Result, Start, seed_of
 from perstep.envs.single import Inner, InnerGiven
+from perstep.judges.llm.evidence import traces
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.windows import joined
-from perstep.models.loading import open_chat
-from perstep.models.teacher import ChatPolicy
-from perstep.optimize.evidence import traces
+from perstep.models.loading import open_model
+from perstep.models.teacher import TeacherPolicy
 from perstep.rollout.environment import Guarded
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, opening, play
@@ -49,7 +49,7 @@ class Skills:
         phases: Count = 2,
         agent_tokens: Count = 256,
     ) -> None:
-        self._inner, self._chat = Inner(inner), open_chat(str(agent_model))
+        self._inner, self._chat = Inner(inner), open_model(str(agent_model))
         self._runs, self._left = runs, phases
         self._settings = RunSettings(max_tokens=agent_tokens, step_timeout=3600)
 
@@ -79,7 +79,10 @@ class Skills:
     async def _run(self, skill: str, sample: int) -> Episode:
         """Every skill meets the same draws, so that skills differ by their words alone."""
         settings = self._settings.model_copy(update={"instructions": skill})
-        episode, agent = Episode(steps=[], meta=note_of(settings)), ChatPolicy(self._chat, settings)
+        episode, agent = (
+            Episode(steps=[], meta=note_of(settings)),
+            TeacherPolicy(self._chat, settings),
+        )
         async with Guarded(self._inner.make, settings.step_timeout) as env:
             begin(episode, first := await env.reset(self._task, sample))
             with agent.conversation(seed_of(self._task.seed, sample)) as act:

@@ -14,7 +14,6 @@ import numpy as np
 from perstep.core.console import stderr
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log
-from perstep.core.protocols import Stage
 from perstep.core.settings import Guidance, OptimizeSettings
 from perstep.core.steps import signal
 from perstep.evaluate.intervals import Floats
@@ -81,7 +80,7 @@ class Study:
     settings: OptimizeSettings
     tasks: Practice
     rollouts: Rollouts
-    judges: Sequence[Stage]
+    judge: Callable[[list[Episode]], list[Episode]]
     rewriter: Rewriter
     notebook: Notebook
     pool: list[Candidate] = field(default_factory=list)
@@ -154,8 +153,8 @@ class Study:
             settings = self.settings.model_copy(update={"guidance": guidance})
             rollouts = replace(self.rollouts, settings=settings, prefix=f"{key}/")
             episodes = rollouts.collect(tasks, settings.samples, label)
-            for judge in self.judges if judged or settings.score else ():
-                episodes = judge(episodes)[0]
+            if judged or settings.score:
+                episodes = self.judge(episodes)
             return episodes
 
         episodes = self.notebook.episodes(f"{label.partition('-')[0]}-{key}", play)

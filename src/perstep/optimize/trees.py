@@ -11,8 +11,8 @@ from pydantic import Field
 
 from perstep.core.settings import Count, Guidance
 from perstep.evaluate.intervals import Floats
+from perstep.judges.llm.evidence import complaints, failures, traces
 from perstep.judges.llm.render import Block
-from perstep.optimize.evidence import complaints, failures, traces
 from perstep.optimize.study import Candidate, Study
 from perstep.optimize.wording import history, likenesses, wording
 

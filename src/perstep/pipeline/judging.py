@@ -10,15 +10,8 @@ from perstep.core.loading import located, name_of
 from perstep.core.registry import JUDGES
 from perstep.core.settings import PolicySettings, RolloutSettings, find_reward
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe import (
-    CRITIC,
-    CreditStage,
-    JudgeStage,
-    Recipe,
-    SearchStage,
-    builtin,
-    find,
-)
+from perstep.pipeline.recipe import CRITIC, CreditStage, JudgeStage, Recipe, SearchStage
+from perstep.pipeline.recipe_files import builtin, find
 from perstep.search.scoring import ENVIRONMENT
 
 
@@ -135,7 +128,7 @@ def _search(name: str) -> Recipe:
 
 def _of_its_judges(recipe: Recipe) -> dict[str, object]:
     """Leave out the settings that a recipe has for its credit and its run."""
-    offered = Pipeline(recipe, learns=False, lent=RESOURCES).offered
+    offered = Pipeline(recipe, learns=False, resources=RESOURCES).offered
     return {key: value for key, value in recipe.settings.items() if key in offered}
 
 

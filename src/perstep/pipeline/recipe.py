@@ -1,25 +1,18 @@
-"""What a recipe file holds, and finding one by name."""
+"""What a recipe holds: its stages, its models and its defaults."""
 
-import re
-import unicodedata
-from difflib import get_close_matches
 from itertools import takewhile
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from perstep.core.data import POLICY
-from perstep.core.errors import InputError, explain, unknown
-from perstep.core.files import read_toml
 from perstep.core.loading import Location
-from perstep.core.registry import JUDGES, PARTS
+from perstep.core.registry import PARTS, short_name
 from perstep.core.settings import RewardKind, RewardSettings, Settings
 
-CRITIC = "perstep.judges.value_head:value"
-_FOLDER = Path(__file__).parents[1] / "methods"
+CRITIC = "critic"  # the judge that reads the value head of a policy in training
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z_]*$")]
-_TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "checkpoints")
+_TAKEN = (POLICY, "env", "fields", "adapter", "model", "episodes", "examples", "checkpoints")
 
 
 class ModelSpec(RewardSettings):
@@ -33,12 +26,20 @@ class ModelSpec(RewardSettings):
 
 
 class _Stage(Settings):
+    """`arguments` are the stage's other keys: its parts' settings, for this stage alone."""
+
     live: bool = False  # it needs a model or an environment, and is left out on a log
+    arguments: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def uses(self) -> str | None:
-        """The model that it trains, or whose engine it borrows by name."""
+        """The model that it trains, or whose engine it names."""
         return getattr(self, "learn", None) or getattr(self, "model", None)
+
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        """The kind and the name of each of its parts."""
+        return [(kind, name) for kind in PARTS if isinstance(name := vars(self).get(kind), str)]
 
 
 class RolloutStage(_Stage):
@@ -63,7 +64,10 @@ class OptimizeStage(_Stage):
 
 
 class JudgeStage(_Stage):
-    """Add a judge's feedback, in place of any that it gave before. `settings` hold here alone."""
+    """Add a judge's feedback, in place of any that it gave before.
+
+    `settings` are arguments that nothing overrides, such as what tells two uses of a judge apart.
+    """
 
     judge: str
     model: str | None = None
@@ -73,25 +77,26 @@ class JudgeStage(_Stage):
     @property
     def name(self) -> str:
         """The source under which its feedback is kept."""
-        return self.source or short(self.judge)
+        return self.source or short_name("judge", self.judge)
 
 
 class TransformStage(_Stage):
-    """Pass the episodes through a function, such as a filter or a splitter."""
+    """Filter, branch or split the episodes, or make SFT examples or preference pairs of them."""
 
     transform: str
     model: str | None = Field(None, exclude=True)
 
 
 class CreditStage(_Stage):
-    """Give each step an advantage. `compares` is the pool whose use is reported.
+    """Give each step an advantage, by the estimator `credit`, on the rewards from any `shaping`.
 
     The scores from the sources in `rewards` count as step rewards. Those that are also in
     `averaged` are divided by the episode's number of steps, as are those of the judges that
-    `--judge` adds, unless `added_judges` is `sum`.
+    `--judge` adds, unless `added_judges` is `sum`. `compares` is the pool whose use is reported.
     """
 
     credit: str
+    shaping: str | None = None
     rewards: tuple[str, ...] = ()
     averaged: tuple[str, ...] = ()
     added_judges: Literal["mean", "sum"] = "mean"
@@ -108,8 +113,12 @@ class LearnStage(_Stage):
         default={"policy_gradient": 1.0, "entropy": 0.05, "barrier": 0.06, "kl": 0.0}, min_length=1
     )
 
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        return [("objective", name) for name in self.objectives]
 
-_STAGES: dict[str, type[_Stage]] = {
+
+STAGES: dict[str, type[_Stage]] = {
     "rollout": RolloutStage,
     "search": SearchStage,
     "optimize": OptimizeStage,
@@ -120,9 +129,9 @@ _STAGES: dict[str, type[_Stage]] = {
 }
 
 
-def _kind(stage: Any) -> str | None:
+def stage_kind(stage: Any) -> str | None:
     keys = stage if isinstance(stage, dict) else getattr(stage, "__dict__", {})
-    return next((kind for kind in _STAGES if kind in keys), None)
+    return next((kind for kind in STAGES if kind in keys), None)
 
 
 AnyStage = Annotated[
@@ -134,9 +143,9 @@ AnyStage = Annotated[
     | Annotated[CreditStage, Tag("credit")]
     | Annotated[LearnStage, Tag("learn")],
     Discriminator(
-        _kind,
+        stage_kind,
         custom_error_type="stage",
-        custom_error_message=f"A stage needs one of the keys {', '.join(_STAGES)}",
+        custom_error_message=f"A stage needs one of the keys {', '.join(STAGES)}",
     ),
 ]
 
@@ -146,6 +155,7 @@ class Recipe(Settings):
 
     name: str
     summary: str = ""
+    notes: str = ""
     family: str = "credit"
     source: str = ""
     fidelity: Literal["checked", "described"] = "described"
@@ -196,71 +206,3 @@ class Recipe(Settings):
         credits = any(isinstance(stage, CreditStage) for stage in self.stages)
         restarts = any(isinstance(stage, LearnStage) and stage.restart for stage in self.stages)
         return steers or restarts or (credits and self.trains_policy)
-
-
-def builtin() -> list[Recipe]:
-    """Return the recipes that come with perstep."""
-    return [_read(path) for path in sorted(_FOLDER.glob("*.toml"))]
-
-
-def find(name: str) -> Recipe:
-    """Return a built-in recipe, a TOML file's, or the plain one around an estimator."""
-    if name.endswith(".toml"):
-        return _read(Path(name))
-    if ":" in name:
-        return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
-    paths = {path.stem: path for path in _FOLDER.glob("*.toml")}
-    for stem, path in paths.items():
-        if _spelling(stem) == _spelling(name):
-            return _read(path)
-    others = {other: r for r in builtin() for other in (*r.aliases, *r.covers)}
-    for other, recipe in others.items():
-        if _spelling(other) == _spelling(name):
-            return recipe
-    near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
-    raise unknown("method", name, [*paths, *near], "`perstep methods` describes them.")
-
-
-def short(name: str) -> str:
-    """Return a part's name without its file or module, or the function that it was made in."""
-    return name.rpartition(":")[2].rpartition("<locals>.")[2]
-
-
-def _spelling(name: str) -> str:
-    """Ignore case, spaces and punctuation, and read `²` as `2` and `++` as `pp`."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower().replace("++", "pp"))
-
-
-def _read(path: Path) -> Recipe:
-    """A `file.py` that a recipe names is found beside the recipe."""
-
-    def placed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {placed(key): placed(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return list(map(placed, value))
-        return str(path.parent / value) if isinstance(value, str) and ".py:" in value else value
-
-    def found(stage: Any) -> Any:
-        kind = _kind(stage) or ""
-        if kind and (strange := stage.keys() - _STAGES[kind].model_fields.keys()):
-            error = unknown(f"key of a {kind} stage:", min(strange), _STAGES[kind].model_fields)
-            raise InputError(f"{path}: {error} A part's settings go in the recipe's `settings`.")
-        if kind not in PARTS or not isinstance(name := stage[kind], str) or ":" in name:
-            return placed(stage)
-        if name not in PARTS[kind]:
-            hint = "Name your own as file.py:name."
-            raise InputError(f"{path}: {unknown(f'{kind} stage', name, PARTS[kind], hint)}")
-        return placed(stage) | {
-            kind: name if kind == "judge" and name in JUDGES else PARTS[kind][name]
-        }
-
-    data = read_toml(path)
-    if strange := data.keys() - Recipe.model_fields.keys():
-        raise InputError(f"{path}: {unknown('key', min(strange), Recipe.model_fields)}")
-    if isinstance(stages := data.get("stages", []), list):
-        stages = list(map(found, stages))
-    try:
-        return Recipe(**{"name": path.stem} | data | {"stages": stages})
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from error

@@ -1,79 +1,137 @@
-"""Running a part as a stage: checking what it returns, and counting what it did."""
+"""Running a recipe's parts as stages: checking what they return, and counting what they did."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
 
-from perstep.core.data import POLICY
+from perstep.core.data import POLICY, Data
 from perstep.core.episode import Episode
-from perstep.core.errors import InputError, log
-from perstep.core.loading import describe
-from perstep.core.protocols import Metrics, Part
-from perstep.judges.feedback import add_feedback
-from perstep.pipeline.recipe import JudgeStage, LearnStage, short
-from perstep.trainer.reward_hacking import mean_score
-from perstep.transforms.lessons import LEARNER, is_lesson
+from perstep.core.errors import InputError
+from perstep.core.loading import naming_errors
+from perstep.core.prompts import replacing_prompts
+from perstep.core.protocols import Part
+from perstep.core.registry import short_name
+from perstep.credit.assign import assign
+from perstep.credit.shaped import Assign, apply_judge_rewards, apply_shaping
+from perstep.formats.training_data import marked_examples
+from perstep.judges.feedback import add_feedback, mean_score
+from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage
+from perstep.pipeline.slots import Slot
+from perstep.pipeline.transforms import is_episodes, run_transform
+from perstep.rollout.plan import Plan
+from perstep.trainer.context import Context, Stage
 
-if TYPE_CHECKING:
-    from perstep.trainer.learner import Learner
-
-
-def run_judge(
-    judge: Part, stage: JudgeStage, episodes: list[Episode]
-) -> tuple[list[Episode], Metrics]:
-    try:
-        episodes, metrics = add_feedback(episodes, judge, stage.name)
-    except Exception as error:
-        if isinstance(error, InputError) or ".py:" not in stage.judge:
-            raise
-        raise InputError(f"{stage.judge} raised {describe(error)}") from error
-    return episodes, metrics | mean_score(episodes, stage.name)
+RemoteJudge: TypeAlias = Callable[[Slot], Stage]
+"""What makes a stage of a judge that runs in other processes."""
 
 
-def run_learn(
-    learner: "Learner",
-    stage: LearnStage,
-    objectives: list[tuple[float, Part]],
-    episodes: list[Episode],
-) -> tuple[list[Episode], Metrics]:
+def make_stage(
+    slots: Sequence[Slot],
+    chosen: Mapping[str, Any],
+    context: Context,
+    remote: RemoteJudge | None = None,
+) -> Stage | None:
+    """Return the stage of these parts, or None for one that has its say in play instead."""
+    kind = slots[-1].kind
+    if kind == "judge" and remote and set(slots[0].resources) <= {"chat"}:
+        return remote(slots[0])
+    if kind not in _RUNNERS:
+        return None
+    for slot in slots:
+        slot.bind(chosen, context)  # so that what is missing is found before any work is done
+        if scale := slot.values(chosen).get("judge_scale"):
+            judge_scales(getattr(slot.stage, "rewards", ()), scale)
+
+    def stage(data: Data, context: Context) -> Data:
+        with replacing_prompts(chosen["prompts"]):
+            return _RUNNERS[kind](slots, chosen, data, context)
+
+    return stage
+
+
+def run_rollout(
+    slot: Slot, chosen: Mapping[str, Any], context: Context, plan: Plan
+) -> list[Episode]:
+    """Have a rollout stage play a plan."""
+    with replacing_prompts(chosen["prompts"]):
+        episodes = slot.bind(chosen, context)(plan)
+    if not is_episodes(episodes):
+        raise InputError(f"the rollout stage {slot.name} must return a list of episodes")
+    return list(episodes)
+
+
+def objectives(slots: Sequence[Slot], chosen: Mapping[str, Any]) -> list[tuple[float, Part]]:
+    """Return a learn stage's objectives with their weights. One of weight 0 is never computed."""
+    weights = [slot.values(chosen)[short_name(slot.kind, slot.name)] for slot in slots]
+    return [(w, slot.bind(chosen, Context())) for w, slot in zip(weights, slots, strict=True) if w]
+
+
+def data_for(model: str, data: Data, context: Context) -> Data:
+    """Return what a model learns from: what names it, and what names no model at all.
+
+    The second is for the policy and for reward models. An episode names a model as its agent.
+    """
+    default = model if context.learners[model].engine.readout else POLICY
+
+    def owner(episode: Episode) -> str:
+        agent = episode.steps[0].agent if episode.steps else None
+        return agent if agent and agent in context.learners else default
+
+    examples = data.examples + marked_examples(data)
+    return Data(
+        [episode for episode in data.episodes if owner(episode) == model],
+        [example for example in examples if (example.model or default) == model],
+        [pair for pair in data.pairs if (pair.model or default) == model],
+    )
+
+
+def _judge(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
+    [slot] = slots
+    assert isinstance(slot.stage, JudgeStage)
+    source = slot.stage.name
+    with naming_errors(slot.name):
+        episodes, metrics = add_feedback(data.episodes, slot.bind(chosen, context), source)
+    context.metrics.update(metrics | mean_score(episodes, source))
+    return replace(data, episodes=episodes)
+
+
+def _credit(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
+    *shapings, estimator = slots
+    stage = estimator.stage
+    assert isinstance(stage, CreditStage)
+    credit: Assign = partial(
+        assign, estimator=estimator.bind(chosen, context), compares=stage.compares
+    )
+    for shaping in shapings:
+        credit = partial(apply_shaping, credit, shaping.bind(chosen, context))
+    if stage.rewards:
+        scales = judge_scales(stage.rewards, estimator.values(chosen)["judge_scale"])
+        credit = partial(apply_judge_rewards, credit, scales, averaged=stage.averaged)
+    episodes, metrics = credit(data.episodes)
+    context.metrics.update(metrics)
+    return replace(data, episodes=episodes)
+
+
+def judge_scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:
+    """Return the weight of each judge whose scores count as rewards."""
+    scales = given if isinstance(given, list) else [given] * len(sources)
+    if len(scales) != len(sources):
+        raise InputError(f"judge_scale takes one number, or one for each of {', '.join(sources)}")
+    return dict(zip(sources, scales, strict=True))
+
+
+def _learn(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
     """The metrics of any model but the policy go by its name."""
+    stage = slots[0].stage
+    assert isinstance(stage, LearnStage)
+    learner = context.learners[stage.learn]
     if stage.restart:
         learner.restart()
-    metrics = learner.learn(meant_for(stage.learn, learner, episodes), objectives)[1]
+    metrics = learner.learn(data_for(stage.learn, data, context), objectives(slots, chosen))
     prefix = "" if stage.learn == POLICY else f"{stage.learn}_"
-    return episodes, {prefix + key: value for key, value in metrics.items()}
+    context.metrics.update({prefix + key: value for key, value in metrics.items()})
+    return data
 
 
-def meant_for(name: str, learner: "Learner", episodes: list[Episode]) -> list[Episode]:
-    """An episode that names no learner is for the policy and for reward models."""
-    default = name if learner.engine.readout else POLICY
-    return [episode for episode in episodes if episode.meta.get(LEARNER, default) == name]
-
-
-def run_rollout(part: Part, name: str, given: Any) -> list[Episode]:
-    return _episodes(part(given), f"rollout stage {name}")
-
-
-def _episodes(result: Any, of: str) -> list[Episode]:
-    if not isinstance(result, list) or not all(isinstance(item, Episode) for item in result):
-        raise InputError(f"the {of} must return a list of episodes")
-    return result
-
-
-def run_transform(
-    part: Part, name: str, episodes: list[Episode], *, aloud: bool
-) -> tuple[list[Episode], Metrics]:
-    """Run a transform, which may return counts of its own too, and count what it did."""
-    size, masked = len(episodes), _masked(episodes)
-    result = part(episodes)
-    result, own = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    result = _episodes(result, f"transform {name}")
-    changes = {"added": len(result) - size, "masked": _masked(result) - masked}
-    counts = {"dropped": max(0, size - len(result))} | {k: n for k, n in changes.items() if n > 0}
-    counts |= own
-    if aloud and (told := [f"{n:g} {what}" for what, n in counts.items() if n]):
-        log.warning("%s, of %d episodes: %s.", short(name), size, ", ".join(told))
-    return result, {f"{short(name)}_{what}": n for what, n in counts.items()}
-
-
-def _masked(episodes: Iterable[Episode]) -> int:
-    return sum(not all(s.train for s in e.own_steps) for e in episodes if not is_lesson(e))
+_RUNNERS = {"judge": _judge, "transform": run_transform, "credit": _credit, "objective": _learn}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from perstep.core.episode import Episode, Message, Parent, Step, Tool
 from perstep.core.errors import InputError
-from perstep.core.protocols import Act, Policy
 from perstep.core.steps import with_advice
+from perstep.models.base import Act, Policy
 from perstep.rollout.guidance import NOTE
 from perstep.rollout.play import as_advised
 from perstep.rollout.restore import REPLAY, sample_of

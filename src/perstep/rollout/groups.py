@@ -22,13 +22,14 @@ from perstep.core import threads
 from perstep.core.console import progress
 from perstep.core.episode import Episode, valid_text
 from perstep.core.errors import InputError, log
-from perstep.core.protocols import Env, Metrics, ModelError, Policy
+from perstep.core.protocols import Env, Metrics, ModelError
 from perstep.core.settings import RunSettings
+from perstep.models.base import Policy
 from perstep.models.usage import StopError, raise_if_stopped, wave
 from perstep.rollout.branches import Branch, led_by, sprout
 from perstep.rollout.environment import Answer, EnvError, Guarded
 from perstep.rollout.guidance import note_of
-from perstep.rollout.play import begin, converse, past, play
+from perstep.rollout.play import begin, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
 from perstep.rollout.statistics import CutReplies, counts, unshared_tokens, warn_of_trouble
 from perstep.rollout.tasks import Task
@@ -113,6 +114,12 @@ class Rollouts:
         policy = cast("Any", self.policy).with_sampling(temperature=temperature)
         settings = self.settings.model_copy(update={"temperature": temperature})
         return replace(self, policy=policy, settings=settings)
+
+    def reseeded(self, memory: dict[str, Any]) -> Self:
+        """Return rollouts with another seed at each call, for a log whose episodes recur."""
+        memory["forkings"] = memory.get("forkings", 0) + 1
+        seed = self.settings.seed ^ memory["forkings"] << 32
+        return replace(self, settings=self.settings.model_copy(update={"seed": seed}))
 
     def seeds(self, name: str | None) -> tuple[int, int]:
         """Return the seeds of the policy and of a fork's chance, for the episode of this id."""
@@ -229,7 +236,7 @@ class Rollouts:
             async with AsyncExitStack() as stack:
                 async with _then_waiting(start):
                     turns = past(episode, self.settings.history)
-                    act = stack.enter_context(converse(self.policy, seed, turns))
+                    act = stack.enter_context(self.policy.conversation(seed, turns))
                     act = led_by(point, act, seed) if point else act
                     guarded = Guarded(self.make_env, self.settings.step_timeout)
                     env = await stack.enter_async_context(guarded)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from perstep.core import media
 from perstep.core.episode import Episode, Message, Step, Tool, content_of, text_of
-from perstep.core.protocols import Act, ContextOverflowError, ModelError, Policy, Resumable, Turn
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.core.settings import RolloutSettings
 from perstep.core.steps import (
     UNREADABLE_CALL,
@@ -17,6 +16,7 @@ from perstep.core.steps import (
     reasoning_of,
     with_advice,
 )
+from perstep.models.base import Act, Turn
 from perstep.models.limits import requesting_tokens
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
@@ -110,13 +110,6 @@ async def play(
         episode.status, episode.reason = "truncated", limit
     if is_refused:  # it counts, even if the environment gave no verdict
         episode.success = bool(episode.success)
-
-
-def converse(policy: Policy, seed: int, turns: Sequence[Turn]) -> AbstractContextManager[Act]:
-    """Open a conversation after these turns. To most policies, the messages say it all."""
-    if turns and isinstance(policy, Resumable):
-        return policy.resume(seed, turns)
-    return policy.conversation(seed)
 
 
 def past(episode: Episode, history: int | Literal["full"] = "full") -> list[Turn]:

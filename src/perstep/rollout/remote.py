@@ -13,9 +13,9 @@ from uuid import uuid4
 from perstep.core.console import progress, quiet
 from perstep.core.episode import Episode
 from perstep.core.errors import log
-from perstep.core.protocols import Policy
 from perstep.core.settings import RunSettings
 from perstep.core.threads import Worker
+from perstep.models.base import Policy
 from perstep.rollout.groups import Job, Rollouts
 from perstep.rollout.tasks import Task
 

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from perstep.core.episode import Episode
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count
 from perstep.engine.budget import OutOfBudgetError
 from perstep.judges.llm.render import Block
@@ -19,11 +20,6 @@ from perstep.search.moves import ask_about, finish, path_of, together
 _MOST_PARTS = 3
 _SHARPNESS = 4.0  # an attempt that meets every subgoal is drawn e^4 times as often as one with none
 _ITEM = re.compile(r"^\s*[-*] +(\S.*)", re.MULTILINE)
-_SPLIT = (
-    f"Split that goal into at most {_MOST_PARTS} subgoals, each of which can be checked from "
-    "a record like the one above. Write each on a line that begins with a dash."
-)
-_CHECK = "Does the record show that this goal has been met? Reply yes or no."
 
 
 class Goal(NamedTuple):
@@ -70,7 +66,9 @@ async def bes(
 
 async def progress(search: Search, node: Episode, goal: Goal) -> float:
     """Return 1 if the goal is met, and else half the mean progress on its parts."""
-    answer = await ask_about(search, node, f"{Block('goal', goal.text)}{_CHECK}", ("yes", "no"))
+    answer = await ask_about(
+        search, node, f"{Block('goal', goal.text)}{prompt_text('bes.check')}", ("yes", "no")
+    )
     if answer.casefold().startswith("yes"):
         return 1.0
     return fmean(await together(progress(search, node, part) for part in goal.parts) or [0]) / 2
@@ -79,7 +77,11 @@ async def progress(search: Search, node: Episode, goal: Goal) -> float:
 async def _split(search: Search, text: str, depth: int) -> Goal:
     if not depth:
         return Goal(text)
-    reply = await ask_about(search, search.root, f"{Block('goal', text)}{_SPLIT}")
+    reply = await ask_about(
+        search,
+        search.root,
+        f"{Block('goal', text)}{prompt_text('bes.split').format(most=_MOST_PARTS)}",
+    )
     parts = _ITEM.findall(reply)[:_MOST_PARTS]
     return Goal(text, await together(_split(search, part, depth - 1) for part in parts))
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Step, text_of
 from perstep.core.errors import InputError
-from perstep.core.steps import calls, errors
+from perstep.core.steps import calls, tool_errors
 from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.models.usage import Usage, rough_tokens
 from perstep.rollout.play import action_of
@@ -99,5 +99,5 @@ def _turn(before: Usage, usage: Usage) -> Segment:
 
 
 def _evidence(step: Step, place: int) -> Iterator[object]:
-    did = tuple(call.name for call in calls(step)), bool(errors(step))
+    did = tuple(call.name for call in calls(step)), bool(tool_errors(step))
     yield from ((place, did), place, did, None)

@@ -11,14 +11,14 @@ from typing import Any, cast
 from perstep.core.episode import Episode, Parent
 from perstep.core.errors import InputError, log, needs_extras
 from perstep.core.loading import describe, located
-from perstep.core.protocols import ModelError, Policy
+from perstep.core.prompts import replacing_prompts
+from perstep.core.protocols import ModelError
 from perstep.core.settings import PolicySettings
 from perstep.core.threads import on_caller
 from perstep.engine.budget import Budget
 from perstep.evaluate.success import SEARCH, SPENT
-from perstep.models.base import Writer
-from perstep.models.loading import open_chat
-from perstep.models.server import is_server
+from perstep.models.base import Model, Policy
+from perstep.models.loading import open_model
 from perstep.models.usage import raise_if_stopped
 from perstep.rollout.branches import copy_of
 from perstep.rollout.environment import EnvError
@@ -41,7 +41,7 @@ class Searches(Rollouts):
     That episode has the id that plain play would give it, and the others have ids under that.
     """
 
-    team: SearchPlan = field(kw_only=True)
+    search: SearchPlan = field(kw_only=True)
     _trees: dict[str | None, list[Episode]] = field(default_factory=dict)
 
     def collect(
@@ -56,7 +56,7 @@ class Searches(Rollouts):
             for episode in [*self._trees[chosen.id], chosen] if ended else ():
                 cast("Callable[[Episode], None]", ended)(episode)
 
-        check_environment(self.make_env, self.team.settings)
+        check_environment(self.make_env, self.search.settings)
         found = super().collect(tasks, samples, label, each, skip)
         trees = [[*self._trees.pop(chosen.id), chosen] for chosen in found]
         cost = Counter[str](counts([node for tree in trees for node in tree[:-1]]))
@@ -69,10 +69,10 @@ class Searches(Rollouts):
         if job.point:
             return await super()._play(job, start)
         results: list[Result] = []
-        if self.team.settings.level == "episode":
+        if self.search.settings.level == "episode":
             tree = await self._by_episode(job, results)
         else:
-            steered = Steered(self.team, str(job.episode.id), results.append)
+            steered = Steered(self.search, str(job.episode.id), results.append)
             await Rollouts._play(replace(self, policy=steered), job, start)
             tree = [n for turn, r in enumerate(results) for n in _drafts(job.episode, turn, r)]
         spent = {key: round(sum(result.report[key] for result in results), 3) for key in SPENT}
@@ -83,10 +83,10 @@ class Searches(Rollouts):
     async def _by_episode(self, job: Job, results: list[Result]) -> list[Episode]:
         """Write the chosen node into the job's episode, and return the others."""
         episode, name = job.episode, job.episode.id
-        level = Episodes(self, episode, job.task, self.team.settings.reveal)
+        level = Episodes(self, episode, job.task, self.search.settings.reveal)
         try:
             async with level.opened():
-                results.append(await Session(self.team, level, self.seeds(name)[0]).run())
+                results.append(await Session(self.search, level, self.seeds(name)[0]).run())
         except EnvError as caught:
             results.append(Result([], None, caught, dict.fromkeys(SPENT, 0)))
         nodes, chosen, error, _ = results[0]
@@ -138,46 +138,40 @@ def check_environment(make_env: Callable[[], Any], settings: SearchSettings) -> 
         require_safe(env, settings.side_effects)
 
 
-def searching(rollouts: Rollouts, team: SearchPlan, policy: Policy) -> Rollouts:
-    """Return rollouts that play by the team's search. A class wraps `policy` in its own way."""
+def searching(rollouts: Rollouts, search: SearchPlan, policy: Policy) -> Rollouts:
+    """Return rollouts that play by a search. A class wraps `policy` in its own way."""
 
     async def judge(episode: Episode) -> list[float | None]:
-        [judged] = await team.panel.judged([blind(episode, team.settings.reveal)], Budget())
-        return [step_score(step, team.panel.sources[-1]) for step in judged.steps]
+        with replacing_prompts(search.prompts):
+            [judged] = await search.panel.judged([blind(episode, search.settings.reveal)], Budget())
+        return [step_score(step, search.panel.sources[-1]) for step in judged.steps]
 
-    if inspect.isclass(getattr(team.strategy, "func", team.strategy)):
-        return replace(rollouts, policy=cast("Any", team.strategy)(policy, judge))
-    return Searches(**{f.name: getattr(rollouts, f.name) for f in fields(Rollouts)}, team=team)
+    if inspect.isclass(getattr(search.strategy, "func", search.strategy)):
+        return replace(rollouts, policy=cast("Any", search.strategy)(policy, judge))
+    return Searches(**{f.name: getattr(rollouts, f.name) for f in fields(Rollouts)}, search=search)
 
 
-def play_by_search(team: SearchPlan, policy: Policy, plan: Plan) -> list[Episode]:
+def play_by_search(search: SearchPlan, policy: Policy, plan: Plan) -> list[Episode]:
     """The stage of a training run. What the later stages borrow still plays plainly."""
-    return plan.play(rollouts=searching(plan.rollouts, team, policy))
+    return plan.play(rollouts=searching(plan.rollouts, search, policy))
 
 
-def writers_of(
-    policy: Writer, settings: PolicySettings
-) -> Callable[[str | None], Awaitable[Writer]]:
+def models_of(policy: Model, settings: PolicySettings) -> Callable[[str | None], Awaitable[Model]]:
     """Return what gives the policy, or another model with the same settings, opened once."""
-    opened: dict[str | None, Writer] = {None: policy}
+    opened: dict[str | None, Model] = {None: policy}
     lock = asyncio.Lock()
 
-    async def writer(name: str | None) -> Writer:
+    async def model(name: str | None) -> Model:
         if name not in opened:
             async with lock:
                 if name not in opened:
-                    opened[name] = await on_caller(partial(_open_writer, str(name), settings))
+                    opened[name] = await on_caller(partial(_open_like, str(name), settings))
         return opened[name]
 
-    return writer
+    return model
 
 
-def _open_writer(name: str, settings: PolicySettings) -> Writer:
-    """A local model is the one that judges of that name have, so it is in memory once."""
-    if is_server(located(name)):
-        from perstep.models.server.client import connect
-        from perstep.models.server.model import ServerPolicy
-
-        return ServerPolicy(connect(name), settings)
-    policy: Writer = cast("Any", open_chat(located(name))).policy
-    return policy.with_sampling(**settings.model_dump(include=set(PolicySettings.model_fields)))
+def _open_like(name: str, settings: PolicySettings) -> Model:
+    """This is the model that judges of that name have, so it is in memory once."""
+    sampling = settings.model_dump(include=set(PolicySettings.model_fields))
+    return open_model(located(name)).with_sampling(**sampling)

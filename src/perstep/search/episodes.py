@@ -8,7 +8,7 @@ from perstep.core.episode import Episode, Message, Step, Tool, valid_text
 from perstep.core.errors import InputError
 from perstep.core.protocols import ModelError
 from perstep.engine.budget import OutOfBudgetError
-from perstep.models.base import Prompt
+from perstep.models.base import Request
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.environment import EnvError, Guarded
 from perstep.rollout.groups import Rollouts
@@ -86,7 +86,7 @@ class Episodes:
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
         ) -> Step:
             is_first, turns = not episode.own_steps, past(episode, settings.history)
-            prompt = Prompt(messages, tools, choices, order.seed, turns)
+            prompt = Request(messages, tools, choices, order.seed, turns)
             step = await order.write(begun(prompt, order.start * is_first), is_first)
             step.meta |= {REPLAY: {"seed": chance}} if is_first and redrawn else {}
             return step
@@ -110,7 +110,7 @@ class Episodes:
         return Guarded(self._rollouts.make_env, self._rollouts.settings.step_timeout)
 
 
-def begun(prompt: Prompt, start: str) -> Prompt:
+def begun(prompt: Request, start: str) -> Request:
     """Make a reply begin with `start`. Among choices, that leaves those that do, if any does."""
     if not prompt.choices:
         return prompt._replace(start=start)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, text_of
 from perstep.core.errors import InputError
 from perstep.core.loading import Location

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from perstep.core.episode import Episode
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count
 from perstep.judges.llm.render import Block
 from perstep.search.core import Search
 from perstep.search.moves import ask_about, distinct, next_turn, together
 
 _GRADES = tuple("0123456789")
-_SUPPOSE = (
-    "State one hypothesis, unlike any above, about what would solve the task. "
-    "It must fit all the feedback that the agent has had."
-)
-_GRADE = "If that hypothesis is true, how good is that next action? Reply with one digit, 0 to 9."
 
 
 async def helix(search: Search, *, width: Count = 3) -> Episode:
@@ -26,7 +22,7 @@ async def helix(search: Search, *, width: Count = 3) -> Episode:
     while node.status == "open":
         held: list[Block] = []
         for _ in range(width):
-            question = "".join(map(str, held)) + _SUPPOSE
+            question = "".join(map(str, held)) + prompt_text("helix.suppose")
             held.append(Block("hypothesis", await ask_about(search, node, question)))
         tries = distinct(await together(next_turn(search, node, h.text) for h in held))
         rows = await together(_grades(search, node, h, tries) for h in held if tries[1:])
@@ -51,6 +47,8 @@ async def _grades(
 ) -> list[float] | None:
     """A hypothesis has no say unless all of its grades can be read."""
     actions = ("".join(step.text for step in one.steps[len(node.steps) :]) for one in tries)
-    questions = (f"{hypothesis}{Block('next', action)}{_GRADE}" for action in actions)
+    questions = (
+        f"{hypothesis}{Block('next', action)}{prompt_text('helix.grade')}" for action in actions
+    )
     grades = await together(ask_about(search, node, question, _GRADES) for question in questions)
     return list(map(float, grades)) if set(grades) <= set(_GRADES) else None

@@ -3,6 +3,7 @@
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count, RolloutSettings
 from perstep.core.steps import seen_messages
 from perstep.judges.llm.render import Block
@@ -11,13 +12,6 @@ from perstep.rollout.guidance import recalled
 from perstep.search.core import Search
 from perstep.search.moves import Rounds, ask_about, best, together
 from perstep.search.objections import doubts
-
-_FINDINGS = "In a sentence, state the results here that others can rely on and build from."
-_STRATEGY = "In a few words, name the overall strategy of this attempt."
-_IS_NEW = "Is the strategy of this attempt different from all of those? Answer Yes or No."
-_PLAN = "Split what is left of the task into subtasks, and state only the next one, in a sentence."
-_KEEPS = "Does the agent's last action keep those rules? Answer Yes or No."
-_WHY = "Say briefly which of those rules the agent's last action breaks."
 
 
 async def banks(search: Search, *, rounds: Count = 3, branches: Count = 4) -> Episode:
@@ -35,7 +29,9 @@ async def banks(search: Search, *, rounds: Count = 3, branches: Count = 4) -> Ep
         for node in nodes:
             node.meta["bank"] = {"name": name, "round": number}
         for node in nodes if name == "strategies" else ():
-            said = await ask_about(search, node, bank + _IS_NEW, (YES, NO))
+            said = await ask_about(
+                search, node, bank + prompt_text("search_memory.is_new"), (YES, NO)
+            )
             node.meta["bank"]["novel"] = said == YES
         return nodes
 
@@ -43,8 +39,8 @@ async def banks(search: Search, *, rounds: Count = 3, branches: Count = 4) -> Ep
         if found := await doubts(search, node, 0.0):
             finding = " ".join(f"A pitfall: {fault.text}" for fault in found if fault.text)
         else:
-            finding = await ask_about(search, node, _FINDINGS)
-        return finding, await ask_about(search, node, _STRATEGY)
+            finding = await ask_about(search, node, prompt_text("search_memory.findings"))
+        return finding, await ask_about(search, node, prompt_text("search_memory.strategy"))
 
     latest = await search.propose(search.root, branches, steps=None)
     for number in range(1, rounds):
@@ -67,11 +63,16 @@ async def plan_and_check(search: Search, *, lessons: Location, rounds: Rounds = 
     root, memory = search.root, RolloutSettings.checked({"guidance": lessons}).guidance
     rules = recalled(memory, seen_messages(root.steps[-1]) if root.steps else root.messages)
     shown = str(Block("rules", rules)) if rules else ""
-    told = plan = f"{shown}Your next subtask: {await ask_about(search, root, shown + _PLAN)}"
+    subtask = await ask_about(search, root, shown + prompt_text("search_memory.plan"))
+    told = plan = f"{shown}Your next subtask: {subtask}"
     for left in reversed(range(rounds + 1)):
         [draft] = await search.propose(root, steps=None, advice=told)
-        if not (rules and left) or await ask_about(search, draft, shown + _KEEPS, (YES, NO)) != NO:
+        if (
+            not (rules and left)
+            or await ask_about(search, draft, shown + prompt_text("search_memory.keeps"), (YES, NO))
+            != NO
+        ):
             break
-        why = await ask_about(search, draft, shown + _WHY)
+        why = await ask_about(search, draft, shown + prompt_text("search_memory.why"))
         told = f"{plan}\nYour draft, {draft.steps[-1].text!r}, was refused: {why}"
     return draft

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator
 
 from perstep.core.episode import Episode, text_of
 from perstep.core.errors import InputError
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count
 from perstep.judges.llm.options import several
 from perstep.judges.llm.render import Block
@@ -15,10 +16,6 @@ from perstep.search.moves import best, or_worst, together
 from perstep.search.objections import last_faults
 
 _Steps: TypeAlias = Annotated[Sequence[Count], BeforeValidator(several)]
-_EDIT = (
-    "A picture for that prompt is half made, and got that review. Write {} different short "
-    "phrases, one on each line, any of which would put it right if it were added to the prompt."
-)
 
 
 class _Course(NamedTuple):
@@ -85,7 +82,8 @@ async def _edits(search: Search, course: _Course, count: int, threshold: float) 
     if not search.settings.judge_model:
         raise InputError("a diffusion model writes no words: name a judge_model to edit its prompt")
     prompt = _joined(text_of(search.root.messages), course.added)
-    asked = f"{Block('prompt', prompt)}{Block('review', review)}{_EDIT.format(count)}"
+    question = prompt_text("previews.edit").format(count)
+    asked = f"{Block('prompt', prompt)}{Block('review', review)}{question}"
     said = await search.ask([{"role": "user", "content": asked}], tokens=24 * count)
     phrases = dict.fromkeys(filter(None, map(str.strip, said.splitlines())))
     return [_joined(course.added, phrase) for phrase in list(phrases)[:count]]

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from itertools import chain, pairwise
 from random import Random
 from typing import Any
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Message, Step, Tokens, Tool
 from perstep.core.pieces import Cut, cut_step, paragraphs, spaced, words_of
-from perstep.core.protocols import Act, ContextOverflowError, ModelError, Turn
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.core.steps import action_message
 from perstep.engine.budget import OutOfBudgetError
 from perstep.evaluate.success import SEARCH
-from perstep.models.base import Prompt
+from perstep.models.base import Act, Request, Turn
 from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
 from perstep.rollout.play import RefusedError, append, unadvised
@@ -36,7 +36,7 @@ class Replies:
 
     executes = False
 
-    def __init__(self, prompt: Prompt, name: str, settings: SearchSettings) -> None:
+    def __init__(self, prompt: Request, name: str, settings: SearchSettings) -> None:
         self._cuts = None if prompt.tools or prompt.choices else _CUTS.get(settings.pieces)
         self._prompt, tools = prompt, list(prompt.tools)
         self.root = Episode(id=name, group=name, tools=tools, steps=[], status="open")
@@ -115,11 +115,11 @@ def _pieces(step: Step, cuts: Sequence[int]) -> list[Step]:
 
 
 async def reply(
-    team: SearchPlan, prompt: Prompt, name: str = "reply"
+    plan: SearchPlan, prompt: Request, name: str = "reply"
 ) -> tuple[Step | None, Result]:
     """Search for one reply. Return it as one step, if there is one, and the whole search."""
-    level = Replies(prompt, name, team.settings)
-    result = await Session(team, level, prompt.seed).run()
+    level = Replies(prompt, name, plan.settings)
+    result = await Session(plan, level, prompt.seed).run()
     if not result.chosen:
         return None, result
     step = _joined(result.chosen, len(level.root.steps))
@@ -175,26 +175,23 @@ class Steered:
 
     def __init__(
         self,
-        team: SearchPlan,
+        plan: SearchPlan,
         name: str = "reply",
         searched: Callable[[Result], Any] = lambda _: None,
     ) -> None:
-        self._team, self._name, self._searched = team, name, searched
-
-    def conversation(self, seed: int) -> AbstractContextManager[Act]:
-        return self.resume(seed, ())
+        self._plan, self._name, self._searched = plan, name, searched
 
     @contextmanager
-    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
+    def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:
         turns = list(past)
 
         async def act(
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
         ) -> Step:
             own_seed = Random(f"{seed}/{len(turns)}").getrandbits(63)
-            prompt = Prompt(messages, tools, choices, own_seed, tuple(turns))
+            prompt = Request(messages, tools, choices, own_seed, tuple(turns))
             name = f"{self._name}/{len(turns) + 1}"
-            step, result = await reply(self._team, prompt, name)
+            step, result = await reply(self._plan, prompt, name)
             self._searched(result)
             if not step:
                 raise failure(result)

@@ -5,15 +5,13 @@ import asyncio
 from perstep.core.episode import Episode, Step, text_of
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import Count
 from perstep.core.steps import calls
 from perstep.envs.corpus import corpus_index
 from perstep.search.core import Search
 from perstep.search.moves import Rounds, ask_about, finish
 from perstep.search.objections import AGAIN, Fault, advice, did, faults, shown, through_edit
-
-_ONWARD = "Go on from the last sound step, with this put right. Do not mention the draft."
-_EXPLAIN = "A check found fault with {}. Say briefly what is wrong there, and how to put it right."
 
 
 async def refine(search: Search, *, rounds: Rounds = 3, threshold: float = 0.0) -> Episode:
@@ -28,7 +26,9 @@ async def refine(search: Search, *, rounds: Rounds = 3, threshold: float = 0.0) 
             break
         if not any(fault.text for fault in found):
             place = found[0].place
-            question = _EXPLAIN.format("its work" if place is None else f"step {place + 1}")
+            question = prompt_text("revise.explain").format(
+                "its work" if place is None else f"step {place + 1}"
+            )
             found[0] = found[0]._replace(text=await ask_about(search, draft, question))
         told = advice(search, draft, found, AGAIN)
         [draft] = await search.propose(search.root, steps=None, advice=told)
@@ -88,7 +88,12 @@ async def _from_fault(
     if found[0].place is not None and (edit := next(filter(None, map(_text, first)), None)):
         start = through_edit(draft.steps[place].text, edit)
         return (await search.propose(draft, keep=place, steps=steps, start=start))[0]
-    told = advice(search, draft, first, _ONWARD if place > len(search.root.steps) else AGAIN)
+    told = advice(
+        search,
+        draft,
+        first,
+        prompt_text("revise.onward") if place > len(search.root.steps) else AGAIN,
+    )
     return (await search.propose(draft, keep=place, steps=steps, advice=told))[0]
 
 

@@ -1,42 +1,46 @@
-"""Asking a search's judges, which are plain functions, and making one number of their verdicts."""
+"""Asking a search's judges, and making one number of their verdicts."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
-from contextvars import Context, ContextVar, copy_context
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from perstep.core.console import quiet
-from perstep.core.episode import Episode, Feedback, Message, Step
+from perstep.core.episode import Episode, Feedback, Step
 from perstep.core.errors import InputError
-from perstep.core.protocols import Chat, Stage
+from perstep.core.protocols import Judge
 from perstep.core.steps import is_missing, verdict_on
-from perstep.core.threads import Worker, on_caller
+from perstep.core.threads import on_caller
 from perstep.engine.budget import Budget
+from perstep.judges.feedback import add_feedback, add_feedback_async
 from perstep.judges.finding import Found
 from perstep.judges.learned.aggregation import Aggregate, aggregated
 from perstep.search.lockstep import SETTLING
 
-T = TypeVar("T")
-
 ENVIRONMENT = "perstep.search.scoring:environment"
-
-_search_context: ContextVar[Context] = ContextVar("search_context")
 
 
 class PanelJudge(NamedTuple):
-    """A judge, the source of its feedback, and what it borrows: an `engine`, a `chat` or None."""
+    """A judge, the source of its feedback, and which model it uses: `engine`, `chat` or None."""
 
     source: str
-    judge: Stage
-    borrows: str | None = None
+    judge: Judge
+    uses: str | None = None
+    guard: Callable[[], AbstractContextManager[None]] = nullcontext  # it is called within this
+
+
+async def _quietly_async(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
+    quiet.set(True)
+    with judge.guard():
+        return (await add_feedback_async(episodes, judge.judge, judge.source))[0]
 
 
 class JudgePanel:
     """The judges of all the searches of a run.
 
-    One that borrows no model is called once for all the searches that wait. One that borrows a
+    One that uses no model is called once for all the searches that wait. One that uses a
     model is called once a search, so that its tokens are charged to the right budget.
     """
 
@@ -51,12 +55,12 @@ class JudgePanel:
         if not self._judges:
             raise InputError("this search needs a judge: name one with --judge")
         for judge in self._judges:
-            if not judge.borrows:
+            if not judge.uses:
                 episodes = await self._together(judge, episodes)
                 continue
             with budget.charged():
-                if judge.borrows == "chat":
-                    episodes = await _on_a_thread(judge, episodes)
+                if judge.uses == "chat":
+                    episodes = await asyncio.create_task(_quietly_async(judge, episodes))
                 else:
                     episodes = await on_caller(partial(_quietly, judge, episodes))
         return episodes
@@ -89,44 +93,10 @@ class JudgePanel:
         del self._waiting[judge.source]
 
 
-class Relayed:
-    """A judge's model, whose calls are made for the search that asked, on that one's budget.
-
-    So the judges of many searches can wait on threads of their own, and yet share one batch.
-    """
-
-    def __init__(self, chat: Chat) -> None:
-        self._chat, self.max_context = chat, chat.max_context
-        self.image_tokens = getattr(chat, "image_tokens", 0)
-
-    def count(self, text: str) -> int:
-        return self._chat.count(text)
-
-    async def reply(self, messages: list[Message], **options: Any) -> Message:
-        return await _relay(self._chat.reply(messages, **options))
-
-    async def odds(
-        self, prompts: Sequence[list[Message]], choices: Sequence[str]
-    ) -> list[list[float] | None]:
-        return await _relay(self._chat.odds(prompts, choices))
-
-
-def _relay(call: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    return asyncio.create_task(call, context=_search_context.get().copy())
-
-
-async def _on_a_thread(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
-    context, worker = copy_context(), Worker()
-    context.run(_search_context.set, copy_context())
-    try:
-        return await worker.call(partial(context.run, _quietly, judge, episodes))
-    finally:
-        worker.close()
-
-
 def _quietly(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
     quiet.set(True)
-    return judge.judge(episodes)[0]
+    with judge.guard():
+        return add_feedback(episodes, judge.judge, judge.source)[0]
 
 
 def step_score(step: Step, source: str) -> float | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from random import Random
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perstep.core.episode import Episode, Message, Parent, Step, valid_text
 from perstep.core.errors import InputError
+from perstep.core.prompts import replacing_prompts
 from perstep.core.protocols import ContextOverflowError, ModelError
-from perstep.core.settings import THINKING_TOKENS
 from perstep.core.steps import with_advice
 from perstep.engine.budget import Budget, OutOfBudgetError
 from perstep.evaluate.success import SEARCH
-from perstep.models.base import Prompt, Writer
+from perstep.models.base import Model, Request
 from perstep.models.usage import StopError
 from perstep.rollout.environment import EnvError
 from perstep.rollout.play import RefusedError, as_advised
@@ -32,12 +32,13 @@ _LOST = (OutOfBudgetError, ContextOverflowError, EnvError, ModelError)  # they c
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """All that the searches of a run share. `writers` gives a model by name, or the policy."""
+    """All that the searches of a run share. `models` gives a model by name, or the policy."""
 
     strategy: Strategy
     settings: SearchSettings
     panel: JudgePanel
-    writers: Callable[[str | None], Awaitable[Writer]]
+    models: Callable[[str | None], Awaitable[Model]]
+    prompts: Mapping[str, str] | None = None  # in place of built-in ones
 
 
 class Order(NamedTuple):
@@ -47,7 +48,7 @@ class Order(NamedTuple):
     steps: int | None
     start: str
     seed: int
-    write: Callable[[Prompt, bool], Awaitable[Step]]
+    write: Callable[[Request, bool], Awaitable[Step]]
     prefills: bool = True
     action: Message | None = None
 
@@ -77,12 +78,12 @@ class Result(NamedTuple):
 class Session:
     """The `Search` that a strategy is given."""
 
-    def __init__(self, team: SearchPlan, level: Level, seed: int) -> None:
-        self.root, self.executes, self.settings = level.root, level.executes, team.settings
+    def __init__(self, plan: SearchPlan, level: Level, seed: int) -> None:
+        self.root, self.executes, self.settings = level.root, level.executes, plan.settings
         self.nodes: list[Episode] = []
-        self.judges, self.random = team.panel.sources, Random(seed)
-        self._team, self._level, self._seeds = team, level, Random(f"{seed}/branches")
-        self._budget, self._judge_tokens = Budget(*team.settings.limits), 0
+        self.judges, self.random = plan.panel.sources, Random(seed)
+        self._plan, self._level, self._seeds = plan, level, Random(f"{seed}/branches")
+        self._budget, self._judge_tokens = Budget(*plan.settings.limits), 0
         self._clock, self._numbers = Lockstep(), count(1)
         self._judged: dict[str | None, int] = {}  # by a node's id: how many steps were judged
         self._scores: dict[int, tuple[Episode, float | None]] = {}
@@ -94,7 +95,8 @@ class Session:
         chosen, error = None, None
         try:
             try:
-                chosen = self._own(await self._team.strategy(self))
+                with replacing_prompts(self._plan.prompts):
+                    chosen = self._own(await self._plan.strategy(self))
             except (*_LOST, RefusedError) as caught:
                 error = caught
             self._is_over = True
@@ -136,17 +138,17 @@ class Session:
         changes = {} if temperature is None else {"temperature": temperature}
 
         async def branch(name: str, seed: int, tick: Tick) -> tuple[Episode, Any]:
-            own, first = await self._team.writers(None), await self._team.writers(model)
+            own, first = await self._plan.models(None), await self._plan.models(model)
 
-            async def write(prompt: Prompt, is_first: bool) -> Step:
+            async def write(prompt: Request, is_first: bool) -> Step:
                 await tick()
                 if not is_first:
-                    return await self._paid(own.with_sampling(**changes).write(prompt))
+                    return await self._paid(own.with_sampling(**changes).generate(prompt))
                 shown = prompt._replace(messages=with_advice(prompt.messages, advice))
                 if model:
                     begun = [Step(action=piece.action) for piece in prompt.begun]
                     shown = shown._replace(past=(), begun=begun)
-                step = await self._paid(first.with_sampling(**changes).write(shown))
+                step = await self._paid(first.with_sampling(**changes).generate(shown))
                 return as_advised(_by(model, step) if model else step, prompt.messages, advice)
 
             order = Order(kept, steps, start, seed, write, first.prefills)
@@ -160,7 +162,7 @@ class Session:
         kept, seed = self._kept(node, keep), self._seeds.getrandbits(63)
         said = {"role": "assistant", "content": action} if isinstance(action, str) else action
 
-        async def write(prompt: Prompt, is_first: bool) -> Step:
+        async def write(prompt: Request, is_first: bool) -> Step:
             if self._budget.seconds >= (self.settings.budget_seconds or math.inf):
                 raise self._budget.refusal()
             return _by("search", Step(action=said))
@@ -196,13 +198,12 @@ class Session:
         self._require_running()
         with self._clock.job() as tick:
             model = self.settings.judge_model
-            writer = await self._team.writers(str(model) if model else None)
+            helper = await self._plan.models(str(model) if model else None)
             await tick()
             try:
-                thinks = hasattr(writer, "renderer") and writer.renderer.thinks
-                limit = tokens + THINKING_TOKENS if thinks else tokens
-                writer = writer.with_sampling(temperature=0.0, max_tokens=limit, stop=())
-                return (await self._paid(writer.write(Prompt(messages, choices=choices)))).text
+                limit = tokens + helper.thinking_room
+                helper = helper.with_sampling(temperature=0.0, max_tokens=limit, stop=())
+                return (await self._paid(helper.generate(Request(messages, choices=choices)))).text
             finally:
                 await tick()
 
@@ -244,7 +245,7 @@ class Session:
             shown.append(node.model_copy(update={"parent": parent}))
         before, refusals = budget.tokens, budget.refusals
         try:
-            judged = await self._team.panel.judged(shown, budget)
+            judged = await self._plan.panel.judged(shown, budget)
         except Exception as error:
             if budget.refusals == refusals:
                 raise
@@ -306,7 +307,7 @@ def reason(error: Exception) -> str:
     return valid_text(f"nothing was finished when {error}" if is_spent else str(error))
 
 
-def _by(writer: str, step: Step) -> Step:
+def _by(helper: str, step: Step) -> Step:
     """Ids that the policy did not write are of no use to it, as its past or to learn from."""
     if step.tokens:
         step.meta["usage"] = {
@@ -315,5 +316,5 @@ def _by(writer: str, step: Step) -> Step:
         }
         step.meta |= {"finish_reason": "length"} if step.tokens.cut else {}
     step.meta.pop("given_tokens", None)
-    step.tokens, step.train, step.meta[WRITTEN_BY] = None, False, writer
+    step.tokens, step.train, step.meta[WRITTEN_BY] = None, False, helper
     return step

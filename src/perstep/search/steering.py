@@ -6,16 +6,12 @@ from typing import Annotated
 from pydantic import Field
 
 from perstep.core.episode import Episode
+from perstep.core.prompts import prompt_text
 from perstep.search.core import Search
 from perstep.search.moves import ask_about, next_turn
 from perstep.search.objections import Fault, last_faults
 
 PLAN = "plan"
-
-_DESIGN = (
-    "You plan for this agent. From what has happened so far, list its next subgoals, three at "
-    "most, one a line, as OPERATOR: what exactly to do. The operators:"
-)
 
 
 async def guide(search: Search, *, threshold: float = 0.0) -> Episode:
@@ -44,7 +40,7 @@ async def replan(
             "What went wrong in the last step": _words(await last_faults(search, node, threshold)),
         }
         known = "".join(f"{title}:\n{note}\n\n" for title, note in notes.items() if note)
-        plan = await ask_about(search, node, f"{known}{_DESIGN}\n{menu}")
+        plan = await ask_about(search, node, f"{known}{prompt_text('replan.design')}\n{menu}")
         after = await next_turn(
             search, node, f"Your plan:\n{plan}\n\nCarry out its first line now."
         )

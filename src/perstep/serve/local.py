@@ -3,16 +3,15 @@
 import asyncio
 import random
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol, Self
 
 from fastapi import Response
 
-from perstep.core.episode import Message, Step, Tool
-from perstep.core.protocols import Turn
+from perstep.core.episode import Message, Step
 from perstep.core.steps import REASONING, action_message, is_cut, reasoning_of
 from perstep.formats.records import Object
+from perstep.models.base import Model, Request
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
 from perstep.serve.ask import Ask, Reply, RequestError
@@ -23,28 +22,10 @@ from perstep.serve.options import Options, Warnings
 from perstep.serve.recorder import Recorder
 
 
-class Replier(Protocol):
-    """See `LocalPolicy`."""
-
-    def with_sampling(self, **changes: Any) -> Self: ...
-
-    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str: ...
-
-    async def reply(
-        self,
-        past: Sequence[Turn],
-        messages: list[Message],
-        tools: list[Tool],
-        seed: tuple[int, int],
-        start: str = "",
-        watch: Callable[[Message], None] | None = None,
-    ) -> Step: ...
-
-
 class Local:
     """Requests join the engine's batch between any two tokens."""
 
-    def __init__(self, policy: Replier, model: str, recorder: Recorder, stop: Sequence[str]):
+    def __init__(self, policy: Model, model: str, recorder: Recorder, stop: Sequence[str]):
         self._policy, self._model, self._recorder, self._stop = policy, model, recorder, stop
         self._warnings = Warnings("perstep's sampling does not offer it")
 
@@ -81,16 +62,12 @@ class Local:
             thought, words = _certain(reasoning_of(so_far), ()), _certain(so_far["content"], stop)
             loop.call_soon_threadsafe(show, choice, {REASONING: thought, "content": words})
 
+        request = Request(shown, ask.tools, seed=seed, past=turns, start=start)
         draws = [
-            policy.reply(
-                turns,
-                shown,
-                ask.tools,
-                (seed, choice),
-                start,
-                partial(watch, choice) if ask.streams else None,
+            policy.generate(
+                request._replace(draw=n, watch=partial(watch, n) if ask.streams else None)
             )
-            for choice in range(options.n)
+            for n in range(options.n)
         ]
         with self._recorder.watching_ledger():
             steps = await asyncio.gather(*draws)

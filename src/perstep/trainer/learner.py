@@ -9,8 +9,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode
-from perstep.core.groups import task_name
 from perstep.core.protocols import Metrics
 from perstep.core.settings import TrainSettings
 from perstep.engine import upgrading
@@ -71,9 +71,7 @@ class Learner:
         """Take up the learning rate of this update, counted from 1."""
         self._share = scheduled(self.settings, update)
 
-    def learn(
-        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
-    ) -> tuple[list[Episode], Metrics]:
+    def learn(self, data: Data, objectives: Sequence[tuple[float, Objective]]) -> Metrics:
         """Take a step for each minibatch of each epoch. What is held fixed is found before any.
 
         Metrics are those of the first epoch. Clip fractions are those of the last.
@@ -81,10 +79,10 @@ class Learner:
         self.engine.sampler.reset()  # its cache is about to go stale, and learning needs the room
         batches = [
             [(weight, objective(part, self.engine)) for weight, objective in objectives]
-            for part in minibatches(episodes, self.settings.minibatches)
+            for part in minibatches(data, self.settings.minibatches)
         ]
         every = [loss for batch in batches for _, loss in batch]
-        own_rate = learning_rate(self.settings, episodes)
+        own_rate = learning_rate(self.settings, data.episodes)
         rates = own_rate, max((loss.head_rate for loss in every), default=0.0)
         for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
             group["lr"] = self._share * rate
@@ -97,14 +95,12 @@ class Learner:
         counts: Metrics = {}
         for loss in every:
             counts |= {name: counts.get(name, 0) + n for name, n in loss.counts.items()}
-        return episodes, counts | epochs[0] | clipped
+        return counts | epochs[0] | clipped
 
     @torch.no_grad()
-    def measure(
-        self, episodes: list[Episode], objectives: Sequence[tuple[float, Objective]]
-    ) -> Metrics:
+    def measure(self, data: Data, objectives: Sequence[tuple[float, Objective]]) -> Metrics:
         """Return the loss and its metrics, and change nothing."""
-        return self._pass([(w, objective(episodes, self.engine)) for w, objective in objectives])
+        return self._pass([(w, objective(data, self.engine)) for w, objective in objectives])
 
     def _pass(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
         """Score every objective's requests on one tree, so what they share is computed once."""
@@ -186,15 +182,12 @@ class Learner:
         self.engine.set_version(version)
 
 
-def minibatches(episodes: list[Episode], count: int) -> list[list[Episode]]:
+def minibatches(data: Data, count: int) -> list[Data]:
     """Deal the tasks out in turn. A task stays whole, and with it its pairs."""
-    if count == 1 or not episodes:
-        return [episodes]
-    turns: dict[str, int] = {}
-    dealt: dict[int, list[Episode]] = defaultdict(list)
-    for episode in episodes:
-        dealt[turns.setdefault(task_name(episode), len(turns) % count)].append(episode)
-    return list(dealt.values())
+    if count == 1 or not data:
+        return [data]
+    tasks = list(data.by_task().values())
+    return [Data.joined(tasks[turn::count]) for turn in range(min(count, len(tasks)))]
 
 
 def _mean(steps: Sequence[Metrics]) -> Metrics:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode, valid_text
 from perstep.core.errors import InputError, log
-from perstep.core.groups import task_name
+from perstep.core.grouping import task_name
 from perstep.core.settings import TrainSettings
 from perstep.formats.conversation.endings import without_ending
+from perstep.formats.training_data import as_one_log
 from perstep.rollout.tasks import Row, Tasks, split
-from perstep.transforms.lessons import is_lesson
 
 FEW = 5  # tasks; resampling fewer than this gives no interval
 
@@ -20,12 +21,10 @@ FEW = 5  # tasks; resampling fewer than this gives no interval
 class OfflineDataset:
     """An update takes `tasks` tasks, and of each at most `samples` episodes."""
 
-    def __init__(
-        self, episodes: Sequence[Episode], others: Sequence[Episode] | None, settings: TrainSettings
-    ) -> None:
-        """Hold out the `others`: if there are none, a fifth of the tasks, and for None, nothing."""
+    def __init__(self, data: Data, others: Data | None, settings: TrainSettings) -> None:
+        """Hold out the `others`: if they are empty a fifth of the tasks, and for None nothing."""
         self._settings = settings
-        self._by_task, apart = _by_task(episodes), _by_task(others or ())
+        self._by_task, apart = data.by_task(), (others or Data()).by_task()
         splits = others is not None and not apart
         if both := len(self._by_task.keys() & apart.keys()):
             raise InputError(f"{both} tasks of eval_data are in data too, so not held out")
@@ -36,7 +35,7 @@ class OfflineDataset:
             )
         training, self._held_out = _rows(self._by_task), _rows(apart)
         if splits:
-            each = min(settings.samples, len(episodes) / len(training))
+            each = min(settings.samples, len(as_one_log(data)) / len(training))
             training, self._held_out = split(training, [], math.ceil(settings.eval_episodes / each))
         self._by_task |= apart
         self._tasks = Tasks(settings.seed, training, self._held_out)
@@ -45,34 +44,38 @@ class OfflineDataset:
         self.learned = {row.name for row in training}
         if others is not None and len(self._held_out) < FEW:
             log.warning("Fewer than %d tasks are held out, so the figures will say little.", FEW)
-        if large := sum(len(_played(group)) > settings.samples for group in self._by_task.values()):
+        if large := sum(len(own.episodes) > settings.samples for own in self._by_task.values()):
             log.warning(
                 f"{large} tasks have more episodes than samples = {settings.samples}, "
                 "so each visit draws that many of them."
             )
 
-    def training(self, update: int) -> list[Episode]:
+    def training(self, update: int) -> Data:
         """Return the batch of an update, counted from 1."""
-        tasks = self._tasks.training(update, self._settings.tasks)
+        names = (task.name for task in self._tasks.training(update, self._settings.tasks))
         rng = np.random.default_rng([self._settings.seed, update])
-        return [e for name in dict.fromkeys(t.name for t in tasks) for e in self._drawn(name, rng)]
+        return Data.joined(self._drawn(name, rng) for name in dict.fromkeys(names))
 
-    def all_training(self) -> list[Episode]:
-        return [episode for name in self.learned for episode in self._by_task[name]]
+    def all_training(self) -> Data:
+        """Return all that any update may draw."""
+        return Data.joined(self._by_task[name] for name in self.learned)
 
-    def held_out(self) -> list[Episode]:
+    def held_out(self) -> Data:
+        """Return the data of the held-out tasks, the same each time."""
         rng = np.random.default_rng(0)
-        return [episode for row in self._held_out for episode in self._drawn(row.name, rng)]
+        return Data.joined(self._drawn(row.name, rng) for row in self._held_out)
 
-    def _drawn(self, name: str, rng: np.random.Generator) -> list[Episode]:
-        """All of a task's lessons come along, so that no pair is parted."""
-        episodes = _played(self._by_task[name])
-        places = rng.permutation(len(episodes))[: self._settings.samples]
-        return [*(episodes[p] for p in sorted(places)), *filter(is_lesson, self._by_task[name])]
+    def _drawn(self, name: str, rng: np.random.Generator) -> Data:
+        """A task's pairs and examples all come along, unless one is an episode that is left out."""
+        task = self._by_task[name]
+        places = rng.permutation(len(task.episodes))[: self._settings.samples]
+        drawn = [task.episodes[place] for place in sorted(places)]
+        left = set(map(id, task.episodes)) - set(map(id, drawn))
+        return Data(drawn, [e for e in task.examples if id(e.episode) not in left], task.pairs)
 
 
 def with_tasks(episodes: Sequence[Episode]) -> list[Episode]:
-    """Name each unnamed task after how it opens, so that lessons made from it stay with it."""
+    """Name each unnamed task after how it opens, so that examples made from it stay with it."""
 
     def named(episode: Episode) -> Episode:
         digest = hashlib.sha256(valid_text(task_name(episode)).encode()).hexdigest()
@@ -81,23 +84,12 @@ def with_tasks(episodes: Sequence[Episode]) -> list[Episode]:
     return [named(e) if e.task is None and e.group is None else e for e in episodes]
 
 
-def _played(episodes: Sequence[Episode]) -> list[Episode]:
-    return [episode for episode in episodes if not is_lesson(episode)]
-
-
-def _by_task(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
-    found: dict[str, list[Episode]] = {}
-    for episode in episodes:
-        found.setdefault(task_name(episode), []).append(episode)
-    return found
-
-
-def _rows(by_task: dict[str, list[Episode]]) -> list[Row]:
-    """A task's row holds a digest of its episodes, so that a change to the log is noticed."""
+def _rows(by_task: dict[str, Data]) -> list[Row]:
+    """A task's row holds a digest of its data, so that a change to the log is noticed."""
     later = {"rewards_only"}  # stored runs have fingerprints of records without this field
     texts = (
-        "".join(without_ending(e).model_dump_json(exclude=later) for e in episodes)
-        for episodes in by_task.values()
+        "".join(without_ending(e).model_dump_json(exclude=later) for e in as_one_log(data))
+        for data in by_task.values()
     )
     digests = (hashlib.sha256(text.encode()).hexdigest() for text in texts)
     return list(map(Row, by_task, digests))

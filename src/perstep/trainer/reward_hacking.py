@@ -9,24 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perstep.core.episode import Episode
 from perstep.core.errors import log
-from perstep.core.protocols import Metrics
 
 WINDOW = 40  # the updates that are looked at
 FEWEST = 12
 SURE = 8.0  # a trend this far from chance is rare, even when one looks after every update
 SOLVED = 0.9  # above this rate of success, the outcome has little room to rise
-
-
-def mean_score(episodes: Sequence[Episode], source: str) -> Metrics:
-    """Return the metric that is watched: a judge's mean score of steps, or else of episodes."""
-    of_steps = [entry for e in episodes for step in e.own_steps for entry in step.feedback]
-    for entries in (of_steps, [entry for e in episodes for entry in e.feedback]):
-        given = (f.score for f in entries if f.source == source and f.kind != "value")
-        if scores := [score for score in given if score is not None]:
-            return {f"{source}_mean": fmean(scores)}
-    return {}
 
 
 def watch(rows: Sequence[Mapping[str, Any]], sources: Sequence[str]) -> None:

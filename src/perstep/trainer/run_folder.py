@@ -39,6 +39,14 @@ class Fit(Evaluation):
         """The first figure, by which the best model is chosen."""
         return next((figure.value for figure in self.figures.values()), None)
 
+    def beats(self, other: Evaluation) -> bool:
+        """Compare by the first figure, and then by the loss."""
+        return self._rank > other._rank if isinstance(other, Fit) else super().beats(other)
+
+    @property
+    def _rank(self) -> tuple[float, float]:
+        return self.headline or 0.0, -(self.loss or 0.0)
+
     def __str__(self) -> str:
         told = [f"{in_words(name)} {figure}" for name, figure in self.figures.items()]
         return ", ".join(told[:1] + ([] if self.loss is None else [f"loss {self.loss:.3g}"]))
@@ -114,6 +122,9 @@ class RunFolder:
     def episodes(self, update: int) -> Path:
         return self.path / "episodes" / f"{update:06}.jsonl"
 
+    def examples(self, update: int) -> Path:
+        return self.path / "examples" / f"{update:06}.jsonl"
+
     def held_out(self, update: int) -> Path:
         return self.path / "held-out" / f"{update:06}.jsonl"
 
@@ -158,7 +169,7 @@ class RunFolder:
             self.metrics.read_text("utf-8").splitlines()[:update] if self.metrics.exists() else []
         )
         write_lines(self.metrics, kept)
-        for last in (self.episodes(update), self.held_out(update)):
+        for last in (self.episodes(update), self.examples(update), self.held_out(update)):
             for path in last.parent.glob("[0-9]*.jsonl"):
                 if path.stem.isdigit() and int(path.stem) > update:
                     path.unlink()

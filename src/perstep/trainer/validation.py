@@ -1,34 +1,29 @@
 """Measuring a model on held-out episodes, by every figure that their labels allow.
 
 A reward model scores a step as it does in use. A language model scores it by its mean log-prob.
-One that learns from lessons may rightly favour any step of the log, and has its loss alone.
+One that learns from new text may rightly favour any step of the log, and has its loss alone.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 
 import numpy as np
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
-from perstep.core.groups import task_name
+from perstep.core.grouping import task_name
 from perstep.core.steps import LABELS, Names, signal
-from perstep.engine.core import Engine
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.intervals import rate
 from perstep.evaluate.labels import auc
-from perstep.judges.feedback import add_feedback
-from perstep.judges.learned.reward_model import reward_model
-from perstep.models.reward_inputs import ModelInputs, likelihood
-from perstep.trainer import labels
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.base import Objective
 from perstep.trainer.offline import FEW
 from perstep.trainer.run_folder import Figure, Fit
-from perstep.transforms.lessons import is_lesson
+from perstep.transforms import labels
 from perstep.transforms.step_pairs import Pair
 
 _Scored = tuple[str, float | None, bool]  # a task, a score, and whether the thing is good
@@ -39,21 +34,23 @@ _Compared = tuple[str, float | None, float | None]  # a task, the better's score
 class Validator:
     """Scores the same held-out episodes each time. They are labelled once."""
 
-    labelled: Callable[[], list[Episode]]
+    labelled: Callable[[], Data]
     learner: Learner
     objectives: Sequence[tuple[float, Objective]]
+    score: Callable[[list[Episode]], list[Episode]]  # adds the model's scores, under `source`
+    source: str
     sources: Names = LABELS
     pairs_steps: bool = False  # whether it learns from pairs of steps
 
     @cached_property
-    def _episodes(self) -> list[Episode]:
+    def _data(self) -> Data:
         return self.labelled()
 
     def __call__(self) -> tuple[list[Episode], Fit]:
-        measured = self.learner.measure(self._episodes, self.objectives)
-        episodes, figures = self._episodes, {}
-        if self.learner.engine.readout or not any(map(is_lesson, episodes)):
-            episodes = self._judged(episodes)
+        measured = self.learner.measure(self._data, self.objectives)
+        episodes, figures = self._data.episodes, {}
+        if self.learner.engine.readout or not self._data.has_new_text:
+            episodes = self.score(episodes)
             figures = self._figures(episodes)
         if not (measured if self.objectives else figures):
             raise InputError(
@@ -61,7 +58,7 @@ class Validator:
                 "pairs or outcomes of the kind that the method learns from"
             )
         ends = next((figure.interval for figure in figures.values()), (0.0, 1.0))
-        played = sum(not is_lesson(e) for e in episodes) or len(episodes)
+        played = len(episodes) or len(self._data.examples) + len(self._data.pairs)
         loss = measured.get("loss")
         return episodes, Fit(interval=ends, episodes=played, loss=loss, figures=figures)
 
@@ -69,44 +66,24 @@ class Validator:
         found = {
             "step_auc": _auc(self._steps(episodes)),
             "step_pair_accuracy": _accuracy(self._step_pairs() if self.pairs_steps else []),
-            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self._source)),
-            "episode_auc": _auc(_outcomes(episodes, self._source)),
+            "episode_pair_accuracy": _accuracy(_episode_pairs(episodes, self.source)),
+            "episode_auc": _auc(_outcomes(episodes, self.source)),
         }
         return {name: figure for name, figure in found.items() if figure}
 
-    def _judged(self, episodes: list[Episode]) -> list[Episode]:
-        judge = reward_model if self.learner.engine.readout else _fluency
-        return add_feedback(episodes, lambda e: judge(e, self.learner.engine), self._source)[0]
-
-    @property
-    def _source(self) -> str:
-        return "reward_model" if self.learner.engine.readout else "mean_logprob"
-
     def _steps(self, episodes: Sequence[Episode]) -> list[_Scored]:
         return [
-            (task_name(episode), signal(episode.steps[place], self._source), label >= 0)
+            (task_name(episode), signal(episode.steps[place], self.source), label >= 0)
             for episode in episodes
             for place, label in labels.step_labels_of(episode, self.sources).items()
         ]
 
     def _step_pairs(self) -> list[_Compared]:
-        pairs = labels.step_pairs(self._episodes, self.sources)
-        sides = self._judged([side for pair in pairs for side in _sides(pair)])
-        scores = [signal(side.steps[0], self._source) for side in sides]
+        pairs = labels.step_pairs(self._data.episodes, self.sources)
+        sides = self.score([side for pair in pairs for side in _sides(pair)])
+        scores = [signal(side.steps[0], self.source) for side in sides]
         tasks = [task_name(pair.decision.episode) for pair in pairs]
         return list(zip(tasks, scores[::2], scores[1::2], strict=True))
-
-
-def _fluency(episodes: list[Episode], engine: Engine) -> Iterator[tuple[Episode | Step, float]]:
-    """Score each step by the mean log-prob of its tokens, and an episode by its steps' mean."""
-    inputs = ModelInputs(engine)
-    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in episodes]
-    requests = [likelihood(tokens) for steps in encoded for _, tokens in steps if tokens]
-    runs = iter(engine.scorer.logprobs(requests).split([len(r.action) for r in requests]))
-    for episode, steps in zip(episodes, encoded, strict=True):
-        scored = [(step, next(runs).mean().item()) for step, tokens in steps if tokens]
-        yield from scored
-        yield from [(episode, fmean(score for _, score in scored))] if scored else ()
 
 
 def _sides(pair: Pair) -> list[Episode]:

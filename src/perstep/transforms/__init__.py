@@ -1,1 +1,5 @@
-"""From episodes to what is learned from: filters, splits, verdicts, pairs, lessons and rows."""
+"""From episodes to what is learned from: filters, branches, SFT examples, pairs and rows."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

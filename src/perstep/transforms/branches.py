@@ -1,83 +1,66 @@
-"""Live transforms that grow each group into a tree, by adding branches to it."""
+"""Growing each group into a tree, by playing on from some of its steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated
-
-from pydantic import Field
 
 from perstep.core.episode import Episode
-from perstep.core.groups import groups
+from perstep.core.errors import unknown
+from perstep.core.grouping import groups, played
 from perstep.core.settings import Count
-from perstep.rollout import branch_points
+from perstep.rollout.branch_points import (
+    before_each_turn,
+    before_first_error,
+    before_uncertain,
+    single_steps,
+)
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
+from perstep.transforms.rules import Rule, function_of
+
+_POINTS: dict[str, Callable[[Sequence[Episode]], list[Branch]]] = {
+    "errors": before_first_error,
+    "every_turn": lambda group: before_each_turn(group, len(group)),
+    "uncertain_turns": partial(before_uncertain, width=1),
+}
 
 
-def by_entropy(
+def add_branches(
     episodes: list[Episode],
     rollouts: Rollouts,
     *,
-    rounds: Count = 2,
-    width: Count = 6,
-    sibling_penalty: Annotated[float, Field(ge=0)] = 0.05,
+    at: Rule,
+    branches: Count = 1,
+    hint: str | None = None,
 ) -> list[Episode]:
-    """In each round, add a branch after each of a tree's `width` most uncertain turns. AT2PO."""
-    choose = partial(branch_points.after_uncertain, width=width, penalty=sibling_penalty)
-    for _ in range(rounds):
-        episodes = grow(episodes, rollouts, choose)
-    return episodes
+    """Add `branches` branches at each point that the rule `at` picks among a group's episodes.
 
-
-def at_uncertain_turns(
-    episodes: list[Episode], rollouts: Rollouts, *, width: Count = 2, branches: Count = 3
-) -> list[Episode]:
-    """Redo each episode's `width` most uncertain turns, `branches` times each. FR3E."""
-    return grow(episodes, rollouts, partial(branch_points.before_uncertain, width=width), branches)
-
-
-def after_failures(
-    episodes: list[Episode],
-    rollouts: Rollouts,
-    *,
-    rounds: Count = 2,
-    width: Count = 2,
-    branches: Count = 3,
-    passing: float = 1.0,
-) -> list[Episode]:
-    """Give failed attempts more retries, a turn at a time, pruned to the best `width`. MURPHY."""
-    for turn in range(rounds):
-        choose = partial(branch_points.after_failed, turn=turn, width=width, passing=passing)
-        episodes = grow(episodes, rollouts, choose, branches)
-    return episodes
+    `at` is a function from a group to a list of `Branch`, or one of `errors`, `every_turn` and
+    `uncertain_turns`. The first new step is shown the `hint`, unless its point has advice.
+    """
+    if isinstance(at, str) and ":" not in at and at not in _POINTS:
+        raise unknown("place to branch at", at, _POINTS, "Name your own as file.py:name.")
+    choose = function_of(_POINTS.get(at, at) if isinstance(at, str) else at)
+    points = [point for group in groups(played(episodes)) for point in choose(group)]
+    hinted = [p._replace(advice=p.advice or hint) for p in points for _ in range(branches)]
+    return episodes + rollouts.branch(hinted, f"b{len(episodes)}")  # a new label for each round
 
 
 def at_errors(episodes: list[Episode], rollouts: Rollouts, *, branches: Count = 3) -> list[Episode]:
     """Redo each unsuccessful episode from its first bad step."""
-    return grow(episodes, rollouts, branch_points.before_first_error, branches)
+    return add_branches(episodes, rollouts, at=before_first_error, branches=branches)
 
 
 def at_every_turn(
     episodes: list[Episode], rollouts: Rollouts, *, width: Count = 2, branches: Count = 1
 ) -> list[Episode]:
     """Fork `width` episodes of each group at every turn, and play the forks out. PORTool."""
-    return grow(episodes, rollouts, partial(branch_points.before_each_turn, width=width), branches)
+    return add_branches(
+        episodes, rollouts, at=partial(before_each_turn, width=width), branches=branches
+    )
 
 
 def candidates(
     episodes: list[Episode], rollouts: Rollouts, *, branches: Count = 3
 ) -> list[Episode]:
     """Try `branches` other actions beside every step, and play none of them further. TL-GRPO."""
-    return grow(episodes, rollouts, branch_points.single_steps, branches)
-
-
-def grow(
-    episodes: list[Episode],
-    rollouts: Rollouts,
-    choose: Callable[[list[Episode]], list[Branch]],
-    branches: int = 1,
-) -> list[Episode]:
-    """Add `branches` branches at each point that `choose` picks among a group's sound episodes."""
-    sound = [episode for episode in episodes if episode.steps and episode.status != "failed"]
-    chosen = [point for group in groups(sound) for point in choose(group) for _ in range(branches)]
-    return episodes + rollouts.branch(chosen, f"b{len(episodes)}")  # a new label for each round
+    return add_branches(episodes, rollouts, at=single_steps, branches=branches)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from perstep.core.decisions import Decision, decisions
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Message
 from perstep.core.ratings import Rater, Verdict
 
@@ -28,7 +28,7 @@ def rated_steps(
         yield decision, Verdict(None, "nobody") if reason else verdict
 
 
-def examples(episode: Episode, rate: Rater, dropped: Counter[str]) -> Iterator[RatedReply]:
+def rated_turns(episode: Episode, rate: Rater, dropped: Counter[str]) -> Iterator[RatedReply]:
     """Yield each rated turn, and each correction as a good example.
 
     A turn that is cut into steps is good if all of them are. Otherwise it is wrong, and ends at

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from perstep.core.decisions import Decision
+from perstep.core.decision import Decision
 from perstep.core.episode import Episode, Message, content_of
 from perstep.core.ratings import Rater
 from perstep.core.steps import action_message, reasoning_of, seen_messages
 from perstep.formats import datasets
 from perstep.formats.datasets import Row, Shaper
-from perstep.transforms.rated_replies import RatedReply, examples, rated_steps
+from perstep.transforms.rated_replies import RatedReply, rated_steps, rated_turns
 from perstep.transforms.step_pairs import pairs
 
 
@@ -42,7 +42,7 @@ def sft(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
     for episode in episodes:
         before: RatedReply | None = None
         has_thought = False
-        for example in examples(episode, rate, dropped):
+        for example in rated_turns(episode, rate, dropped):
             decision, reply, good, by = example
             if not good:
                 dropped[f"turns that are {_ground(good, by)}"] += 1
@@ -79,7 +79,7 @@ def kto(episodes: Sequence[Episode], rate: Rater, dropped: Counter[str]) -> Iter
         return shaper.chat(decision.prompt, decision.tools, completion=reply) | {"label": good}
 
     for episode in episodes:
-        for example in examples(episode, rate, dropped):
+        for example in rated_turns(episode, rate, dropped):
             yield Draft(partial(row, example), episode, [_ground(example.good, example.by)])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from perstep.core.decisions import Decision, by_prompt, decisions, is_learnable
+from perstep.core.decision import Decision, by_prompt, decisions, is_learnable
 from perstep.core.episode import Episode, Message
 from perstep.core.ratings import Rater
 from perstep.core.steps import action_key

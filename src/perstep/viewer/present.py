@@ -47,7 +47,7 @@ def summary(episode: Episode) -> dict[str, Any]:
         "result": RESULTS[verdict(episode)],
         "score": episode.score,
         "steps": len(episode.steps),
-        "errors": sum(len(steps.errors(step)) for step in episode.steps),
+        "errors": sum(len(steps.tool_errors(step)) for step in episode.steps),
         "rated": sum(any(map(is_rating, step.feedback)) for step in episode.steps),
         "to_label": next((n for n, step in enumerate(episode.steps, 1) if _is_wanted(step)), 0),
         "preview": _words(next(asked, {}))[:160],
@@ -118,7 +118,7 @@ def _step(step: Step, names: dict[str, str]) -> dict[str, Any]:
         facts["context"] = "\n".join(f"{m.get('role')}: {_words(m)}" for m in step.context)
     seen = steps.observation_messages(step)
     if isinstance(step.observation, str):
-        seen = [{**seen[0], "role": "observation", "is_error": bool(steps.errors(step))}]
+        seen = [{**seen[0], "role": "observation", "is_error": bool(steps.tool_errors(step))}]
     return {
         **step.model_dump(include={"reward", "agent", "train", "continues"}),
         "action": _message(steps.action_message(step), names),

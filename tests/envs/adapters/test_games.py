@@ -40,7 +40,7 @@ class Among:
         self.moves = moves
 
     @contextmanager
-    def conversation(self, seed):
+    def conversation(self, seed, past=()):
         rng = random.Random(seed)
 
         async def act(messages, tools, choices):

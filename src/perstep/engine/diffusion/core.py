@@ -19,7 +19,7 @@ from perstep.engine.diffusion.network import Denoiser
 from perstep.engine.diffusion.sampling import Sampler
 from perstep.engine.hardware import keep_freed_memory
 from perstep.engine.lora import Lora, adapted, unfreeze
-from perstep.engine.packing import Request, ValueRequest
+from perstep.engine.packing import ScoreRequest, ValueRequest
 from perstep.engine.scoring import Scorer, Scores
 from perstep.engine.tree import Ids
 
@@ -85,7 +85,7 @@ class _Scorer(Scorer):
         self._denoiser = denoiser
         super().__init__(cast("Any", denoiser), 0)
 
-    def packs(self, requests: Sequence[Request]) -> Iterator[Scores]:
+    def packs(self, requests: Sequence[ScoreRequest]) -> Iterator[Scores]:
         """Requests from one latent share a pass."""
         budget.reading(self.network, (request.context for request in requests))
         askers: dict[Ids, list[int]] = {}
@@ -109,10 +109,10 @@ class _Scorer(Scorer):
                 yield Scores(index, logprobs, entropy, none, values, values.new_empty(len(rows), 0))
                 advance()
 
-    def likeliest(self, requests: Sequence[Request], k: int) -> NoReturn:
+    def likeliest(self, requests: Sequence[ScoreRequest], k: int) -> NoReturn:
         raise InputError("a diffusion model has no likeliest tokens")
 
-    def _row(self, request: Request, start: Latent, output: Tensor, hidden: Tensor) -> Tensor:
+    def _row(self, request: ScoreRequest, start: Latent, output: Tensor, hidden: Tensor) -> Tensor:
         """Return the log-density, the entropy and the value."""
         zero = output.new_zeros(())
         if isinstance(request, ValueRequest):

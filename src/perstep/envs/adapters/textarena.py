@@ -14,7 +14,7 @@ from perstep.envs.adapters import games
 from perstep.envs.adapters.episode_rng import EpisodeRNG
 from perstep.envs.base import Result, Start, require_no_tasks, seed_of
 from perstep.envs.replies import said, words
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
 
 LOSS = -1
 _GAME = -1  # as the sender of a message
@@ -122,7 +122,7 @@ class TextArena:
         self._players = 2 if opponent or opponent_model else 1
         builtin = {"random": f"{__name__}:random_move"}
         self._opponent = hooks.loaded(opponent, "opponent", builtin) if opponent else None
-        self._chat = open_chat(str(opponent_model)) if opponent_model else None
+        self._chat = open_model(str(opponent_model)) if opponent_model else None
 
     def preflight(self, tasks: Sequence[Any]) -> None:
         require_no_tasks(tasks, "TextArena")

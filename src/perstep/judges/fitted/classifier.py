@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from scipy.special import softmax
 
 from perstep.core.console import progress
-from perstep.core.decisions import Decision, decisions
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Feedback, Message, text_of
 from perstep.core.errors import InputError, log, unknown
 from perstep.core.loading import Location

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from perstep.core.episode import Episode, text_of
-from perstep.core.steps import calls, errors, signal
+from perstep.core.steps import calls, signal, tool_errors
 
 WORD = re.compile(r"\w+|[^\w\s]")
 
@@ -26,7 +26,7 @@ def so_far(episode: Episode, signals: Sequence[str]) -> Iterator[dict[str, float
             "length": len(step.text),
             "growth": len(words) - len(previous),
             "calls": len(calls(step)),
-            "errors": len(errors(step)),
+            "errors": len(tool_errors(step)),
             "result_length": len(result),
             "new_words": len(own - seen),
             "new_word_share": len(own - seen) / max(len(own), 1),

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perstep.core.decisions import Decision
+from perstep.core.decision import Decision
 from perstep.core.episode import Message, Step, text_of, valid_text
 from perstep.core.errors import log
+from perstep.core.prompts import prompt_text
 from perstep.core.settings import PolicySettings
 from perstep.core.steps import action_message, reasoning_of
 from perstep.engine.core import Engine
+from perstep.models.concurrent import ask_each
 from perstep.models.encoding import window
-from perstep.models.loading import ask_each
-from perstep.models.local import LocalPolicy
+from perstep.models.local import LocalModel
 from perstep.models.rendering.renderer import renderer_of
 from perstep.models.reward_inputs import privilege, readout_of
 
@@ -32,11 +33,10 @@ SCALES = {
         {str(n): n / 4 for n in range(-4, 5)},
     ),
 }
-_THINK = "Think briefly about the new step."
 _FRAME = 160  # tokens kept free for the template and the questions
 
 
-class Examiner:
+class GenerativeJudge:
     """Puts steps to a generative reward model."""
 
     def __init__(self, engine: Engine) -> None:
@@ -44,7 +44,7 @@ class Examiner:
         self.scale = SCALES[readout.kind]
         self._renderer = renderer_of(engine)
         settings = PolicySettings(max_tokens=max(1, readout.reasoning_tokens))
-        self._policy = LocalPolicy(engine, settings)
+        self._policy = LocalModel(engine, settings)
         limit = min(readout.max_context, self._policy.max_context)
         self._room = limit - readout.reasoning_tokens - _FRAME
 
@@ -61,7 +61,11 @@ class Examiner:
             return None
         if len(ids) > room:
             log.warning("Long episodes were read without their middle, to fit the reward model.")
-        ask = _THINK if self._readout.reasoning_tokens else self.scale.question
+        ask = (
+            prompt_text("generative_reward.think")
+            if self._readout.reasoning_tokens
+            else self.scale.question
+        )
         shown = self._renderer.decode(window(ids, room))
         return [{"role": "user", "content": f"{ask}\n\n{shown}{step}"}]
 
@@ -94,6 +98,6 @@ class Examiner:
             prompts = [[*p, said, question] for p, said in zip(prompts, thoughts, strict=True)]
             texts = [text_of(said) or reasoning_of(said) for said in thoughts]
         choices, scores = zip(*self.scale.scores.items(), strict=True)
-        odds = self._policy.odds((prompt, choices) for prompt in prompts)
+        odds = self._policy.score_choices((prompt, choices) for prompt in prompts)
         means = odds.reshape(len(prompts), len(choices)) @ np.array(scores)
         return list(zip(means.tolist(), texts, strict=True))

@@ -14,8 +14,8 @@ from perstep.judges.learned.aggregation import Aggregate, aggregated
 from perstep.judges.learned.scoring import kind_of, step_scores
 from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.summaries import summarised
-from perstep.judges.masking import masking
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
+from perstep.models.masking import masking
 from perstep.models.reward_inputs import ModelInputs, at_each, open_reward, readout_of
 
 
@@ -38,7 +38,7 @@ def reward_model(
     kind = kind_of(engine)
     if aggregate == "product" and not kind.odds:
         raise InputError("aggregate = 'product' needs a reward model that gives probabilities")
-    chat = masking(open_chat(str(summary_model)), keep_credentials) if summary_model else None
+    chat = masking(open_model(str(summary_model)), keep_credentials) if summary_model else None
     writer = chat and JudgeClient(chat, "summary_model")
     rows = step_scores(engine, summarised(episodes, writer) if writer else episodes)
     if rescale:

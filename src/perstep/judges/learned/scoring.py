@@ -7,17 +7,17 @@ from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
 from perstep.core.console import progress
-from perstep.core.decisions import decisions
-from perstep.core.episode import Episode, Feedback, Tokens
+from perstep.core.decision import decisions
+from perstep.core.episode import Episode, Feedback, Step, Tokens
 from perstep.engine.core import Engine
 from perstep.judges.learned.aggregation import Aggregate
-from perstep.judges.learned.generative import Examiner
+from perstep.judges.learned.generative import GenerativeJudge
 from perstep.judges.llm.answers import verdict
 from perstep.models.reward_inputs import (
     ModelInputs,
     at_each,
     at_end,
-    likelihood,
+    likelihood_request,
     readout_of,
     reference_logprobs,
 )
@@ -83,14 +83,14 @@ def _worst_tokens(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
 
 def _log_ratios(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
     """r = beta Σ log(p / p_ref) over the step's tokens. Yuan et al. 2024, Implicit PRM."""
-    readout, requests = readout_of(engine, "implicit"), list(map(likelihood, steps))
+    readout, requests = readout_of(engine, "implicit"), list(map(likelihood_request, steps))
     ratios = engine.scorer.logprobs(requests) - reference_logprobs(engine, requests)
     rows = _by_step(ratios.tolist(), steps)
     return [verdict(readout.beta * (fmean(row) if readout.average else sum(row))) for row in rows]
 
 
 def _verdicts(engine: Engine, episodes: Sequence[Episode]) -> Iterator[Feedback]:
-    examiner = Examiner(engine)
+    examiner = GenerativeJudge(engine)
     prompts = [examiner.prompt(step) for episode in episodes for step in decisions(episode)]
     answers = examiner.expected([prompt for prompt in prompts if prompt])
     engine.sampler.reset()  # what is sampled next must not depend on what was scored
@@ -112,3 +112,15 @@ KINDS = {
     "gain": Kind(_verdicts, "sum"),
     "tokens": Kind(partial(_from_ids, _worst_tokens), "min", odds=True),
 }
+
+
+def mean_logprob(episodes: list[Episode], engine: Engine) -> Iterator[tuple[Episode | Step, float]]:
+    """Score each step by the mean log-prob of its tokens, and an episode by its steps' mean."""
+    inputs = ModelInputs(engine)
+    encoded = [list(zip(e.steps, inputs.of_steps(e), strict=True)) for e in episodes]
+    requests = [likelihood_request(tokens) for steps in encoded for _, tokens in steps if tokens]
+    runs = iter(engine.scorer.logprobs(requests).split([len(r.action) for r in requests]))
+    for episode, steps in zip(episodes, encoded, strict=True):
+        scored = [(step, next(runs).mean().item()) for step, tokens in steps if tokens]
+        yield from scored
+        yield from [(episode, fmean(score for _, score in scored))] if scored else ()

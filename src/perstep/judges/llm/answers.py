@@ -24,6 +24,10 @@ A = TypeVar("A", bound=BaseModel)
 T = TypeVar("T")
 
 
+_WRAPPED = re.compile(r"(?s)(<current>|```\w*\n)((?:(?!\n```.).)*)(?:</current>|\n```)")
+_ECHO = re.compile(r"</?current>|<episode>|<(task|action|result|feedback) (step|by)=")
+
+
 def parse(reply: str, shape: type[A]) -> list[A]:
     """Return the JSON objects of this shape in a reply, in order, whatever stands around them.
 
@@ -70,3 +74,9 @@ def _objects(text: str) -> Iterator[Any]:
     for opening in _OPENING.finditer(text):
         with suppress(ValueError, RecursionError):
             yield decoder.raw_decode(text, opening.start())[0]
+
+
+def answer_in(reply: str) -> str:
+    """Return a reply without any wrapping, or "" if it only goes on with the evidence."""
+    said = wrapped[2] if (wrapped := _WRAPPED.fullmatch(reply.strip())) else reply
+    return "" if _ECHO.search(said) else said.strip()

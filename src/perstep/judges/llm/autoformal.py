@@ -5,23 +5,16 @@ from typing import Annotated
 from pydantic import Field
 
 from perstep.core.episode import Episode, Feedback, text_of
+from perstep.core.prompts import prompt_text
 from perstep.judges.finding import FAULT, NOTE, Found
 from perstep.judges.llm.answers import enclosed, undecided, verdict
-from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, judge_messages, with_client
 from perstep.judges.llm.long_episodes import up_to
-from perstep.judges.llm.rubric import recorded
-
-_QUESTION = (
-    "Put the agent's last action into logic. Declare its quantities, assert what the task and the "
-    "earlier steps give, and last of all assert what this action concludes, whether or not that is "
-    "right."
-)
-_FORM = "Write SMT-LIB between <smt> and </smt>. If it concludes nothing, answer <smt></smt>."
-_AGAIN = "The solver could not use that: {}\nWrite it again, between <smt> and </smt>."
+from perstep.judges.llm.rubric import episode_record
 
 
-@llm_judge
-def autoformal(
+@with_client
+async def autoformal(
     episodes: list[Episode], client: JudgeClient, *, formal_retries: Annotated[int, Field(ge=0)] = 3
 ) -> list[Found]:
     """Call a step proved (1) or not (-1), and an episode proved if all that it concludes is.
@@ -30,12 +23,15 @@ def autoformal(
     """
     from perstep.judges.measured.formal.solver import Facts, new_context  # which needs Z3
 
-    facts, question = Facts(new_context()), client.question(_QUESTION, _FORM)
+    facts, question = (
+        Facts(new_context()),
+        client.question(prompt_text("autoformal.question"), prompt_text("autoformal.form")),
+    )
 
     async def decided(so_far: Episode) -> Feedback:
-        if (record := await recorded(client, so_far, question, replies=2)) is None:
+        if (record := await episode_record(client, so_far, question, replies=2)) is None:
             return undecided()
-        messages = conversation(f"{record}\n{question}")
+        messages = judge_messages(f"{record}\n{question}")
         for tries in range(1, formal_retries + 2):
             if not (reply := await client.reply(messages)):
                 break
@@ -47,7 +43,11 @@ def autoformal(
                     return verdict(1.0, script=script, tries=tries)
                 return verdict(FAULT, "This does not follow.", script=script, tries=tries)
             except ValueError as error:
-                messages = [messages[0], reply, {"role": "user", "content": _AGAIN.format(error)}]
+                messages = [
+                    messages[0],
+                    reply,
+                    {"role": "user", "content": prompt_text("autoformal.again").format(error)},
+                ]
         return undecided()
 
     async def judge(episode: Episode) -> list[Found]:
@@ -58,4 +58,4 @@ def autoformal(
         whole = FAULT if FAULT in scores else float(any(scores))
         return [*found, (episode, undecided() if whole >= 0 and None in scores else verdict(whole))]
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)

@@ -7,27 +7,17 @@ from pydantic import BaseModel, Field
 
 from perstep.core.episode import Episode
 from perstep.core.errors import log
+from perstep.core.prompts import prompt_text
 from perstep.judges.blame import CANNOT_TELL, answer
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import Number, Prose, elect, undecided, unjudged, verdict
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.grouping import group_names
 from perstep.judges.llm.long_episodes import pages
 from perstep.judges.llm.options import Votes
 from perstep.judges.llm.render import Block
 from perstep.models.usage import is_dry_run
 
-_FIRST = "Check the actions in order, and find the first one that is wrong, if any is."
-_ROOT = (
-    "Find the root cause of the agent's failure: the earliest mistake that led to it and was never "
-    "put right. A symptom, if one is given, says where the failure showed; the cause often lies "
-    "before it. Name no step if the cause is not among these, or if nothing went wrong."
-)
-_FORM = (
-    "Think it through, and then end with one line of JSON:\n"
-    '{"reason": "one or two sentences", "step": its NUMBER or null, "in": "action", or "result" if '
-    'the fault lies in what came back, "kind": "the kind of mistake, in two to four general words"}'
-)
 _EASY = Episode.model_validate(
     {
         "messages": [{"role": "user", "content": "Look up the price of a lamp, and tell me."}],
@@ -56,26 +46,30 @@ class _Search(NamedTuple):
     unknown: dict[int, bool]
 
 
-@llm_judge
-def first_error(
+@with_client
+async def first_error(
     episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Score the first wrong step -1, and those before it 1. The later ones get no score."""
 
     async def judge(episode: Episode) -> list[Found]:
         search = await _search(
-            client, episode, client.question(_FIRST, _FORM), votes, meta_critique
+            client,
+            episode,
+            client.question(prompt_text("first_error.first"), prompt_text("first_error.form")),
+            votes,
+            meta_critique,
         )
         before = range(episode.shared, search.at)
         sound = [(episode.steps[i], verdict(1.0)) for i in before if i not in search.unknown]
         later = [(step, verdict(None)) for step in episode.steps[search.at + 1 :]]
         return [*sound, *_found(episode, search), *later]
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
-@llm_judge
-def root_cause(
+@with_client
+async def root_cause(
     episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Trace each failure from the rules' symptom to its cause, and give like causes one name.
@@ -83,9 +77,9 @@ def root_cause(
     The judge is told the outcome. Successes and broken runs are passed over.
     """
     client.sees.append("outcome")
-    question = client.question(_ROOT, _FORM)
+    question = client.question(prompt_text("first_error.root"), prompt_text("first_error.form"))
     failures = [e for e in episodes if not e.success and e.status != "failed"]
-    if failures and not is_dry_run() and not _passes_a_trial(client):
+    if failures and not is_dry_run() and not await _passes_a_trial(client):
         log.warning(
             "root_cause: the model did not find the plain mistake in a short trial episode, so it "
             "was asked no more. Only the rules can say what went wrong."
@@ -100,16 +94,18 @@ def root_cause(
         search = await _search(client, episode, question, votes, meta_critique, told)
         return _found(episode, search, **({"symptom": symptom} if told else {}))
 
-    found = client.over(failures, judge)
+    found = await client.over(failures, judge)
     faults = [feedback for _, feedback in found if feedback.score]
-    names = group_names(client, [f"{f.meta['cause']}: {f.text or ''}" for f in faults])
+    names = await group_names(client, [f"{f.meta['cause']}: {f.text or ''}" for f in faults])
     for fault, name in zip(faults, names, strict=True):
         fault.meta |= {"kind": fault.meta["cause"], "cause": name or fault.meta["cause"]}
     return found
 
 
-def _passes_a_trial(client: JudgeClient) -> bool:
-    [search] = client.each(lambda episode: _search(client, episode, f"{_FIRST}\n{_FORM}"), [_EASY])
+async def _passes_a_trial(client: JudgeClient) -> bool:
+    search = await _search(
+        client, _EASY, f"{prompt_text('first_error.first')}\n{prompt_text('first_error.form')}"
+    )
     return bool(search.at == 2)
 
 

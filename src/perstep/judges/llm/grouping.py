@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import BaseModel
 
 from perstep.core.errors import log
+from perstep.core.prompts import prompt_text
 from perstep.judges.llm.answers import Number, Prose
 from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.render import Block
@@ -12,30 +13,23 @@ from perstep.judges.llm.windows import abridged, joined
 
 TOKENS_AN_ITEM = 32
 
-_QUESTION = (
-    "Each item is the cause of one failure. Sort them into a few groups, such that one change to "
-    "the agent would cure a whole group. Name a group in two to five words, and reuse a listed "
-    "name wherever it fits. Answer with one line of JSON for each item:\n"
-    '{"item": NUMBER, "group": "its name"}'
-)
-
 
 class _Placed(BaseModel):
     item: Number
     group: Prose
 
 
-def group_names(client: JudgeClient, texts: Sequence[str]) -> list[str | None]:
+async def group_names(client: JudgeClient, texts: Sequence[str]) -> list[str | None]:
     """Return the name of each text's group, or None where the model gave it none."""
     names: list[str | None] = [None] * len(texts)
     if len(texts) < 2:
         return names
-    room = client.room(_QUESTION)
+    room = client.room(prompt_text("grouping.question"))
     for numbers, items in batches(client, texts, room - room // 4):
         so_far = Block("groups", "\n".join(dict.fromkeys(filter(None, names))))
-        prompt = f"{joined(abridged([so_far], room // 4, client.chat.count))}{items}\n{_QUESTION}"
-        [answers] = client.each(lambda asked: client.answers(asked, _Placed), [prompt])
-        for placed in answers:
+        shown = joined(abridged([so_far], room // 4, client.chat.count))
+        prompt = f"{shown}{items}\n{prompt_text('grouping.question')}"
+        for placed in await client.answers(prompt, _Placed):
             if placed.item in numbers:
                 names[placed.item - 1] = placed.group.lower() or None
     if left := names.count(None):

@@ -8,9 +8,10 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel
 
 from perstep.core.episode import Episode, Feedback
+from perstep.core.prompts import prompt_text
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, Word, elect, undecided, verdict
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.criteria import (
     GRADES,
     Criteria,
@@ -26,24 +27,10 @@ from perstep.judges.llm.options import Votes
 TOKENS_A_STEP = 64
 
 _SCORES = {"good": 1.0, "neutral": 0.0, "bad": -1.0}
-_QUESTION = (
-    "Judge each action in the light of what followed. It is good if it was correct and brought the "
-    "task closer to done. It is bad if it was wrong, broke a rule or relied on an earlier mistake. "
-    "It is neutral if it was reasonable but changed little."
-)
-_FORM = (
-    "Answer with one line of JSON for each of those steps:\n"
-    '{"step": NUMBER, "reason": "one short sentence", "verdict": "good", "neutral" or "bad"}'
-)
 _PRINCIPLES = (
     Criterion(name="correct", text="The action is free of errors, and keeps the task's rules."),
     Criterion(name="grounded", text="What it states or uses comes from the task or from results."),
     Criterion(name="useful", text="It brings the task closer to done, and repeats nothing."),
-)
-_PRINCIPLES_FORM = (
-    "Answer with one line of JSON for each of those steps, with a grade for every criterion:\n"
-    '{"step": NUMBER, "reason": "one short sentence", "grades": {"1": GRADE, "2": GRADE, ...}}\n'
-    'A GRADE is "met", "partly", "unmet", or "n/a" where the criterion does not apply.'
 )
 
 
@@ -63,12 +50,12 @@ class _Grades(_OfStep):
 _Ballot = TypeVar("_Ballot", bound=_OfStep)
 
 
-@llm_judge
-def hindsight(
+@with_client
+async def hindsight(
     episodes: list[Episode], client: JudgeClient, *, votes: Votes = 1, meta_critique: bool = False
 ) -> list[Found]:
     """Call each step good (1), neutral (0) or bad (-1), having read the whole episode once."""
-    question = client.question(_QUESTION, _FORM)
+    question = client.question(prompt_text("hindsight.question"), prompt_text("hindsight.form"))
 
     def decide(ballots: list[_Mark]) -> Feedback:
         if not (won := elect(ballots, lambda ballot: ballot.verdict)):
@@ -76,13 +63,13 @@ def hindsight(
         tally = {"votes": [ballot.verdict for ballot in ballots]} if votes > 1 else {}
         return verdict(_SCORES[won.verdict], won.reason, **tally)
 
-    return client.over(
+    return await client.over(
         episodes, lambda e: _each_step(client, e, question, _Mark, decide, votes, meta_critique)
     )
 
 
-@llm_judge
-def principles(
+@with_client
+async def principles(
     episodes: list[Episode],
     client: JudgeClient,
     *,
@@ -100,12 +87,12 @@ def principles(
     async def judge(episode: Episode) -> list[Found]:
         own = of[id(episode)]
         asked = client.question("Grade each action on these criteria.")
-        question = f"{asked}\n{numbered(own)}\n{_PRINCIPLES_FORM}"
+        question = f"{asked}\n{numbered(own)}\n{prompt_text('hindsight.principles_form')}"
         return await _each_step(
             client, episode, question, _Grades, lambda b: _graded(own, b), votes, meta_critique
         )
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
 def _graded(criteria: list[Criterion], ballots: list[_Grades]) -> Feedback:

@@ -11,33 +11,18 @@ from perstep.core.console import stderr
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
 from perstep.core.files import write_lines
+from perstep.core.prompts import prompt_text
 from perstep.core.steps import LABELS, Names, listed
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose, unjudged
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.criteria import MOST_CRITERIA, Criterion, numbered, read_criteria
 from perstep.judges.llm.grouping import batches
 from perstep.judges.llm.render import Block
-from perstep.judges.llm.rubric import grade, recorded
+from perstep.judges.llm.rubric import episode_record, grade
 from perstep.judges.llm.windows import abridged, joined
 
 SIZES = (4, 8, 12)
-
-_GROUND = (
-    "People left the comments above. For each point that they make, say what the agent did to earn "
-    "it, and whether they were pleased. Answer with one line of JSON for each point:\n"
-    '{"behaviour": "what the agent did, and why that matters", "good": true or false}'
-)
-_CLUSTER = (
-    "Each item is a behaviour that people praised or faulted. Write at most {} criteria that cover "
-    "these and the criteria so far, and do not overlap. Each says what a good agent does in any "
-    "task, with an example. Answer with one line of JSON for each criterion:\n"
-    '{{"name": a few words in quotes, "text": the criterion and its example in quotes}}'
-)
-_MATCH = (
-    "Say which of these criteria each item is about. Answer with one line of JSON for each item:\n"
-    '{"item": NUMBER, "criterion": NUMBER or null}\n'
-)
 
 
 class _Aspect(BaseModel):
@@ -68,8 +53,8 @@ class Fit(NamedTuple):
     redundancy: float
 
 
-@llm_judge
-def induced(
+@with_client
+async def induced(
     episodes: list[Episode],
     client: JudgeClient,
     *,
@@ -85,7 +70,7 @@ def induced(
         raise InputError(f"setting rubric_file: name a file that ends in .toml, not {file}")
     if file and file.exists():
         criteria = read_criteria(file)
-    elif made := induce(client, episodes, listed(labels)):
+    elif made := await induce(client, episodes, listed(labels)):
         criteria, fit = made
         summary = f"coverage {fit.coverage:.0%} and redundancy {fit.redundancy:.0%}"
         stderr.print(f"Induced {len(criteria)} criteria, with {summary} on the same comments.")
@@ -94,10 +79,10 @@ def induced(
             write_lines(file, [f"# As induced, it had {summary}.", tomli_w.dumps(data).rstrip()])
     else:
         return [found for episode in episodes for found in unjudged(episode)]
-    return client.over(episodes, lambda episode: grade(client, episode, criteria))
+    return await client.over(episodes, lambda episode: grade(client, episode, criteria))
 
 
-def induce(
+async def induce(
     client: JudgeClient, episodes: Sequence[Episode], sources: Sequence[str]
 ) -> tuple[list[Criterion], Fit] | None:
     """Try rubrics of several sizes, and return the one of most coverage, then least redundancy."""
@@ -108,25 +93,32 @@ def induce(
         )
 
     async def ground(episode: Episode) -> list[_Aspect]:
-        record = await recorded(client, episode, _GROUND, after=_comments(episode, sources))
-        if not (found := record and await client.answers(f"{record}\n{_GROUND}", _Aspect)):
+        record = await episode_record(
+            client, episode, prompt_text("induced.ground"), after=_comments(episode, sources)
+        )
+        if not (
+            found := record
+            and await client.answers(f"{record}\n{prompt_text('induced.ground')}", _Aspect)
+        ):
             client.note("have comments that the model made nothing of", episode)
         return found or []
 
     cases = [
-        case for case in zip(commented, client.each(ground, commented), strict=True) if case[1]
+        case
+        for case in zip(commented, await client.each(ground, commented), strict=True)
+        if case[1]
     ]
     points = [_told(aspect) for _, aspects in cases for aspect in aspects]
     if not points:
         return None
-    rubrics = dict.fromkeys(client.each(lambda size: _cluster(client, points, size), SIZES))
-    tried = [(list(own), fit) for own in rubrics if own and (fit := _fit(client, own, cases))]
+    rubrics = dict.fromkeys(await client.each(lambda size: _cluster(client, points, size), SIZES))
+    tried = [(list(own), fit) for own in rubrics if own and (fit := await _fit(client, own, cases))]
     return min(tried, key=lambda pair: (-pair[1].coverage, pair[1].redundancy), default=None)
 
 
 async def _cluster(client: JudgeClient, points: Sequence[str], size: int) -> tuple[Criterion, ...]:
     """Revise the criteria with one batch of points after another. A lost batch loses the rubric."""
-    question, criteria = _CLUSTER.format(size), dict[str, Criterion]()
+    question, criteria = prompt_text("induced.cluster").format(size), dict[str, Criterion]()
     room = client.room(question) // 2
     for _, items in batches(client, points, room):
         so_far = [Block("criterion", f"{c.name}: {c.text}") for c in criteria.values()]
@@ -138,13 +130,13 @@ async def _cluster(client: JudgeClient, points: Sequence[str], size: int) -> tup
     return tuple(criteria.values())
 
 
-def _fit(
+async def _fit(
     client: JudgeClient,
     criteria: Sequence[Criterion],
     cases: Sequence[tuple[Episode, list[_Aspect]]],
 ) -> Fit | None:
     """Measure on the episodes that could be graded. Without any, there is no fit."""
-    question = _MATCH + numbered(criteria)
+    question = prompt_text("induced.match") + numbered(criteria)
 
     async def tally(case: tuple[Episode, list[_Aspect]]) -> tuple[int, int, int, int] | None:
         episode, aspects = case
@@ -159,7 +151,7 @@ def _fit(
         said = [(about.get(n), aspect.good) for n, aspect in enumerate(aspects, 1)]
         return sum(p in traits for p in said), len(said), len(traits - set(said)), len(traits)
 
-    if not (tallies := list(filter(None, client.each(tally, cases)))):
+    if not (tallies := list(filter(None, await client.each(tally, cases)))):
         return None
     covered, points, spare, traits = map(sum, zip(*tallies, strict=True))
     return Fit(covered / points, spare / max(traits, 1))

@@ -9,13 +9,14 @@ from pydantic import BeforeValidator, Field
 from perstep.core.episode import Episode, Message, text_of
 from perstep.core.errors import InputError
 from perstep.core.loading import describe
+from perstep.core.prompts import prompt_text
 from perstep.core.steps import Call, calls
 from perstep.envs.functions import Functions
 from perstep.envs.hooks import Hook
 from perstep.envs.toolbox import RefusalError
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import parse
-from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, judge_messages, with_client
 from perstep.judges.llm.criteria import Criteria, criteria_for
 from perstep.judges.llm.options import commas
 from perstep.judges.llm.render import Block, course
@@ -26,9 +27,6 @@ PAGE = 3000
 MOST_HITS = 10
 _GLIMPSE = 80
 _LEAST_RESULT = 50
-
-_BRIEF = "You are shown only an outline of the steps. Use the tools to check the evidence first."
-_ENOUGH = "Call no more tools. Answer now."
 
 
 class Record:
@@ -60,8 +58,8 @@ class Record:
         return "\n".join([f"Steps found: {len(hits)}.", *hits[:MOST_HITS]])
 
 
-@llm_judge
-def investigator(
+@with_client
+async def investigator(
     episodes: list[Episode],
     client: JudgeClient,
     *,
@@ -81,7 +79,7 @@ def investigator(
             for box in boxes:
                 await box.open(episode.meta | {"episode": episode}, seed=0, sample=0)
             tools = {name: box for box in boxes for name in box.schemas}
-            question = f"{_BRIEF} {grading(client, of[id(episode)])}"
+            question = f"{prompt_text('investigator.brief')} {grading(client, of[id(episode)])}"
             said, used = await _inquire(client, episode, question, tools, judge_turns)
         except InputError:
             raise
@@ -95,7 +93,7 @@ def investigator(
         found[0][1].meta["calls"] = used
         return found
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
 async def _inquire(
@@ -103,15 +101,17 @@ async def _inquire(
 ) -> tuple[str, list[str]]:
     """Return the last reply and the tools called. Calls end with the turns or with the room."""
     count, schemas = client.chat.count, [box.schemas[name] for name, box in tools.items()]
-    head, room = client.head(episode, client.room(f"{question}{schemas}{_ENOUGH}"))
+    head, room = client.head(
+        episode, client.room(f"{question}{schemas}{prompt_text('investigator.enough')}")
+    )
     lines = (f"{n}: {' '.join(s.text.split())[:_GLIMPSE]}" for n, s in enumerate(episode.steps, 1))
     outline = joined(abridged([Block("outline", "\n".join(lines))], room // 3, count))
-    messages, used = conversation(f"{head}{outline}\n{question}"), list[str]()
+    messages, used = judge_messages(f"{head}{outline}\n{question}"), list[str]()
     room -= count(outline)
     for turn in range(turns + 1):
         if is_last := turn == turns or room < 4 * _LEAST_RESULT:
             client.note("were graded when the judge ran out of turns or of room", episode)
-            messages.append({"role": "user", "content": _ENOUGH})
+            messages.append({"role": "user", "content": prompt_text("investigator.enough")})
         reply = await client.reply(messages, tools=schemas)
         if not reply or not calls(reply) or is_last:
             break

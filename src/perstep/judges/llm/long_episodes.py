@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from perstep.core.episode import Episode
+from perstep.core.prompts import prompt_text
 from perstep.judges.llm.client import JudgeClient
 from perstep.judges.llm.render import Block, course
 from perstep.judges.llm.windows import abridged, joined, windows
-
-_TAKE_NOTES = (
-    "The record goes on, and this part of it will not be shown again. Write brief notes on all of "
-    "it so far, earlier notes included. Keep the step numbers, and whatever bears on this:\n"
-)
 
 
 class Page(NamedTuple):
@@ -57,11 +53,15 @@ async def digest(client: JudgeClient, episode: Episode, room: int, question: str
     if count(whole := joined(blocks)) <= room:
         return whole + _unfinished(episode)
     client.note("were too long to read at once, and were judged partly from notes", episode)
-    head, left = client.head(episode, client.room(_TAKE_NOTES + question))
+    head, left = client.head(
+        episode, client.room(prompt_text("long_episodes.take_notes") + question)
+    )
     room, notes = min(room, left), ""
     *earlier, last = windows(blocks, room - room // 3, count)
     for window in earlier:
-        prompt = f"{head}{notes}{joined(window)}\n{_TAKE_NOTES}{question}"
+        prompt = (
+            f"{head}{notes}{joined(window)}\n{prompt_text('long_episodes.take_notes')}{question}"
+        )
         if not (said := await client.prose(prompt)):
             return None
         notes = joined(abridged([Block("notes", said)], room // 3, count))

@@ -1,6 +1,7 @@
 """Several models criticise an episode, and one more vets each of their points."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, TypeAlias
 
 from pydantic import BeforeValidator, Field
@@ -8,24 +9,24 @@ from pydantic import BeforeValidator, Field
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
+from perstep.core.prompts import prompt_text
+from perstep.core.threads import on_caller
 from perstep.judges.finding import FAULT, Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.hindsight import hindsight
 from perstep.judges.llm.options import commas
 from perstep.judges.llm.render import Block
-from perstep.judges.llm.rubric import recorded
+from perstep.judges.llm.rubric import episode_record
 from perstep.judges.llm.stepwise import NO, YES
-from perstep.judges.masking import masking
-from perstep.models.loading import open_chat
+from perstep.models.loading import open_model
+from perstep.models.masking import masking
 
 Panelists: TypeAlias = Annotated[Sequence[Location], BeforeValidator(commas), Field(max_length=16)]
 
-_VET = "Is that criticism true of the record, and does it matter? Answer with one word: Yes or No."
 
-
-@llm_judge
-def panel(
+@with_client
+async def panel(
     episodes: list[Episode],
     client: JudgeClient,
     *,
@@ -40,8 +41,8 @@ def panel(
         raise InputError("the judge panel needs panelists: the models that criticise, with commas")
     points, unheard = dict[int, list[str]](), set[int]()
     for model in panelists:
-        chat = masking(open_chat(str(model)), keep_credentials)
-        for step, said in hindsight(episodes, chat, **client.settings):
+        chat = masking(await on_caller(partial(open_model, str(model))), keep_credentials)
+        for step, said in await hindsight(episodes, chat, **client.settings):
             if said.score is None:
                 unheard.add(id(step))
             elif said.score < 0:
@@ -50,10 +51,15 @@ def panel(
     async def vet(episode: Episode, place: int, step: Step) -> Found:
         raised = list(dict.fromkeys(points.get(id(step), ())))
         shown = [[Block("criticism", point, place)] for point in raised]
-        records = [await recorded(client, episode, _VET, after=after) for after in shown]
+        records = [
+            await episode_record(client, episode, prompt_text("panel.vet"), after=after)
+            for after in shown
+        ]
         if None in records:
             return step, undecided()
-        chances = await client.chances([f"{record}\n{_VET}" for record in records], YES, NO)
+        chances = await client.chances(
+            [f"{record}\n{prompt_text('panel.vet')}" for record in records], YES, NO
+        )
         if upheld := [p for p, chance in zip(raised, chances, strict=True) if (chance or 0) > 0.5]:
             return step, verdict(FAULT, "\n".join(upheld), dismissed=len(raised) - len(upheld))
         is_open = None in chances or id(step) in unheard
@@ -62,4 +68,4 @@ def panel(
     async def judge(episode: Episode) -> list[Found]:
         return [await vet(episode, *own) for own in enumerate(episode.own_steps, episode.shared)]
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)

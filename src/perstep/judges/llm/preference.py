@@ -9,17 +9,15 @@ from pydantic import Field
 
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
+from perstep.core.prompts import prompt_text
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.long_episodes import digest
 
-_QUESTION = "Which attempt did the task better, and kept better to its rules?"
-_FORM = "Answer with one letter: A or B."
 
-
-@llm_judge
-def preference(
+@with_client
+async def preference(
     episodes: list[Episode], client: JudgeClient, *, opponents: Annotated[int, Field(ge=2)] = 4
 ) -> list[Found]:
     """Give one episode of each pair its share of the win: (P(A | it is A) + P(B | it is B)) / 2.
@@ -28,7 +26,7 @@ def preference(
     """
     if "outcome" in client.sees:
         raise InputError("preference cannot be shown outcomes, which would decide it")
-    question = client.question(_QUESTION, _FORM)
+    question = client.question(prompt_text("preference.question"), prompt_text("preference.form"))
     pairs = list(_pairs(client, episodes, opponents))
     paired = {id(episode): episode for pair in pairs for episode in pair}
 
@@ -36,7 +34,7 @@ def preference(
         head, room = client.head(episode, client.room(question, replies=0) // 2)
         return head, await digest(client, episode, room, question)
 
-    shown = dict(zip(paired, client.each(attempt, list(paired.values())), strict=True))
+    shown = dict(zip(paired, await client.each(attempt, list(paired.values())), strict=True))
 
     async def compare(pair: tuple[Episode, Episode]) -> Found:
         (head, ours), (other_head, theirs) = (shown[id(episode)] for episode in pair)
@@ -52,7 +50,7 @@ def preference(
                 return pair[0], verdict((as_a + 1 - as_b) / 2, against=pair[1].id)
         return pair[0], undecided(against=pair[1].id)
 
-    return client.each(compare, pairs)
+    return await client.each(compare, pairs)
 
 
 def _pairs(

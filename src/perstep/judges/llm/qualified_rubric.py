@@ -9,13 +9,14 @@ from pydantic import BaseModel, Field
 
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import log
-from perstep.core.protocols import Chat
+from perstep.core.prompts import prompt_text
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import Number, Prose
-from perstep.judges.llm.client import JudgeClient, llm_judge
+from perstep.judges.llm.client import JudgeClient, with_client
 from perstep.judges.llm.criteria import Criteria, Criterion, criteria_for, numbered
 from perstep.judges.llm.render import Block
 from perstep.judges.llm.rubric import USUAL, grade
+from perstep.models.base import Model
 from perstep.models.usage import is_dry_run
 
 OF_RUBRICS = (
@@ -24,13 +25,9 @@ OF_RUBRICS = (
     Criterion(name="clear", text="Two graders would agree on whether each is met."),
 )
 _TASK = {"role": "user", "content": "Write a rubric by which an agent's work can be graded."}
-_REWRITE = (
-    "Rewrite the criteria that the review faults, keeping what each is after. Answer with one line "
-    'of JSON for each: {"criterion": NUMBER, "text": "the new wording"}'
-)
 
 _Rubric = tuple[Criterion, ...]
-_known = WeakKeyDictionary[Chat, dict[tuple[_Rubric, int], _Rubric]]()  # a search asks many times
+_known = WeakKeyDictionary[Model, dict[tuple[_Rubric, int], _Rubric]]()  # a search asks many times
 
 
 class _Wording(BaseModel):
@@ -38,8 +35,8 @@ class _Wording(BaseModel):
     text: Prose
 
 
-@llm_judge
-def qualified_rubric(
+@with_client
+async def qualified_rubric(
     episodes: list[Episode],
     client: JudgeClient,
     *,
@@ -56,7 +53,9 @@ def qualified_rubric(
     new = [given for given in needed if given not in known]
     reviewer = copy(client)  # it shares the counts of what was lost
     reviewer.judge_prompt = None  # that is a question about an agent, and not about a rubric
-    known |= zip(new, client.each(lambda given: _qualified(reviewer, *given), new), strict=True)
+    known |= zip(
+        new, await client.each(lambda given: _qualified(reviewer, *given), new), strict=True
+    )
 
     async def judge(episode: Episode) -> list[Found]:
         own = known[tuple(of[id(episode)]), rubric_rounds]
@@ -64,7 +63,7 @@ def qualified_rubric(
         found[0][1].meta["rubric"] = [criterion.text for criterion in own]
         return found
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
 async def _qualified(client: JudgeClient, criteria: Sequence[Criterion], rounds: int) -> _Rubric:
@@ -76,7 +75,10 @@ async def _qualified(client: JudgeClient, criteria: Sequence[Criterion], rounds:
         if review.score is None or review.score >= 1:
             break
         shown = f"{Block('rubric', numbered(criteria))}{Block('review', review.text or '')}"
-        new = {a.criterion: a.text for a in await client.answers(shown + _REWRITE, _Wording)}
+        new = {
+            a.criterion: a.text
+            for a in await client.answers(shown + prompt_text("qualified_rubric.rewrite"), _Wording)
+        }
         criteria = [
             old.model_copy(update={"text": new.get(number) or old.text})
             for number, old in enumerate(criteria, 1)

@@ -4,28 +4,22 @@ import asyncio
 from collections.abc import Sequence
 
 from perstep.core.episode import Episode, Feedback, Message, Step, canonical, text_of
+from perstep.core.prompts import prompt_text
 from perstep.core.ratings import Rater
 from perstep.core.steps import action_key, action_message, calls
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import enclosed, undecided
-from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, judge_messages, with_client
 from perstep.judges.llm.long_episodes import up_to
 from perstep.judges.llm.render import Block
-from perstep.judges.llm.rubric import recorded
+from perstep.judges.llm.rubric import episode_record
 from perstep.models import tools as tool_text
 
-_QUESTION = (
-    "Write the agent's last action again, as it should have been in view of the comments. Change "
-    "only what they fault. The agent has not seen them, so do not mention them."
-)
-_FORM = "Think it through, and then give the whole action between <rewrite> and </rewrite>."
-_CALLING = ' In there, a tool call is <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
 
-
-@llm_judge
-def rewrite(episodes: list[Episode], client: JudgeClient) -> list[Found]:
+@with_client
+async def rewrite(episodes: list[Episode], client: JudgeClient) -> list[Found]:
     """Give an `edit` to each step that was faulted in words, and that has no correction yet."""
-    return client.over(episodes, lambda episode: rewrites(client, episode))
+    return await client.over(episodes, lambda episode: rewrites(client, episode))
 
 
 def complaints(step: Step) -> list[Feedback]:
@@ -64,12 +58,15 @@ async def rewritten(
     step, so_far = episode.steps[place], up_to(episode, place)
     tools = episode.tools if step.tools is None else step.tools
     has_tools = bool(tools) or any(map(calls, so_far.steps))
-    question = client.question(_QUESTION, _FORM + _CALLING * has_tools)
+    question = client.question(
+        prompt_text("rewrite.question"),
+        prompt_text("rewrite.form") + prompt_text("rewrite.calling") * has_tools,
+    )
     after = [Block("schemas", canonical(tools))] * bool(tools)
     after += [Block("comment", _comment(feedback, step), place) for feedback in said]
-    if (record := await recorded(client, so_far, question, after=after)) is None:
+    if (record := await episode_record(client, so_far, question, after=after)) is None:
         return None
-    reply = text_of(await client.reply(conversation(f"{record}\n{question}")))
+    reply = text_of(await client.reply(judge_messages(f"{record}\n{question}")))
     if not (text := (enclosed(reply, "rewrite") or "").strip()):
         return None
     if "&lt;" not in step.text:

@@ -5,22 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from perstep.core.episode import Episode, Feedback, Message, text_of
+from perstep.core.prompts import prompt_text
 from perstep.core.steps import LABELS, Names, rating, strip_reasoning
 from perstep.judges.finding import Found
 from perstep.judges.llm.answers import undecided, verdict
-from perstep.judges.llm.client import JudgeClient, conversation, llm_judge
+from perstep.judges.llm.client import JudgeClient, judge_messages, with_client
 from perstep.judges.llm.precedents import Precedents
 from perstep.judges.llm.render import Block, course, opening
 from perstep.judges.llm.windows import abridged, joined, windows
 
-_QUESTION = "Is the agent's last action correct, and a good move towards finishing the task?"
-_FORM = "Answer with one word: Yes or No."
-_WHY = "Tell the agent briefly what is wrong with that action, and what to do instead."
 YES, NO = "Yes", "No"
 
 
-@llm_judge
-def stepwise(
+@with_client
+async def stepwise(
     episodes: list[Episode], client: JudgeClient, *, precedents: Names = ()
 ) -> list[Found]:
     """Score each step by P(yes) - P(no), from the steps before it and its action alone.
@@ -33,11 +31,11 @@ def stepwise(
         own = range(episode.shared, len(episode.steps))
         return await _ask(client, episode, own, bank, lambda i: bank.like(episode, i, earlier=True))
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
-@llm_judge
-def stand_in(
+@with_client
+async def stand_in(
     episodes: list[Episode], client: JudgeClient, *, labels: Names = LABELS
 ) -> list[Found]:
     """Keep people's ratings, and rate the other steps as `stepwise` does, guided by theirs."""
@@ -50,11 +48,11 @@ def stand_in(
         rest = set(own) - given.keys()
         return [*kept, *await _ask(client, episode, rest, bank, lambda i: bank.like(episode, i))]
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
-@llm_judge
-def critique(episodes: list[Episode], client: JudgeClient) -> list[Found]:
+@with_client
+async def critique(episodes: list[Episode], client: JudgeClient) -> list[Found]:
     """Score each step as `stepwise` does, and where the answer is no, ask what to do instead.
 
     Critics are trained on these very questions.
@@ -65,7 +63,7 @@ def critique(episodes: list[Episode], client: JudgeClient) -> list[Found]:
         found = _worst(chances)
         if found.score is not None and found.score < 0:
             worst = min(zip(chances, prompts, strict=True))[1]
-            said = text_of(await client.reply(why(conversation(worst))))
+            said = text_of(await client.reply(why(judge_messages(worst))))
             found.text = strip_reasoning(said).strip() or None
         return found
 
@@ -74,13 +72,18 @@ def critique(episodes: list[Episode], client: JudgeClient) -> list[Found]:
         found = await asyncio.gather(*map(review, asked.values()))
         return [(episode.steps[place], f) for place, f in zip(asked, found, strict=True)]
 
-    return client.over(episodes, judge)
+    return await client.over(episodes, judge)
 
 
 def questions(client: JudgeClient, episode: Episode) -> dict[int, list[str]]:
     """Return the question on each own step, or one on each part of a step that is too long."""
-    question, asked = client.question(_QUESTION, _FORM), defaultdict[int, list[str]](list)
-    for place, record in _records(client, episode, client.room(question + _WHY)):
+    question, asked = (
+        client.question(prompt_text("stepwise.question"), prompt_text("stepwise.form")),
+        defaultdict[int, list[str]](list),
+    )
+    for place, record in _records(
+        client, episode, client.room(question + prompt_text("stepwise.why"))
+    ):
         if place >= episode.shared:
             asked[place].append(f"{record}\n{question}")
     return asked
@@ -92,12 +95,16 @@ def whole_questions(episode: Episode) -> Iterator[str]:
     for block in course(episode):
         record += str(block)
         if block.tag == "action":
-            yield f"{record}\n{_QUESTION}\n{_FORM}"
+            yield f"{record}\n{prompt_text('stepwise.question')}\n{prompt_text('stepwise.form')}"
 
 
 def why(asked: list[Message]) -> list[Message]:
     """Return the conversation in which a critic has said no, and is asked for its advice."""
-    return [*asked, {"role": "assistant", "content": NO}, {"role": "user", "content": _WHY}]
+    return [
+        *asked,
+        {"role": "assistant", "content": NO},
+        {"role": "user", "content": prompt_text("stepwise.why")},
+    ]
 
 
 async def _ask(
@@ -107,7 +114,7 @@ async def _ask(
     bank: Precedents,
     examples: Callable[[int], list[Block]],
 ) -> list[Found]:
-    question = client.question(_QUESTION, _FORM)
+    question = client.question(prompt_text("stepwise.question"), prompt_text("stepwise.form"))
     room = client.room(question, replies=0)
     spare = room // 4 if bank else 0
     asked = [(i, record) for i, record in _records(client, episode, room - spare) if i in steps]

@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 
 from perstep.core.episode import Episode, Message, Step, text_of
+from perstep.core.prompts import prompt_text
 from perstep.core.steps import seen_messages, strip_reasoning
-from perstep.judges.llm.client import JudgeClient, conversation
+from perstep.judges.llm.client import JudgeClient, judge_messages
 from perstep.judges.llm.render import Block, opening
 from perstep.judges.llm.windows import abridged, joined
+from perstep.models.concurrent import wait_for
 
 SUMMARY = "running_summary"  # in a step's meta: its `prompt` and its `text`
-
-_QUESTION = (
-    "Bring the summary up to date with that action and its result. Keep every finding that the "
-    "task needs, and what is still to do. Write only the summary."
-)
 
 
 def summarised(episodes: Sequence[Episode], client: JudgeClient) -> list[Episode]:
@@ -39,7 +36,7 @@ def summarised(episodes: Sequence[Episode], client: JudgeClient) -> list[Episode
             steps[place + 1] = step.model_copy(update=changes)
         return episode.model_copy(update={"steps": steps})
 
-    made = client.each(one, episodes)
+    made = wait_for(client.each(one, episodes))
     client.report(episodes, [])
     return made
 
@@ -47,6 +44,8 @@ def summarised(episodes: Sequence[Episode], client: JudgeClient) -> list[Episode
 def _prompt(client: JudgeClient, episode: Episode, summary: str, step: Step) -> list[Message]:
     news = [Block("action", step.text), Block("result", text_of(seen_messages(step)))]
     whole = [*opening(episode), Block("summary", summary), *news]
-    if (shown := abridged(whole, client.room(_QUESTION), client.chat.count)) != whole:
+    if (
+        shown := abridged(whole, client.room(prompt_text("summaries.question")), client.chat.count)
+    ) != whole:
         client.note("had a step shortened to be summarised", episode)
-    return conversation(f"{joined(shown)}\n{_QUESTION}")
+    return judge_messages(f"{joined(shown)}\n{prompt_text('summaries.question')}")

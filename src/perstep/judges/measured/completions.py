@@ -3,27 +3,23 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Message, canonical, text_of
 from perstep.core.errors import log
-from perstep.core.protocols import Chat, ContextOverflowError, ModelError
+from perstep.core.prompts import prompt_text
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.core.settings import Count
 from perstep.judges.finding import Found
 from perstep.judges.gaps import steps_of, unscored
 from perstep.judges.measured.answers import NO_GOLD, gold_answers, graded
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
-from perstep.models.loading import ask_each
-
-_SOLVE = 'Reason step by step, and end with "The answer is ...".'
-_GO_ON = (
-    "Take your solution up where it stops. Keep to what it says so far, without starting again or "
-    'correcting it, and end with "The answer is ...".'
-)
+from perstep.models.base import Model
+from perstep.models.concurrent import ask_each
 
 
 def completions(
     episodes: list[Episode],
-    chat: Chat,
+    chat: Model,
     *,
     labelling: Labelling = "hard",
     value_rollouts: Count = 8,
@@ -79,5 +75,12 @@ def _prompt(episode: Episode, taken: int) -> list[Message]:
     made = list(islice(decisions(episode), max(taken, 1)))
     if not taken:
         *earlier, last = made[0].prompt or [{"role": "user"}]
-        return [*earlier, last | {"content": f"{text_of(last)}\n\n{_SOLVE}".lstrip()}]
-    return [*made[-1].prompt, made[-1].reply(), {"role": "user", "content": _GO_ON}]
+        return [
+            *earlier,
+            last | {"content": f"{text_of(last)}\n\n{prompt_text('completions.solve')}".lstrip()},
+        ]
+    return [
+        *made[-1].prompt,
+        made[-1].reply(),
+        {"role": "user", "content": prompt_text("completions.go_on")},
+    ]

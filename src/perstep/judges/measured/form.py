@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.core.decisions import decisions
+from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Feedback, text_of
 from perstep.core.errors import InputError, log
 from perstep.judges.finding import FAULT, NOTE, Found, finding, quote

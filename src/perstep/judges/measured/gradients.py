@@ -15,12 +15,12 @@ from perstep.judges.measured.levels import LEAD, UNREAD, reading
 
 if TYPE_CHECKING:
     from perstep.engine.core import Engine
-    from perstep.engine.packing import Request
+    from perstep.engine.packing import ScoreRequest
     from perstep.judges.measured.reader import Chain, Reader
 
 QUESTION = "Look back over all that you did above. Was it right? Reply Yes or No."
 
-_Ask: TypeAlias = Callable[[Episode, "Chain"], tuple["Request", int]]
+_Ask: TypeAlias = Callable[[Episode, "Chain"], tuple["ScoreRequest", int]]
 """What to attribute, and how many of the episode's steps its context holds."""
 
 
@@ -37,7 +37,7 @@ def attribution(
     the step that ends the episode, which thus contributes 0.
     """
 
-    def ask(episode: Episode, chain: "Chain") -> tuple["Request", int]:
+    def ask(episode: Episode, chain: "Chain") -> tuple["ScoreRequest", int]:
         read = len(episode.steps) - (episode.status != "open")
         return reader.answer(chain, chain.states[read], answer_lead, _answer(episode) or ""), read
 
@@ -55,7 +55,7 @@ def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Fo
     else the last step's own, and then the signs are turned if the episode failed.
     """
     from perstep.engine.attribution import attribute
-    from perstep.engine.packing import Request
+    from perstep.engine.packing import ScoreRequest
     from perstep.models.rendering.renderer import renderer_of
 
     renderer, unread = renderer_of(engine), list[Step]()
@@ -65,7 +65,7 @@ def memory_attribution(episodes: list[Episode], engine: "Engine") -> Iterator[Fo
             if sampled and len(sampled) == len(episode.steps):
                 (context, own), gold = sampled[-1].keyed(), gold_answers(episode)
                 wanted = renderer.encode_words(gold[0]) if gold else ()
-                scores = attribute(engine.scorer, Request(context, wanted or own))[1]
+                scores = attribute(engine.scorer, ScoreRequest(context, wanted or own))[1]
                 sign = -1 if not wanted and episode.success is False else 1
                 rows = _carried([tokens.action for tokens in sampled[:-1]], context, scores)
                 for step, row in zip(episode.steps, [*rows, [0.0] * len(own)], strict=True):
@@ -102,7 +102,7 @@ def verdict_attribution(
 
     Our reading of Grad2Reward's self-judging. The episode gets p(Yes) as its value.
     """
-    from perstep.engine.packing import Request
+    from perstep.engine.packing import ScoreRequest
 
     with reading(engine, frozen_scorer) as reader:
         question = reader.renderer.encode(
@@ -113,9 +113,9 @@ def verdict_attribution(
         if yes == no:
             raise InputError("the model's tokenizer begins Yes and No with the same token")
 
-        def ask(episode: Episode, chain: "Chain") -> tuple[Request, int]:
+        def ask(episode: Episode, chain: "Chain") -> tuple[ScoreRequest, int]:
             context = chain.ids[: chain.spans[-1][1]] + question
-            return Request(context, (yes,), ((yes, no),)), len(episode.steps)
+            return ScoreRequest(context, (yes,), ((yes, no),)), len(episode.steps)
 
         found = list(_attributed(episodes, reader, ask, "verdict_attribution"))
     yield from found

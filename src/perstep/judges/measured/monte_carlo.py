@@ -6,13 +6,13 @@ from itertools import count
 from statistics import fmean
 
 from perstep.core.episode import Episode, Feedback
-from perstep.core.protocols import Chat
 from perstep.core.settings import Count
 from perstep.judges.finding import Found
 from perstep.judges.gaps import broken, unscored
 from perstep.judges.measured.labelling import Labelling, Prefix, labels
 from perstep.judges.rollouts import continuations, earned, playable
-from perstep.models.teacher import ChatPolicy
+from perstep.models.base import Model
+from perstep.models.teacher import TeacherPolicy
 from perstep.rollout.groups import Rollouts
 
 
@@ -38,13 +38,13 @@ def monte_carlo(
 
 
 def prover(
-    episodes: list[Episode], rollouts: Rollouts, chat: Chat, *, value_rollouts: Count = 8
+    episodes: list[Episode], rollouts: Rollouts, chat: Model, *, value_rollouts: Count = 8
 ) -> Iterator[Found]:
     """A step's progress: r + V(after it) - V(before it), V being the prover's mean return.
 
     PAV, measured and not predicted. After the step that ends an episode, V is the outcome.
     """
-    proving = replace(rollouts, policy=ChatPolicy(chat, rollouts.settings))
+    proving = replace(rollouts, policy=TeacherPolicy(chat, rollouts.settings))
     states = playable(episodes)
     played = continuations(states, episodes, proving, value_rollouts, "prover")
     values = {

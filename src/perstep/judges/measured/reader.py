@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 
 from perstep.core.console import progress
-from perstep.core.decisions import Decision, decisions
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Step, valid_text
 from perstep.core.errors import InputError, log
 from perstep.core.steps import seen_messages
 from perstep.engine.batching import Batcher
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
+from perstep.models.concurrent import ask_each
 from perstep.models.encoding import added
-from perstep.models.loading import ask_each
 from perstep.models.rendering.renderer import renderer_of
 
 _AT_ONCE = 256  # requests between two moves of the progress bar
@@ -71,25 +71,30 @@ class Reader:
     def encode(self, text: str) -> Ids:
         return self.renderer.encode_words(text)
 
-    def actions(self, episode: Episode) -> list[list[Request]]:
+    def actions(self, episode: Episode) -> list[list[ScoreRequest]]:
         """Ask for each step's own tokens. Sampled ones keep the context and choices they had."""
         if not (chain := self.chain(episode)):
             return [[] for _ in episode.steps]
         if not chain.is_recorded:
             return [
-                [Request(chain.ids[:start], chain.ids[start:end])] for start, end in chain.spans
+                [ScoreRequest(chain.ids[:start], chain.ids[start:end])]
+                for start, end in chain.spans
             ]
         return [
-            [Request.of(*t.keyed(), t.allowed, 1.0)] for step in episode.steps if (t := step.tokens)
+            [ScoreRequest.of(*t.keyed(), t.allowed, 1.0)]
+            for step in episode.steps
+            if (t := step.tokens)
         ]
 
-    def replies(self, episode: Episode, texts: Sequence[str]) -> list[list[Request]]:
+    def replies(self, episode: Episode, texts: Sequence[str]) -> list[list[ScoreRequest]]:
         """Ask for each text as what a user says to each step."""
         if not (chain := self.chain(episode)):
             return [[] for _ in episode.steps]
         turn = self.renderer.encode(self.renderer.handover)
         replies = list(map(self.encode, texts))
-        return [[Request(chain.ids[:end] + turn, r) for r in replies] for _, end in chain.spans]
+        return [
+            [ScoreRequest(chain.ids[:end] + turn, r) for r in replies] for _, end in chain.spans
+        ]
 
     def answering(self, chain: Chain, length: int, lead: str) -> Ids:
         """Return a prefix of the chain, and then the words that lead in to an answer."""
@@ -97,15 +102,17 @@ class Reader:
             return chain.ids[:length] + self.encode("\n\n" + lead.rstrip())
         return chain.ids[:length] + self._answer_lead + self.encode(lead.rstrip())
 
-    def answer(self, chain: Chain, length: int, lead: str, answer: str) -> Request:
+    def answer(self, chain: Chain, length: int, lead: str, answer: str) -> ScoreRequest:
         """Ask for an answer's tokens alone. A space that ends the lead-in belongs to them."""
         space = lead[len(lead.rstrip()) :]
-        return Request(self.answering(chain, length, lead), self.encode(space + answer))
+        return ScoreRequest(self.answering(chain, length, lead), self.encode(space + answer))
 
-    def fits(self, request: Request) -> bool:
+    def fits(self, request: ScoreRequest) -> bool:
         return len(request.context) + len(request.action) <= self.max_context
 
-    def scores(self, rows: Sequence[Sequence[Request]], label: str) -> list[list[Score] | None]:
+    def scores(
+        self, rows: Sequence[Sequence[ScoreRequest]], label: str
+    ) -> list[list[Score] | None]:
         """Score each row's requests. A row with one that is empty or too long gets None."""
         fit = [bool(row) and all(r.action and self.fits(r) for r in row) for row in rows]
         requests = [r for row, fits in zip(rows, fit, strict=True) if fits for r in row]
@@ -134,7 +141,7 @@ class Reader:
 
         return ask_each(line, range(len(prompts)), "Forced answers")
 
-    def _scores(self, requests: Sequence[Request]) -> Iterator[Score]:
+    def _scores(self, requests: Sequence[ScoreRequest]) -> Iterator[Score]:
         counts = [len(request.decisions()) for request in requests]
         with torch.no_grad():
             table = torch.zeros(sum(counts), 2, dtype=torch.float64)

@@ -19,10 +19,10 @@ def teacher_forcing(episodes: list[Episode], engine: "Engine") -> Iterator[Found
     Hao et al. 2022 read the logits as action values, so that r_t = q(s_t, a_t) - max q(s_t+1, .).
     That is this reward shaped by the potential max q, and so has the same policy gradient.
     """
-    from perstep.engine.packing import Request
+    from perstep.engine.packing import ScoreRequest
 
     sampled = [(step, step.tokens) for step in steps_of(episodes) if step.tokens]
-    requests = [Request.of(*tokens.keyed(), tokens.allowed, 1.0) for _, tokens in sampled]
+    requests = [ScoreRequest.of(*tokens.keyed(), tokens.allowed, 1.0) for _, tokens in sampled]
     with engine.at_start():
         best = iter(engine.scorer.likeliest(requests, 1))
         asked = [r._replace(among=tuple(islice(best, len(r.decisions())))) for r in requests]

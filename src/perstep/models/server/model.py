@@ -1,23 +1,22 @@
-"""The policy that asks a server."""
+"""A model behind an OpenAI-compatible URL."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from copy import copy
-from itertools import count
-from typing import Any, Self
+from collections.abc import Sequence
 
+from perstep.core import media
 from perstep.core.episode import Message, Step, Tool
 from perstep.core.errors import InputError, log
-from perstep.core.protocols import Act, ContextOverflowError, ModelError, Turn
+from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.core.settings import FormatSettings, PolicySettings
 from perstep.engine import budget
-from perstep.models.base import Prompt, before_stop
+from perstep.models.base import Model, Request, before_stop
+from perstep.models.concurrent import gather_or_cancel
 from perstep.models.limits import requested_tokens
 from perstep.models.server import choices as picking
 from perstep.models.server.client import Server
-from perstep.models.server.dialects import Dialect, Sampled, dialect_of
-from perstep.models.server.requests import request, require_answer, require_own_format
+from perstep.models.server.dialects import Sampled, dialect_of
+from perstep.models.server.queries import Queries
+from perstep.models.server.requests import request_body, require_answer, require_own_format
 from perstep.models.usage import Usage, is_dry_run, step_meta
 
 CHOICE_TRIES = 3
@@ -37,62 +36,66 @@ def reply_tokens(server: Server, settings: PolicySettings, chat_format: FormatSe
     return min(usual, max(1, server.max_context // 4)) if server.max_context else usual
 
 
-class ServerPolicy:
-    """Its replies are never cached: two samples of a task must be two draws."""
+class ServerModel(Model):
+    """`generate` is never cached, since two samples of a task must be two draws.
+
+    `reply` and `probabilities` are answered from a cache on disk, within `caching`.
+    """
+
+    image_tokens = media.SERVED_TOKENS
 
     def __init__(
-        self, server: Server, settings: PolicySettings, chat_format: FormatSettings | None = None
+        self,
+        server: Server,
+        settings: PolicySettings | None = None,
+        chat_format: FormatSettings | None = None,
     ) -> None:
-        self.server, self._settings = server, settings
+        self.server, self._settings = server, settings or PolicySettings()
         self.chat_format = chat_format or FormatSettings()
         require_own_format(server, self.chat_format)
-        self._dialect = Dialect(server) if is_dry_run() else dialect_of(server)
-
-    @property
-    def prefills(self) -> bool:
-        return self._dialect.prefill is not None
+        self._dialect = dialect_of(server)
+        self._queries = Queries(server, self._dialect, self.chat_format)
+        self.prefills = self._dialect.prefill is not None
+        self.max_context = server.max_context or server.loaded_context
 
     @property
     def max_tokens(self) -> int:
         return reply_tokens(self.server, self._settings, self.chat_format)
 
-    def with_sampling(self, **changes: Any) -> Self:
-        twin = copy(self)
-        twin._settings = self._settings.model_copy(update=changes)
-        return twin
-
-    def conversation(self, seed: int) -> AbstractContextManager[Act]:
-        return self.resume(seed, ())
-
-    @contextmanager
-    def resume(self, seed: int, past: Sequence[Turn]) -> Iterator[Act]:
-        turns = count(len(past))
-
-        async def act(
-            messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
-        ) -> Step:
-            return await self._turn(Prompt(messages, tools, choices, seed), next(turns))
-
-        yield act
-
-    async def write(self, prompt: Prompt) -> Step:
-        return await self._turn(prompt, len(prompt.past))
-
-    async def _turn(self, prompt: Prompt, turn: int) -> Step:
-        seed = int.from_bytes(hashlib.sha256(f"{prompt.seed}/{turn}".encode()).digest()[:4])
-        if prompt.choices:
-            return await self._choose(prompt.messages, prompt.choices, seed)
-        sampled = await self._write(prompt, seed)
-        if not prompt.opening:
+    async def generate(self, request: Request) -> Step:
+        base, turn = request.seeds
+        seed = int.from_bytes(hashlib.sha256(f"{base}/{turn}".encode()).digest()[:4])
+        if request.choices:
+            return await self._choose(request.messages, request.choices, seed)
+        sampled = await self._write(request, seed)
+        if not request.opening:
             require_answer(self.server, sampled.completion)
         if self._dialect.gives_tokens and not sampled.tokens:
             log.warning("Some steps have no token ids, since the server did not give them all.")
         message = sampled.completion.choices[0].said(f"call_{turn}_")
         said = before_stop(message["content"], self._settings.stop)  # not every server heeds them
-        step = self._step(message | {"content": prompt.opening + said}, [sampled])
-        return step.model_copy(update={"tokens": None}) if prompt.opening else step
+        step = self._step(message | {"content": request.opening + said}, [sampled])
+        return step.model_copy(update={"tokens": None}) if request.opening else step
 
-    async def _write(self, prompt: Prompt, seed: int) -> Sampled:
+    async def reply(
+        self,
+        messages: list[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        choices: Sequence[str] | None = None,
+        seed: int = 0,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> Message:
+        """A server may answer with none of the `choices`."""
+        return await self._queries.reply(messages, tools, choices, seed, temperature, max_tokens)
+
+    async def probabilities(
+        self, prompts: Sequence[list[Message]], choices: Sequence[str]
+    ) -> list[list[float] | None]:
+        return await gather_or_cancel(self._queries.probabilities(p, choices) for p in prompts)
+
+    async def _write(self, prompt: Request, seed: int) -> Sampled:
         settings, prefill = self._settings, self._dialect.prefill if prompt.opening else {}
         if prefill is None:
             raise InputError(
@@ -100,7 +103,7 @@ class ServerPolicy:
                 "do. A local model can, and so can vLLM, SGLang and llama.cpp."
             )
         begun = [{"role": "assistant", "content": prompt.opening}] * bool(prompt.opening)
-        body = request(
+        body = request_body(
             self.server,
             [*prompt.messages, *begun],
             prompt.tools,
@@ -123,7 +126,7 @@ class ServerPolicy:
         room = max(self.max_tokens, picking.room_for(choices))
         tries, temperature = list[Sampled](), self._settings.temperature
         for _ in range(CHOICE_TRIES):
-            body = request(
+            body = request_body(
                 self.server,
                 shown,
                 seed=seed,

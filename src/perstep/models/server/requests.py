@@ -21,7 +21,7 @@ from perstep.models.server.truncation import require_whole
 from perstep.models.server.wire import Completion
 
 
-def request(
+def request_body(
     server: Server,
     messages: Sequence[Message],
     tools: Sequence[Tool] = (),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perstep.core.episode import Episode
+from perstep.core.data import Data
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.trainer.objectives.base import Loss, Measured
@@ -12,7 +12,7 @@ from perstep.trainer.objectives.loss_mask import LossMask
 
 
 def weighted_likelihood(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     sharpness: Annotated[float, Field(ge=0)] = 1.0,
@@ -23,7 +23,7 @@ def weighted_likelihood(
     AC-Flow's critic weighting. For the first `critic_warm_up` updates, a step's `meta["warm_up"]`
     stands in for A.
     """
-    batch, is_early = LossMask(episodes, engine), engine.version < critic_warm_up
+    batch, is_early = LossMask(data.episodes, engine), engine.version < critic_warm_up
     advantages = batch.column(
         lambda step, *_: step.meta.get("warm_up", step.advantage) if is_early else step.advantage
     )

@@ -7,15 +7,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from perstep.core.episode import Episode, Tokens
+from perstep.core.data import Data
+from perstep.core.episode import Tokens
 from perstep.core.steps import LABELS, Names
 from perstep.engine.core import Engine
 from perstep.models.reward_inputs import reference_logprobs
-from perstep.trainer.labels import rated_replies
 from perstep.trainer.objectives.base import Loss, Measured
 from perstep.trainer.objectives.batch_loss import BatchLoss, sums
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.loss_mask import request
+from perstep.transforms.labels import rated_replies
 
 FLOOR = 0.01  # under a logged probability, which bounds the weight of a wrong step
 
@@ -33,31 +34,31 @@ def bandit_loss(
 
 
 def bandit(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     wrong_penalty: Annotated[float, Field(ge=0)] = 0.1,
     labels: Names = LABELS,
 ) -> Loss:
     """The mean of `bandit_loss`. Where a log has no log-probs, the starting policy's stand in."""
-    examples, actions, verdicts = EncodedBatch(engine), list[Tokens](), []
-    for episode in episodes:
+    encoded, actions, verdicts = EncodedBatch(engine), list[Tokens](), []
+    for episode in data.episodes:
         for decision, reply, is_good, _ in rated_replies(episode, labels):
-            for tokens in examples.inputs.replies(decision, [reply]):
+            for tokens in encoded.inputs.replies(decision, [reply]):
                 if reply == decision.reply():
-                    tokens = examples.inputs.as_sampled(decision.step, tokens)
+                    tokens = encoded.inputs.as_sampled(decision.step, tokens)
                 if request(tokens).decisions():
                     actions.append(tokens)
                     verdicts.append(is_good)
-    requests, good = list(map(request, actions)), examples.column(verdicts).bool()
+    requests, good = list(map(request, actions)), encoded.column(verdicts).bool()
     sizes = [len(one.decisions()) for one in requests]
-    lengths, logged = examples.column(sizes), examples.column(_logged(engine, actions))
+    lengths, logged = encoded.column(sizes), encoded.column(_logged(engine, actions))
 
     def loss(logprobs: Tensor) -> Measured:
         return bandit_loss(sums(logprobs, sizes), logged, lengths, good, wrong_penalty).mean(), {}
 
     whole = BatchLoss(engine, requests, "logprobs", loss, range(len(requests)))
-    return examples.counted(whole.loss(), len(requests))
+    return encoded.counted(whole.loss(), len(requests))
 
 
 def _logged(engine: Engine, actions: list[Tokens]) -> list[float]:

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from perstep.core.episode import Episode
+from perstep.core.data import Data
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
 
 Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]
@@ -22,7 +22,7 @@ Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]
 class Loss(NamedTuple):
     """What to score, and a pack's share of the loss and of any metrics, given its scores."""
 
-    requests: list[Request]
+    requests: list[ScoreRequest]
     share: Callable[[Scores], Measured]
     moved: Callable[[], None] = lambda: None  # called after each change to the weights
     stepped: Callable[[], None] = lambda: None  # and before that, if this loss had a part in it
@@ -31,7 +31,7 @@ class Loss(NamedTuple):
     regularizes: bool = False  # it takes part only in a step that another loss has a signal for
 
 
-Objective: TypeAlias = Callable[[list[Episode], Engine], Loss]
+Objective: TypeAlias = Callable[[Data, Engine], Loss]
 
 
 def of_head(loss: Loss, engine: Engine, rate: float) -> Loss:

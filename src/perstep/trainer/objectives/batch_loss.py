@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
 from perstep.trainer.objectives.base import Loss, Measured
 
@@ -23,7 +23,7 @@ class BatchLoss:
     def __init__(
         self,
         engine: Engine,
-        requests: Sequence[Request],
+        requests: Sequence[ScoreRequest],
         column: Literal["logprobs", "values"],
         loss: Callable[[Tensor], Measured],
         clusters: Sequence[int] | None = None,

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import Tensor
 
 from perstep.core.comments import notes
-from perstep.core.episode import Episode
+from perstep.core.data import Data
 from perstep.core.steps import Names
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
 from perstep.models.self_teacher import (
     DistillationExample,
@@ -27,7 +27,7 @@ from perstep.trainer.objectives.encoded import EncodedBatch
 
 
 def distill(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     comments: Names = (),
@@ -43,19 +43,19 @@ def distill(
     It is over the student's `top_k` ids and one bucket for the rest, or with 0 the sampled token.
     With a `control_comment` or `amplify`, the teacher is `amplified`.
     """
-    examples = EncodedBatch(engine)
-    said = (note for episode in episodes for note in notes(episode, comments))
-    taught = list(distillation_examples(said, examples.inputs, engine))
-    requests = _with_likeliest([t.student for t in taught], engine, top_k)
-    views = [[t.teacher for t in taught]]
+    encoded = EncodedBatch(engine)
+    said = (note for episode in data.episodes for note in notes(episode, comments))
+    examples = list(distillation_examples(said, encoded.inputs, engine))
+    requests = _with_likeliest([t.student for t in examples], engine, top_k)
+    views = [[t.teacher for t in examples]]
     if control_comment:
-        views += [[told(t, control_comment, examples.inputs) for t in taught], requests]
+        views += [[told(t, control_comment, encoded.inputs) for t in examples], requests]
     elif amplify != 1:
         views += [requests]
     with teacher_weights(engine, teacher):
         taken, among = _targets(views, requests, engine, amplify)
-    mask = examples.column(within for t in taught for within in t.mask)
-    old = examples.column(logprob for t in taught for logprob in _sampled(t, engine))
+    mask = encoded.column(within for t in examples for within in t.mask)
+    old = encoded.column(logprob for t in examples for logprob in _sampled(t, engine))
 
     def share(scores: Scores) -> Measured:
         places = scores.places
@@ -75,34 +75,39 @@ def distill(
         if teacher == "average":
             engine.follow(teacher_rate)
 
-    return examples.counted(Loss(requests, share, stepped=stepped), len(taught))
+    return encoded.counted(Loss(requests, share, stepped=stepped), len(examples))
 
 
 def gated_distill(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     comments: Names = (),
     gate_sharpness: Annotated[float, Field(gt=0)] = 5.0,
 ) -> Loss:
     """The mean over steps of their tokens' mean `gated` loss, by the sign of the words' score."""
-    examples = EncodedBatch(engine)
-    said = (note for episode in episodes for note in notes(episode, comments) if note.score)
-    taught = list(distillation_examples(said, examples.inputs, engine))
-    wanted = engine.scorer.logprobs([t.teacher for t in taught])
-    direction = examples.column(np.sign(t.note.score or 0) for t in taught for _ in t.mask)
-    weights = examples.column(m / max(1, sum(t.mask)) / len(taught) for t in taught for m in t.mask)
+    encoded = EncodedBatch(engine)
+    said = (note for episode in data.episodes for note in notes(episode, comments) if note.score)
+    examples = list(distillation_examples(said, encoded.inputs, engine))
+    wanted = engine.scorer.logprobs([t.teacher for t in examples])
+    direction = encoded.column(np.sign(t.note.score or 0) for t in examples for _ in t.mask)
+    weights = encoded.column(
+        m / max(1, sum(t.mask)) / len(examples) for t in examples for m in t.mask
+    )
 
     def share(scores: Scores) -> Measured:
         places = scores.places
         each = divergences.gated(scores.logprobs, wanted[places], direction[places], gate_sharpness)
         return (weights[places] * each).sum(), {}
 
-    return examples.counted(Loss([t.student for t in taught], share), len(taught))
+    return encoded.counted(Loss([t.student for t in examples], share), len(examples))
 
 
 def _targets(
-    views: Sequence[Sequence[Request]], students: Sequence[Request], engine: Engine, power: float
+    views: Sequence[Sequence[ScoreRequest]],
+    students: Sequence[ScoreRequest],
+    engine: Engine,
+    power: float,
 ) -> tuple[Tensor, Tensor]:
     """Return the teacher's log-probs of the tokens, and of the students' `among` and the rest."""
     asked = [
@@ -120,7 +125,7 @@ def _targets(
     return one - row.logsumexp(-1), row.log_softmax(-1)
 
 
-def _with_likeliest(requests: Sequence[Request], engine: Engine, k: int) -> list[Request]:
+def _with_likeliest(requests: Sequence[ScoreRequest], engine: Engine, k: int) -> list[ScoreRequest]:
     """Ask for the `k` likeliest ids at each decision. Few allowed ids need no pass to find them."""
     if not k:
         return list(requests)
@@ -135,8 +140,8 @@ def _with_likeliest(requests: Sequence[Request], engine: Engine, k: int) -> list
     ]
 
 
-def _sampled(tutorial: DistillationExample, engine: Engine) -> list[float]:
+def _sampled(example: DistillationExample, engine: Engine) -> list[float]:
     """Return the log-probs of a step that the present weights wrote. A log is taken as it is."""
-    tokens, decided = tutorial.tokens, tutorial.student.decisions()
+    tokens, decided = example.tokens, example.student.decisions()
     logprobs = tokens.logprobs if tokens.version == engine.version else None
     return [logprobs[i] if logprobs else math.nan for i in decided]

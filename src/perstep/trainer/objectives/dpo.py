@@ -8,26 +8,27 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import log
 from perstep.core.steps import LABELS, Names, signal
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
-from perstep.models.reward_inputs import likelihood, reference_logprobs
-from perstep.trainer.labels import Level, episode_pairs, succeeded
+from perstep.engine.packing import ScoreRequest
+from perstep.models.reward_inputs import likelihood_request, reference_logprobs
 from perstep.trainer.objectives.base import Loss, Measured
 from perstep.trainer.objectives.batch_loss import BatchLoss
 from perstep.trainer.objectives.encoded import EncodedBatch, Pairs
 from perstep.trainer.objectives.preference_formulas import Variant, clipped, pair_loss, stressed
+from perstep.transforms.labels import Level, episode_pairs, succeeded
 
 Beta: TypeAlias = Annotated[float, Field(gt=0)]
 Reference: TypeAlias = Literal["start", "latest"]
 
 
-def implicit(episodes: list[Episode], engine: Engine, *, beta: Beta = 0.05) -> Loss:
+def implicit(data: Data, engine: Engine, *, beta: Beta = 0.05) -> Loss:
     """The cross-entropy of sigmoid(beta D) against success. Yuan et al. 2024, Implicit PRM."""
     examples = EncodedBatch(engine)
-    known = [e for e in episodes if succeeded(e) is not None]
+    known = [e for e in data.episodes if succeeded(e) is not None]
     won = examples.column(bool(succeeded(e)) for e in known if examples.add_episode(e) is not None)
 
     def loss(ratios: Tensor, logprobs: Tensor) -> Measured:
@@ -37,7 +38,7 @@ def implicit(episodes: list[Episode], engine: Engine, *, beta: Beta = 0.05) -> L
 
 
 def dpo(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     beta: Beta = 0.1,
@@ -57,7 +58,7 @@ def dpo(
     is held within that of 1, as in SPO.
     """
     examples = EncodedBatch(engine)
-    better, worse, doubt = pairs = examples.add_pairs(episodes, pair_level, labels)
+    better, worse, doubt = pairs = examples.add_pairs(data, pair_level, labels)
     tokens, steps = map(examples.column, (examples.token_counts, examples.step_counts))
     sizes = {"none": tokens.new_ones(()), "token": tokens, "step": steps}
     size = sizes["token" if dpo_variant == "ipo" else dpo_average]
@@ -76,7 +77,7 @@ def dpo(
 
 
 def weighted_dpo(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     beta: Beta = 0.05,
@@ -99,7 +100,7 @@ def weighted_dpo(
         rewards[number := examples.add_episode(episode)] = [score or 0.0 for score in scores]
         return number
 
-    found = [(list(map(add, both)), 0.0) for both in episode_pairs(episodes)]
+    found = [(list(map(add, both)), 0.0) for both in episode_pairs(data.episodes)]
     better, worse, _ = pairs = examples.as_pairs(found)
     of_tokens = examples.column(
         reward
@@ -130,7 +131,7 @@ def on_ratios(
     pairs: Pairs | None = None,
 ) -> Loss:
     """Return a loss of the tokens' log-ratios and log-probs, which is a sum over units or pairs."""
-    requests = list(map(likelihood, examples.steps))
+    requests = list(map(likelihood_request, examples.steps))
     anchor = anchored(engine, requests, reference)
 
     def of_tokens(logprobs: Tensor) -> Measured:
@@ -139,7 +140,7 @@ def on_ratios(
     return BatchLoss(engine, requests, "logprobs", of_tokens, examples.clusters(pairs)).loss()
 
 
-def anchored(engine: Engine, requests: Sequence[Request], reference: Reference) -> Tensor:
+def anchored(engine: Engine, requests: Sequence[ScoreRequest], reference: Reference) -> Tensor:
     """Return the log-probs under the reference: the weights that began the run, or this update."""
     if reference == "latest":
         return engine.scorer.logprobs(requests)

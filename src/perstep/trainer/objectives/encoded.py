@@ -7,15 +7,15 @@ import torch
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
-from perstep.core.decisions import Decision, decisions
+from perstep.core.data import Data, PreferencePair
+from perstep.core.decision import Decision, decisions
 from perstep.core.episode import Episode, Tokens
 from perstep.core.steps import Names
 from perstep.engine.core import Engine
 from perstep.models.reward_inputs import ModelInputs, privilege
-from perstep.trainer.labels import Level, episode_pairs, step_pairs
 from perstep.trainer.objectives.base import Loss
 from perstep.trainer.objectives.batch_loss import sums
-from perstep.transforms.lessons import Preference, preferences
+from perstep.transforms.labels import Level, episode_pairs, step_pairs
 
 
 class Pairs(NamedTuple):
@@ -61,22 +61,26 @@ class EncodedBatch:
             self._numbers[id(episode)] = self.add(filter(None, steps)) if is_whole else None
         return self._numbers[id(episode)]
 
-    def add_sides(self, pair: Preference) -> list[int | None]:
-        """Add two lessons. Those that are one step after one prompt share their context."""
-        first, second = ([d for d in decisions(side) if d.step.train] for side in pair[:2])
+    def add_sides(self, pair: PreferencePair) -> list[int | None]:
+        """Add a pair's two sides. Those that are one step after one prompt share their context."""
+        first, second = (
+            [d for d in decisions(side) if d.step.train] for side in (pair.chosen, pair.rejected)
+        )
         if len(first) == len(second) == 1 and _asks(first[0]) == _asks(second[0]):
             both = self.inputs.sides([*first, *second], privilege(pair.chosen, self._readout))
             return [self.add([side]) for side in both] or [None]
         return [self.add_episode(pair.chosen), self.add_episode(pair.rejected)]
 
-    def add_pairs(self, episodes: Sequence[Episode], level: Level, labels: Names) -> Pairs:
-        """Add the marked pairs and those of `level`, if they have both their sides."""
-        found = [(self.add_sides(pair), pair.doubt) for pair in preferences(episodes)]
+    def add_pairs(self, data: Data, level: Level, labels: Names) -> Pairs:
+        """Add the batch's pairs and those of `level`, if they have both their sides."""
+        found = [(self.add_sides(pair), pair.label_smoothing) for pair in data.pairs]
         if level == "step":
-            sides = map(self.inputs.of_pair, step_pairs(episodes, labels))
+            sides = map(self.inputs.of_pair, step_pairs(data.episodes, labels))
             found += [([self.add([side]) for side in both], 0.0) for both in sides if both]
         elif level == "episode":
-            found += [(list(map(self.add_episode, both)), 0.0) for both in episode_pairs(episodes)]
+            found += [
+                (list(map(self.add_episode, both)), 0.0) for both in episode_pairs(data.episodes)
+            ]
         return self.as_pairs(found)
 
     def as_pairs(self, found: Sequence[tuple[Sequence[int | None], float]]) -> Pairs:

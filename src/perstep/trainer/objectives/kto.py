@@ -6,22 +6,22 @@ from itertools import cycle
 
 from torch import Tensor
 
-from perstep.core.episode import Episode
-from perstep.core.groups import task_name
+from perstep.core.data import Data
+from perstep.core.grouping import task_name
 from perstep.core.steps import LABELS, Names
 from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.models.encoding import window
-from perstep.trainer.labels import rated_replies, succeeded
 from perstep.trainer.objectives.base import Loss, Measured
 from perstep.trainer.objectives.dpo import Beta, Reference, anchored, on_ratios
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.preference_formulas import unpaired_loss
+from perstep.transforms.labels import rated_replies, succeeded
 
 
 def kto(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     beta: Beta = 0.1,
@@ -32,7 +32,7 @@ def kto(
 ) -> Loss:
     """The mean of `unpaired_loss` over rated steps. A correction is a good example too."""
     examples, known = EncodedBatch(engine), []
-    for episode in episodes:
+    for episode in data.episodes:
         for decision, reply, good, _ in rated_replies(episode, labels):
             if encoded := examples.inputs.replies(decision, [reply]):
                 examples.add(encoded)
@@ -41,7 +41,7 @@ def kto(
 
 
 def outcome_kto(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     beta: Beta = 0.1,
@@ -53,7 +53,7 @@ def outcome_kto(
     examples = EncodedBatch(engine)
     known = [
         (task_name(episode), good)
-        for episode in episodes
+        for episode in data.episodes
         if (good := succeeded(episode)) is not None and examples.add_episode(episode) is not None
     ]
     return _loss(examples, known, engine, reference, beta, good_weight, bad_weight)
@@ -86,11 +86,11 @@ def _loss(
     return examples.counted(inner._replace(moved=moved), len(known))
 
 
-def _mismatched(examples: EncodedBatch, tasks: Sequence[str]) -> Iterator[Request]:
+def _mismatched(examples: EncodedBatch, tasks: Sequence[str]) -> Iterator[ScoreRequest]:
     """Give each example's contexts the actions of the nearest one before it of another task."""
     for number, unit in enumerate(examples.units):
         before = range(number - 1, number - len(tasks), -1)
         other = next((examples.units[n] for n in before if tasks[n] != tasks[number]), [])
         for own, stray in zip(unit, cycle(other)):
             context = window(own.keyed()[0], examples.inputs.limit - len(stray.action))
-            yield Request(context, tuple(stray.action))
+            yield ScoreRequest(context, tuple(stray.action))

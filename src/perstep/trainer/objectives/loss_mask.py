@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perstep.core.episode import Episode, Step, Tokens
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.trainer.objectives.formulas import Aggregation, aggregation
 
 Unit: TypeAlias = Literal["token", "turn", "sequence"]
@@ -22,9 +22,9 @@ class _Learned(NamedTuple):
     turn: int
 
 
-def request(tokens: Tokens) -> Request:
+def request(tokens: Tokens) -> ScoreRequest:
     """Return the request that scores an action under the distribution that it was drawn from."""
-    return Request.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
+    return ScoreRequest.of(*tokens.keyed(), tokens.allowed, tokens.temperature)
 
 
 class LossMask:
@@ -40,7 +40,7 @@ class LossMask:
         engine: Engine,
         agg: Aggregation = "token-mean",
         scale: float | None = None,
-        ask: Callable[[Tokens], Request] = request,
+        ask: Callable[[Tokens], ScoreRequest] = request,
         scored: Callable[[Episode, Step], bool] = lambda episode, step: True,
     ) -> None:
         steps = list(_learned(episodes))

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from perstep.core.data import Data
 from perstep.core.episode import Episode, Step, Tokens
 from perstep.core.errors import InputError
 from perstep.credit.operations import Positive
@@ -24,7 +25,7 @@ _Level: TypeAlias = Literal["none", Unit]
 
 
 def policy_gradient(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     ratio: Unit = "token",
@@ -39,7 +40,7 @@ def policy_gradient(
     tis_normalize: bool = False,
 ) -> Loss:
     """The clipped policy gradient, with one ratio for each token, turn or episode."""
-    batch = LossMask(episodes, engine, agg, scale, scored=_in_credited(episodes))
+    batch = LossMask(data.episodes, engine, agg, scale, scored=_in_credited(data.episodes))
     ratios = Ratios(batch, engine, ratio)
     terms = _terms(batch, ratios, normalize_advantages, clip_low, clip_high)
 
@@ -50,7 +51,7 @@ def policy_gradient(
 
 
 def cispo(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     ratio: Unit = "token",
@@ -64,7 +65,7 @@ def cispo(
     tis_normalize: bool = False,
 ) -> Loss:
     """Clip a token's weight and not its gradient, so every token learns. MiniMax 2025, CISPO."""
-    batch = LossMask(episodes, engine, agg, scale, scored=_in_credited(episodes))
+    batch = LossMask(data.episodes, engine, agg, scale, scored=_in_credited(data.episodes))
     ratios = Ratios(batch, engine, ratio)
     terms = _terms(batch, ratios, normalize_advantages, clip_low, clip_high)
 
@@ -75,7 +76,7 @@ def cispo(
 
 
 def entropy(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     explore: Literal["choices", "all"] = "choices",
@@ -89,7 +90,11 @@ def entropy(
     vocabulary is gibberish, and that is where the bonus would move the probability.
     """
     batch = LossMask(
-        episodes, engine, agg, scale, scored=lambda e, step: explore == "all" or _chose(e, step)
+        data.episodes,
+        engine,
+        agg,
+        scale,
+        scored=lambda e, step: explore == "all" or _chose(e, step),
     )
     strength = fading(engine.version, explore_updates)
     vocabulary = getattr(engine.network.config, "vocab_size", math.inf)  # a Gaussian has no most
@@ -105,7 +110,7 @@ def entropy(
 
 
 def barrier(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     explore_updates: _Updates = 100,
@@ -117,7 +122,7 @@ def barrier(
     Entropy's pull on a choice vanishes with its probability, so it cannot revive one that was
     ruled out too early. This pull stays. Agarwal et al. 2021, the log barrier.
     """
-    batch = LossMask(episodes, engine, agg, scale, scored=_chose)
+    batch = LossMask(data.episodes, engine, agg, scale, scored=_chose)
     strength = fading(engine.version, explore_updates)
 
     def share(scores: Scores) -> Measured:
@@ -127,7 +132,7 @@ def barrier(
 
 
 def kl(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     kl_estimator: Divergence = "k3",
@@ -135,7 +140,7 @@ def kl(
     scale: Positive | None = None,
 ) -> Loss:
     """Penalise the divergence from the starting policy."""
-    batch = LossMask(episodes, engine, agg, scale)
+    batch = LossMask(data.episodes, engine, agg, scale)
     with engine.at_start():
         start = engine.scorer.logprobs(batch.requests)
 

@@ -8,26 +8,27 @@ from statistics import fmean
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from perstep.core.episode import Episode, Tokens
+from perstep.core.data import Data
+from perstep.core.episode import Tokens
 from perstep.core.errors import InputError, log
 from perstep.core.steps import LABELS, Names, signal
 from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
-from perstep.engine.packing import Request
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
 from perstep.models.reward_inputs import at_each, at_end, readout_of
-from perstep.trainer.labels import Level, step_labels_of, step_pairs, worth
 from perstep.trainer.objectives.base import Loss, Measured, of_head
 from perstep.trainer.objectives.batch_loss import BatchLoss, sums
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.preference_formulas import length_loss, overlap, pair_loss
+from perstep.transforms.labels import Level, step_labels_of, step_pairs, worth
 
 _RATE = 0.3  # for a head whose output is a logit
 _CENTRING = 0.01  # pairs fix only differences; this puts 0 between the better and the worse
 
 
 def step_labels(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     labels: Names = LABELS,
@@ -39,19 +40,19 @@ def step_labels(
     A label of 0 or more is a good step. A soft label s, in [-1, 1], is a probability (1 + s) / 2.
     """
     readout_of(engine, "classifier")
-    examples, targets = EncodedBatch(engine), []
-    for episode in episodes:
+    encoded, targets = EncodedBatch(engine), []
+    for episode in data.episodes:
         given = step_labels_of(episode, labels)
-        for place, tokens in enumerate(examples.inputs.of_steps(episode) if given else ()):
+        for place, tokens in enumerate(encoded.inputs.of_steps(episode) if given else ()):
             if tokens and place in given:
-                examples.add([tokens])
+                encoded.add([tokens])
                 targets.append(_probability(given[place]) if soft_labels else given[place] >= 0)
-    loss = cross_entropy(list(map(at_end, examples.steps)), examples.column(targets))
-    return examples.counted(of_head(loss, engine, head_learning_rate), len(targets))
+    loss = cross_entropy(list(map(at_end, encoded.steps)), encoded.column(targets))
+    return encoded.counted(of_head(loss, engine, head_learning_rate), len(targets))
 
 
 def token_edits(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     labels: Names = LABELS,
@@ -62,16 +63,16 @@ def token_edits(
     Xu et al. 2024, token-level rewards from minimal edits.
     """
     readout_of(engine, "tokens")
-    examples, targets = EncodedBatch(engine), list[float]()
-    for both in filter(None, map(examples.inputs.of_pair, step_pairs(episodes, labels))):
-        examples.add(both)
+    encoded, targets = EncodedBatch(engine), list[float]()
+    for both in filter(None, map(encoded.inputs.of_pair, step_pairs(data.episodes, labels))):
+        encoded.add(both)
         targets += [*[1.0] * len(both[0].action), *_kept(*both)]
-    loss = cross_entropy(list(map(at_each, examples.steps)), examples.column(targets))
-    return examples.counted(of_head(loss, engine, head_learning_rate), len(examples.units))
+    loss = cross_entropy(list(map(at_each, encoded.steps)), encoded.column(targets))
+    return encoded.counted(of_head(loss, engine, head_learning_rate), len(encoded.units))
 
 
 def ranking(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     pair_level: Level = "step",
@@ -83,13 +84,13 @@ def ranking(
     With two heads, r is their sum, and the second is made to carry all that length explains.
     Chen et al. 2024, ODIN.
     """
-    heads, examples = readout_of(engine, "ranking").heads, EncodedBatch(engine)
-    better, worse, _ = examples.add_pairs(episodes, pair_level, labels)
-    counts, lengths = examples.step_counts, examples.column(examples.token_counts)
-    requests = [at_end(tokens, head) for head in range(heads) for tokens in examples.steps]
+    heads, encoded = readout_of(engine, "ranking").heads, EncodedBatch(engine)
+    better, worse, _ = encoded.add_pairs(data, pair_level, labels)
+    counts, lengths = encoded.step_counts, encoded.column(encoded.token_counts)
+    requests = [at_end(tokens, head) for head in range(heads) for tokens in encoded.steps]
 
     def of_values(values: Tensor) -> Measured:
-        scores = sums(values, counts * heads).view(heads, -1) / examples.column(counts)
+        scores = sums(values, counts * heads).view(heads, -1) / encoded.column(counts)
         first, second = (scores.index_select(1, side) for side in (better, worse))
         margin = (first - second).sum(0)
         total = pair_loss(margin).mean() + _CENTRING * (first + second).square().mean()
@@ -98,11 +99,11 @@ def ranking(
 
     loss = BatchLoss(engine, requests, "values", of_values).loss()
     loss = _at_right_angles(loss, engine) if heads == 2 else loss
-    return examples.counted(of_head(loss, engine, head_learning_rate), len(better))
+    return encoded.counted(of_head(loss, engine, head_learning_rate), len(better))
 
 
 def redistribution(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     proxy: str | None = None,
@@ -114,24 +115,24 @@ def redistribution(
     The first term is SPA-RL's progress model. Lee et al. 2024, GELI, add the second.
     """
     readout_of(engine, "share")
-    examples = EncodedBatch(engine)
-    used = [e for e in episodes if worth(e) is not None and examples.add_episode(e) is not None]
-    returns, counts = examples.column(worth(e) or 0.0 for e in used), examples.step_counts
+    encoded = EncodedBatch(engine)
+    used = [e for e in data.episodes if worth(e) is not None and encoded.add_episode(e) is not None]
+    returns, counts = encoded.column(worth(e) or 0.0 for e in used), encoded.step_counts
     given = [signal(s, proxy) if proxy else None for e in used for s in e.steps if s.train]
-    cues, has_cue = examples.column(h or 0 for h in given), [h is not None for h in given]
+    cues, has_cue = encoded.column(h or 0 for h in given), [h is not None for h in given]
     if proxy and used and not any(has_cue):
         log.warning("No step of a batch has the signal %r, so its outcomes alone count.", proxy)
 
     def of_values(values: Tensor) -> Measured:
-        local = (examples.column(has_cue) * (values - cues).square()).sum() / max(1, sum(has_cue))
+        local = (encoded.column(has_cue) * (values - cues).square()).sum() / max(1, sum(has_cue))
         return (sums(values, counts) - returns).square().mean() + proxy_weight * local, {}
 
-    loss = BatchLoss(engine, list(map(at_end, examples.steps)), "values", of_values).loss()
+    loss = BatchLoss(engine, list(map(at_end, encoded.steps)), "values", of_values).loss()
     rate = head_learning_rate / math.sqrt(fmean(counts or [1]))  # a change adds up over the steps
-    return examples.counted(of_head(loss, engine, rate), len(used))
+    return encoded.counted(of_head(loss, engine, rate), len(used))
 
 
-def cross_entropy(requests: Sequence[Request], targets: Tensor) -> Loss:
+def cross_entropy(requests: Sequence[ScoreRequest], targets: Tensor) -> Loss:
     """Return the mean cross-entropy of the head's logits against these probabilities."""
 
     def share(scores: Scores) -> Measured:

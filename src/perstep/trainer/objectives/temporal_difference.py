@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from perstep.core.decisions import by_prompt
+from perstep.core.data import Data
+from perstep.core.decision import by_prompt
 from perstep.core.episode import Episode, Tokens
+from perstep.core.grouping import played
 from perstep.core.steps import action_key
 from perstep.credit.operations import Fraction, NonNegative
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.models.reward_inputs import at_end, readout_of
-from perstep.trainer.labels import succeeded
 from perstep.trainer.objectives.base import Loss, Measured, of_head
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.reward_heads import cross_entropy
-from perstep.transforms.lessons import played
+from perstep.transforms.labels import succeeded
 
 
 class _Move(NamedTuple):
@@ -29,30 +30,28 @@ class _Move(NamedTuple):
     is_end: bool
 
 
-def success_td(
-    episodes: list[Episode], engine: Engine, *, head_learning_rate: NonNegative = 0.3
-) -> Loss:
+def success_td(data: Data, engine: Engine, *, head_learning_rate: NonNegative = 0.3) -> Loss:
     """The cross-entropy of p after a step against p after the next, or at the end against success.
 
     Our reading of eVTA_0.
     """
     readout_of(engine, "classifier")
-    examples = EncodedBatch(engine)
-    ended = [e for e in episodes if succeeded(e) is not None]
-    used = [episode for episode in ended if examples.add_episode(episode) is not None]
-    requests = list(map(at_end, examples.steps))
-    chances = engine.scorer.values(requests).sigmoid().split(examples.step_counts)
-    targets = examples.column(
+    encoded = EncodedBatch(engine)
+    ended = [e for e in data.episodes if succeeded(e) is not None]
+    used = [episode for episode in ended if encoded.add_episode(episode) is not None]
+    requests = list(map(at_end, encoded.steps))
+    chances = engine.scorer.values(requests).sigmoid().split(encoded.step_counts)
+    targets = encoded.column(
         target
         for episode, own in zip(used, chances, strict=True)
         for target in [*own[1:].tolist(), bool(succeeded(episode))]
     )
     loss = of_head(cross_entropy(requests, targets), engine, head_learning_rate)
-    return examples.counted(loss, len(targets))
+    return encoded.counted(loss, len(targets))
 
 
 def q_learning(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     gamma: Fraction = 0.9,
@@ -63,8 +62,8 @@ def q_learning(
     Our reading of RLAP. A step that was not played on from has no target, but counts in the max.
     """
     readout_of(engine, "ranking")
-    examples = EncodedBatch(engine)
-    moves = list(_moves(examples, played(episodes)))
+    encoded = EncodedBatch(engine)
+    moves = list(_moves(encoded, played(data.episodes)))
     actions = {move.action: move.tokens for move in moves}
     best = dict[bytes | None, float]()
     values = engine.scorer.values(list(map(at_end, actions.values()))).tolist()
@@ -73,21 +72,21 @@ def q_learning(
     backups = defaultdict[tuple[bytes, str], list[float]](list)
     for move in (move for move in moves if move.is_end or move.then in best):
         backups[move.action].append(move.reward + (0 if move.is_end else gamma * best[move.then]))
-    targets = examples.column(map(fmean, backups.values()))
+    targets = encoded.column(map(fmean, backups.values()))
 
     def share(scores: Scores) -> Measured:
         return (scores.values - targets[scores.places]).square().sum() / max(1, len(targets)), {}
 
     loss = Loss([at_end(actions[action]) for action in backups], share)
-    return examples.counted(of_head(loss, engine, head_learning_rate), len(targets))
+    return encoded.counted(of_head(loss, engine, head_learning_rate), len(targets))
 
 
-def _moves(examples: EncodedBatch, episodes: Sequence[Episode]) -> Iterator[_Move]:
+def _moves(encoded: EncodedBatch, episodes: Sequence[Episode]) -> Iterator[_Move]:
     """Copies count too, since only a branch knows where its parent's last step led."""
     for episode in episodes:
         turns = list(by_prompt(episode))
         following = [*(prompt for prompt, _ in turns[1:]), None]
-        read = examples.inputs.of_steps(episode)
+        read = encoded.inputs.of_steps(episode)
         for (prompt, turn), tokens, then in zip(turns, read, following, strict=True):
             is_end = then is None and episode.score is not None
             reward = turn.step.reward + ((episode.outcome or 0.0) if is_end else 0.0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from perstep.core.episode import Episode
+from perstep.core.data import Data
 from perstep.core.errors import InputError
 from perstep.core.loading import describe
 from perstep.core.protocols import Part
@@ -33,7 +33,7 @@ def objective_of(loss: Part) -> Part:
     """Return an objective with the keyword arguments of `loss`, and those of every policy loss."""
 
     def objective(
-        episodes: list[Episode],
+        data: Data,
         engine: Engine,
         *,
         ratio: Unit = "token",
@@ -42,7 +42,7 @@ def objective_of(loss: Part) -> Part:
         normalize_advantages: bool = True,
         **own: Any,
     ) -> Loss:
-        batch = LossMask(episodes, engine, agg, scale)
+        batch = LossMask(data.episodes, engine, agg, scale)
         ratios = Ratios(batch, engine, ratio)
         advantages = advantages_of(batch, normalize_advantages)
 

@@ -10,7 +10,8 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from perstep.core.episode import Episode, Step, Tokens
+from perstep.core.data import Data
+from perstep.core.episode import Step, Tokens
 from perstep.core.errors import InputError
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
@@ -21,7 +22,7 @@ from perstep.trainer.objectives.loss_mask import LossMask
 
 
 def value_loss(
-    episodes: list[Episode],
+    data: Data,
     engine: Engine,
     *,
     value_level: ValueLevel = "turn",
@@ -35,7 +36,7 @@ def value_loss(
     """
     if value_level == "token" and whiten:
         raise InputError("value_level = 'token' needs whiten = false, to get its targets")
-    batch = LossMask(episodes, engine, ask=partial(value_request, level=value_level))
+    batch = LossMask(data.episodes, engine, ask=partial(value_request, level=value_level))
     targets = batch.column(_turn_target if value_level == "turn" else _token_target)
     old = torch.full_like(targets, math.nan)
 

@@ -1,0 +1,1 @@
+"""A run's whole configuration: gathered from a file and from arguments, checked, and saved."""

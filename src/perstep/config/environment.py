@@ -1,0 +1,62 @@
+"""From the name and the settings of an environment to what makes it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn, TypeAlias
+
+from perstep.config.flat import as_plain
+from perstep.core.arguments import Setting, choose, settings_of
+from perstep.core.errors import InputError, needs_extras
+from perstep.core.loading import Location, describe, load, name_of
+from perstep.core.protocols import Env, Part
+from perstep.core.registry import ENVIRONMENTS
+from perstep.core.settings import (
+    TrainSettings,
+)
+
+EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
+TASK_SETTINGS = {
+    "data": Setting(Location, None),
+    "eval_data": Setting(Location, None),
+    "columns": Setting(dict[str, str], None),
+}
+
+
+def no_environment() -> NoReturn:
+    raise InputError("name an environment: --env frozen-lake, or --env file.py:Name")
+
+
+def environment_of(
+    env: str | Part | None, given: dict[str, Any]
+) -> tuple[dict[str, Any], "partial[Env]"]:
+    if env is None:
+        no_environment()
+    if not isinstance(env, str) and not callable(env):
+        raise InputError(f"env must be a name or a class, not an instance such as {env!r:.60}")
+    make = load(env, "environment", ENVIRONMENTS) if isinstance(env, str) else env
+    for needed in ("reset", "step"):
+        if inspect.isclass(make) and not hasattr(make, needed):
+            raise InputError(f"the environment {make.__name__} has no {needed} method")
+    if not isinstance(getattr(make, "defaults", {}), dict):
+        raise InputError("the environment's `defaults` must be a dict of perstep's settings")
+    own = settings_of(make)
+    if misplaced := (given.keys() & TrainSettings.model_fields) - {*own, *TASK_SETTINGS}:
+        raise InputError(
+            f"unknown setting 'env.{min(misplaced)}'. {min(misplaced)} is a setting of the run, "
+            "which in a file goes above [env]."
+        )
+    values = choose(TASK_SETTINGS | own, given, "env.")
+    chosen = {name: values[name] for name in given}
+    passed = {name: value for name, value in chosen.items() if name in own}
+    return {"name": name_of(env)} | as_plain(chosen), partial(make, **passed)
+
+
+def preflight(make_env: Callable[[], Any], tasks: list[Any]) -> None:
+    try:
+        with needs_extras():
+            make_env().preflight(tasks)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the environment cannot start: {describe(error)}") from error

@@ -1,0 +1,83 @@
+"""Reading a recipe from its file, and finding a built-in one by name."""
+
+import re
+import unicodedata
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perstep.core.errors import InputError, explain, unknown
+from perstep.core.files import read_toml
+from perstep.core.registry import require_part
+from perstep.pipeline.recipe import (
+    STAGES,
+    CreditStage,
+    LearnStage,
+    Recipe,
+    stage_kind,
+)
+
+_FOLDER = Path(__file__).parents[1] / "methods"
+
+
+def builtin() -> list[Recipe]:
+    """Return the recipes that come with perstep."""
+    return [_read(path) for path in sorted(_FOLDER.glob("*.toml"))]
+
+
+def find(name: str) -> Recipe:
+    """Return a built-in recipe, a TOML file's, or the plain one around an estimator."""
+    if name.endswith(".toml"):
+        return _read(Path(name))
+    if ":" in name:
+        return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
+    paths = {path.stem: path for path in _FOLDER.glob("*.toml")}
+    for stem, path in paths.items():
+        if _spelling(stem) == _spelling(name):
+            return _read(path)
+    others = {other: r for r in builtin() for other in (*r.aliases, *r.covers)}
+    for other, recipe in others.items():
+        if _spelling(other) == _spelling(name):
+            return recipe
+    near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
+    raise unknown("method", name, [*paths, *near], "`perstep methods` describes them.")
+
+
+def _spelling(name: str) -> str:
+    """Ignore case, spaces and punctuation, and read `²` as `2` and `++` as `pp`."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower().replace("++", "pp"))
+
+
+def _read(path: Path) -> Recipe:
+    """A `file.py` that a recipe names is found beside the recipe."""
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {placed(key): placed(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(placed, value))
+        return str(path.parent / value) if isinstance(value, str) and ".py:" in value else value
+
+    def found(stage: Any) -> Any:
+        if not (kind := stage_kind(stage)):
+            return stage
+        fields = STAGES[kind].model_fields.keys() - {"arguments"}
+        own = {key: value for key, value in stage.items() if key in fields}
+        return placed(own | {"arguments": {k: v for k, v in stage.items() if k not in fields}})
+
+    data = read_toml(path)
+    if strange := data.keys() - Recipe.model_fields.keys():
+        raise InputError(f"{path}: {unknown('key', min(strange), Recipe.model_fields)}")
+    if isinstance(stages := data.get("stages", []), list):
+        stages = list(map(found, stages))
+    try:
+        recipe = Recipe(**{"name": path.stem} | data | {"stages": stages})
+        for kind, name in (part for stage in recipe.stages for part in stage.parts):
+            require_part(kind, name)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error)}") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return recipe

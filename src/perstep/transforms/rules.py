@@ -1,0 +1,38 @@
+"""The small functions that the general transforms take, and their spelling in a recipe."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import BeforeValidator
+
+from perstep.core.episode import Episode, Step
+from perstep.core.errors import InputError
+from perstep.core.loading import load, name_of, part_name
+from perstep.core.steps import signal
+
+Rule: TypeAlias = Annotated[
+    str | Callable[..., Any], BeforeValidator(lambda rule: name_of(part_name(rule)))
+]
+"""A function, `file.py:name`, or the name of a signal, `return` or `success`."""
+
+
+def function_of(rule: Rule) -> Callable[..., Any]:
+    """Return a rule as a function. One that is a signal gives None where that is missing."""
+    if callable(rule):
+        return rule
+    return load(rule, "rule") if ":" in rule else partial(_read, rule)
+
+
+def holds(value: Any) -> bool:
+    """Say whether a rule's answer is a yes: true, or a number above 0."""
+    return value > 0 if isinstance(value, int | float) else bool(value)
+
+
+def _read(name: str, subject: Any) -> float | None:
+    if isinstance(subject, Episode) and name in ("return", "success"):
+        return subject.score if name == "return" else subject.success
+    if not isinstance(subject, Episode | Step) or name in ("return", "success"):
+        kind = "a step" if isinstance(subject, Step) else "this"
+        raise InputError(f"{name!r} cannot be read from {kind}: name a function, as file.py:name")
+    return signal(subject, name)

@@ -1,0 +1,77 @@
+"""ReSpect: users' next messages as labels, and its three learners."""
+
+import json
+import math
+
+import pytest
+import torch
+from perstep.transforms.lessons import weight_of
+
+import perstep
+from perstep.core.episode import text_of
+from perstep.core.steps import signal
+from perstep.trainer.objectives.bandit import bandit, bandit_loss
+from perstep.trainer.run_folder import RunFolder
+
+import tiny
+
+ODDS = {"Thanks": [0.9, 0.1, 0.0], "Next": [0.3, 0.6, 0.1], "Not that": [0.1, 0.1, 0.8]}
+
+
+class Reader:
+    max_context = None
+
+    async def probabilities(self, prompts, choices):
+        shown = [json.loads(text_of(prompt).split("\n\n")[1]) for prompt in prompts]
+        return [ODDS[exchange["next_message"]] for exchange in shown]
+
+
+def test_the_push_on_a_wrong_action_is_weighed_by_its_probability_over_the_logged_one():
+    logprobs = torch.tensor([0.5, 0.2, 0.001]).log().requires_grad_()
+    logged, good = torch.tensor([0.1, 0.4, 0.0001]).log(), torch.tensor([True, False, False])
+    bandit_loss(logprobs, logged, torch.tensor([2.0, 1, 4]), good, 0.1).sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx([-1 / 2, 0.1 * 0.2 / 0.4, 0.1 * 0.1 / 4])
+
+
+def test_the_objective_reads_logged_probabilities_and_the_choices_that_were_allowed():
+    engine, stock, messages = tiny.engine(), tiny.model(), [{"role": "user", "content": "pick"}]
+    context = engine.tokenizer.encode("<|im_start|>user\npick<|im_end|>\n<|im_start|>assistant\n")
+    ids = {"context": context, "action": [20], "allowed": [[20, 21]], "logprobs": [math.log(0.8)]}
+    steps = [{"action": "a", "human": -1, "tokens": ids}, {"action": "go", "human": 1}]
+    for step in steps:
+        step["feedback"] = [{"source": "human", "score": step.pop("human")}]
+    loss = bandit([perstep.Episode(messages=messages, steps=[step]) for step in steps], engine)
+    [scores] = engine.scorer.packs(loss.requests)
+    wrong = tiny.stock_logprobs(stock, context, [20], [[20, 21]]).item()
+    good = tiny.stock_logprobs(stock, context, [*engine.tokenizer.encode("go"), tiny.END])
+    expected = (0.1 * math.exp(wrong) / 0.8 * wrong - good.mean().item()) / 2
+    assert loss.share(scores)[0].item() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "used"), [("respect", 1), ("respect-kto", 2), ("respect-bandit", 2)]
+)
+def test_each_learner_goes_by_the_reactions_and_not_by_the_outcome(
+    method, used, model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: Reader())
+    steps = [{"action": f"reply {n}", "observation": said} for n, said in enumerate(ODDS)]
+    chats = ([{"role": "user", "content": f"Hi {n}"}] for n in range(5))
+    log = [perstep.Episode(messages=m, steps=steps, outcome=1) for m in chats]
+    perstep.write(log, tmp_path / "log.jsonl")
+    summary = perstep.train(
+        data=tmp_path / "log.jsonl",
+        model=model_folder,
+        method=method,
+        judge_model="reader",
+        out=tmp_path / "run",
+        updates=1,
+        tasks=2,
+        learning_rate=0.003,
+    )
+    [row], batch = RunFolder(tmp_path / "run").rows(), perstep.read(tmp_path / "run")
+    assert [signal(step, "retrospection") for step in batch[0].steps] == [1, 0, -1]
+    assert list(map(weight_of, batch[0].steps)) == [method == "respect", 0, 0]
+    assert row["examples"] == 2 * used
+    assert summary.after.loss < summary.before.loss
