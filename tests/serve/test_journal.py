@@ -74,7 +74,7 @@ def test_an_episode_that_is_read_back_for_each_request_is_the_same(tmp_path, mon
     ("changed", "cause"), [({"1": {"role": "user"}}, "but has 1"), ({"0": 3}, "a message")]
 )
 def test_a_broken_difference_is_refused(changed, cause):
-    steps = [{"context": []}, {"context": {"keep": 1, "with_sampling": changed, "then": []}}]
+    steps = [{"context": []}, {"context": {"keep": 1, "but": changed, "then": []}}]
     with pytest.raises(InputError, match=cause):
         native.decode({"steps": steps}, "here")
 

@@ -79,7 +79,7 @@ def _context_difference(seen: list[Message], before: list[Message]) -> Any:
     if len(alike) >= _LONG_CONTEXT:
         end = max(alike) + 1
         changed = {str(i): seen[i] for i in range(keep, end) if i not in alike}
-        return {"keep": end, "with_sampling": changed, "then": seen[end:]}
+        return {"keep": end, "but": changed, "then": seen[end:]}
     return {"keep": keep, "then": seen[keep:]} if keep >= _LONG_CONTEXT else seen
 
 
@@ -181,7 +181,7 @@ class _Kept(BaseModel):
 
 def _pop_kept_messages(step: Any) -> _Kept | None:
     stored = step.get("context") if isinstance(step, dict) else None
-    if not isinstance(stored, dict) or stored.keys() - {"with_sampling"} != {"keep", "then"}:
+    if not isinstance(stored, dict) or stored.keys() - {"but"} != {"keep", "then"}:
         return None
     step["context"] = stored["then"] or []
     return _Kept.model_validate(stored)

@@ -115,9 +115,9 @@ class _Steps:
     def add_result(self, result: Said) -> None:
         names = (result.message.get("tool_call_id"), result.message.get("name"))
         known = [name for name in names if name and name in self._askers]
-        if client := self._askers.get(known[0] if known else None):
-            result.at = client.at
-            self._results[id(client)].append(result)
+        if asker := self._askers.get(known[0] if known else None):
+            result.at = asker.at
+            self._results[id(asker)].append(result)
 
     def in_order(self) -> list[Said]:
         found, main = [], next(iter(self._agents.values()), None)
