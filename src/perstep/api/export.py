@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from perstep.core.arguments import choose, resources_of, settings_of
 from perstep.core.episode import Episode, Tool
 from perstep.core.errors import InputError, require_known, unknown
-from perstep.core.files import parse_json
+from perstep.core.files import parse_json, read_bytes
 from perstep.core.holdout import held_out
 from perstep.core.loading import load
 from perstep.core.outputs import claim
@@ -172,8 +172,9 @@ def _files(out: Path | None, source: Source, settings: ExportSettings) -> dict[s
 
 def _read_tools(path: Path) -> list[Tool]:
     """Read a list of schemas in OpenAI's or Anthropic's shape, alone or under the key "tools"."""
+    text = read_bytes(path.expanduser())
     try:
-        listed = parse_json(path.expanduser().read_text("utf-8-sig").encode())
+        listed = parse_json(text)
         tools = tool_schemas(listed.get("tools") if isinstance(listed, dict) else listed)
     except ValueError as error:
         raise InputError(f"{path}: not a JSON list of tool schemas: {error}") from error

@@ -1,6 +1,7 @@
 """Reading files with exact errors, and writes that a crash cannot leave half done."""
 
 import codecs
+import io
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from typing import IO, Any, TypeAlias
 
 from pydantic_core import from_json
 
+from perstep.core.decoding import head, naming, opened
 from perstep.core.errors import InputError, log
 
 Like: TypeAlias = Path | Sequence[Path] | None
@@ -26,13 +28,7 @@ _ESCAPES = re.compile(rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w"
 
 def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Yield the number and value of each line that is not blank."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    with file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise InputError(f"{path}: the file is UTF-16; save it as UTF-8")
+    with naming(path), opened(path) as file:
         for number, value in parsed_lines(file, path):
             if isinstance(value, ValueError):
                 raise InputError(f"{path}, line {number}: {value}")
@@ -79,36 +75,37 @@ def parse_json(text: bytes) -> Any:
 
 def _ends(file: IO[bytes]) -> bool:
     """Say whether only blank space is left."""
-    if not file.seekable():
-        return not file.read(1)
-    start, rest = file.tell(), file.read(4096)
-    file.seek(start)
+    rest = head(file, 4096)
     return len(rest) < 4096 and not rest.strip()
 
 
+def read_bytes(path: Path) -> bytes:
+    """Return a file's text in UTF-8, which is not checked."""
+    with naming(path), opened(path) as file:
+        return file.read()
+
+
+def read_text(path: Path, longest: int | None = None) -> str:
+    """Return a file's text, of at most `longest` characters, with each line ending as in Unix."""
+    with naming(path), opened(path) as file, io.TextIOWrapper(file, "utf-8") as decoded:
+        text = decoded.read(longest and longest + 1)
+    if longest and len(text) > longest:
+        raise InputError(f"{path}: longer than {longest:,} characters")
+    return text
+
+
 def read_json(path: Path) -> Any:
+    text = read_bytes(path)
     try:
-        return parse_json(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        return parse_json(text)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from error
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path}: not UTF-8 text: {error}") from error
-
-
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
 

@@ -16,8 +16,8 @@ import numpy as np
 from perstep.core.console import progress, stderr
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError, log, needs_extras
+from perstep.core.files import read_text
 from perstep.formats.storage.rows import values_in
-from perstep.formats.storage.sources import opened
 from perstep.formats.values import nested
 
 TEXT_FILES = (".txt", ".md", ".rst")
@@ -163,13 +163,8 @@ def _is_visible(file: Path, folder: Path) -> bool:
 def _text_files(files: Sequence[Path], folder: Path) -> Iterator[Document]:
     with progress("Reading", len(files)) as advance:
         for path in files:
-            try:
-                with opened(path) as file:
-                    text = file.read().decode("utf-8-sig").replace("\r\n", "\n")
-            except UnicodeError as error:
-                raise InputError(f"{path}: the text is not UTF-8; save it as UTF-8") from error
             name = path.relative_to(folder)
-            yield Document(name.with_suffix("").as_posix(), text, name.as_posix())
+            yield Document(name.with_suffix("").as_posix(), read_text(path), name.as_posix())
             advance()
 
 

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from perstep.core.episode import Episode, Feedback, Message, text_of
 from perstep.core.errors import InputError, explain, log
-from perstep.core.files import touch
+from perstep.core.files import read_bytes, touch
 
 SUFFIX = ".feedback.jsonl"
 FORMAT = 1
@@ -89,8 +89,10 @@ def append(entry: Entry, file: Path) -> None:
     time = datetime.now(UTC).isoformat(timespec="seconds")
     line = json.dumps({"format": FORMAT, "time": time} | entry.model_dump(exclude_defaults=True))
     with _opened(file) as kept:
-        kept.seek(max(0, kept.tell() - 1))
-        is_torn = kept.read(1) not in (b"", b"\n")
+        before = read_bytes(path := sidecar(file))
+        if before not in path.read_bytes():  # a line in UTF-8 would spoil it
+            raise InputError(f"{path}: save it as plain UTF-8, so that ratings can be added")
+        is_torn = before[-1:] not in (b"", b"\n")
         kept.write(b"\n" * is_torn + line.encode() + b"\n")
         kept.flush()
         os.fsync(kept.fileno())
@@ -116,7 +118,7 @@ class Tail:
 
     def read(self) -> list[Entry]:
         """Return the entries that are new. If the file was replaced, that is all of them."""
-        data = self._path.read_bytes() if os.path.isfile(self._path) else b""  # noqa: PTH113
+        data = read_bytes(self._path) if os.path.isfile(self._path) else b""  # noqa: PTH113
         if not data.startswith(self._seen):
             self._seen, self.is_rewritten = b"", True
         whole = data[: data.rfind(b"\n") + 1]
@@ -132,7 +134,7 @@ def merged(episodes: Iterable[Episode], file: Path) -> Iterator[Episode]:
         yield from episodes
         return
     waiting: dict[str, dict[int, dict[int, tuple[int, Entry]]]] = {}
-    for number, entry in _entries(path, path.read_bytes()):
+    for number, entry in _entries(path, read_bytes(path)):
         by_step = waiting.setdefault(entry.fingerprint, {}).setdefault(entry.skip, {})
         by_step[entry.step] = number, entry
     seen = Counter[str]()

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from pydantic import field_validator
 
 from perstep.core.console import stderr
+from perstep.core.decoding import STDIN
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log, unknown
 from perstep.core.settings import Settings
@@ -25,7 +26,7 @@ from perstep.formats.maps.paths import outline
 from perstep.formats.plain_keys import spellings
 from perstep.formats.records import Faults, Object, Record
 from perstep.formats.storage import containers
-from perstep.formats.storage.sources import STDIN, Listing, listing
+from perstep.formats.storage.sources import Listing, listing
 from perstep.formats.storage.tables import NotALog
 
 Source: TypeAlias = str | Path | Sequence[str | Path]

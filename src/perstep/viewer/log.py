@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from perstep import api
+from perstep.core.decoding import STDIN
 from perstep.core.episode import Episode, valid_text
 from perstep.core.errors import InputError, log
 from perstep.formats import ratings
 from perstep.formats.reading import stream_with_files
-from perstep.formats.storage.sources import STDIN, listing
+from perstep.formats.storage.sources import listing
 from perstep.viewer import runs
 from perstep.viewer.changes import Change
 from perstep.viewer.index import Index, Place, Row

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from perstep.core.errors import log
-from perstep.core.files import parse_json
+from perstep.core.files import parse_json, read_bytes
 from perstep.formats.conversation.messages import Said, call, message, observed, tool_schemas
 from perstep.formats.conversation.transcripts import transcript
 from perstep.formats.records import Drafts, Object, Record
@@ -120,10 +120,10 @@ def _trial(file: Path) -> Object:
         return {}
     folder = file.absolute().parents[1]
     reward, result = folder / "verifier" / "reward.txt", folder / "result.json"
-    trial = mapping(parse_json(result.read_bytes()), str(result)) if result.is_file() else {}
+    trial = mapping(parse_json(read_bytes(result)), str(result)) if result.is_file() else {}
     facts = rest({"id": trial.get("trial_name"), "task": trial.get("task_name")})
     if reward.is_file():
-        return facts | {"outcome": number(reward.read_text("utf-8-sig"), str(reward))}
+        return facts | {"outcome": number(read_bytes(reward).decode(), str(reward))}
     rewards = (trial.get("verifier_result") or {}).get("rewards") or {}
     if (score := rewards.get("reward")) is not None:
         return facts | {"outcome": number(score, str(result))}

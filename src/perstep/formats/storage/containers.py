@@ -3,18 +3,17 @@
 import codecs
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from perstep.core import files
+from perstep.core.decoding import UNREADABLE, head, opened
 from perstep.core.errors import log
 from perstep.formats.records import Faults, Record
 from perstep.formats.storage import tables
 from perstep.formats.storage.json_stream import json_values
-from perstep.formats.storage.sources import head, opened
 
 _JSON = re.compile(rb"\s*(\x1e?\{|\[\s*([\[{\]]|$)|[^\n]*\n\s*\{\"|$)")
 
@@ -31,7 +30,7 @@ def records(path: Path, faults: Faults) -> Iterator[Record]:
             log.warning(f"{path}: the gzip file is cut short after {where}; kept what is whole")
         else:
             yield Record(ValueError(error), path, "", 0, faults)
-    except (OSError, UnicodeError, zlib.error) as error:
+    except UNREADABLE as error:
         yield Record(ValueError(getattr(error, "strerror", None) or error), path, "", 0, faults)
 
 
@@ -65,7 +64,7 @@ def _flattened(values: Iterator[tuple[str, int, Any]]) -> Iterator[tuple[str, in
 
 def _first_lines(file: IO[bytes]) -> tuple[bytes, bytes]:
     """Return the first two lines that are not blank. Of a long array, only its start is read."""
-    start = head(file, 64).removeprefix(codecs.BOM_UTF8).lstrip()
+    place, start = file.tell(), head(file, 64).lstrip()
     limit = 2**20 if start.startswith(b"[") else files.MAX_LINE_BYTES
     lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: file.readline(limit), b""))
     filled = filter(bytes.strip, lines)
@@ -73,7 +72,7 @@ def _first_lines(file: IO[bytes]) -> tuple[bytes, bytes]:
     with suppress(EOFError):  # a gzip file that was cut short
         first = next(filled, b"")
         second = next(filled, b"") if first.endswith(b"\n") else b""
-    file.seek(0)
+    file.seek(place)
     return first.strip(), second.rstrip()
 
 

@@ -2,17 +2,16 @@
 
 import csv
 import io
-from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from perstep.core.decoding import head, naming, opened
 from perstep.core.errors import InputError, log
 from perstep.core.files import MAX_LINE_BYTES, parse_json, parsed_lines
 from perstep.formats.storage import hub
-from perstep.formats.storage.sources import head, opened
 from perstep.formats.storage.tables import filled, fits, parquet_rows, repeated_name
 
 
@@ -28,21 +27,17 @@ def values_in(source: str | Path) -> Iterator[Any]:
     if path.is_dir() or not path.exists():
         yield from hub.rows_of(str(source))
         return
-    try:
+    with naming(source):
         for where, value in _in_file(path):
             if isinstance(value, ValueError):
                 raise InputError(", ".join(filter(None, [str(source), where])) + f": {value}")
             yield value
-    except UnicodeError as error:
-        raise InputError(f"{source}: the text is not UTF-8; save it as UTF-8") from error
-    except (OSError, EOFError) as error:
-        raise InputError(f"{source}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _in_file(path: Path) -> Iterator[tuple[str, Any]]:
     kinds = {suffix.lower() for suffix in path.suffixes[-2:]}
     with opened(path) as file:
-        start = head(file, 4096).removeprefix(BOM_UTF8).lstrip()
+        start = head(file, 4096).lstrip()
         if start.startswith(b"PAR1"):
             yield from parquet_rows(file)
         elif start.startswith(b"PK\x03\x04"):
@@ -50,11 +45,11 @@ def _in_file(path: Path) -> Iterator[tuple[str, Any]]:
         elif kinds & {".csv", ".tsv"}:
             yield from _table(file, path, "\t" if ".tsv" in kinds else ",;\t|")
         elif ".txt" in kinds:
-            lines = file.read().decode("utf-8-sig").replace("\r\n", "\n").split("\n")
+            lines = file.read().decode().replace("\r\n", "\n").split("\n")
             yield from (("", line) for line in lines if line.strip())
         elif ".json" in kinds and start.startswith(b"["):
             try:
-                yield from (("", row) for row in parse_json(file.read().removeprefix(BOM_UTF8)))
+                yield from (("", row) for row in parse_json(file.read()))
             except ValueError as error:
                 yield "", ValueError(f"not valid JSON: {error}")
         else:
@@ -64,12 +59,12 @@ def _in_file(path: Path) -> Iterator[tuple[str, Any]]:
 def _table(file: IO[bytes], path: Path, delimiters: str) -> Iterator[tuple[str, Any]]:
     """Yield each row under the header. A cell is its exact text, or None if it is empty."""
     csv.field_size_limit(MAX_LINE_BYTES)
-    sample = head(file, 2**20).decode("utf-8-sig", "replace")
+    sample = head(file, 2**20).decode("utf-8", "replace")
     layouts = (_layout(sample, delimiter) for delimiter in delimiters)
     width, delimiter, is_spaced = max(layouts, key=lambda layout: layout.width)
     header: list[str] = []
     line = 1
-    with io.TextIOWrapper(file, "utf-8-sig") as text:
+    with io.TextIOWrapper(file, "utf-8") as text:
         reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
         try:
             for cells in reader:

@@ -1,29 +1,15 @@
-"""Which files a source names, and opening them whatever they are wrapped in."""
+"""Which files a source names."""
 
-import codecs
 import glob
-import gzip
-import io
 import re
-import shutil
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple
 
+from perstep.core.decoding import STDIN
 from perstep.core.errors import InputError
-
-STDIN = Path("standard input")
 
 _NOTES = re.compile(r"(licen[cs]e|readme|notice|copying)(\.(txt|md|rst))?|.*\.md", re.IGNORECASE)
 _BESIDE_A_TRIAL = {"config.json", "result.json", "trial.log", "verifier"}
-_WIDE = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Listing(NamedTuple):
@@ -53,34 +39,6 @@ def listing(source: str | Path, beside: str) -> Listing:
         cause = "the folder holds no log" if path.is_dir() else "no file matches"
         raise InputError(f"{source}: {cause}")
     return Listing(files, searched=True)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a file that can seek, with gzip undone and UTF-16 turned into UTF-8."""
-    with ExitStack() as stack:
-        file = sys.stdin.buffer if path is STDIN else stack.enter_context(path.open("rb"))
-        if path is STDIN or not file.seekable():
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, copy)
-            file = copy
-        if head(file, 2) == b"\x1f\x8b":
-            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
-        if wide := [name for mark, name in _WIDE.items() if head(file, 4).startswith(mark)]:
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            text = stack.enter_context(io.TextIOWrapper(file, wide[0], newline=""))
-            copy.writelines(chunk.encode() for chunk in iter(lambda: text.read(2**20), ""))
-            file = copy
-        file.seek(0)
-        yield file
-
-
-def head(file: IO[bytes], size: int) -> bytes:
-    """Return a file's first bytes, and leave it at its start."""
-    file.seek(0)
-    start = file.read(size)
-    file.seek(0)
-    return start
 
 
 def _below(path: Path) -> list[Path]:

@@ -10,9 +10,9 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from perstep.core import files
+from perstep.core.decoding import head
 from perstep.formats.plain_keys import PLAIN_KEYS
 from perstep.formats.records import Object
-from perstep.formats.storage.sources import head
 from perstep.formats.values import nested, plain_name
 
 _NESTED = frozenset(
@@ -42,14 +42,14 @@ def parquet_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
 def csv_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
     """Yield each row under the header, with an empty cell as null."""
     csv.field_size_limit(files.MAX_LINE_BYTES)
-    if not (layout := _layout(head(file, 2**20).decode("utf-8-sig", "replace"))):
+    if not (layout := _layout(head(file, 2**20).decode("utf-8", "replace"))):
         yield "line 1", NotALog("not valid JSON, nor Parquet, nor the header of a table")
         return
     delimiter, titles = layout
     header: list[str] = []
     titled: list[str] = []
     line = 1
-    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="") as text:
+    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="") as text:
         reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True)
         try:
             for index, cells in enumerate(reader):

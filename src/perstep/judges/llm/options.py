@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field
 
 from perstep.core.errors import InputError
+from perstep.core.files import read_text
 from perstep.core.steps import listed
 
 LARGEST_FILE = 2**20
@@ -30,8 +31,8 @@ def text_or_file(value: Any) -> Any:
     try:
         if Path(value).stat().st_size > LARGEST_FILE:
             raise InputError(f"{value} is over {LARGEST_FILE:,} bytes, too long for a prompt")
-        text = Path(value).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        text = read_text(Path(value), LARGEST_FILE)
+    except OSError as error:
         raise InputError(f"cannot read {value}: {getattr(error, 'strerror', error)}") from error
     if not text.strip():
         raise InputError(f"{value} is empty")
