@@ -85,6 +85,8 @@ SAVED = {
     "tsv": table("\t"),
     "excel": "\ufeffResults;;;\r\n;;;\r\n" + table(";") + ";;;\r\n",
     "titled": table().replace("id,task_id,reward,messages", "ID,Task ID, Reward,MESSAGES"),
+    "title of two cells": "Run 3, Monday\n" + table(),
+    "header again": table().replace("e2,", "id,task_id,reward,messages\r\ne2,"),
     "pandas": table(spell=repr),
 }
 BAD = {

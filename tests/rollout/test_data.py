@@ -80,6 +80,11 @@ def test_a_table_may_have_one_column(tmp_path):
     assert data(tmp_path / "a.csv") == rows
 
 
+def test_commas_in_every_row_do_not_hide_the_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text("q;a\nx, y, z;1\nu, v, w;2\n")
+    assert data(tmp_path / "a.csv") == [{"q": "x, y, z", "a": "1"}, {"q": "u, v, w", "a": "2"}]
+
+
 def test_a_title_is_skipped_with_a_warning_and_an_empty_cell_is_null(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("My tasks,\n\nq,a\nx,\n,\ny,2\n")
     assert data(tmp_path / "a.csv") == [{"q": "x", "a": None}, {"q": "y", "a": "2"}]
@@ -89,10 +94,11 @@ def test_a_title_is_skipped_with_a_warning_and_an_empty_cell_is_null(tmp_path, c
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", b"q,a\nx,1\ny,2,3\nz,4\n", "line 3: it has 3 cells under 2 columns"),
+        ("a.csv", b"q,a\nx,1\ny,2,3\nz,4\n", "line 3: .*it has 3 cells under 2 columns"),
+        ("a.csv", b"q,a\nx, y,1\nz, w,2\n", "line 2: .*3 cells under 2 columns"),
         ("a.csv", b'q,a\nx,1\n"y,2\n', "line 3: not valid CSV"),
         ("a.csv", b"q,q\nx,1\n", "two columns are named 'q'"),
-        ("a.csv", b"q,a\nn\xe9,1\n", "not UTF-8"),
+        ("a.csv", b"q,a\nn\xe9,1\n", "line 2: the text is not UTF-8"),
         ("a.csv", b"q,a\n", "it holds no tasks"),
         ("a.jsonl", b'{"q": 1}\n{q}\n{"q": 2}\n', "line 2: not valid JSON"),
         ("a.json", b'[{"q": 1},', "not valid JSON"),
