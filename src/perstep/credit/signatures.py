@@ -81,17 +81,7 @@ def _word(text: str) -> str:
 
 
 def distance(a: Sequence[str], b: Sequence[str]) -> float:
-    """Return the edit distance over the longer length, by Myers' bit-parallel recurrence."""
-    if a == b or not a:
-        return float(a != b)
-    places: dict[str, int] = {}
-    for i, token in enumerate(a):
-        places[token] = places.get(token, 0) | 1 << i
-    ones = (1 << len(a)) - 1
-    rises, falls = ones, 0  # the bits where a column of the table rises, and falls, by one
-    for token in b:
-        match = places.get(token, 0)
-        free = (((match & rises) + rises) ^ rises) | match | falls
-        up, down = (falls | ~(free | rises)) << 1 | 1, (rises & free) << 1
-        rises, falls = (down | ~(free | up)) & ones, up & free & ones
-    return (len(b) + rises.bit_count() - falls.bit_count()) / max(len(a), len(b))
+    """Return the edit distance over the longer length."""
+    from rapidfuzz.distance import Levenshtein  # slow to import
+
+    return Levenshtein.normalized_distance(a, b)
