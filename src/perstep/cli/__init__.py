@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 
-from perstep.cli import (
+from perstep.cli import (  # noqa: F401 (each adds its commands)
     audit,
     credit,
     docs,
