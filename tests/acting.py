@@ -9,6 +9,7 @@ import perstep
 from perstep.config.flat import gather
 from perstep.config.resolve import resolve
 from perstep.core.settings import RunSettings
+from perstep.models.base import Model
 from perstep.models.tools import parse
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Tasks
@@ -35,15 +36,16 @@ class Script:
         yield act
 
 
-class Helper:
-    """A `Chat` whose replies come from a function of the prompt's text and the options."""
+class Helper(Model):
+    """A model whose replies come from a function of the prompt's text and the options."""
 
     def __init__(self, answer):
         self.answer, self.prompts = answer, []
 
-    async def reply(self, messages, **options):
-        self.prompts.append(text := perstep.core.episode.text_of(messages))
-        return {"role": "assistant", "content": self.answer(text, options)}
+    async def generate(self, request):
+        self.prompts.append(text := perstep.core.episode.text_of(request.messages))
+        options = request._asdict() | self._settings.model_dump()
+        return perstep.Step(action={"role": "assistant", "content": self.answer(text, options)})
 
 
 def prepared(env, rows, policy, **settings):

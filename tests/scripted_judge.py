@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from unittest import mock
 
 import perstep
@@ -10,9 +11,10 @@ from perstep.core.loading import load
 from perstep.core.protocols import ContextOverflowError
 from perstep.core.registry import JUDGES
 from perstep.judges.feedback import add_feedback
+from perstep.models.base import Model
 
 
-class Scripted:
+class Scripted(Model):
     """Answers by `say(prompt, seed)` and `believe(prompt)`, and holds prompts to its context."""
 
     def __init__(self, say=None, believe=None, max_context=8192):
@@ -29,9 +31,11 @@ class Scripted:
             raise ContextOverflowError(f"{self.count(prompt)} tokens")
         return prompt
 
-    async def reply(self, messages, *, seed=0, max_tokens=256, **_):
-        said = self.say(self._read(messages, max_tokens), seed)
-        return said if isinstance(said, dict) else {"role": "assistant", "content": said}
+    async def generate(self, request):
+        prompt = self._read(request.messages, self._settings.reply_tokens(thinks=False))
+        said = self.say(prompt, request.seed)
+        said = said if isinstance(said, dict) else {"role": "assistant", "content": said}
+        return perstep.Step(action=said)
 
     async def probabilities(self, prompts, choices):
         chances = [self.believe(self._read(messages, 1)) for messages in prompts]
@@ -97,7 +101,7 @@ def judged(name, chat, *episodes, **settings):
     if name == "panel" and "panelists" not in settings:
         with mock.patch("perstep.models.loading._open_local", return_value=chat):
             return judged(name, chat, *episodes, panelists=["itself"], **settings)
-    return add_feedback(episodes, lambda log: judge(log, chat, **settings), name)[0]
+    return add_feedback(episodes, partial(judge, chat=chat, **settings), name)[0]
 
 
 def marks(episode):
