@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from perstep.core.episode import Episode
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, log
 from perstep.core.grouping import task_name
 
 POLICY = "policy"
@@ -104,6 +104,11 @@ class Data:
         """Return the batch with these episodes, less whatever was made from those that are gone."""
         if not (self.examples or self.pairs):
             return replace(self, episodes=episodes)
+        if sum(e.id is None for e in episodes) < sum(e.id is None for e in self.episodes):
+            log.warning(
+                "Episodes with no id were dropped, but not the examples and pairs that were made "
+                "of them: filter first, or give each episode an id."
+            )
         gone = {e.id for e in self.episodes} - {e.id for e in episodes} - {None}
         return type(self)(
             episodes,

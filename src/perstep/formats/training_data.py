@@ -22,7 +22,8 @@ def to_log(data: Data) -> Iterator[Episode]:
     for example in data.examples:
         yield _weighted(_line(example.episode, example), example)
     for pair in data.pairs:
-        yield _line(pair.chosen, pair, {"chosen": True, "doubt": pair.label_smoothing})
+        margin = {} if pair.margin is None else {"margin": pair.margin}
+        yield _line(pair.chosen, pair, {"chosen": True, "doubt": pair.label_smoothing} | margin)
         rejected = pair.rejected.model_copy(update={"group": pair.chosen.group})
         yield _line(rejected, pair, {"chosen": False})
 
@@ -80,7 +81,8 @@ def _weights(episode: Episode) -> list[float] | None:
 def _pair(chosen: Episode, rejected: Episode | None) -> PreferencePair:
     match chosen.meta[_SIDE], rejected and rejected.meta.get(_SIDE):
         case {"chosen": True, "doubt": float(doubt) | int(doubt)}, {"chosen": False} if rejected:
-            return PreferencePair(chosen, rejected, doubt, **_provenance(chosen))
+            margin = chosen.meta[_SIDE].get("margin")
+            return PreferencePair(chosen, rejected, doubt, margin, **_provenance(chosen))
     raise InputError("a pair in the log has lost a side: the rejected one must follow the chosen")
 
 

@@ -30,7 +30,7 @@ def scoped(
 
     The batch's own prompts are sorted by whether the rule applies. For each, one more is written
     inside the scope, and one just outside. Answers in scope get the rule as a comment, for
-    `rewrite`. The others are SFTExample, with weights that make the mean over examples
+    `rewrite`. The others are imitated, with weights that make the mean over examples
     near_nll NLL(near) + outside_nll NLL(outside).
     """
     client = JudgeClient(chat, "scoped", judge_tokens=_REQUEST_TOKENS)

@@ -1,10 +1,10 @@
 """Growing each group into a tree, by playing on from some of its steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from perstep.core.episode import Episode
-from perstep.core.errors import unknown
+from perstep.core.errors import InputError, unknown
 from perstep.core.grouping import groups, played
 from perstep.core.settings import Count
 from perstep.rollout.branch_points import (
@@ -40,9 +40,17 @@ def add_branches(
     if isinstance(at, str) and ":" not in at and at not in _POINTS:
         raise unknown("place to branch at", at, _POINTS, "Name your own as file.py:name.")
     choose = function_of(_POINTS.get(at, at) if isinstance(at, str) else at)
-    points = [point for group in groups(played(episodes)) for point in choose(group)]
+    points = [point for group in groups(played(episodes)) for point in _checked(choose(group))]
     hinted = [p._replace(advice=p.advice or hint) for p in points for _ in range(branches)]
     return episodes + rollouts.branch(hinted, f"b{len(episodes)}")  # a new label for each round
+
+
+def _checked(points: object) -> list[Branch]:
+    if isinstance(points, Iterable):
+        found = list(points)
+        if all(isinstance(point, Branch) for point in found):
+            return found
+    raise InputError(f"the rule `at` must return a list of perstep.Branch, not {points!r:.60}")
 
 
 def at_errors(episodes: list[Episode], rollouts: Rollouts, *, branches: Count = 3) -> list[Episode]:

@@ -111,7 +111,7 @@ def rivals(
         )
     else:
         sets = (
-            [Candidate(d, value(d.step)) for d in decisions(episode) if not d.is_copy]
+            [Candidate(d, value(d.step)) for d in decisions(episode) if is_learnable(d)]
             for episode in played(episodes)
         )
     for candidates in sets:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator
 
+from perstep.core.decision import Decision
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
-from perstep.core.loading import load, name_of, part_name
+from perstep.core.loading import load, name_of, naming_errors, part_name
 from perstep.core.steps import signal
 
 Rule: TypeAlias = Annotated[
@@ -21,7 +22,7 @@ def function_of(rule: Rule) -> Callable[..., Any]:
     """Return a rule as a function. One that is a signal gives None where that is missing."""
     if callable(rule):
         return rule
-    return load(rule, "rule") if ":" in rule else partial(_read, rule)
+    return naming_errors(rule)(load(rule, "rule")) if ":" in rule else partial(_read, rule)
 
 
 def holds(value: Any) -> bool:
@@ -33,6 +34,6 @@ def _read(name: str, subject: Any) -> float | None:
     if isinstance(subject, Episode) and name in ("return", "success"):
         return subject.score if name == "return" else subject.success
     if not isinstance(subject, Episode | Step) or name in ("return", "success"):
-        kind = "a step" if isinstance(subject, Step) else "this"
+        kind = {Step: "a step", Decision: "a decision"}.get(type(subject), "a group")
         raise InputError(f"{name!r} cannot be read from {kind}: name a function, as file.py:name")
     return signal(subject, name)
