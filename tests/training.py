@@ -2,21 +2,20 @@
 
 from types import SimpleNamespace
 
-from perstep.transforms.lessons import is_lesson, weight_of
-
 import perstep
 from perstep.core.episode import text_of
+from perstep.formats.training_data import from_log
 from perstep.trainer.learner import Learner
 from perstep.trainer.run_folder import RunFolder
 
 
 def trainer(model_folder, tmp_path, monkeypatch):
-    """`train(method, ...)` gives its first `row`, its `batch`, and what each stage `learned`."""
+    """`train(method, ...)` gives its first `row` and `data`, and what each stage `learned`."""
     learned, learn = [], Learner.learn
 
-    def spy(self, episodes, objectives):
-        learned.append(episodes)
-        return learn(self, episodes, objectives)
+    def spy(self, data, objectives):
+        learned.append(data)
+        return learn(self, data, objectives)
 
     monkeypatch.setattr(Learner, "learn", spy)
     monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
@@ -31,19 +30,41 @@ def trainer(model_folder, tmp_path, monkeypatch):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "dtype": "float32"}
         summary = perstep.train(**{"model": model_folder} | small | changes, method=method, out=out)
         folder = RunFolder(out)
-        made = {"row": folder.rows()[0], "batch": perstep.read(folder.episodes(1))}
+        made = {"row": folder.rows()[0], "data": recorded(folder)}
         return SimpleNamespace(**made, out=out, summary=summary, learned=learned[start:])
 
     return train
+
+
+def recorded(folder, update=1):
+    """The episodes, examples and pairs that a run wrote down for an update."""
+    files = (folder.episodes(update), folder.examples(update))
+    return from_log(line for file in files if file.exists() for line in perstep.read(file))
 
 
 def shown(episodes):
     return "".join(text_of([*e.messages, *(s.context or [])]) for e in episodes for s in e.steps)
 
 
-def lessons(episodes, by=None):
-    return [e for e in episodes if is_lesson(e) and by in (None, e.meta["lesson"])]
+def texts_of(data):
+    """Every episode of a batch: those that were played, the examples' and the pairs' sides."""
+    return [*data.episodes, *(e.episode for e in data.examples), *sides_of(data.pairs)]
 
 
-def imitations(episodes):
-    return [step.text for episode in episodes for step in episode.steps if weight_of(step)]
+def sides_of(pairs):
+    return [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+
+
+def weighted(example):
+    """Each step of an example as its text and its weight."""
+    steps = zip(example.episode.steps, example.step_weights, strict=True)
+    return [(step.text, weight) for step, weight in steps]
+
+
+def imitated_steps(examples):
+    steps = (zip(e.episode.steps, e.step_weights, strict=True) for e in examples)
+    return [step for each in steps for step, weight in each if weight]
+
+
+def imitations(examples):
+    return [step.text for step in imitated_steps(examples)]

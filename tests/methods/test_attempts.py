@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import perstep
 from perstep.core.episode import text_of
@@ -16,6 +15,7 @@ from perstep.transforms.critiques import CRITICISE
 
 import tiny
 from helpers import advantages, near
+from training import recorded, sides_of
 
 HINT = "Mind the zebra."
 CHECK = f"""
@@ -62,7 +62,7 @@ def test_a_retrys_gradient_is_that_of_its_likely_tokens_under_the_first_prompt(a
     assert batch[-1].steps[0].tokens.logprobs == pytest.approx(truth.tolist(), abs=1e-5)
     assert counts == {"unlikely_tokens": 1}
 
-    loss = policy_gradient(batch, engine, normalize_advantages=False)
+    loss = policy_gradient(perstep.Data(batch), engine, normalize_advantages=False)
     [scores] = engine.scorer.packs(loss.requests)
     loss.share(scores)[0].backward()
     (-0.1 * 0.75 * truth[truth >= floor].sum() / (2 if allowed else 3)).backward()
@@ -71,8 +71,11 @@ def test_a_retrys_gradient_is_that_of_its_likely_tokens_under_the_first_prompt(a
 
 
 def test_only_an_attempt_that_improved_is_preferred():
-    [pair] = preferences(improvements([tried(0.2, 0.1, 0.6), tried(0, 0), tried(1)]))
-    assert [[s.text for s in side.steps] for side in pair[:2]] == [["attempt 2"], ["attempt 1"]]
+    [pair] = improvements([tried(0.2, 0.1, 0.6), tried(0, 0), tried(1)]).pairs
+    assert [[s.text for s in side.steps] for side in sides_of([pair])] == [
+        ["attempt 2"],
+        ["attempt 1"],
+    ]
     assert HINT not in pair.chosen.model_dump_json() + pair.rejected.model_dump_json()
 
 
@@ -93,8 +96,7 @@ def train(model_folder, tmp_path, monkeypatch):
         perstep.train(env=env, model=model_folder, method=method, out=tmp_path / "run", **small)
         [row] = RunFolder(tmp_path / "run").rows()
         assert row["grad_norm"] > 0
-        batch = perstep.read(tmp_path / "run")
-        return [e for e in batch if not is_lesson(e)], list(filter(is_lesson, batch)), row
+        return recorded(RunFolder(tmp_path / "run")), row
 
     return train
 
@@ -104,9 +106,10 @@ def spelt(step):
 
 
 def test_rltf_learns_each_retry_from_a_context_with_no_feedback(train):
-    played, lessons, row = train("rltf")
+    data, row = train("rltf")
+    played, added = ([e for e in data.episodes if bool(e.parent) == side] for side in (False, True))
     retries = [step for e in played for step in e.steps[1:]]
-    taught = [step for e in lessons for step in e.steps]
+    taught = [step for e in added for step in e.steps]
     assert retries
     assert [step.tokens.action for step in taught] == [step.tokens.action for step in retries]
     assert all(HINT in spelt(step) for step in retries)
@@ -116,20 +119,21 @@ def test_rltf_learns_each_retry_from_a_context_with_no_feedback(train):
 
 @pytest.mark.parametrize("method", ["rltf-fm", "didactic"])
 def test_the_feedback_that_was_shown_becomes_a_target(train, method):
-    played, lessons, row = train(method)
-    assert len(lessons) == sum(len(e.steps) - 1 for e in played) > 0
-    for reply, critique in (e.steps for e in lessons):
-        assert (weight_of(reply), text_of(reply.observation)) == (0, CRITICISE)
-        assert (weight_of(critique), critique.text) == (1, HINT)
+    data, row = train(method)
+    assert len(data.examples) == sum(len(e.steps) - 1 for e in data.episodes) > 0
+    for example in data.examples:
+        reply, critique = example.episode.steps
+        assert (text_of(reply.observation), critique.text) == (CRITICISE, HINT)
+        assert example.step_weights == [0, 1]
     assert row["nll"] > 0
-    assert any(step.advantage for e in played for step in e.steps)
+    assert any(step.advantage for e in data.episodes for step in e.steps)
 
 
 def test_regeneration_opens_each_retry_with_the_feedback_and_pairs_those_that_improved(train):
-    played, lessons, row = train("regenerate")
-    for first, *retries in (e.steps for e in played):
+    data, row = train("regenerate")
+    for first, *retries in (e.steps for e in data.episodes):
         assert "<feedback>" not in spelt(first)
         assert all(spelt(s).endswith(f"assistant\n<feedback>{HINT}</feedback>\n") for s in retries)
         assert not any(HINT in step.text for step in retries)
-    mended = sum(e.success and len(e.steps) > 1 for e in played)
-    assert len(list(preferences(lessons))) == row["examples"] == mended > 0
+    mended = sum(e.success and len(e.steps) > 1 for e in data.episodes)
+    assert len(data.pairs) == row["examples"] == mended > 0

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from perstep.transforms.lessons import weight_of
 
 import perstep
 from perstep.config.resolve import resolve
@@ -17,6 +16,7 @@ from perstep.transforms.critiques import CRITICISE, REVISE, critiques
 
 from helpers import ROOT
 from scripted_judge import Scripted
+from training import recorded, texts_of
 
 ASKED = "<feedback>Correct.</feedback>"
 
@@ -29,10 +29,13 @@ def said(action, text=None, score=None, source="human", **more):
     return {"action": action, "feedback": [{"source": source, "text": text, "score": score} | more]}
 
 
-def taught(episodes):
+def imitated(data):
+    return [d for e in data.examples for d in decisions(e.episode) if e.step_weights[d.place]]
+
+
+def taught(data):
     """Each imitated step as the texts of its prompt, and last its own."""
-    learned = (d for e in episodes for d in decisions(e) if weight_of(d.step))
-    return [(*map(text_of, d.prompt), d.step.text) for d in learned]
+    return [(*map(text_of, d.prompt), d.step.text) for d in imitated(data)]
 
 
 def conditions(*episodes, **settings):
@@ -59,9 +62,9 @@ def test_a_success_does_not_make_its_failed_attempts_or_faulted_steps_correct():
     }
 
 
-def test_steps_with_the_same_feedback_share_one_lesson():
+def test_steps_with_the_same_feedback_share_one_example():
     batch, _ = conditioned([chat(*[{"action": "go", "observation": "ok"}] * 5, outcome=1)])
-    assert [sum(map(weight_of, e.steps)) for e in batch] == [0, 5]
+    assert [example.step_weights for example in batch.examples] == [[1] * 5]
 
 
 def test_the_real_feedback_takes_the_place_of_what_was_asked_for_in_every_context():
@@ -89,15 +92,15 @@ def test_a_source_that_said_nothing_is_named(transform, caplog):
 def test_a_good_piece_of_a_turn_is_not_taught_as_its_end():
     pieces = [said("one", score=1), said("two", "No.", -1) | {"continues": True}]
     batch, _ = conditioned([chat(*pieces)])
-    ends = {d.step.text: d.ends_turn for e in batch for d in decisions(e) if weight_of(d.step)}
+    ends = {d.step.text: d.ends_turn for d in imitated(batch)}
     assert ends == {"one": False, "two": True}
 
 
 def test_comments_are_chosen_by_source_and_an_episodes_go_to_its_last_step():
     whole = [{"source": "human", "text": "Slow."}]
     episode = chat(said("a", "Bad.", source="bot"), {"action": "b"}, feedback=whole)
-    assert [lesson[-1] for lesson in taught(critiques([episode])[0])] == ["Bad.", "Slow."]
-    assert [lesson[-1] for lesson in taught(critiques([episode], comments="bot")[0])] == ["Bad."]
+    assert [texts[-1] for texts in taught(critiques([episode])[0])] == ["Bad.", "Slow."]
+    assert [texts[-1] for texts in taught(critiques([episode], comments="bot")[0])] == ["Bad."]
 
 
 def test_nothing_is_learned_from_broken_runs_copies_context_or_words_on_an_observation():
@@ -118,7 +121,7 @@ def train(model_folder, tmp_path, monkeypatch):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "model": model_folder}
         summary = perstep.train(**small | settings, method=method, out=tmp_path / "run")
         assert RunFolder(tmp_path / "run").rows()[0]["grad_norm"] > 0
-        return summary, perstep.read(tmp_path / "run")
+        return summary, recorded(RunFolder(tmp_path / "run"))
 
     return train
 
@@ -140,7 +143,7 @@ def rated(tmp_path):
 
 def test_a_rated_log_teaches_the_critique_and_then_the_revision(train, rated):
     summary, batch = train("critique-and-revise", data=rated, learning_rate=0.01)
-    assert {lesson[1:] for lesson in taught(batch)} == {
+    assert {texts[1:] for texts in taught(batch)} == {
         ("no", CRITICISE, "Be kind."),
         ("no", CRITICISE, "Be kind.", REVISE, "yes"),
     }
@@ -153,7 +156,7 @@ def test_fcp_on_a_log_holds_out_whole_conversations(train, rated, tmp_path):
     assert {(system, action) for system, _, action in taught(batch)} == {
         ("<feedback>Wrong. Be kind.</feedback>", "no")
     }
-    assert not {e.messages[-1]["content"] for e in batch} & {
+    assert not {e.messages[-1]["content"] for e in texts_of(batch)} & {
         e.messages[-1]["content"] for e in held_out
     }
     assert summary.after.loss < summary.before.loss
@@ -162,7 +165,7 @@ def test_fcp_on_a_log_holds_out_whole_conversations(train, rated, tmp_path):
 def test_fcp_plays_under_good_feedback_and_learns_under_the_real(train, tmp_path):
     env = f"{ROOT}/tests/games.py:ForkedCoins"
     _, batch = train("fcp", env=env, samples=6)
-    played = [e for e in batch if e.outcome is not None]
+    played = batch.episodes
     held_out = perstep.read(RunFolder(tmp_path / "run").held_out(1))
     later = perstep.run(env=env, model=tmp_path / "run", tasks=1)
     assert all(text_of(e.messages[0]).endswith(ASKED) for e in played + held_out + later)
@@ -175,7 +178,7 @@ def test_dress_conditions_on_the_critique_and_takes_the_advice_as_a_turn(
     train, tmp_path, monkeypatch
 ):
     writer = Scripted(lambda *_: "<rewrite>yes</rewrite>")
-    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: writer)
+    monkeypatch.setattr("perstep.pipeline.slots.open_model", lambda _: writer)
     step = said("no", "Curt.", -1)
     step["feedback"].append({"source": "tip", "text": "Agree."})
     perstep.write([chat(step, task=n) for n in range(10)], log := tmp_path / "log.jsonl")

@@ -1,7 +1,6 @@
 """The recipes of critics and correctors, each run from end to end on a tiny model."""
 
 import pytest
-from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import perstep
 from perstep.core.episode import text_of
@@ -9,7 +8,7 @@ from perstep.evaluate.success import results
 from perstep.judges.critic.reviews import is_review
 
 from scripted_judge import told
-from training import shown, trainer
+from training import imitations, shown, texts_of, trainer
 
 
 class Call:
@@ -28,12 +27,12 @@ class Call:
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    """Return the first row of metrics and its episodes. `learned` has what each stage was given."""
+    """Return the first row of metrics and its data. `learned` has what each stage was given."""
     once = trainer(model_folder, tmp_path, monkeypatch)
 
     def run(method, **changes):
         vars(run).update(vars(once(method, **{"env": Call, "eval_episodes": 8} | changes)))
-        return run.row, run.batch
+        return run.row, run.data
 
     return run
 
@@ -41,14 +40,14 @@ def train(model_folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["waltzrl", "stride"])
 def test_actor_and_critic_each_learn_from_their_own_exact_ids(train, method):
     row, batch = train(method, critic_tokens=4, samples=8, review_samples=2)
-    of_actor, of_critic = train.learned
+    of_actor, of_critic = (given.episodes for given in train.learned)
     assert not any(map(is_review, of_actor))
     assert [is_review(episode) for episode in of_critic] == [True] * 32
     assert min(row["grad_norm"], row["critic_grad_norm"]) > 0
     assert max(row["logprob_gap"], row["critic_logprob_gap"]) < 1e-4
-    assert "UNSEEN" not in shown(batch)
-    won = {episode.id for episode in batch if episode.success}
-    redone = {episode.parent.episode for episode in batch if episode.parent}
+    assert "UNSEEN" not in shown(texts_of(batch))
+    won = {episode.id for episode in batch.episodes if episode.success}
+    redone = {episode.parent.episode for episode in batch.episodes if episode.parent}
     assert bool(won & redone) == (method == "waltzrl")
     assert (train.out / "critic" / "adapter_model.safetensors").exists()
 
@@ -56,20 +55,20 @@ def test_actor_and_critic_each_learn_from_their_own_exact_ids(train, method):
 def test_cafe_trains_one_model_on_actions_requests_and_pairs_of_advice(train):
     row, _ = train("cafe", critic_tokens=4)
     [batch] = train.learned
-    asked = [e.steps[0].advantage for e in batch if is_review(e)]
+    asked = [e.steps[0].advantage for e in batch.episodes if is_review(e)]
     assert any(asked)
-    assert any(step.advantage for e in batch if e.parent for step in e.own_steps)
-    assert len([*preferences(batch)]) == row["advice_pairs_added"] / 2 > 0
+    assert any(step.advantage for e in batch.episodes if e.parent for step in e.own_steps)
+    assert len(batch.pairs) == row["advice_pairs_pairs"] > 0
     assert row["logprob_gap"] < 1e-4
 
 
 def test_refiner_teaches_comments_to_the_critic_alone_and_revisions_to_the_actor(train):
     row, _ = train("refiner", critic_tokens=4)
-    of_critic, of_actor = ([e for e in given if is_lesson(e)] for given in train.learned)
-    assert {episode.steps[0].text for episode in of_critic} == {"Yes", "No", "UNSEEN"}
-    assert {step.text for e in of_actor for step in e.steps if weight_of(step)} == {"left"}
-    assert all("A reviewer says" in shown([episode]) for episode in of_actor)
-    assert "UNSEEN" not in shown(of_actor)
+    of_critic, of_actor = (given.examples for given in train.learned)
+    assert set(imitations(of_critic)) == {"Yes", "No", "UNSEEN"}
+    assert set(imitations(of_actor)) == {"left"}
+    assert all("A reviewer says" in shown([example.episode]) for example in of_actor)
+    assert "UNSEEN" not in shown(example.episode for example in of_actor)
     assert min(row["grad_norm"], row["critic_grad_norm"]) > 0
 
 
@@ -90,11 +89,11 @@ def test_a_critic_trained_on_a_log_judges_in_its_words(train, tmp_path):
 
 def test_a_corrector_learns_from_a_frozen_generator_and_from_itself(train, model_folder):
     row, batch = train("self-correction", samples=8, learning_rate=0.003)
-    first, second = train.learned
+    first, second = map(texts_of, train.learned)
     assert {episode.steps[0].text for episode in first + second} == {"left"}
     assert len(second) > len(first)
     assert [shown([episode]).count("Your draft") for episode in second] == [1] * len(second)
-    versions = {(bool(e.parent), e.own_steps[0].tokens.version) for e in batch if not is_lesson(e)}
+    versions = {(bool(e.parent), e.own_steps[0].tokens.version) for e in batch.episodes}
     assert versions == {(False, 0), (True, 1)}
     assert "grad_norm" not in row
     assert train.summary.after.loss < train.summary.before.loss
@@ -105,7 +104,7 @@ def test_a_corrector_learns_from_a_frozen_generator_and_from_itself(train, model
 
 def test_meta_rewarding_learns_from_pairs_of_answers_and_of_judgements(train):
     row, batch = train("meta-rewarding", critic_tokens=4, judgements=3)
-    kinds = [chosen.steps[0].agent for chosen, _, _ in preferences(batch)]
+    kinds = [pair.chosen.steps[0].agent for pair in batch.pairs]
     assert kinds.count(None) == row["meta_rewarding_answer_pairs"] > 0
     assert kinds.count("critic") == row["meta_rewarding_judgement_pairs"] == 2
     assert row["grad_norm"] > 0

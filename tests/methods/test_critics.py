@@ -6,20 +6,21 @@ from functools import partial
 from unittest.mock import Mock
 
 import pytest
-from perstep.teach import correctors
-from perstep.transforms.lessons import LEARNER, is_lesson, preferences, weight_of
 
 import perstep
 from perstep.core.episode import text_of
 from perstep.core.seeds import episode_seed
 from perstep.judges.critic import reviews, revisions, training
 from perstep.judges.llm.client import JudgeClient
-from perstep.methods.meta_rewarding import meta_rewarding
+from perstep.methods import agent_rrm, cafe, meta_rewarding, self_correction
+from perstep.pipeline.stages import data_for
 from perstep.rollout import advised_steps
+from perstep.trainer.context import Context
 
 from players import rollouts_in, roots
 from scripted_judge import Scripted, actions, judged, told
 from searching import Writer, played, replied
+from training import sides_of, weighted
 
 
 class Voice:
@@ -64,9 +65,9 @@ def obedient(usual):
     return Voice(say)
 
 
-def lend(monkeypatch, module, voice, chat=None):
-    asker = JudgeClient(chat or Scripted(), "critic", judge_tokens=64)
-    monkeypatch.setattr(module, "voice_of", lambda *_: (voice, asker))
+def speak_as(monkeypatch, module, voice, chat=None):
+    client = JudgeClient(chat or Scripted(), "critic", judge_tokens=64)
+    monkeypatch.setattr(module, "as_critic", lambda *_: (voice, client))
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def reviewed(monkeypatch):
             return ("No" if stops else "Yes") if choices else by_seed[seed]
 
         run.critic = Voice(say)
-        lend(monkeypatch, critics, run.critic)
+        speak_as(monkeypatch, reviews, run.critic)
         batch = reviews.reviews([root], None, review_samples=len(words))
         return revisions.revisions(batch, rollouts, **settings)
 
@@ -100,12 +101,12 @@ def revised(batch):
 
 def test_a_review_stops_at_its_first_objection_and_play_restarts_there_with_its_words(reviewed):
     root, advising, declining, revision = reviewed("wait", "open", None)
-    assert [step.text for step in advised_steps.steps] == ["Yes", "No", "open"]
+    assert [step.text for step in advising.steps] == ["Yes", "No", "open"]
     assert [step.text for step in declining.steps] == ["Yes", "Yes"]
     assert (revision.parent.episode, revision.shared, revision.outcome) == (root.id, 1, 1)
     assert "draft of the next action:\nwait" in text_of(revision.steps[1].context)
-    assert [e.meta.get(LEARNER) for e in (root, advising, revision)] == [None, "critic", None]
-    assert len({root.group, advised_steps.group, revision.group}) == 3
+    assert [e.steps[0].agent for e in (root, advising, revision)] == [None, "critic", None]
+    assert len({root.group, advising.group, revision.group}) == 3
 
 
 def test_a_critic_sees_no_outcome_reference_feedback_or_result_of_the_step(reviewed):
@@ -128,40 +129,42 @@ def test_only_failures_may_be_redirected(reviewed, usual, count):
 
 
 def test_every_request_of_a_task_earns_their_mean_gain_and_its_words_earn_nothing(reviewed):
-    batch, _ = training.requests(reviewed("wait", "open", "sing", None))
+    batch, _ = cafe.requests(reviewed("wait", "open", "sing", None))
     assert outcomes(batch) == [0.5, 0.5, 0]
     assert [[step.train for step in e.steps] for e in batch[2:4]] == [
         [True, True, False],
         [True] * 2,
     ]
-    assert {e.meta[LEARNER] for e in batch[1:4]} == {"policy"}
+    alone = Context(learners={"policy": Mock(engine=Mock(readout=None))})
+    assert data_for("policy", perstep.Data(batch), alone).episodes == batch
 
 
 def test_advice_that_helped_is_preferred_to_advice_that_did_not(reviewed):
-    [(chosen, rejected, _)] = preferences(training.advice_pairs(reviewed("wait", "sing", "open")))
+    chosen, rejected = sides_of(training.advice_pairs(reviewed("wait", "sing", "open")).pairs)
     assert (chosen.steps[0].text, rejected.steps[0].text) == ("open", "sing")
     assert chosen.steps[0].context == rejected.steps[0].context
-    assert not [*preferences(training.advice_pairs(reviewed("wait", "sing", "hum")))]
+    assert not training.advice_pairs(reviewed("wait", "sing", "hum")).pairs
 
 
 def test_advantages_shift_from_before_a_request_to_after_it(reviewed):
     batch = reviewed("wait", "open")
     for step in (step for episode in batch for step in episode.own_steps):
         step.advantage = 2.0
-    given = [[step.advantage for step in e.steps] for e in training.reweighted(batch)]
+    given = [[step.advantage for step in e.steps] for e in cafe.reweighted(batch)]
     assert given == [[1, 2], [2, 2, 2], [None, 3]]
 
 
 def test_only_revisions_that_gained_are_imitated_and_with_the_advice_in_view(reviewed):
-    [taught] = filter(is_lesson, revisions.better_revisions(reviewed("wait", "open", "sing")))
-    assert [(step.text, weight_of(step)) for step in taught.steps] == [("walk", 0), ("open", 1)]
-    assert "A reviewer says:\nopen" in text_of(taught.steps[1].context)
+    [taught] = revisions.better_revisions(reviewed("wait", "open", "sing")).examples
+    assert weighted(taught) == [("walk", 0), ("open", 1)]
+    assert "A reviewer says:\nopen" in text_of(taught.episode.steps[1].context)
 
 
 def taught_to_critic(episode, **settings):
-    batch, _ = reviews.critic_lessons([episode], **settings)
-    assert {(e.meta[LEARNER], weight_of(e.steps[0])) for e in batch[1:]} <= {("critic", 1)}
-    return [(actions(text_of(e.messages))[-1][1], e.steps[0].text) for e in batch[1:]]
+    examples = reviews.critic_lessons([episode], **settings)[0].examples
+    assert {(example.model, *example.step_weights) for example in examples} <= {("critic", 1)}
+    made = (example.episode for example in examples)
+    return [(actions(text_of(e.messages))[-1][1], e.steps[0].text) for e in made]
 
 
 def commented(*feedback, **keys):
@@ -171,7 +174,7 @@ def commented(*feedback, **keys):
     return episode
 
 
-def test_ratings_comments_and_edits_become_a_critics_lessons():
+def test_ratings_comments_and_edits_become_a_critics_examples():
     log = commented({"score": 1, "text": "Nice."}, {"text": "Too soon."}, None, {"edit": "e"})
     assert taught_to_critic(log) == [
         ("a", "Yes"),
@@ -191,7 +194,7 @@ def test_in_a_success_the_last_comment_is_no_objection_and_an_earlier_one_is():
     "part",
     [
         reviews.critic_lessons,
-        partial(advised_steps.second_tries, rollouts=Mock(branch=lambda *_, **__: [])),
+        partial(agent_rrm.second_tries, rollouts=Mock(branch=lambda *_, **__: [])),
     ],
 )
 def test_a_misspelt_source_of_comments_is_warned_of(part, caplog):
@@ -211,8 +214,8 @@ def test_the_judge_puts_the_very_questions_that_a_critic_was_taught():
         (pytest.approx(0.8), None),
         (pytest.approx(-0.8), "Say sorry."),
     ]
-    lessons = reviews.critic_lessons([found])[0][1:]
-    assert sorted(chat.prompts) == sorted(text_of(lesson.messages) for lesson in lessons)
+    examples = reviews.critic_lessons([found])[0].examples
+    assert sorted(chat.prompts) == sorted(text_of(e.episode.messages) for e in examples)
 
 
 def scored(outcome, *said):
@@ -222,24 +225,25 @@ def scored(outcome, *said):
 @pytest.mark.parametrize(("closeness", "target"), [(0, "x y z"), (1, "a b d")])
 def test_a_corrector_is_taught_the_best_near_improvement_where_two_episodes_part(closeness, target):
     log = [scored(0, "go", "a b c"), scored(0.9, "go", "a b d"), scored(1, "go", "x y z")]
-    first, second = correctors.improving_pairs(log, closeness=closeness)[3:]
-    assert [(e.steps[0].text, e.meta[LEARNER]) for e in (first, second)] == [
+    first, second = self_correction.improving_pairs(perstep.Data(log), closeness=closeness).examples
+    assert [(e.episode.steps[0].text, e.model) for e in (first, second)] == [
         (target, "corrector"),
         ("x y z", "corrector"),
     ]
-    assert re.search(r"go\nseen 0\s+Your draft of the next action:\na b c", text_of(first.messages))
+    prompt = text_of(first.episode.messages)
+    assert re.search(r"go\nseen 0\s+Your draft of the next action:\na b c", prompt)
 
 
 def test_episodes_that_chance_parted_teach_a_corrector_nothing():
     log = [scored(0, "go", "a"), scored(1, "go", "b")]
     log[1].steps[0].observation = "luck"
-    assert correctors.improving_pairs(log) == log
+    assert self_correction.improving_pairs(perstep.Data(log)) == perstep.Data(log)
 
 
 def test_a_corrector_rewrites_a_whole_reply_and_then_its_own():
     policy, fixer = Writer(["a\n\nb"]), Writer(["c", "d"])
     settings = {"models": {"fixer": fixer}, "corrector": "fixer", "rounds": 2}
-    step, _ = replied(correctors.corrected, policy, **settings)
+    step, _ = replied(self_correction.corrected, policy, **settings)
     assert step.text == "d"
     assert [text_of(prompt.messages) for prompt in fixer.prompts] == [
         f"Go.\n\n{advised_steps.advice(perstep.Step(action=draft))}" for draft in ("a\n\nb", "c")
@@ -249,7 +253,7 @@ def test_a_corrector_rewrites_a_whole_reply_and_then_its_own():
 def test_a_corrector_rewrites_every_step_of_an_episode():
     models = {"fixer": Writer(["run", "open"])}
     settings = {"models": models, "corrector": "fixer", "side_effects": False}
-    chosen = played(correctors.corrected, Doors, Writer(["walk", "wait"]), **settings).one
+    chosen = played(self_correction.corrected, Doors, Writer(["walk", "wait"]), **settings).one
     assert ([step.text for step in chosen.steps], chosen.outcome) == (["run", "open"], 1)
 
 
@@ -271,9 +275,9 @@ def test_meta_rewarding_pairs_answers_by_grades_and_judgements_by_the_meta_judge
         a, b = (abs(int(grade) - 3) for grade in re.findall(r"Grade: (\d)", prompt))
         return 0.8 + 0.05 * (b - a)
 
-    lend(monkeypatch, meta_rewarding, voice := Voice(say), Scripted(believe=believe))
+    speak_as(monkeypatch, meta_rewarding, voice := Voice(say), Scripted(believe=believe))
     batch, counts = meta_rewarding.meta_rewarding(log, None)
-    answers, judgements = ([[s.text for s in e.steps] for e in p[:2]] for p in preferences(batch))
+    answers, judgements = ([[s.text for s in e.steps] for e in sides_of([p])] for p in batch.pairs)
     assert answers == [["good"], ["bad"]]
     assert judgements == [["It is worth 3.", "3"], ["It is worth 5.", "5"]]
     assert counts == {"answer_pairs": 1, "judgement_pairs": 1}

@@ -5,7 +5,6 @@ from statistics import fmean
 
 import pytest
 import torch
-from perstep.transforms.lessons import is_lesson, preferences, weight_of
 
 import perstep
 from perstep.core.episode import text_of
@@ -21,6 +20,7 @@ from perstep.transforms.labels import step_pairs
 
 import tiny
 from scripted_judge import Scripted
+from training import recorded, texts_of
 
 RULE = "No emoji in mail to my boss."
 
@@ -76,7 +76,7 @@ def test_the_rule_is_a_comment_in_scope_and_anchors_weigh_a_tenth_and_a_fifth(en
     prompts = asking("Tell my boss", "Sing", "Add up")
     batch, counts = scoped(prompts, engine, Scripted(write, believe), rule=RULE)
     assert counts == {"inside": 4, "near": 3, "outside": 2, "unsorted": 0}
-    commented = [text_of(e.messages) for e in batch if e.steps[0].feedback]
+    commented = [text_of(e.messages) for e in texts_of(batch) if e.steps[0].feedback]
     assert commented == [
         *(f"Mail the boss: {end}" for end in ("boss", "Sing", "d up")),
         "Tell my boss",
@@ -86,7 +86,9 @@ def test_the_rule_is_a_comment_in_scope_and_anchors_weigh_a_tenth_and_a_fifth(en
     [scores] = engine.scorer.packs(loss.requests)
     stock = tiny.model()
     nll = [-tiny.stock_logprobs(stock, r.context, r.action).mean().item() for r in loss.requests]
-    assert ["mum" in text_of(e.messages) for e in batch[4:]] == [True] * 3 + [False] * 2
+    assert ["mum" in text_of(e.episode.messages) for e in batch.examples] == [True] * 3 + [
+        False
+    ] * 2
     assert loss.share(scores)[0].item() == pytest.approx(
         0.1 * fmean(nll[:3]) + 0.2 * fmean(nll[3:]), rel=1e-4
     )
@@ -103,13 +105,13 @@ def test_the_kind_of_feedback_goes_by_the_perplexity_of_the_answer(engine):
     own = {draft.task: draft.steps[0].text for draft in ranked}
     tasks, judge = list(own), Scripted(write, believe)
     batch, _ = by_difficulty(prompts, engine, judge)
-    pairs = list(preferences(batch))
-    assert [e.task for e in batch if not is_lesson(e)] == tasks[2:4]
+    pairs = batch.pairs
+    assert [e.task for e in batch.episodes] == tasks[2:4]
     assert [pair.chosen.task for pair in pairs] == tasks[:2] + tasks[4:]
     assert all(pair.rejected.steps[0].text == own[pair.chosen.task] for pair in pairs[:2])
     assert all(pair.chosen.messages == pair.rejected.messages for pair in pairs)
-    assert "gibberish" not in "".join(e.model_dump_json() for e in batch)
-    for chosen, rejected, _ in pairs[2:]:
+    assert "gibberish" not in "".join(e.model_dump_json() for e in texts_of(batch))
+    for chosen, rejected in ((pair.chosen, pair.rejected) for pair in pairs[2:]):
         assert own[chosen.task] in (chosen.steps[0].text, rejected.steps[0].text)
         assert chosen.steps[0].text < rejected.steps[0].text
 
@@ -117,7 +119,7 @@ def test_the_kind_of_feedback_goes_by_the_perplexity_of_the_answer(engine):
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: Scripted(write, believe))
+    monkeypatch.setattr("perstep.pipeline.slots.open_model", lambda _: Scripted(write, believe))
     perstep.write(asking(*(f"Pick {n}" for n in range(8))), log := tmp_path / "log.jsonl")
     small = {"updates": 1, "tasks": 3, "max_tokens": 4, "model": model_folder, "data": log}
 
@@ -125,20 +127,20 @@ def train(model_folder, tmp_path, monkeypatch):
         perstep.train(**small | settings, method=method, judge_model="writer", out=tmp_path / "run")
         [row] = RunFolder(tmp_path / "run").rows()
         assert row["grad_norm"] > 0
-        return perstep.read(tmp_path / "run"), row
+        return recorded(RunFolder(tmp_path / "run")), row
 
     return train
 
 
 def test_c3po_prefers_rewrites_in_scope_alone_and_never_shows_the_policy_the_rule(train):
     batch, row = train("c3po", rule=RULE)
-    pairs = step_pairs(batch, "rewrite")
+    pairs = step_pairs(batch.episodes, "rewrite")
     assert [(text_of(p.decision.prompt)[:13], text_of(p.chosen)) for p in pairs] == [
         ("Mail the boss", "Better.")
     ] * 3
-    anchored = [text_of(e.messages)[:8] for e in batch if weight_of(e.steps[0])]
+    anchored = [text_of(e.episode.messages)[:8] for e in batch.examples if e.step_weights[0]]
     assert sorted(text.strip(" 01234567") for text in anchored) == ["Mail mum"] * 3 + ["Pick"] * 3
-    assert not any(RULE in text_of(e.messages) for e in batch)
+    assert not any(RULE in text_of(e.messages) for e in texts_of(batch))
     assert {"nll", "pair_accuracy"} <= row.keys()
 
 
@@ -149,5 +151,5 @@ def test_c3po_needs_a_rule(train):
 
 def test_cdf_trains_on_one_pair_of_each_kind(train):
     batch, row = train("cdf")
-    assert [text_of(pair.chosen) for pair in step_pairs(batch, "rewrite")] == ["Better."]
+    assert [text_of(pair.chosen) for pair in step_pairs(batch.episodes, "rewrite")] == ["Better."]
     assert row["examples"] == 3

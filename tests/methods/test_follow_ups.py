@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from perstep.transforms.lessons import weight_of
 
 import perstep
 from perstep.core.episode import text_of
@@ -14,6 +13,7 @@ from perstep.trainer.objectives.bandit import bandit, bandit_loss
 from perstep.trainer.run_folder import RunFolder
 
 import tiny
+from training import recorded
 
 ODDS = {"Thanks": [0.9, 0.1, 0.0], "Next": [0.3, 0.6, 0.1], "Not that": [0.1, 0.1, 0.8]}
 
@@ -40,7 +40,9 @@ def test_the_objective_reads_logged_probabilities_and_the_choices_that_were_allo
     steps = [{"action": "a", "human": -1, "tokens": ids}, {"action": "go", "human": 1}]
     for step in steps:
         step["feedback"] = [{"source": "human", "score": step.pop("human")}]
-    loss = bandit([perstep.Episode(messages=messages, steps=[step]) for step in steps], engine)
+    loss = bandit(
+        perstep.Data([perstep.Episode(messages=messages, steps=[s]) for s in steps]), engine
+    )
     [scores] = engine.scorer.packs(loss.requests)
     wrong = tiny.stock_logprobs(stock, context, [20], [[20, 21]]).item()
     good = tiny.stock_logprobs(stock, context, [*engine.tokenizer.encode("go"), tiny.END])
@@ -55,7 +57,7 @@ def test_each_learner_goes_by_the_reactions_and_not_by_the_outcome(
     method, used, model_folder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
-    monkeypatch.setattr("perstep.pipeline.pipeline.open_chat", lambda _: Reader())
+    monkeypatch.setattr("perstep.pipeline.slots.open_model", lambda _: Reader())
     steps = [{"action": f"reply {n}", "observation": said} for n, said in enumerate(ODDS)]
     chats = ([{"role": "user", "content": f"Hi {n}"}] for n in range(5))
     log = [perstep.Episode(messages=m, steps=steps, outcome=1) for m in chats]
@@ -70,8 +72,9 @@ def test_each_learner_goes_by_the_reactions_and_not_by_the_outcome(
         tasks=2,
         learning_rate=0.003,
     )
-    [row], batch = RunFolder(tmp_path / "run").rows(), perstep.read(tmp_path / "run")
-    assert [signal(step, "retrospection") for step in batch[0].steps] == [1, 0, -1]
-    assert list(map(weight_of, batch[0].steps)) == [method == "respect", 0, 0]
+    folder = RunFolder(tmp_path / "run")
+    [row], data = folder.rows(), recorded(folder)
+    assert [signal(step, "retrospection") for step in data.episodes[0].steps] == [1, 0, -1]
+    assert [e.step_weights for e in data.examples] == [[1, 0, 0]] * 2 * (method == "respect")
     assert row["examples"] == 2 * used
     assert summary.after.loss < summary.before.loss

@@ -4,15 +4,18 @@ import json
 from contextlib import contextmanager
 
 import pytest
-from perstep.teach import forking
-from perstep.transforms.lessons import preferences
 
 import perstep
 from perstep.judges.feedback import add_feedback
+from perstep.methods.ipr import against_expert
+from perstep.methods.scdpo import step_controlled
+from perstep.methods.segment_dpo import key_segment, segments
+from perstep.methods.step_negatives import step_negatives
 from perstep.rollout.branches import Branch
 
 from players import rollouts_in, roots
 from scripted_judge import Scripted
+from training import sides_of
 
 
 class Path:
@@ -54,11 +57,14 @@ def walked(word, tasks=1):
     return roots(walking(word), tasks)
 
 
-def sides(taught):
+def sides(data):
     """Each side's actions, with those that are mere context in capitals."""
     return [
-        tuple("".join(s.text if s.train else s.text.upper() for s in e.steps) for e in pair[:2])
-        for pair in preferences(taught[0])
+        tuple(
+            "".join(s.text if s.train else s.text.upper() for s in e.steps)
+            for e in sides_of([pair])
+        )
+        for pair in data.pairs
     ]
 
 
@@ -70,49 +76,49 @@ def redone(*words, at=1):
 
 def with_key(tree, reply):
     chat = Scripted(lambda *_: reply)
-    return add_feedback(tree, lambda log: forking.key_segment(log, chat), "key_segment")[0], chat
+    return add_feedback(tree, lambda log: key_segment(log, chat), "key_segment")[0], chat
 
 
 def test_the_best_branch_is_preferred_over_the_key_segment():
     tree, chat = with_key(redone("ambb", "abcd", "abxb"), json.dumps({"last": 3}))
-    assert sides(forking.segments(tree)) == [("Abc", "Axa")]
+    assert sides(segments(tree)[0]) == [("Abc", "Axa")]
     assert len(chat.prompts) == 1
 
 
 def test_a_segment_has_as_many_steps_as_the_shorter_side():
     root, branch = redone("abcd")
     del root.steps[3]
-    assert sides(forking.segments([root, branch])) == [("Abc", "Axa")]
+    assert sides(segments([root, branch])[0]) == [("Abc", "Axa")]
 
 
 @pytest.mark.parametrize("reply", ["Hm.", '{"last": 1}', '{"last": 5}'])
 def test_a_segment_that_was_not_named_is_counted(reply):
-    taught = forking.segments(with_key(redone("abcd"), reply)[0])
-    assert taught[1] == {"pairs": 0, "unread": 1}
+    data, counts = segments(with_key(redone("abcd"), reply)[0])
+    assert (data.pairs, counts) == ([], {"unread": 1})
 
 
 def test_a_branch_that_is_no_better_makes_no_pair():
-    assert sides(forking.segments(redone("abxb"))) == []
+    assert sides(segments(redone("abxb"))[0]) == []
 
 
 def test_a_success_is_redone_at_rising_temperatures_until_it_fails():
     heated = Walker(lambda _, t: {1.1: "b", 1.2: "c", 1.3: "x"}[t])
     played = walked("aaaa", tasks=12) + walked("xxxx")
-    taught = forking.step_controlled(
+    data, counts = step_controlled(
         played, rollouts_in(Path, heated), {}, temperatures=[1.1, 1.2, 1.3]
     )
-    assert set(sides(taught)) == {("aaaa", "bcxx"), ("Aaaa", "Abcx")}
-    assert taught[1]["never_failed"] == 12 - taught[1]["pairs"] > 0
+    assert set(sides(data)) == {("aaaa", "bcxx"), ("Aaaa", "Abcx")}
+    assert counts["never_failed"] == 12 - len(data.pairs) > 0
 
 
 def test_the_step_of_the_lowest_advantage_is_the_negative():
     """After the steps of "amxm", the values are 1, 0.9, 0 and 0."""
     played = walked("amxm") + walked("aaaa")
-    assert sides(forking.step_negatives(played, walking("bbbb"), {})) == [("AMb", "AMx")]
+    assert sides(step_negatives(played, walking("bbbb"), {})) == [("AMb", "AMx")]
 
 
 def test_a_hopeless_failure_has_no_negative():
-    assert sides(forking.step_negatives(walked("amxm"), walking("xxxx"), {})) == []
+    assert sides(step_negatives(walked("amxm"), walking("xxxx"), {})) == []
 
 
 @pytest.mark.parametrize(
@@ -125,20 +131,20 @@ def test_a_hopeless_failure_has_no_negative():
     ],
 )
 def test_the_side_that_leads_in_return_and_in_step_value_is_preferred(expert, agent, expected):
-    assert sides(forking.against_expert(walked(expert), walking(agent), {})) == expected
+    assert sides(against_expert(walked(expert), walking(agent), {})[0]) == expected
 
 
 def test_a_lead_within_the_margin_makes_no_pair():
-    assert sides(forking.against_expert(walked("aaaa"), walking("aaam"), {}, pair_margin=0.1)) == []
+    assert sides(against_expert(walked("aaaa"), walking("aaam"), {}, pair_margin=0.1)[0]) == []
 
 
 def test_an_expert_needs_outcomes():
     with pytest.raises(perstep.InputError, match="episodes with an outcome"):
-        forking.against_expert([perstep.Episode(steps=[{"action": "a"}])], walking("aaaa"), {})
+        against_expert([perstep.Episode(steps=[{"action": "a"}])], walking("aaaa"), {})
 
 
 def test_an_episode_that_comes_up_again_is_redone_from_other_steps():
     played, memory = walked("aaaa"), {}
     rollouts = rollouts_in(Path, Walker(lambda *_: "x"))
-    found = {sides(forking.step_controlled(played, rollouts, memory))[0] for _ in range(6)}
+    found = {sides(step_controlled(played, rollouts, memory)[0])[0] for _ in range(6)}
     assert len(found) > 1

@@ -7,15 +7,15 @@ from collections import Counter
 from random import Random
 
 import pytest
-from perstep.teach import demonstrations
-from perstep.transforms.lessons import is_lesson, preferences
 
 import perstep
 from perstep.core.decision import decisions
+from perstep.methods import ditto
 from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT
 from scripted_judge import Scripted, sensible, told, trusting
+from training import recorded, sides_of
 
 GAME = f"{ROOT}/tests/games.py:ForkedCoins"
 CRITIQUE = "Keep right."
@@ -43,7 +43,7 @@ def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "perstep.models.loading._open_local", lambda *_: Scripted(answering, doubting)
     )
-    monkeypatch.setattr("perstep.teach.refining.LocalChat", lambda _: Scripted(answering))
+    monkeypatch.setattr("perstep.methods.rlrf.LocalModel", lambda _: Scripted(answering))
 
     def run(method, out="run", **settings):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 1, "learning_rate": 0.003}
@@ -58,13 +58,19 @@ def learned(side):
     return [step.text for step in side.steps if step.train]
 
 
+def contrasts(pairs):
+    return [(*learned(pair.chosen), *learned(pair.rejected)) for pair in pairs]
+
+
 def pairs_of(folder, update=1):
     """The update's pairs, which all share a prompt, and of which the policy learned."""
-    found = list(preferences(perstep.read(folder.episodes(update))))
+    found = recorded(folder, update).pairs
     assert found
     assert folder.rows()[update - 1]["grad_norm"] > 0
     for pair in found:
-        first, second = (next(d for d in decisions(side) if d.step.train) for side in pair[:2])
+        first, second = (
+            next(d for d in decisions(side) if d.step.train) for side in sides_of([pair])
+        )
         assert first.prompt == second.prompt
         assert learned(pair.chosen) != learned(pair.rejected)
         assert CRITIQUE not in pair.chosen.model_dump_json() + pair.rejected.model_dump_json()
@@ -79,7 +85,7 @@ def is_right(side):
 
 def test_segments_are_equally_long_and_start_at_the_first_error(train):
     found = pairs_of(train("segment-dpo", tasks=4))
-    assert {(len(learned(a)), len(learned(b))) for a, b, _ in found} <= {(1, 1), (2, 2)}
+    assert {(len(learned(p.chosen)), len(learned(p.rejected))) for p in found} <= {(1, 1), (2, 2)}
     assert {learned(pair.rejected)[0] for pair in found} == {"left"}
     assert any(len(learned(pair.chosen)) == 2 for pair in found)
 
@@ -95,19 +101,19 @@ def test_scdpo_adds_failed_endings_of_successes_to_the_pairs_of_whole_episodes(t
 
 def test_a_negative_is_one_step(train):
     found = pairs_of(train("step-negatives", value_rollouts=8, samples=2))
-    assert {len(learned(side)) for pair in found for side in pair[:2]} == {1}
-    assert sum(is_right(a) and not is_right(b) for a, b, _ in found) > len(found) / 2
+    assert {len(learned(side)) for side in sides_of(found)} == {1}
+    assert sum(is_right(p.chosen) and not is_right(p.rejected) for p in found) > len(found) / 2
 
 
 def test_ecpo_prefers_rewrites_and_plays_nothing_more(train):
     folder = train("ecpo", tasks=4)
-    assert {(*learned(a), *learned(b)) for a, b, _ in pairs_of(folder)} == {("right", "left")}
+    assert set(contrasts(pairs_of(folder))) == {("right", "left")}
     assert (folder.rows()[0]["episodes"], folder.rows()[0]["branches"]) == (4, 0)
 
 
 def test_rlrf_prefers_a_refinement_once_it_is_graded_higher(train):
     folder = train("rlrf", samples=2)
-    assert {(*learned(a), *learned(b)) for a, b, _ in pairs_of(folder)} == {("right", "left")}
+    assert set(contrasts(pairs_of(folder))) == {("right", "left")}
     assert any("/refined/" in pair.chosen.meta["origin"] for pair in pairs_of(folder))
 
 
@@ -148,7 +154,7 @@ def test_ditto_warms_up_then_mixes_its_rounds_and_resumes_exactly(train, expert,
     nll = train("ditto", "cold", **small).rows()[0]["demonstrations_nll"]
     small["warm_until"] = nll - 1e-3
     whole = train("ditto", updates=4, **small)
-    assert not any(map(is_lesson, perstep.read(whole.episodes(1))))
+    assert not recorded(whole).pairs
     assert whole.rows()[0]["nll"] == pytest.approx(nll, abs=0.05)
     demonstrated = [sum(is_right(p.chosen) for p in pairs_of(whole, n)) for n in (2, 3, 4)]
     assert demonstrated == [10, 10, 9]
@@ -158,13 +164,14 @@ def test_ditto_warms_up_then_mixes_its_rounds_and_resumes_exactly(train, expert,
     shutil.copy(stopped.checkpoint, killed.checkpoint)
     perstep.train(out=killed.path, resume=True)
     assert killed.episodes(4).read_bytes() == whole.episodes(4).read_bytes()
+    assert killed.examples(4).read_bytes() == whole.examples(4).read_bytes()
 
 
 def test_dittos_pairs_are_70_20_10():
     [decision] = decisions(told("demonstration"))
     rounds = [[{"action": name, "cut": False}] for name in ("old", "new")]
-    lessons = demonstrations._mixed([(decision, rounds)], 20, Random(0))
-    assert Counter((*learned(a), *learned(b)) for a, b, _ in preferences(lessons)) == {
+    pairs = ditto._mixed([(decision, rounds)], 20, Random(0))
+    assert Counter(contrasts(pairs)) == {
         ("demonstration", "new"): 14,
         ("demonstration", "old"): 4,
         ("new", "old"): 2,
@@ -172,28 +179,29 @@ def test_dittos_pairs_are_70_20_10():
 
 
 def nodes_of(folder):
-    return {e.id: e for e in perstep.read(folder.episodes(1)) if not is_lesson(e)}
+    return {e.id: e for e in perstep.read(folder.episodes(1))}
 
 
 def test_mcts_dpo_doubts_a_pair_by_its_visits(train):
     folder = train("mcts-dpo", rounds=8)
     nodes = nodes_of(folder)
-    for *both, doubt in pairs_of(folder):
+    for pair in pairs_of(folder):
+        both = sides_of([pair])
         won, lost = (nodes[side.meta["origin"]].steps[len(side.steps) - 1].meta for side in both)
         assert won["q"] > lost["q"]
-        assert doubt == min(0.5, lost["visits"] / (lost["visits"] + won["visits"]))
+        assert pair.label_smoothing == min(0.5, lost["visits"] / (lost["visits"] + won["visits"]))
 
 
 def test_mcts_dpo_can_value_steps_by_a_verifier(train):
     found = pairs_of(train("mcts-dpo", judge="stepwise", value_by="step", rounds=2))
-    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+    assert set(contrasts(found)) == {("right", "left")}
 
 
 def test_sport_goes_on_from_the_verifiers_best(train):
     found = pairs_of(train("sport", branches=8))
-    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+    assert set(contrasts(found)) == {("right", "left")}
     assert {step.text for pair in found for step in pair.rejected.steps[:-1]} == {"right"}
-    assert all(side.steps[-1].observation for pair in found for side in pair[:2])
+    assert all(side.steps[-1].observation for side in sides_of(found))
 
 
 def test_sports_verifier_can_be_replaced(train):
@@ -206,18 +214,18 @@ def test_sports_verifier_can_be_replaced(train):
 def test_long_form_dpo_rescues_a_fork_that_has_only_weak_parts(train):
     folder = train("long-form-dpo", rounds=3, branches=1, tasks=4)
     found = pairs_of(folder)
-    assert {(*learned(a), *learned(b)) for a, b, _ in found} == {("right", "left")}
+    assert set(contrasts(found)) == {("right", "left")}
     assert any("/refined/" in pair.chosen.meta["origin"] for pair in found)
 
 
 def test_svpos_value_model_is_told_the_policys_margins_and_steers_a_search(train):
     folder = train("svpo", rounds=4, epochs=3)
-    margins = [pair.chosen.meta["implied_margin"] for pair in pairs_of(folder)]
+    margins = [pair.margin for pair in pairs_of(folder)]
     assert sum(margins) > 0
     gap = sum(margin**2 for margin in margins) / len(margins)  # a new head gives 0
     assert folder.rows()[0]["reward_gap"] == pytest.approx(gap, rel=1e-3)
     assert folder.rows()[0]["reward_loss"] == pytest.approx(math.log(2) + 0.25 * gap)
-    sides = [side for pair in pairs_of(folder) for side in pair[:2]]
+    sides = sides_of(pairs_of(folder))
     judged = perstep.judge(sides, "reward_model", model=str(folder.trained("reward")))
     scores = [side.steps[-1].feedback[0].score for side in judged]
     assert sum(scores[::2]) > sum(scores[1::2])

@@ -4,12 +4,11 @@ import json
 import re
 
 import pytest
-from perstep.teach import refining
-from perstep.transforms.lessons import preferences
 
 from perstep import Feedback
 from perstep.core.steps import is_missing
 from perstep.judges.feedback import add_feedback
+from perstep.methods import rlrf
 from perstep.methods.dialogrpt import engaging
 from perstep.methods.long_form_dpo import facts
 from perstep.transforms import pairs
@@ -23,10 +22,11 @@ def node(*said, **meta):
     return episode
 
 
-def sides(taught):
-    """The last action of each side, and the doubt."""
-    found = preferences(taught[0])
-    return [(a.steps[-1].text, b.steps[-1].text, doubt) for a, b, doubt in found]
+def sides(data):
+    """The last action of each side, and the label smoothing."""
+    return [
+        (p.chosen.steps[-1].text, p.rejected.steps[-1].text, p.label_smoothing) for p in data.pairs
+    ]
 
 
 TREE = [
@@ -51,15 +51,17 @@ TREE = [
     ],
 )
 def test_siblings_are_paired_and_cousins_and_ties_are_not(settings, expected):
-    taught = pairs.siblings(TREE, **settings)
-    assert sides(taught) == expected
-    assert taught[0][: len(TREE)] == TREE
-    assert taught[1] == {"pairs": len(expected)}
+    data = pairs.siblings(TREE, **settings)
+    assert sides(data) == expected
+    assert data.episodes == TREE
 
 
 def test_only_the_step_at_the_fork_is_learned():
-    [pair] = preferences(pairs.siblings([node("a", "b", q=1), node("a", "c", q=0)])[0])
-    assert [step.train for side in pair[:2] for step in side.steps] == [False, True] * 2
+    [pair] = pairs.siblings([node("a", "b", q=1), node("a", "c", q=0)]).pairs
+    assert [step.train for side in (pair.chosen, pair.rejected) for step in side.steps] == [
+        False,
+        True,
+    ] * 2
 
 
 def test_an_action_taken_twice_has_its_mean_value():
@@ -89,12 +91,12 @@ def test_edits_are_paired_and_trials_are_not():
 
 def test_the_policy_refines_only_a_best_sibling_that_falls_short(monkeypatch):
     writer = Scripted(lambda *_: "<rewrite>better</rewrite>")
-    monkeypatch.setattr(refining, "LocalChat", lambda _: writer)
+    monkeypatch.setattr(rlrf, "LocalModel", lambda _: writer)
     tree = [node("a"), node("b"), node("a", "c")]
     for episode, score in zip(tree, [0.5, 0, 1], strict=True):
         words = f"On {episode.id}."
         episode.steps[-1].feedback = [Feedback(source="principles", score=score, text=words)]
-    (*_, made), counts = refining.refined(tree, None)
+    (*_, made), counts = rlrf.refined(tree, None)
     assert counts == {"rewrites": 1, "unwritten": 0}
     assert "On a." in writer.prompts[0]
     assert (made.parent.episode, made.shared, made.outcome) == ("a", 0, None)

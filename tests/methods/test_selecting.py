@@ -1,12 +1,14 @@
 """Which steps are imitated, and how much."""
 
 import pytest
-from perstep.transforms.lessons import is_lesson, weight_of
 
-from perstep import Episode
+from perstep import Data, Episode
+from perstep.formats.training_data import marked_examples
 from perstep.transforms.dataset import Account, RowSettings, dataset
 from perstep.transforms.filters import successful
 from perstep.transforms.sft import good_steps, successes
+
+from training import imitations, weighted
 
 ASK = [{"role": "user", "content": "go"}]
 
@@ -22,8 +24,8 @@ def played(*steps, **keys):
     return Episode(**{"messages": ASK, "task": "t", "steps": steps} | keys)
 
 
-def taught(episodes):
-    return [step.text for episode in episodes for step in episode.steps if weight_of(step)]
+def taught(data):
+    return imitations(data.examples)
 
 
 @pytest.mark.parametrize(
@@ -42,15 +44,15 @@ def test_good_steps_are_those_that_export_takes(log, expected):
     rows = dataset(log, "sft", RowSettings(row_per_turn=True), Account())
     assert taught(good_steps(log)) == expected.split()
     assert sorted(row["completion"][0]["content"] for _, row in rows) == sorted(expected.split())
-    assert not taught(log)
+    assert not marked_examples(Data(log))
 
 
 def test_a_correction_follows_the_same_history_and_replaces_the_whole_turn():
     pieces = said("b", 1, observation=None), said("c", -1, edit="C", continues=True)
-    original, lesson = good_steps([played("a", *pieces, "d", outcome=0)])
-    assert not taught([original])
-    assert is_lesson(lesson)
-    assert [(s.text, weight_of(s)) for s in lesson.steps] == [("a", 0), ("b\n\nC", 1)]
+    data = good_steps(log := [played("a", *pieces, "d", outcome=0)])
+    [example] = data.examples
+    assert data.episodes == log
+    assert weighted(example) == [("a", 0), ("b\n\nC", 1)]
 
 
 def test_a_judge_counts_once_it_is_named():
@@ -63,7 +65,11 @@ def test_each_task_gives_at_most_so_many_different_successes():
     easy = [played(word, outcome=1, task="easy") for word in "aabcd"]
     hard = [played("x", outcome=0), played("y", outcome=1), played("z", outcome=1, status="failed")]
     kept, counts = successes(easy + hard, keep_per_task=2)
-    assert (taught(kept), len(kept), counts) == (["a", "b", "y"], 8, {"kept": 3, "tasks": 2})
+    assert (taught(kept), len(kept.episodes), counts) == (
+        ["a", "b", "y"],
+        8,
+        {"kept": 3, "tasks": 2},
+    )
 
 
 def test_a_successful_branch_is_imitated_from_its_start():

@@ -1,10 +1,9 @@
-"""What a teacher writes is checked, and what it was told stays out of the lessons."""
+"""What a teacher writes is checked, and what it was told stays out of the examples."""
 
 import json
 from functools import partial
 
 import pytest
-from perstep.transforms.lessons import weight_of
 from retried import Guess
 from shop import SPECS, clerk, simulator, writer
 
@@ -23,6 +22,7 @@ from helpers import play
 from players import rollouts_in
 from scripted_judge import Scripted
 from servers import FakeServer
+from training import imitated_steps, weighted
 
 
 @pytest.fixture
@@ -50,22 +50,22 @@ def test_tasks_walk_from_what_a_tool_returns_to_what_another_takes(shop):
         assert (made, episode.outcome) == ([n for w in episode.reference["tools"] for n in w], 1)
 
 
-def test_a_refused_draft_and_its_error_are_in_no_lesson(shop):
+def test_a_refused_draft_and_its_error_are_in_no_example(shop):
     log, counts = demonstrated(shop(), clerk)
     made = [call for episode in log for step in episode.steps for call in calls(step)]
     assert counts == {"rewritten": len(made), "refused": 0}
     assert "sloppy" not in (text := "".join(episode.model_dump_json() for episode in log))
     assert "That was refused" not in text
-    assert all(weight_of(step) for episode in successes(log)[0] for step in episode.steps)
+    assert imitated_steps(successes(log)[0].examples) == [s for e in log for s in e.steps]
 
 
 def test_a_step_that_never_passes_is_context_for_its_correction(shop):
     log, counts = demonstrated(shop(), clerk, rewrites=0)
-    steps = [step for episode in successes(log)[0] for step in episode.steps]
+    steps = [step for episode in log for step in episode.steps]
     refused = [step for step in steps if "sloppy" in step.text]
     assert counts["refused"] == len(refused) > 0
     assert all(text_of(step.observation).startswith("Error: ") for step in refused)
-    assert [bool(weight_of(step)) for step in steps] == ["sloppy" not in s.text for s in steps]
+    assert imitated_steps(successes(log)[0].examples) == [s for s in steps if s not in refused]
 
 
 def test_a_teachers_reply_that_fills_its_room_is_not_taught_as_ended(shop):
@@ -149,12 +149,12 @@ def seed(outcome=None):
 
 def test_feedback_on_a_seed_is_asked_once_and_guides_every_new_example():
     chat = Scripted(writer)
-    episodes, counts = like_the_seeds(good_steps([seed(1), seed(0)]), chat, variants=3)
+    data, counts = like_the_seeds(good_steps([seed(1), seed(0)]), chat, variants=3)
     assert counts == {"seeds": 1, "lost": 0}
     assert sum("Say what makes it so" in prompt for prompt in chat.prompts) == 2
-    assert [
-        (text_of(e.messages), e.steps[0].text, weight_of(e.steps[0])) for e in episodes[2:]
-    ] == [(f"Be kind.\nQuestion {n}?", f"Polished answer {n}.", 1) for n in range(3)]
+    assert [(text_of(e.episode.messages), *weighted(e)[0]) for e in data.examples[1:]] == [
+        (f"Be kind.\nQuestion {n}?", f"Polished answer {n}.", 1) for n in range(3)
+    ]
 
 
 def test_examples_that_repeat_are_counted_as_lost():

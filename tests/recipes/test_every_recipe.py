@@ -11,6 +11,7 @@ import perstep
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import CreditStage
 from perstep.pipeline.recipe_files import builtin, find
+from perstep.trainer.context import Context
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.loss_mask import LossMask
 from perstep.trainer.run_folder import RunFolder
@@ -98,7 +99,10 @@ def test_the_signal_that_it_reads_is_its_judges(trained, name, judge):
     recipe = find(name)
     credit = [stage for stage in recipe.stages if isinstance(stage, CreditStage)]
     alone = Pipeline(recipe.model_copy(update={"stages": credit}), learns=False)
-    [estimate] = alone.stages(alone.choose({}))
+    [stage] = alone.stages(alone.choose({}), Context())
+
+    def estimated(episodes):
+        return stage(perstep.Data(episodes), Context()).episodes
 
     def given(episodes):
         return [step.advantage for episode in episodes for step in episode.own_steps]
@@ -106,10 +110,10 @@ def test_the_signal_that_it_reads_is_its_judges(trained, name, judge):
     verdicts = [f for e in log for step in e.steps for f in step.feedback if f.source == judge]
     assert verdicts
     assert None not in [*given(log), *(verdict.score for verdict in verdicts)]
-    assert given(estimate(log)[0]) == pytest.approx(given(log))
+    assert given(estimated(log)) == pytest.approx(given(log))
     for place, verdict in enumerate(verdicts):
         verdict.score, verdict.meta = verdict.score - 100 * (place % 5), {}
-    assert given(estimate(log)[0]) != pytest.approx(given(log))
+    assert given(estimated(log)) != pytest.approx(given(log))
 
 
 @pytest.mark.parametrize("name", ["igpo", "siop", "grad2reward"])
@@ -144,9 +148,9 @@ def test_metrics_count_all_that_was_played_and_the_success_of_the_roots(
 def test_each_sampled_step_is_trained_once(trained, name, monkeypatch):
     asked, learn = [], Learner.learn
 
-    def spy(self, episodes, objectives):
-        asked.extend(LossMask(episodes, self.engine).requests)
-        return learn(self, episodes, objectives)
+    def spy(self, data, objectives):
+        asked.extend(LossMask(data.episodes, self.engine).requests)
+        return learn(self, data, objectives)
 
     monkeypatch.setattr(Learner, "learn", spy)
     folder = trained(name, updates=1)

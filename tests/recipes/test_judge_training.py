@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from perstep.transforms.lessons import preferences
 from retried import Corridor
 
 import perstep
@@ -21,7 +20,11 @@ from perstep.trainer.objectives.temporal_difference import q_learning, success_t
 from games import ForkedCoins, Sums
 from learning import said
 from scripted_judge import Scripted, sensible, told, trusting
-from training import imitations, lessons, shown
+from training import imitations, shown, texts_of
+
+
+def last_actions(pairs):
+    return {(pair.chosen.steps[-1].text, pair.rejected.steps[-1].text) for pair in pairs}
 
 
 def head(model_folder, kind):
@@ -33,7 +36,7 @@ def head(model_folder, kind):
 def fitted(learner, objective, log, rounds=12):
     for done in range(rounds):
         rate = 0.3 if done < rounds - 4 else 0.02
-        learner.learn(log, [(1.0, partial(objective, head_learning_rate=rate))])
+        learner.learn(perstep.Data(log), [(1.0, partial(objective, head_learning_rate=rate))])
     return [[entry.score for entry in row] for row in step_scores(learner.engine, log)]
 
 
@@ -59,7 +62,8 @@ def test_evta_pays_the_rises_of_a_chance_that_it_learns_meanwhile(once):
     run = once("evta", env=Corridor, updates=2, samples=8)
     later = perstep.read(run.out / "episodes" / "000002.jsonl")
     chances = [
-        [signal(s, "success_chance") for e in log for s in e.steps] for log in (run.batch, later)
+        [signal(s, "success_chance") for e in log for s in e.steps]
+        for log in (run.data.episodes, later)
     ]
     assert set(chances[0]) == {0.5} != set(chances[1])
     assert {f.kind for e in later for s in e.steps for f in s.feedback} == {"value"}
@@ -82,7 +86,7 @@ def test_rlap_trains_only_the_q_model_which_then_steers(once, model_folder):
 
 def test_tree_plv_ranks_siblings_by_their_rollouts(once):
     run = once("tree-plv", env=Corridor, value_rollouts=8, branches=6, rounds=3)
-    pairs = {tuple(side.steps[-1].text for side in pair[:2]) for pair in preferences(run.batch)}
+    pairs = last_actions(run.data.pairs)
     assert pairs == {("right", "left")}
     assert run.summary.after.loss < run.summary.before.loss
 
@@ -95,7 +99,7 @@ def test_grounded_prm_teaches_the_solvers_reason_even_in_a_success(once):
             len(e.messages),
             e.steps[0].text,
         )
-        for e in lessons(run.batch)
+        for e in (example.episode for example in run.data.examples)
     }
     why = "2 + 2 = 5: This is false: its left side comes to 4, and its right side to 5."
     assert {(n, text) for step, n, text in taught if step == "2 + 2 = 5"} == {(1, "No"), (3, why)}
@@ -117,11 +121,11 @@ def test_replies_are_compared_within_a_thread_and_a_time_and_against_a_stray():
     ]
     made, counts = engaging(log, posted_within=10)
     pairs = [
-        (a.messages[0]["content"], a.steps[0].text, b.steps[0].text)
-        for a, b, _ in preferences(made)
+        (p.chosen.messages[0]["content"], p.chosen.steps[0].text, p.rejected.steps[0].text)
+        for p in made.pairs
     ]
     assert pairs == [("a", "fair", "dull"), ("a", "fair", "big"), ("b", "big", "fair")]
-    assert counts == {"pairs": 3, "too_far_apart": 2}
+    assert counts == {"too_far_apart": 2}
 
 
 def test_dialogrpt_learns_what_gets_upvotes_whatever_a_threads_size(once):
@@ -149,7 +153,9 @@ def test_turngate_learns_the_first_harmful_turn_and_block_then_stops_it(once, mo
     for step in (step for episode in log for step in episode.steps if step.text == "right"):
         step.feedback = [perstep.Feedback(source="human", score=-1)]
     run = once("turngate", log=log, tasks=9, epochs=30, learning_rate=3e-3)
-    labels = {tuple(signal(step, "human") for step in episode.steps) for episode in run.batch}
+    labels = {
+        tuple(signal(step, "human") for step in episode.steps) for episode in run.data.episodes
+    }
     assert labels == {(1, -1), (-1,), (1, 1, 1)}
     gated = perstep.run(
         env=Corridor, model=model_folder, tasks=6, search="block", judge=str(run.out), rounds=0
@@ -165,8 +171,9 @@ def test_prints_reads_summaries_in_place_of_history_and_learns_to_write_them(onc
     chat = Scripted(lambda prompt, _: "go on" if "FIRST" in prompt else "then stop")
     run = once("prints", chat, log, **{"reward.reasoning_tokens": 2})
     of_summariser, of_judge = run.learned
-    assert set(imitations(of_summariser)) == {"go on", "then stop"}
-    assert ("So far: then stop" in shown(of_judge), "FIRST" in shown(of_judge)) == (True, False)
+    assert set(imitations(of_summariser.examples)) == {"go on", "then stop"}
+    read = shown(texts_of(of_judge))
+    assert ("So far: then stop" in read, "FIRST" in read) == (True, False)
     assert any("<summary>\ngo on" in prompt for prompt in chat.prompts)
     asked = len(chat.prompts)
     perstep.judge(log[:1], "reward_model", model=run.out, summary_model=run.out / "summariser")
@@ -183,9 +190,9 @@ def test_sparks_critic_learns_the_votes_and_its_policy_needs_the_form(once):
     log = [told("a", "oops", task=n) for n in range(4)]
     chat = Scripted(lambda prompt, _: sensible(prompt).replace('"bad"', '"bad", "reason": "no"'))
     critic = once("spark-prm", chat, log)
-    assert set(imitations(critic.batch)) == {"Yes", "No", "no"}
+    assert set(imitations(critic.data.examples)) == {"Yes", "No", "no"}
     run = once("spark", Scripted(believe=trusting), env=Formed, samples=24, max_steps=1, tasks=1)
-    earned = {episode.steps[0].text: episode.steps[0].advantage for episode in run.batch}
+    earned = {episode.steps[0].text: episode.steps[0].advantage for episode in run.data.episodes}
     assert earned["Answer: left"] > earned["Answer: oops"] > earned["left"]
 
 
@@ -197,9 +204,6 @@ def test_sweet_rl_prefers_what_a_critic_with_the_reference_scores_higher(once):
     ]
     critic = once("sweet-critic", log=log, epochs=12, learning_rate=3e-3)
     run = once("sweet-rl", env=ForkedCoins, reward_model=critic.out)
-    pairs = list(preferences(run.batch))
-    assert {tuple(side.steps[-1].text for side in pair[:2]) for pair in pairs} == {
-        ("left", "right")
-    }
-    assert "Reference" not in text_of([m for e in run.batch for m in e.messages])
+    assert last_actions(run.data.pairs) == {("left", "right")}
+    assert "Reference" not in text_of([m for e in texts_of(run.data) for m in e.messages])
     assert run.row["grad_norm"] > 0

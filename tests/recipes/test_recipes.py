@@ -7,7 +7,8 @@ from helpers import ROOT, advantages, episode
 
 PARTS = """
 from perstep.credit import discount, normalise
-from perstep.learn.objectives import Decisions, Loss
+from perstep.trainer.objectives.base import Loss
+from perstep.trainer.objectives.loss_mask import LossMask
 
 def to_go(batch, *, gamma: float = 1.0):
     return normalise(discount(batch.reward, gamma, batch), batch.group)
@@ -18,8 +19,8 @@ def short(batch):
 def drop_first(episodes):
     return episodes[1:]
 
-def imitate(episodes, engine):
-    batch = Decisions(episodes, engine)
+def imitate(data, engine):
+    batch = LossMask(data.episodes, engine)
     def share(scores):
         return -batch.share(scores.logprobs), {"mine": batch.share(scores.logprobs)}
     return Loss(batch.requests, share)

@@ -33,7 +33,7 @@ def solutions(small, tmp_path, monkeypatch):
         wrong = [n for n, text in actions(prompt) if "hole" in text and "right" not in text]
         return json.dumps({"step": wrong[0] if wrong else None})
 
-    monkeypatch.setattr("perstep.api.trainer_setup.open_chat", lambda *_: Scripted(say))
+    monkeypatch.setattr("perstep.api.trainer_setup.open_model", lambda *_: Scripted(say))
     episodes = planted.log(10, labelled=False)
     for solution in episodes:
         solution.reference = "1"

@@ -36,8 +36,8 @@ def by_token(step, source):
 def test_attrimem_pays_the_noted_tokens_their_part_in_the_answer(once, model_folder):
     run = once("attrimem", env=Notes, samples=6)
     stock = AutoModelForCausalLM.from_pretrained(model_folder)
-    answer = next(e.steps[2].tokens for e in run.batch if e.success).action
-    for lost, kept, last in (episode.steps for episode in run.batch):
+    answer = next(e.steps[2].tokens for e in run.data.episodes if e.success).action
+    for lost, kept, last in (episode.steps for episode in run.data.episodes):
         ids = torch.tensor(last.tokens.context + answer)
         embedded = stock.get_input_embeddings()(ids).detach().requires_grad_()
         logprobs = stock(inputs_embeds=embedded[None]).logits[0, :-1].log_softmax(-1)
@@ -48,7 +48,7 @@ def test_attrimem_pays_the_noted_tokens_their_part_in_the_answer(once, model_fol
         assert max(paid, key=any) == pytest.approx(parts[at : at + len(note)], abs=1e-4)
         assert not all(map(any, paid))
         assert len(set(last.tokens.advantages)) == 1
-    assert any(len(set(e.steps[1].tokens.advantages)) > 1 for e in run.batch)
+    assert any(len(set(e.steps[1].tokens.advantages)) > 1 for e in run.data.episodes)
 
 
 def test_a_note_is_found_once_and_a_chance_likeness_never():
@@ -60,7 +60,7 @@ def test_the_teacher_forcing_return_is_the_bellman_one_less_a_baseline(once, mod
     game = {"name": Coins, "free": True, "pay": 0, "prize": 0}
     run = once("teacher-forcing", env=game, max_tokens=4)
     stock = AutoModelForCausalLM.from_pretrained(model_folder)
-    for step in run.batch[0].steps:
+    for step in run.data.episodes[0].steps:
         context, action = step.tokens.context, step.tokens.action
         q = stock(torch.tensor([context + action])).logits[0, len(context) - 1 : -1].detach()
         best = torch.cat([q.max(1).values, torch.zeros(1)])
@@ -96,7 +96,7 @@ def test_token_ppo_learns_from_the_tokens_that_editors_changed(once):
     edits = once("token-edits", log=log, tasks=6, epochs=20)
     game = {"name": Coins, "pay": 0, "prize": 0}
     run = once("token-ppo", env=game, reward_model=edits.out, samples=6)
-    steps = [step for episode in run.batch for step in episode.steps]
+    steps = [step for episode in run.data.episodes for step in episode.steps]
     paid = {
         word: [by_token(s, "token_rewards")[0] for s in steps if s.text == word]
         for word in ("left", "right")

@@ -3,6 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perstep
+from perstep.methods.dapo import overlong
+from perstep.methods.ragen import most_varied
+from perstep.methods.rstar2 import resample_on_correct, untidiness
 from perstep.transforms import filters
 
 from helpers import advantages, episode
@@ -24,7 +27,7 @@ def test_groups_of_equal_returns_are_dropped_but_a_lone_episode_is_not():
 @pytest.mark.parametrize(("share", "kept"), [(0.25, "cc"), (0.5, "aacc"), (0.01, "cc")])
 def test_the_most_varied_groups_are_kept(share, kept):
     episodes = batch(a=[0, 2], b=[5, 5], c=[0, 3], d=[0, 1], e=[9])
-    assert names(filters.most_varied(episodes, keep_groups=share)) == kept
+    assert names(most_varied(episodes, keep_groups=share)) == kept
 
 
 def test_a_masked_episode_stays_in_the_baseline():
@@ -39,13 +42,13 @@ def test_a_masked_episode_stays_in_the_baseline():
     ("wins", "kept"), [(0, 0), (1, 1), (2, 2), (3, 2), (5, 2), (7, 4), (16, 8), (30, 14), (31, 15)]
 )
 def test_quotas_of_sixteen_from_thirty_two(wins, kept):
-    chosen = filters.resample_on_correct(batch(g=[1] * wins + [0] * (32 - wins)))
+    chosen = resample_on_correct(batch(g=[1] * wins + [0] * (32 - wins)))
     assert (len(chosen), sum(e.success for e in chosen)) == (16, kept)
 
 
 @given(st.lists(st.sampled_from([0, 1, None])), st.floats(0.01, 1))
 def test_resampling_keeps_two_of_each_kind(outcomes, share):
-    kept = [e.outcome for e in filters.resample_on_correct(batch(g=outcomes), keep_share=share)]
+    kept = [e.outcome for e in resample_on_correct(batch(g=outcomes), keep_share=share)]
     assert all(kept.count(kind) >= min(2, outcomes.count(kind)) for kind in (0, 1))
 
 
@@ -62,8 +65,8 @@ def test_the_cleanest_successes_and_the_first_failures_are_kept():
         attempt(1, ["ok"]),
     ]
     losses = [attempt(0, ["error"] * n) for n in (3, 2, 1, 0)]
-    assert [filters.untidiness(win) for win in wins] == [1, 0.25, 1.5, 0]
-    assert filters.resample_on_correct(wins + losses) == [wins[1], wins[3], *losses[:2]]
+    assert [untidiness(win) for win in wins] == [1, 0.25, 1.5, 0]
+    assert resample_on_correct(wins + losses) == [wins[1], wins[3], *losses[:2]]
 
 
 def test_overlong_shaping_is_linear_past_the_buffer_with_no_floor():
@@ -72,12 +75,12 @@ def test_overlong_shaping_is_linear_past_the_buffer_with_no_floor():
         return perstep.Episode(steps=steps, outcome=1)
 
     episodes = [*map(written, (6, 8, 10, 14)), episode(1, usage={"output_tokens": 7}), episode(1)]
-    shaped, counts = filters.overlong(episodes, length_limit=10, length_buffer=4)
+    shaped, counts = overlong(episodes, length_limit=10, length_buffer=4)
     assert [e.outcome for e in shaped] == [1, 0.5, 0, -1, 0.75, 1]
     assert counts == {"penalised": 4, "unmeasured": 1}
     assert all(e.success for e in shaped)
     with pytest.raises(perstep.InputError, match="more than length_limit"):
-        filters.overlong(episodes, length_limit=10)
+        overlong(episodes, length_limit=10)
 
 
 def test_a_filter_on_a_log_says_what_it_dropped(caplog):
