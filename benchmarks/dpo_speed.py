@@ -53,12 +53,13 @@ def time_perstep(log):
     objective, seconds = partial(dpo, pair_level="step"), []
     for batch in (episodes, *([episode] for episode in episodes)):
         started = time.perf_counter()
-        metrics = learner.learn(batch, [(1.0, objective)])[1]
+        metrics = learner.learn(perstep.Data(batch), [(1.0, objective)])
         seconds.append(time.perf_counter() - started)
         assert metrics["examples"] == len(batch)
         assert metrics["grad_norm"] > 0
         assert "windowed" not in metrics
-    rows = [(list(r.context), list(r.action)) for r in objective(episodes, learner.engine).requests]
+    requests = objective(perstep.Data(episodes), learner.engine).requests
+    rows = [(list(request.context), list(request.action)) for request in requests]
     return {"seconds": seconds[0], "seconds_apart": sum(seconds[1:]), "peak_gb": peak_gb()}, rows
 
 

@@ -10,7 +10,7 @@ from dpo_speed import LOG, LORA_RANK, MODEL, RATE
 from processes import apart, peak_gb
 
 import perstep
-from perstep.transforms.lessons import WEIGHT
+from perstep import Data, SFTExample
 
 TASK = "5"
 
@@ -24,13 +24,11 @@ def time_perstep(log):
 
     settings = TrainSettings(model=MODEL, learning_rate=RATE, dtype="float32")
     learner = Learner(Engine.load(settings, LORA_RANK), settings)
-    episodes = [episode for episode in perstep.read(log) if str(episode.task) == TASK]
-    for step in (step for episode in episodes for step in episode.steps):
-        step.meta[WEIGHT] = 1
+    examples = [SFTExample(e) for e in perstep.read(log) if str(e.task) == TASK]
     engine, started = learner.engine, time.perf_counter()
-    loss = learner.learn(episodes, [(1.0, likelihood)])[1]["loss"]
+    loss = learner.learn(Data(examples=examples), [(1.0, likelihood)])["loss"]
     seconds = time.perf_counter() - started
-    rows = [row_of(likelihood([episode], engine).requests) for episode in episodes]
+    rows = [row_of(likelihood(Data(examples=[one]), engine).requests) for one in examples]
     return {"seconds": seconds, "tokens": engine.computed, "loss": loss, "peak_gb": peak_gb()}, rows
 
 

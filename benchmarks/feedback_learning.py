@@ -20,12 +20,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from learners import SAME_LOSS, small_llama
+from learners import SAME_LOSS, context_of, small_llama
 from sample_efficiency import geometric_mean
 from switchboard import CALLERS, DESKS, SYSTEM, TOPICS, Switchboard, call, comment
 from transformers import AutoTokenizer, LlamaForCausalLM
 
-from perstep.api.rollouts import rollouts_of
+from perstep import Data
 from perstep.api.trainer_setup import learners_of
 from perstep.config.flat import gather
 from perstep.config.resolve import resolve
@@ -33,7 +33,7 @@ from perstep.core.settings import TrainSettings
 from perstep.evaluate.bootstrap import interval
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.trainer.diagnostics import update
+from perstep.trainer.context import run_stages
 
 TARGET, BATCH = 0.8, 16
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,13 +107,13 @@ def reader(folder, seed):
     return given
 
 
-def shuffled(rng, episodes):
+def shuffled(rng, data, context):
     """Deal the batch's comments out again, at random, among the steps that had one."""
-    commented = [step for episode in episodes for step in episode.steps if step.feedback]
+    commented = [step for episode in data.episodes for step in episode.steps if step.feedback]
     comments = rng.sample([step.feedback for step in commented], len(commented))
     for step, feedback in zip(commented, comments, strict=True):
         step.feedback = feedback
-    return episodes, {}
+    return data
 
 
 def curve(learner, settings, seed, shuffles=False, most=None):
@@ -131,20 +131,20 @@ def curve(learner, settings, seed, shuffles=False, most=None):
         source = reader(Path(folder), seed) if learner == "small" else {"model": SMOLLM2}
         config = resolve(TrainSettings, gather(None, given | source))
         learners = learners_of(config)
-    engine, task, tasks = learners["policy"].engine, Switchboard(seed), Tasks(seed)
-    rollouts = rollouts_of(config, engine)
+    context, task, tasks = context_of(config, learners), Switchboard(seed), Tasks(seed)
+    rollouts = context.get("rollouts")
     stages = [partial(shuffled, random.Random(seed))] * shuffles
-    stages += config.method.stages(config.method_settings, learners, rollouts)
+    stages += config.method.stages(config.method_settings, context)
     asked = [(prompt(*held_out), DESKS) for held_out in task.held_out]
     right = [DESKS.index(task.desks[topic]) for _, topic in task.held_out]
     chances = []
     for number in range(1, most + 2):
-        odds = rollouts.policy.probabilities(asked).reshape(len(asked), -1)
+        odds = rollouts.policy.score_choices(asked).reshape(len(asked), -1)
         chances.append(float(odds[range(len(asked)), right].mean()))
         if chances[-1] >= TARGET or number > most:
             break
         batch = tasks.training(number, BATCH // settings["samples"])
-        update(Plan(number, batch, rollouts, tasks), stages, engine)
+        run_stages(stages, Data(Plan(number, batch, rollouts, tasks).play()), context)
     name = f"{learner} {settings}{' shuffled' * shuffles} seed {seed}"
     sys.stderr.write(f"{name}: {chances[-1]:.2f} after {cost(chances)} episodes\n")
     return chances

@@ -24,7 +24,7 @@ from perstep.core.episode import canonical, text_of
 from perstep.core.settings import TrainSettings
 from perstep.rollout.plan import Plan
 from perstep.rollout.tasks import Tasks
-from perstep.trainer.diagnostics import update
+from perstep.trainer.context import Context, run_stages
 from perstep.trainer.objectives.policy_gradient import fading
 
 GROUP = 16  # episodes in an update, all of one group
@@ -53,17 +53,23 @@ def on_engine(make_env, rules, method, settings, seed, model=None):
 
 
 def updates(config, learners, rules, seed):
-    engine = learners["policy"].engine
-    rollouts, tasks, memory = rollouts_of(config, engine), Tasks(seed), {}
-    bound = config.method_settings, learners, rollouts
+    context, tasks = context_of(config, learners), Tasks(seed)
+    rollouts, memory = context.get("rollouts"), context.get("memory")
+    bound = config.method_settings, context
     stages, playing = config.method.stages(*bound), config.method.rollout_stages(*bound)
     prompts, rows = views(rules)
     for number in count(1):
-        yield (
-            rollouts.policy.probabilities(prompts.values()).reshape(len(prompts), -1)[rows].ravel()
-        )
+        chances = rollouts.policy.score_choices(prompts.values())
+        yield chances.reshape(len(prompts), -1)[rows].ravel()
         plan = Plan(number, tasks.training(number, 1), rollouts, tasks, playing, memory=memory)
-        update(plan, stages, engine)
+        run_stages(stages, perstep.Data(plan.play()), context)
+
+
+def context_of(config, learners):
+    """Return what a method's stages can use while these models learn."""
+    engine = learners["policy"].engine
+    rollouts = rollouts_of(config, engine)
+    return Context(engine=lambda: engine, rollouts=lambda: rollouts, memory={}, learners=learners)
 
 
 def table(make_env, rules, method, settings, seed):

@@ -9,7 +9,7 @@ import statistics
 import time
 from contextlib import ExitStack, nullcontext
 
-from perstep.api.distributed import _sent
+from perstep.api.distributed import _remote
 from perstep.cluster.connection import connected
 from perstep.cluster.pool import Pool
 from perstep.core.episode import Step
@@ -73,7 +73,7 @@ def batch(rollouts, count, work):
 def on_workers(count):
     with ExitStack() as stack:
         stack.callback((pool := Pool("rollout", player, count, num_cpus=1)).close)
-        return timed(_sent(plain(), lambda: None, pool.each))
+        return timed(_remote(plain(), lambda: None, pool.each))
 
 
 def main():

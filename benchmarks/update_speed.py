@@ -88,10 +88,10 @@ def time_perstep(work, seconds, checkpointing):
     from perstep.pipeline.pipeline import Pipeline
     from perstep.pipeline.recipe_files import find
     from perstep.rollout.groups import Rollouts
-    from perstep.rollout.plan import Plan
     from perstep.rollout.tasks import Tasks
-    from perstep.trainer.diagnostics import update
+    from perstep.trainer.context import Context, run_stages
     from perstep.trainer.learner import Learner
+    from perstep.trainer.sources import RolloutSource
 
     rng, text = np.random.default_rng(0), tokenizer().decode
     prompt = text(random_ids(work.prompt, 0))
@@ -119,18 +119,19 @@ def time_perstep(work, seconds, checkpointing):
     policy = LocalModel(engine, settings)
     policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
     method = Pipeline(find("grpo"), learns=True)
-    stages = method.stages(
-        method.choose({"kl": 0.0, "agg": "token-mean"}), {"policy": Learner(engine, settings)}
-    )
+    context = Context(engine=lambda: engine, learners={"policy": Learner(engine, settings)})
+    stages = method.stages(method.choose({"kl": 0.0, "agg": "token-mean"}), context)
     rollouts = Rollouts(policy, Scripted, "scripted", settings)
+    source = RolloutSource(settings, Tasks(0), rollouts, engine)
 
     timings = []
     while sum(map(sum, timings)) <= seconds:
-        number = len(timings) + 1
-        tasks = Tasks(0).training(number, work.tasks)
-        episodes, row = update(Plan(number, tasks, rollouts, Tasks(0)), stages, engine)
+        context.metrics.clear()
+        with source.batch(len(timings) + 1, context) as batch:
+            data = run_stages(stages, batch.data, context)
+        row = batch.report(data, context.metrics)
         counts = [
-            [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in episodes
+            [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in data.episodes
         ]
         each = [(work.context(turn), work.action) for turn in range(work.turns)]
         assert counts == [each] * (work.tasks * SAMPLES), counts
