@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from perstep import Episode
+from perstep.core.data import Data
 from perstep.core.episode import Tokens
 from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.trainer.learner import Learner
-from perstep.trainer.objectives import encoded
-from perstep.trainer.objectives.dpo import implicit
-from perstep.transforms.rated_replies import rated_turns
+from perstep.trainer.objectives import dpo, encoded
 
 import tiny
 
@@ -28,9 +27,9 @@ def moved(folder, **settings):
     return learner
 
 
-def gradient(learner, episodes, *objectives):
+def gradient(learner, data, *objectives):
     """Return the loss and the gradient by name, and leave the weights as they are."""
-    losses = [(1.0, objective(episodes, learner.engine)) for objective in objectives]
+    losses = [(1.0, objective(data, learner.engine)) for objective in objectives]
     loss, weights = learner._pass(losses)["loss"], learner.engine.weights
     found = {name: weight.grad.clone() for name, weight in weights.items()}
     learner._optimiser.zero_grad()
@@ -82,13 +81,13 @@ def on_table(monkeypatch, objective, episodes, rows, **settings):
     def read(values, requests):
         return values[[i for request in requests for i in request.action]]
 
-    monkeypatch.setattr(rated_turns, "Inputs", lambda engine: inputs)
+    monkeypatch.setattr(encoded, "ModelInputs", lambda engine: inputs)
     monkeypatch.setattr(encoded.EncodedBatch, "column", lambda _, x: torch.tensor(list(x)).double())
-    monkeypatch.setattr(implicit, "reference_logprobs", lambda _, asked: read(reference, asked))
+    monkeypatch.setattr(dpo, "reference_logprobs", lambda _, asked: read(reference, asked))
     scorer = SimpleNamespace(logprobs=lambda asked: read(table.detach(), asked))
     network = SimpleNamespace(device="cpu")
     engine = SimpleNamespace(network=network, scorer=scorer, readout=None, has_words=True)
-    loss = objective(episodes, engine, **settings)
+    loss = objective(Data(episodes), engine, **settings)
     scores = read(table.requires_grad_(), loss.requests)
     packs = (Scores(torch.tensor([i]), *[scores[i : i + 1]] * 5) for i in range(len(scores)))
     total = sum(loss.share(pack)[0] for pack in packs)

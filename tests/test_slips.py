@@ -18,7 +18,7 @@ TRAIN = "train --env frozen-lake --method a.toml"
     [
         (TRAIN, 'stages = [{learn = "policy"}, {credit = "grpo"}]', "before a learn stage"),
         (TRAIN, 'stage = [{credit = "grpo"}]', "a.toml: unknown key 'stage'. Did you mean"),
-        (TRAIN, 'stages = [{credit = "gigpo", gamma = 0.5}]', "go in the recipe's `settings`"),
+        (TRAIN, 'stages = [{credit = "gigpo", gama = 0.5}]', "Did you mean 'gamma'"),
         (TRAIN, 'stages = [{credit = "gigpoo"}]', "Did you mean 'gigpo'"),
         (TRAIN, 'stages = [{learn = "policy", objectives = {"a.py:f" = 1}}]', "perstep.token_loss"),
         ("train a.toml", '[env]\nname = "frozen-lake"\nupdates = 2', "goes above [env]"),

@@ -59,7 +59,7 @@ def test_odds_are_those_of_stock_transformers():
     rollouts = Rollouts(policy, FrozenLake, "lake", RunSettings(max_steps=1))
     episodes = rollouts.collect([TASK], 30, "a")
     choices = ["left", "down", "right", "up"]
-    odds = policy.probabilities([(episodes[0].messages, choices)])
+    odds = policy.score_choices([(episodes[0].messages, choices)])
     assert odds.sum() == pytest.approx(1)
     for step in (episode.steps[0] for episode in episodes):
         t = step.tokens
@@ -77,7 +77,7 @@ def test_rollouts_approach_the_exact_advantages(slippery):
         episodes = rollouts.collect([TASK], 3, "a")
         halves = sampled.advantages(episodes, rollouts, 160)
     rules = exact.rules_of(make(), TASK)
-    truth = rules.advantages(episodes, policy.probabilities(rules.prompts), 5)
+    truth = rules.advantages(episodes, policy.score_choices(rules.prompts), 5)
     assert np.sqrt(np.mean((halves.mean(0) - truth) ** 2)) < 0.6 * truth.std()
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import distributed as dist
 
 import perstep
+from perstep.core.data import Data
 from perstep.core.episode import Feedback
 from perstep.core.errors import InputError
-from perstep.core.registry import PARTS
 from perstep.core.settings import TrainSettings
 from perstep.engine import team
 from perstep.engine.core import Engine
@@ -30,7 +30,7 @@ from helpers import play
 
 SIZE = 3
 KINDS = {"copied": (4, speed_up), "whole": (0, speed_up), "sharded": (4, team.shard)}
-PARTS["objective"] = {
+OBJECTIVES = {
     "ppo": [policy_gradient, value_loss, kl],
     "gspo": [partial(policy_gradient, ratio="sequence")],
     "dpo": [dpo],
@@ -85,18 +85,19 @@ def learned(engine, episodes, objectives):
         tensor.zero_()
     engine.restart()
     engine.set_version(0)
-    return learner.learn(episodes, [(1.0, one) for one in objectives])[1], gradients, head.moments
+    metrics = learner.learn(Data(episodes), [(1.0, one) for one in objectives])
+    return metrics, gradients, head.moments
 
 
 @pytest.mark.isolated
 @pytest.mark.parametrize("tasks", [1, 3])
-@pytest.mark.parametrize("objective", PARTS["objective"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gradient_is_that_of_one_process(led, model_folder, kind, objective, tasks):
     alone = Engine.load(TrainSettings(model=model_folder), KINDS[kind][0])
     episodes = batch(alone, tasks)
-    metrics, gradients, moments = learned(led[kind], episodes, PARTS["objective"][objective])
-    expected, wanted, seen = learned(alone, episodes, PARTS["objective"][objective])
+    metrics, gradients, moments = learned(led[kind], episodes, OBJECTIVES[objective])
+    expected, wanted, seen = learned(alone, episodes, OBJECTIVES[objective])
     metrics["pair_accuracy"] = expected["pair_accuracy"] = 0  # at the start, rounding decides it
     assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert torch.allclose(moments, seen, rtol=1e-3, atol=1e-3)

@@ -57,10 +57,10 @@ def test_a_model_that_no_judge_uses_is_refused(cli):
     assert (status, "grpo has no judge" in errors) == (2, True)
 
 
-def test_an_audit_in_an_environment_lends_its_model_to_judges(cli, model_folder):
-    lent = f"--env {ROOT}/tests/games.py:ForkedCoins --model {model_folder} --tasks 4 --samples 4"
+def test_an_audit_in_an_environment_gives_its_model_to_judges(cli, model_folder):
+    given = f"--env {ROOT}/tests/games.py:ForkedCoins --model {model_folder} --tasks 4 --samples 4"
     sets = "--set truth_rollouts=2 --set directions=2 --set gain_in=logprob"
-    status, out, errors = cli(f"audit {lent} {sets} --method igpo --method grpo --json")
+    status, out, errors = cli(f"audit {given} {sets} --method igpo --method grpo --json")
     assert status == 0, errors
     assert {method["name"] for method in json.loads(out)["methods"]} == {"igpo", "grpo"}
 

@@ -22,7 +22,7 @@ OFFLINE = {
 }
 ALL = [name for name, stages in OFFLINE.items() if any(isinstance(s, CreditStage) for s in stages)]
 UNFILTERED = [name for name in ALL if len(OFFLINE[name]) == 1]
-ESTIMATOR = {name: OFFLINE[name][0].credit.rpartition(":")[2] for name in UNFILTERED}
+ESTIMATOR = {name: OFFLINE[name][0].shaping or OFFLINE[name][0].credit for name in UNFILTERED}
 VALUED = {"gae_turn", "gae_token", "bilevel_gae", "vineppo"}
 VALUED |= {"steptool", "spa", "stepsearch", "gigppo"}
 COMPARING = [m for m in ALL if ESTIMATOR.get(m) not in {*VALUED, "coach"} and m != "tips-ppo"]

@@ -10,12 +10,14 @@ from safetensors.torch import load_file
 
 import perstep
 from perstep import Episode
+from perstep.core.data import Data
 from perstep.core.episode import text_of
 from perstep.core.errors import InputError
 from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest, ValueRequest
 from perstep.judges.feedback import add_feedback
+from perstep.judges.value_head import value
 from perstep.trainer import checkpoints
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives import formulas, policy_gradient, value_head
@@ -53,7 +55,7 @@ def conversation(**keys):
 
 
 def judged(engine, episodes, **settings):
-    return add_feedback(episodes, partial(value_head.value, engine=engine, **settings), "value")[0]
+    return add_feedback(episodes, partial(value, engine=engine, **settings), "value")[0]
 
 
 @pytest.mark.parametrize("budget", [1, 2048])
@@ -105,9 +107,9 @@ def test_the_head_has_its_own_rate_learns_unwhitened_targets_and_costs_no_tokens
     episodes = perstep.assign_credit(judged(tiny.engine(), [conversation(), lost]), "ppo")
     weighted = [(1.0, policy_gradient.policy_gradient)]
     settings = TrainSettings(learning_rate=0)
-    alone = Learner(plain, settings).learn(episodes, weighted)[1]
+    alone = Learner(plain, settings).learn(Data(episodes), weighted)
     weighted.append((1.0, partial(value_head.value_loss, head_learning_rate=0.25)))
-    metrics = Learner(engine, settings).learn(episodes, weighted)[1]
+    metrics = Learner(engine, settings).learn(Data(episodes), weighted)
     assert metrics["value_loss"] == pytest.approx((1**2 + 3**2) / 4)
     assert engine.network.value_head.weight[0].item() == pytest.approx(0.25)
     assert all(map(torch.equal, engine.weights.values(), tiny.model().parameters()))
@@ -123,7 +125,7 @@ def test_the_critic_does_not_depend_on_the_packing():
     values = []
     for engine in (tiny.engine(pack_tokens=1), tiny.engine()):
         episodes = perstep.assign_credit(judged(engine, [conversation(), other]), "ppo")
-        Learner(engine, TrainSettings(learning_rate=1e-4, epochs=3)).learn(episodes, weighted)
+        Learner(engine, TrainSettings(learning_rate=1e-4, epochs=3)).learn(Data(episodes), weighted)
         values.append([e.feedback[0].score for e in judged(engine, episodes)])
     assert values[0] == pytest.approx(values[1], abs=1e-4)
     assert values[0][0] > 0 > values[0][1]
@@ -140,7 +142,7 @@ def test_the_critic_does_not_depend_on_the_packing():
 def test_the_value_loss_says_what_it_lacks(settings, message):
     episodes = perstep.assign_credit([conversation()], "grpo")
     with pytest.raises(InputError, match=message):
-        value_head.value_loss(episodes, tiny.engine(), **settings)
+        value_head.value_loss(Data(episodes), tiny.engine(), **settings)
 
 
 class ToldEcho(games.Echo):

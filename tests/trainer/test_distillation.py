@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from perstep.teach import hints, reweighting
 
 import perstep
 from perstep import Episode, Feedback
 from perstep.core.comments import notes
+from perstep.core.data import Data
 from perstep.core.settings import PolicySettings
 from perstep.engine.packing import ScoreRequest
+from perstep.methods import hint_sd, serl
 from perstep.models.local import LocalModel
 from perstep.trainer.objectives import divergences
 from perstep.trainer.objectives.distillation import distill, gated_distill
@@ -79,7 +80,9 @@ def test_distill_equals_two_passes_of_a_stock_model(model_folder, teacher, top_k
         [("pick one", "go left"), ("hole", "no")],
     )
     log = [*(said(q, a, text=SECRET) for q, a in rows), said("cat", "yes", score=1)]
-    ours = gradient(learner, log, partial(distill, teacher=teacher, top_k=top_k, reverse_kl=1.0))
+    ours = gradient(
+        learner, Data(log), partial(distill, teacher=teacher, top_k=top_k, reverse_kl=1.0)
+    )
     model, each = stock_of(learner), []
     for question, answer in rows:
         action = [*ids(answer), tiny.END]
@@ -110,7 +113,7 @@ def test_what_a_comment_adds_to_any_complaint_can_be_amplified(model_folder, com
     given = {"control_comment": complaint, "amplify": power}
     objective = partial(distill, teacher="start", top_k=400, reverse_kl=0.0, **given)
     expected = of_stock(model, (t.exp() * (t - s)).sum(1).mean())
-    assert_same(gradient(learner, log, objective), expected)
+    assert_same(gradient(learner, Data(log), objective), expected)
 
 
 def test_a_judges_sign_sets_the_direction_and_a_tie_is_left_out(model_folder):
@@ -123,7 +126,7 @@ def test_a_judges_sign_sets_the_direction_and_a_tie_is_left_out(model_folder):
     )
     gap = t.detach() - s
     expected = of_stock(model, (-(-5 * gap).detach().sigmoid() * gap).mean())
-    assert_same(gradient(learner, log, gated_distill), expected)
+    assert_same(gradient(learner, Data(log), gated_distill), expected)
 
 
 def test_a_span_limits_the_loss_to_its_tokens(model_folder):
@@ -134,7 +137,7 @@ def test_a_span_limits_the_loss_to_its_tokens(model_folder):
     place = action.index(*ids(" left"))
     expected = of_stock(model, (t.detach().exp() * (t.detach() - s))[place].sum())
     objective = partial(distill, teacher="current", top_k=400, reverse_kl=0.0)
-    assert_same(gradient(learner, log, objective), expected)
+    assert_same(gradient(learner, Data(log), objective), expected)
 
 
 def played(learner, **settings):
@@ -154,7 +157,7 @@ def test_the_student_keeps_its_own_ids_and_never_reads_the_feedback(model_folder
     learner.engine.scorer.packs = lambda asked: (
         scored.append((torch.is_grad_enabled(), asked)) or packs(asked)
     )
-    learner.learn(log, [(1.0, objective)])
+    learner.learn(Data(log), [(1.0, objective)])
     [students] = [asked for learns, asked in scored if learns]
     [teachers] = [asked for learns, asked in scored if not learns]
     assert [r[:4] for r in students] == [
@@ -169,19 +172,19 @@ def test_another_models_ids_are_not_trusted(model_folder):
     episode = said("pick", "go left", text=SECRET)
     for foreign in ([7, 8], [7, 10**6]):
         episode.steps[0].tokens = perstep.core.episode.Tokens(context=foreign, action=[9])
-        [request] = distill([episode], moved(model_folder).engine).requests
+        [request] = distill(Data([episode]), moved(model_folder).engine).requests
         assert list(request.action) == [*ids("go left"), tiny.END]
 
 
 def test_the_averaged_teacher_trails_the_student_and_is_saved(model_folder):
     learner, log = moved(model_folder), [said("pick", "go left", text=SECRET)]
-    learner.learn(log, [(1.0, partial(distill, teacher_rate=0.25))])
+    learner.learn(Data(log), [(1.0, partial(distill, teacher_rate=0.25))])
     start = tiny.model().state_dict()
     for name, weight in learner.engine.weights.items():
         torch.testing.assert_close(learner.engine.average[name], 0.75 * start[name] + 0.25 * weight)
     other = moved(model_folder)
     other.restore({key: x.clone() for key, x in learner.state().items()}, 1)
-    assert_same(gradient(other, log, distill), gradient(learner, log, distill))
+    assert_same(gradient(other, Data(log), distill), gradient(learner, Data(log), distill))
 
 
 def test_words_on_an_episode_go_to_the_steps_that_have_none():
@@ -204,7 +207,7 @@ def test_a_teacher_reads_another_attempts_success_before_any_comment():
 
 def test_only_the_worst_steps_are_blamed():
     steps = [{"action": "a", "hindsight": score} for score in (-1, 1, -0.5, -1, 0, -1)]
-    [narrowed] = hints.culprits([Episode(steps=steps)], max_blamed=2)
+    [narrowed] = hint_sd.culprits([Episode(steps=steps)], max_blamed=2)
     assert [n for n, step in enumerate(narrowed.steps) if step.train] == [0, 3]
 
 
@@ -214,7 +217,7 @@ def test_hindsight_scales_advantages_and_never_flips_them(model_folder):
     before = [step for episode in log for step in episode.steps]
     by_turn, by_token = (
         [s for e in part(log, learner.engine, hindsight_strength=0.9) for s in e.steps]
-        for part in (reweighting.by_turn, reweighting.by_token)
+        for part in (serl.by_turn, serl.by_token)
     )
     assert all(step.tokens.advantages is None for step in before)
     moves = [(a, b, c) for a, b, c in zip(before, by_turn, by_token, strict=True) if a.advantage]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from perstep import Episode
+from perstep.core.data import Data
 from perstep.core.errors import InputError
 from perstep.core.settings import TrainSettings
 from perstep.engine.scoring import Scores
@@ -59,7 +60,7 @@ def gradients(engine, episodes, objective, **settings):
         seen.append(torch.cat([weight.grad.flatten() for weight in engine.weights.values()]))
 
     learner._optimiser.register_step_pre_hook(record)
-    return learner.learn(episodes, [(1.0, objective)])[1], seen
+    return learner.learn(Data(episodes), [(1.0, objective)]), seen
 
 
 def replayed(case, objective, steps_in_a_pack, **settings):
@@ -77,8 +78,8 @@ def replayed(case, objective, steps_in_a_pack, **settings):
     engine.weights = {"table": engine.scorer.table}
     engine.at_start = nullcontext
 
-    def then_moved(episodes, engine):
-        loss = objective(episodes, engine, **settings)
+    def then_moved(data, engine):
+        loss = objective(data, engine, **settings)
         engine.scorer.table.data = column(case, "logp")
         loss.moved()
         return loss
@@ -231,7 +232,7 @@ def test_a_bad_clip_scale_is_refused(scale):
     episodes = played()
     episodes[0].steps[0].meta["clip_scale"] = scale
     with pytest.raises(InputError, match="clip_scale must be a number"):
-        policy_gradient.policy_gradient(episodes, tiny.engine())
+        policy_gradient.policy_gradient(Data(episodes), tiny.engine())
 
 
 @pytest.mark.parametrize("agg", AGGREGATIONS)

@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from perstep import Episode
+from perstep.core.data import Data
 from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.models.local import LocalModel
@@ -27,11 +28,11 @@ def step(action, advantage, context=(5, 6), **keys):
 
 def learn(engine, episodes, weighted=GRADIENT, **settings):
     learner = Learner(engine, TrainSettings(**{"learning_rate": 0} | settings))
-    return learner.learn(episodes, weighted)[1]
+    return learner.learn(Data(episodes), weighted)
 
 
 def loss_and_gradient(engine, episodes, objective=policy_gradient.policy_gradient):
-    loss, total = objective(episodes, engine), 0
+    loss, total = objective(Data(episodes), engine), 0
     for scores in engine.scorer.packs(loss.requests):
         (share := loss.share(scores)[0]).backward()
         total += share.item()
@@ -90,7 +91,7 @@ def test_dropout_never_makes_log_probs_random(tmp_path, checkpointing):
     for played in (step for episode in episodes for step in episode.steps):
         played.advantage, played.tokens.version = 1, None  # so the ratio uses the sampler's numbers
 
-    requests = policy_gradient.policy_gradient(episodes, engine).requests
+    requests = policy_gradient.policy_gradient(Data(episodes), engine).requests
     [first], [second] = (engine.scorer.packs(requests) for _ in range(2))
     assert torch.equal(first.logprobs, second.logprobs)
     metrics = learn(engine, episodes)

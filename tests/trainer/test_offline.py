@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import perstep
 from perstep import InputError
+from perstep.formats.training_data import from_log
 
 import games
 import tiny
@@ -70,8 +71,9 @@ def test_sft_imitates_good_steps_and_edits_and_is_measured_by_its_loss(model_fol
     summary = perstep.train(method="sft", out=tmp_path / "run", updates=5, **given)
     assert summary.after.loss < 0.6 * summary.before.loss
     assert (summary.after.figures, summary.after.episodes) == ({}, 8)
-    batch = perstep.read(tmp_path / "run" / "episodes" / "000001.jsonl")
-    assert [s.text for e in batch for s in e.steps if s.meta.get("imitate")] == ["go left"] * 16
+    examples = from_log(perstep.read(tmp_path / "run" / "examples" / "000001.jsonl")).examples
+    weighted = (zip(e.episode.steps, e.step_weights, strict=True) for e in examples)
+    assert [step.text for own in weighted for step, weight in own if weight] == ["go left"] * 16
 
 
 def test_a_resumed_distillation_equals_an_unbroken_one(model_folder, tmp_path):

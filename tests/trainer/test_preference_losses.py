@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from perstep.transforms.lessons import imitated, instead, preferences, preferred
 
 from perstep import Episode, InputError
-from perstep.core.excerpts import excerpt
+from perstep.core.data import Data, PreferencePair, SFTExample
+from perstep.core.excerpts import excerpt, with_action
+from perstep.formats.training_data import from_log, to_log
 from perstep.trainer.learner import minibatches
 from perstep.trainer.objectives.dpo import dpo, weighted_dpo
 from perstep.trainer.objectives.kto import kto, outcome_kto
@@ -60,28 +61,29 @@ def test_dpo_equals_trl_on_one_batch(model_folder, tmp_path, variant):
     learner = moved(model_folder)
     log = [said(question, worse, edit=better) for question, better, worse in ROWS]
     rows = [{"prompt": prompt(q), "chosen": a, "rejected": b} for q, a, b in ROWS]
-    ours = gradient(learner, log, partial(step_dpo, beta=0.3, dpo_variant=variant))
+    ours = gradient(learner, Data(log), partial(step_dpo, beta=0.3, dpo_variant=variant))
     assert_same(ours, by_trl("DPO", learner, rows, tmp_path, beta=0.3, loss_type=[variant]))
 
 
 def test_kto_equals_trl_on_one_batch(model_folder, tmp_path):
     learner, labels = moved(model_folder), [True, False, False, True]
     for _ in range(3):  # make all these replies likelier, so that the reference point is above 0
-        asked = [imitated(said(q, a)) for q, *_ in ROWS for _, a, _ in ROWS]
-        learner.learn(asked, [(1.0, likelihood)])
+        asked = [SFTExample(said(q, a)) for q, *_ in ROWS for _, a, _ in ROWS]
+        learner.learn(Data(examples=asked), [(1.0, likelihood)])
     rated = [(q, a, good) for (q, a, _), good in zip(ROWS, labels, strict=True)]
     met = np.random.default_rng(42).permutation(4)  # TRL shuffles once, and then takes neighbours
     log = [said(q, a, score=2 * good - 1) for q, a, good in rated]
     rows = [{"prompt": prompt(q), "completion": a, "label": good} for q, a, good in rated]
     rows = [rows[n] for n in met.argsort()]
     theirs = by_trl("KTO", learner, rows, tmp_path, beta=0.3, undesirable_weight=1.5)
-    assert_same(gradient(learner, log, partial(kto, beta=0.3, bad_weight=1.5)), theirs)
+    assert_same(gradient(learner, Data(log), partial(kto, beta=0.3, bad_weight=1.5)), theirs)
     ended = [e.model_copy(update={"success": good}) for e, good in zip(log, labels, strict=True)]
-    assert_same(gradient(learner, ended, partial(outcome_kto, beta=0.3, bad_weight=1.5)), theirs)
-    alone = [e.model_copy(update={"task": "one"}) for e in log]  # no reference point can be had
-    assert gradient(learner, alone, partial(kto, beta=0.3, bad_weight=1.5))[0] != pytest.approx(
-        theirs[0]
+    assert_same(
+        gradient(learner, Data(ended), partial(outcome_kto, beta=0.3, bad_weight=1.5)), theirs
     )
+    alone = [e.model_copy(update={"task": "one"}) for e in log]  # no reference point can be had
+    loss, _ = gradient(learner, Data(alone), partial(kto, beta=0.3, bad_weight=1.5))
+    assert loss != pytest.approx(theirs[0])
 
 
 def test_kto_matches_the_vectors():
@@ -114,10 +116,11 @@ def test_full_step_dpo_matches_the_vectors(monkeypatch):
 
 
 @pytest.mark.parametrize("mean", ["token", "example"])
-def test_likelihood_weighs_marked_steps_and_no_others(model_folder, mean):
+def test_likelihood_weighs_the_examples_and_reads_no_episode(model_folder, mean):
     learner = moved(model_folder)
-    log = [imitated(said(q, a), w) for (q, a, _), w in zip(ROWS, [1, 2.5, 0], strict=False)]
-    ours = gradient(learner, [*log, said("a", "b")], partial(likelihood, likelihood_mean=mean))
+    examples = [SFTExample(said(q, a), w) for (q, a, _), w in zip(ROWS, [1, 2.5, 0], strict=False)]
+    data = Data([said("a", "b")], examples)
+    ours = gradient(learner, data, partial(likelihood, likelihood_mean=mean))
     model = stock_of(learner)
     first, second = (stock_nll(model, *row[:2]) for row in ROWS[:2])
     by_token = (first.sum() + 2.5 * second.sum()) / (len(first) + len(second))
@@ -126,29 +129,32 @@ def test_likelihood_weighs_marked_steps_and_no_others(model_folder, mean):
 
 
 def test_a_reply_that_was_cut_short_is_not_taught_to_end(model_folder):
-    engine, whole = moved(model_folder).engine, imitated(said("a", "go left"))
+    engine, whole = moved(model_folder).engine, said("a", "go left")
     cut = whole.model_copy(deep=True)
     cut.steps[0].meta["cut"] = True
-    ends = [likelihood([e], engine).requests[0].action[-1] == tiny.END for e in (whole, cut)]
-    assert ends == [True, False]
+    losses = (likelihood(Data(examples=[SFTExample(e)]), engine) for e in (whole, cut))
+    assert [loss.requests[0].action[-1] == tiny.END for loss in losses] == [True, False]
 
 
-def test_a_marked_pair_equals_the_edit_and_its_doubt_smooths_it(model_folder):
+def test_a_pair_equals_the_edit_and_has_its_own_label_smoothing(model_folder):
     learner, episode = moved(model_folder), said("pick one", "go right")
-    edited = [said("pick one", "go right", edit="go left")]
-    sides = instead(episode, "test", 0, "go left"), excerpt(episode, "test")
-    for doubt in (0.0, 0.2):
-        marked = gradient(learner, preferred(*sides, doubt), partial(dpo, pair_level="marked"))
-        assert_same(marked, gradient(learner, edited, partial(step_dpo, label_smoothing=doubt)))
+    edited = Data([said("pick one", "go right", edit="go left")])
+    sides = with_action(episode, 0, "go left"), excerpt(episode)
+    for smoothing in (0.0, 0.2):
+        paired = Data(pairs=[PreferencePair(*sides, smoothing)])
+        assert_same(
+            gradient(learner, paired, partial(dpo, pair_level="marked")),
+            gradient(learner, edited, partial(step_dpo, label_smoothing=smoothing)),
+        )
     with pytest.raises(InputError, match="lost a side"):
-        list(preferences(preferred(*sides)[:1]))
+        from_log(list(to_log(paired))[:1])
 
 
 def test_pitfall_21_a_long_side_never_empties_the_other(model_folder, caplog):
     """A pair keeps both sides whole after one prompt, or is dropped and counted."""
     engine = moved(model_folder, max_context=48).engine
     log = [said("a", "no " * 60, edit="yes"), said("cat " * 60, "no no", edit="yes")]
-    loss = step_dpo(log, engine)
+    loss = step_dpo(Data(log), engine)
     chosen, rejected = loss.requests
     assert chosen.context == rejected.context
     assert [engine.tokenizer.decode(r.action[:-1]) for r in loss.requests] == ["yes", "no no"]
@@ -158,34 +164,35 @@ def test_pitfall_21_a_long_side_never_empties_the_other(model_folder, caplog):
 
 @pytest.mark.parametrize("objective", [step_dpo, kto, likelihood])
 def test_the_gradient_does_not_depend_on_the_packing(model_folder, objective):
-    log = [imitated(said(question, worse, edit=better)) for question, better, worse in ROWS]
+    log = [said(question, worse, edit=better) for question, better, worse in ROWS]
+    data = Data(log, list(map(SFTExample, log)))
     whole, cut = (moved(model_folder, pack_tokens=n) for n in (2048, 1))
-    assert_same(gradient(cut, log, objective), gradient(whole, log, objective))
+    assert_same(gradient(cut, data, objective), gradient(whole, data, objective))
     assert cut.engine.scorer.computed > whole.engine.scorer.computed
 
 
 def test_a_long_context_is_computed_once_for_the_policy_and_once_for_the_reference(model_folder):
     learner = moved(model_folder, pack_tokens=64)
     log = [said(f"{word} " * 200, "go up", edit="go down") for word in ("left", "right", "up")]
-    contexts = sum(len(request.context) for request in step_dpo(log, learner.engine).requests) / 2
+    requests = step_dpo(Data(log), learner.engine).requests
+    contexts = sum(len(request.context) for request in requests) / 2
     learner.engine.scorer.computed = 0
-    gradient(learner, log, step_dpo)
+    gradient(learner, Data(log), step_dpo)
     assert learner.engine.scorer.computed < 2.05 * contexts
 
 
 def test_the_latest_reference_is_where_the_round_began(model_folder):
     log = [said(question, worse, edit=better) for question, better, worse in ROWS]
     learner = moved(model_folder, minibatches=2)
-    metrics = learner.learn(log, [(1.0, partial(step_dpo, reference="latest"))])[1]
+    objectives = [(1.0, partial(step_dpo, reference="latest"))]
+    metrics = learner.learn(Data(log), objectives)
     assert metrics["examples"] == 4
     assert learner._optimiser.state_dict()["state"][0]["step"] == 2
     assert 1e-5 < abs(metrics["loss"] - np.log(2)) < 0.1  # log 2 at the first step alone
-    assert learner.measure(log, [(1.0, partial(step_dpo, reference="latest"))])[
-        "loss"
-    ] == pytest.approx(np.log(2))
+    assert learner.measure(Data(log), objectives)["loss"] == pytest.approx(np.log(2))
 
 
 def test_minibatches_keep_each_task_whole():
-    log = [said("q", "a", task) for task in "abcab"]
-    assert [[e.task for e in part] for part in minibatches(log, 2)] == [[*"aca"], [*"bb"]]
-    assert len(minibatches(log, 9)) == 3
+    data = Data([said("q", "a", task) for task in "abcab"])
+    assert [[e.task for e in part.episodes] for part in minibatches(data, 2)] == [[*"aac"], [*"bb"]]
+    assert len(minibatches(data, 9)) == 3

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from perstep import Episode, InputError, Step
+from perstep.core.data import Data
 from perstep.core.settings import Readout, TrainSettings
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
@@ -132,7 +133,7 @@ def test_the_gradient_does_not_depend_on_the_packing(model_folder, objective, re
         learner._optimiser.register_step_pre_hook(
             lambda *_: seen.extend(w.grad.flatten() for w in weights if w.grad is not None)
         )
-        loss = learner.learn(planted.corrected(2), [(1.0, objective)])[1]["loss"]
+        loss = learner.learn(Data(planted.corrected(2)), [(1.0, objective)])["loss"]
         return loss, torch.cat(seen), learner.engine.scorer.computed
 
     (loss, whole, few), (other, cut, many) = gradient(2048), gradient(1)
@@ -159,7 +160,7 @@ def test_each_label_sits_at_its_steps_end_in_training_and_in_scoring(model_folde
         step.observation = None
     episode = Episode(messages=[{"role": "user", "content": "go"}], steps=steps)
     engine = learner_of(model_folder, "classifier").engine
-    trained, scored = reward_heads.step_labels([episode], engine).requests, []
+    trained, scored = reward_heads.step_labels(Data([episode]), engine).requests, []
     values = engine.scorer.values
     engine.scorer.values = lambda requests: scored.extend(requests) or values(requests)
     step_scores(engine, [episode])
@@ -172,7 +173,7 @@ def test_each_label_sits_at_its_steps_end_in_training_and_in_scoring(model_folde
 def test_an_unlabelled_step_is_not_wrong_and_soft_labels_are_probabilities(model_folder):
     def slopes(labels, **settings):
         steps = [Step(action="up", label=label) for label in labels]
-        loss = reward_heads.step_labels([Episode(steps=steps)], engine, **settings)
+        loss = reward_heads.step_labels(Data([Episode(steps=steps)]), engine, **settings)
         values = torch.zeros(len(loss.requests), requires_grad=True)
         loss.share(Scores(torch.arange(len(values)), *[values] * 5))[0].backward()
         return (0.5 - len(values) * values.grad).tolist()  # the targets
@@ -187,11 +188,12 @@ def test_an_unlabelled_step_is_not_wrong_and_soft_labels_are_probabilities(model
 def test_redistribution_is_the_squared_miss_of_the_sum_plus_that_of_the_proxy(model_folder):
     steps = [Step(action="up", smile=1), Step(action="go"), Step(action="up", smile=-1)]
     engine = learner_of(model_folder, "share").engine
-    loss = reward_heads.redistribution([Episode(steps=steps, outcome=4)], engine, proxy="smile")
+    data = Data([Episode(steps=steps, outcome=4)])
+    loss = reward_heads.redistribution(data, engine, proxy="smile")
     values = torch.tensor([0.5, 2.0, -0.5])
     assert loss.share(Scores(torch.arange(3), *[values] * 5))[0] == (2 - 4) ** 2 + 0.25
 
 
 def test_an_objective_refuses_a_model_of_another_kind(model_folder):
     with pytest.raises(InputError, match="kind 'classifier'"):
-        reward_heads.step_labels([], learner_of(model_folder, "share").engine)
+        reward_heads.step_labels(Data(), learner_of(model_folder, "share").engine)

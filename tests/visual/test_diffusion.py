@@ -9,18 +9,17 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler, UNet2DModel
 from peft import PeftModel
-from perstep.transforms.lessons import preferences
 
 import perstep
 from perstep.api.rollouts import policy_of
 from perstep.core import media
-from perstep.core.episode import text_of
 from perstep.core.settings import RunSettings
 from perstep.engine.core import Engine
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.schedules import Ddim, Flow
 from perstep.envs.visual.diffusion import Diffusion, redness
 from perstep.evaluate.success import results
+from perstep.formats.training_data import from_log
 from perstep.trainer.objectives.loss_mask import request
 from perstep.trainer.objectives.preference_formulas import clipped, pair_loss
 from perstep.trainer.run_folder import RunFolder
@@ -28,7 +27,6 @@ from perstep.transforms.pairs import siblings
 
 from helpers import advantages, near, play, vectors
 from scripted_judge import Scripted
-from searching import Writer
 from seeing import pipeline
 
 
@@ -164,9 +162,9 @@ def test_spo_matches_its_authors():
             for n, row in enumerate(given["scores"])
             for task, score in enumerate(row)
         ]
-        pairs = preferences(siblings(log, pair_margin=2 * math.atanh(params["threshold"]))[0])
+        pairs = siblings(log, pair_margin=2 * math.atanh(params["threshold"])).pairs
         rows = zip(wanted["winner"], wanted["loser"], wanted["kept"], strict=True)
-        assert [[int(side.steps[0].text) for side in pair[:2]] for pair in pairs] == [
+        assert [[int(side.steps[0].text) for side in (p.chosen, p.rejected)] for p in pairs] == [
             [winner, loser] for winner, loser, kept in rows if kept
         ]
 
@@ -189,10 +187,9 @@ def test_credit_and_objectives_apply_unchanged(small, method, changes, metric):
 
 def test_spo_pairs_draws_from_one_latent_and_goes_on_from_any(small):
     perstep.train(**small | {"updates": 1, "samples": 2}, method="spo")
-    log = perstep.read(RunFolder(small["out"]).episodes(1))
-    pairs = list(preferences(log))
+    pairs = from_log(perstep.read(RunFolder(small["out"]).examples(1))).pairs
     assert len(pairs) == 2 * (1 + 2 * 2)  # a task's two searches start alike
-    for better, worse, _ in pairs:
+    for better, worse in ((pair.chosen, pair.rejected) for pair in pairs):
         assert [s.action for s in better.steps[:-1]] == [s.action for s in worse.steps[:-1]]
         assert redness(final(better)) > redness(final(worse))
 
@@ -290,13 +287,12 @@ def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
     made, tmp_path, monkeypatch, search
 ):
     def judge(prompt, _):
-        return "It lacks red."
+        return "a red cat\nred" if "<review>" in prompt else "It lacks red."
 
     def believe(prompt):
         return 0.1 if not (seen.append(prompt) or len(seen) > 2) else 0.5 + len(seen) / 100
 
     seen, chat = [], Scripted(judge, believe)
-    chat.policy = Writer(lambda *_: "a red cat\nred")
     monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: chat)
     (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a cat"}')
     env = {"name": "diffusion", "steps": 3, "data": tasks}
@@ -311,4 +307,4 @@ def test_a_judges_words_on_a_preview_join_the_prompt_from_there_on(
         in ("a cat\n\na red cat", "a cat\n\nred", "a cat, a red cat", "a cat, red")
     )
     assert sum(len(episode.steps) == 2 for episode in log) == (2 if search == "ppad" else 4)
-    assert "It lacks red." in text_of(chat.policy.prompts[0].messages)
+    assert "It lacks red." in next(prompt for prompt in chat.prompts if "<review>" in prompt)
