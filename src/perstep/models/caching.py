@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_caching = ContextVar("caching", default=False)
+_caching: ContextVar[bool | None] = ContextVar("caching", default=None)
 
 
-is_caching = _caching.get
+def is_caching() -> bool:
+    return bool(_caching.get())
 
 
 @contextmanager
-def caching() -> Iterator[None]:
+def caching(enabled: bool = True) -> Iterator[None]:
     """Within this block, servers' answers are kept on disk, and never paid for twice.
 
     That suits a judge. A simulated user is part of the episode, and must be drawn afresh.
+    A block that turns it off holds for all the blocks within it.
     """
-    before = _caching.set(True)
+    before = _caching.set(enabled and _caching.get() is not False)
     try:
         yield
     finally:

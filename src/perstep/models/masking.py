@@ -24,6 +24,7 @@ class _MaskedModel(Model):
     def __init__(self, chat: Model) -> None:
         self._chat, self._found = chat, set[str]()
         self.max_context, self.image_tokens = chat.max_context, chat.image_tokens
+        self.prefills = chat.prefills
         weakref.finalize(self, _report, self._found)
 
     def with_sampling(self, **changes: Any) -> Self:
@@ -32,8 +33,10 @@ class _MaskedModel(Model):
         return twin
 
     async def generate(self, request: Request) -> Step:
-        messages, tools = self._masked([request.messages, list(request.tools)])
-        return await self._chat.generate(request._replace(messages=messages, tools=tools))
+        sent = [request.messages, list(request.tools), request.opening]
+        messages, tools, start = self._masked(sent)
+        clean = request._replace(messages=messages, tools=tools, begun=(), start=start)
+        return await self._chat.generate(clean)
 
     async def reply(self, messages: list[Message], **options: Any) -> Message:
         messages, tools = self._masked([messages, list(options.pop("tools", ()))])

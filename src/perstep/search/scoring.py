@@ -17,6 +17,7 @@ from perstep.engine.budget import Budget
 from perstep.judges.feedback import add_feedback, add_feedback_async
 from perstep.judges.finding import Found
 from perstep.judges.learned.aggregation import Aggregate, aggregated
+from perstep.models.caching import caching
 from perstep.search.lockstep import SETTLING
 
 ENVIRONMENT = "perstep.search.scoring:environment"
@@ -32,8 +33,9 @@ class PanelJudge(NamedTuple):
 
 
 async def _quietly_async(judge: PanelJudge, episodes: list[Episode]) -> list[Episode]:
+    """Nothing is cached, or what a budget pays for would depend on the runs before this one."""
     quiet.set(True)
-    with judge.guard():
+    with judge.guard(), caching(enabled=False):
         return (await add_feedback_async(episodes, judge.judge, judge.source))[0]
 
 

@@ -14,7 +14,7 @@ from perstep.models.concurrent import gather_or_cancel
 from perstep.models.limits import requested_tokens
 from perstep.models.server import choices as picking
 from perstep.models.server.client import Server
-from perstep.models.server.dialects import Sampled, dialect_of
+from perstep.models.server.dialects import Dialect, Sampled, dialect_of
 from perstep.models.server.queries import Queries
 from perstep.models.server.requests import request_body, require_answer, require_own_format
 from perstep.models.usage import Usage, is_dry_run, step_meta
@@ -53,10 +53,15 @@ class ServerModel(Model):
         self.server, self._settings = server, settings or PolicySettings()
         self.chat_format = chat_format or FormatSettings()
         require_own_format(server, self.chat_format)
-        self._dialect = dialect_of(server)
-        self._queries = Queries(server, self._dialect, self.chat_format)
-        self.prefills = self._dialect.prefill is not None
+        self._own_dialect = dialect_of(server)
+        self._queries = Queries(server, self._own_dialect, self.chat_format)
+        self.prefills = self._own_dialect.prefill is not None
         self.max_context = server.max_context or server.loaded_context
+
+    @property
+    def _dialect(self) -> Dialect:
+        """A dry run pretends only the chat route, so it must use none of a server's own."""
+        return Dialect(self.server) if is_dry_run() else self._own_dialect
 
     @property
     def max_tokens(self) -> int:
