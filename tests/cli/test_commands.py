@@ -34,7 +34,7 @@ def test_train_shows_progress_a_curve_and_an_episode(cli, model_folder):
 
 def test_methods(cli):
     listed = {method["name"]: method for method in json.loads(cli("methods --json")[1])}
-    assert set(listed) == {path.stem for path in ROOT.glob("src/perstep/recipes/*.toml")}
+    assert set(listed) == {path.stem for path in ROOT.glob("src/perstep/methods/*.toml")}
     assert (listed["gigpo"]["fidelity"], listed["gigpo"]["settings"]["gamma"]) == ("checked", 0.95)
     assert "gamma=0.95" in cli("methods")[1]
 

@@ -98,7 +98,7 @@ def test_an_input_is_never_replaced(cli, command):
 
 def test_another_process_holds_a_path_until_it_is_killed(cli, tmp_path):
     code = (
-        "from pathlib import Path; from perstep.outputs import claim\n"
+        "from pathlib import Path; from perstep.core.outputs import claim\n"
         "with claim(Path('a.jsonl')): print(flush=True); input()"
     )
     apart = os.environ | {"HOME": str(tmp_path / "other"), "XDG_CACHE_HOME": str(tmp_path / "x")}

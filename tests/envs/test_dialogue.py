@@ -32,7 +32,7 @@ def model(monkeypatch):
 
     helper = Helper(answer)
     helper.ratings, helper.says = iter(["3", "10"]), lambda _: "Somewhere calm."
-    monkeypatch.setattr("perstep.envs.user.open_chat", lambda _: helper)
+    monkeypatch.setattr("perstep.envs.user.open_model", lambda _: helper)
     return helper
 
 

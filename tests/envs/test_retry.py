@@ -27,7 +27,7 @@ def graded(reply):
 @pytest.fixture
 def writer(monkeypatch):
     helper = Helper(lambda *_: "Look again.")
-    monkeypatch.setattr("perstep.envs.retry.open_chat", lambda _: helper)
+    monkeypatch.setattr("perstep.envs.retry.open_model", lambda _: helper)
     return helper
 
 

@@ -345,7 +345,7 @@ def test_a_simulated_user_hears_only_words(monkeypatch):
             return "10" if "Done." in prompt else "2"
         return "Cleo." if "For whom?" in prompt else "Lend Dracula."
 
-    monkeypatch.setattr("perstep.envs.user.open_chat", lambda _: helper)
+    monkeypatch.setattr("perstep.envs.user.open_model", lambda _: helper)
     helper, row = Helper(answer), {"books": SWAP["books"], "goal": "Get Dracula lent to Cleo."}
     lines = BACK, "For whom?", LEND, "Done."
     episode = one(LIBRARY | {"user": "m"}, row | {"actions": SWAP["actions"]}, *lines)

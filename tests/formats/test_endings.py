@@ -3,6 +3,7 @@ import json
 import pytest
 
 import perstep
+from perstep.core.data import Data
 from perstep.core.settings import TrainSettings
 from perstep.trainer.offline import OfflineDataset
 
@@ -67,7 +68,9 @@ def test_a_last_reply_that_was_cut_truncates_the_episode_and_keeps_its_fingerpri
     cut = read(record(end))
     assert (cut.status, read(record("stop")).status) == ("truncated", "done")
     stored = cut.model_copy(update={"status": "done", "reason": None})
-    now, then = (OfflineDataset([e], None, TrainSettings()).fingerprint for e in (cut, stored))
+    now, then = (
+        OfflineDataset(Data([e]), None, TrainSettings()).fingerprint for e in (cut, stored)
+    )
     assert now == then
 
 

@@ -17,9 +17,8 @@ from helpers import advantages, near, shared
 from scripted_judge import Scripted, actions, judged, lines, marks, sensible, told, trusting
 
 JUDGES = [name for name, path in registry.JUDGES.items() if ".judges.llm." in path]
-
 ON_STEPS = ["hindsight", "principles", "first_error", "stepwise", "stand_in"]
-WITHOUT_COMMENTS = sorted(JUDGES.keys() - {"induced", "rewrite"})
+WITHOUT_COMMENTS = sorted(set(JUDGES) - {"induced", "rewrite"})
 
 
 def rated(episode, source="human", **ratings):

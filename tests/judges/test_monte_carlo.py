@@ -157,15 +157,15 @@ def test_an_environment_cannot_go_on_from_a_piece_of_an_action():
         labelled(monte_carlo, [episode], rollouts=rollouts_in(Bridge))
 
 
-class Scripted:
-    """A chat whose reply is a function of the messages."""
+class Scripted(perstep.Model):
+    """A model whose reply is a function of the messages."""
 
     def __init__(self, say):
         self.say, self.asked = say, []
 
-    async def reply(self, messages, **_):
-        self.asked.append(messages)
-        return {"role": "assistant", "content": self.say(messages)}
+    async def generate(self, request):
+        self.asked.append(request.messages)
+        return perstep.Step(action=self.say(request.messages))
 
 
 def test_progress_is_measured_under_the_prover_and_not_the_policy():
@@ -233,8 +233,8 @@ def test_a_log_is_labelled_by_replaying_its_rows_with_another_models_ids(
     cli, model_folder, tmp_path
 ):
     (tmp_path / "rows.jsonl").write_text('{"word": "up"}\n{"word": "on"}\n')
-    lent = f"--env {__file__}:Bridge --model {model_folder} --set env.data=rows.jsonl"
-    assert cli(f"run {lent} --tasks 2 --out played.jsonl")[0] == 0
+    sources = f"--env {__file__}:Bridge --model {model_folder} --set env.data=rows.jsonl"
+    assert cli(f"run {sources} --tasks 2 --out played.jsonl")[0] == 0
     log = perstep.read("played.jsonl")
     for episode in log:
         episode.outcome, episode.success, episode.steps[9].action = 0.0, False, "slip"
@@ -242,7 +242,7 @@ def test_a_log_is_labelled_by_replaying_its_rows_with_another_models_ids(
             step.tokens.context = [10**6]
     perstep.write(log, "played.jsonl")
     sets = "--set labelling=first_error --set value_rollouts=1"
-    status, out, errors = cli(f"blame played.jsonl --judge monte_carlo {lent} {sets} --json")
+    status, out, errors = cli(f"blame played.jsonl --judge monte_carlo {sources} {sets} --json")
     assert status == 0, errors
     assert [failure["step"] for failure in json.loads(out)["failures"]] == [9, 9]
 

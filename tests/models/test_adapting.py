@@ -64,6 +64,10 @@ def ids(steps):
     return [step.tokens.action for step in steps]
 
 
+def request_of(tokens):
+    return ScoreRequest.of(*tokens.keyed(), tokens.allowed, 1.0)
+
+
 def assert_drawn_from(stock, step):
     expected = tiny.stock_logprobs(stock, step.tokens.context, step.tokens.action)
     assert step.tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
@@ -74,7 +78,7 @@ def assert_drawn_from(stock, step):
 @pytest.mark.parametrize("reply", [{"action": [9, 10, 11]}, {"action": [9], "allowed": [[9, 12]]}])
 def test_one_step_takes_the_reply_to_the_target(path, shift, reply):
     network, tokens = tiny.engine(model_of(path)).network, Tokens(context=CONTEXT, **reply)
-    update = updated_matrix(network, None, tokens, shift)
+    update = updated_matrix(network, None, request_of(tokens), shift)
     before, after = (
         tiny.stock_logprobs(stock, CONTEXT, tokens.action, tokens.allowed).sum().exp().item()
         for stock in (model_of(path), stock_with(update, path))
@@ -88,15 +92,15 @@ def test_one_step_takes_the_reply_to_the_target(path, shift, reply):
 
 def test_a_reply_that_had_no_alternative_moves_nothing():
     forced = Tokens(context=CONTEXT, action=[9], allowed=[[9]])
-    assert updated_matrix(tiny.engine().network, None, forced, -1.0) is None
+    assert updated_matrix(tiny.engine().network, None, request_of(forced), -1.0) is None
 
 
 @pytest.mark.parametrize("path", ["tree", "flat"])
 def test_each_reply_is_drawn_under_all_the_updates_before_it_and_no_stale_cache(path):
     engine = tiny.engine(model_of(path))
     [steps] = together(talk(adapting(engine), 0, "bad", "so so", "good"))
-    first = updated_matrix(engine.network, None, steps[0].tokens, -2.0)
-    both = updated_matrix(engine.network, first, steps[2].tokens, 2.0)
+    first = updated_matrix(engine.network, None, request_of(steps[0].tokens), -2.0)
+    both = updated_matrix(engine.network, first, request_of(steps[2].tokens), 2.0)
     assert [step.meta["updates"] for step in steps] == [0, 1, 1, 2]
     for step, update in zip(steps, [0 * first, first, first, both], strict=True):
         assert_drawn_from(stock_with(update, path), step)

@@ -20,11 +20,10 @@ resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 import threading, httpx, helpers, tiny
 from perstep import Episode
 from perstep.api import serving
+from perstep.core.settings import PolicySettings
 from perstep.judges.measured.reader import Reader
-from perstep.policies.encoding import Encoder
-from perstep.policies.local import LocalPolicy
-from perstep.policies.local_chat import LocalChat
-from perstep.settings import PolicySettings
+from perstep.models.encoding import Encoder
+from perstep.models.local import LocalModel
 
 huge, engine = "ab cd " * 4_000_000, tiny.engine()
 said = [{"role": "user", "content": huge}]
@@ -36,7 +35,7 @@ class Flood:
     def step(self, action):
         return huge, 1.0, not self.floods, False, {}
 
-played = helpers.play(Flood, LocalPolicy(engine, PolicySettings(max_tokens=1)), samples=2)
+played = helpers.play(Flood, LocalModel(engine, PolicySettings(max_tokens=1)), samples=2)
 assert ["context overflow" in (e.reason or "") for e in played] == [True, False]
 
 logged = Episode(messages=said, steps=[{"action": "ok"}, {"action": huge}])
@@ -44,7 +43,7 @@ encoder, reader = Encoder(engine, closed=True), Reader(engine)
 assert [tokens is None for tokens in encoder.steps(logged)] == [False, True]
 assert (encoder.counts["windowed"], encoder.counts["too_long"]) == (1, 1)
 assert reader.scores(reader.actions(logged), "") == [None, None]
-count = LocalChat(engine).count
+count = LocalModel(engine).count
 assert 0.99 < count(huge) / count(huge[:2400]) / 10_000 < 1.01
 
 def ask(server):

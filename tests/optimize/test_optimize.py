@@ -54,7 +54,7 @@ def lab(monkeypatch, tmp_path):
     server = SimpleNamespace(model="fake", options=SimpleNamespace(prices=None))
     monkeypatch.setattr(optimizing, "server_of", lambda _: server)
     monkeypatch.setattr(optimizing, "rollouts_of", rollouts_of)
-    monkeypatch.setattr(optimizing, "open_chat", lambda *_: lab.chat)
+    monkeypatch.setattr(optimizing, "open_model", lambda *_: lab.chat)
     monkeypatch.chdir(tmp_path)
     return lab
 

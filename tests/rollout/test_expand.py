@@ -4,6 +4,7 @@ import pytest
 
 import perstep
 from perstep.core.episode import Tokens
+from perstep.methods import at2po, fr3e, murphy
 from perstep.rollout import branch_points
 from perstep.transforms import branches
 
@@ -37,13 +38,10 @@ def test_entropy_picks_inner_turns_once_each_and_pays_for_siblings():
         chain("b", [0.1, 0.2, 9], ("a", 1)),
         chain("c", [0.1, 0.3, 9], ("b", 1)),
     ]
-    assert places(branch_points.after_uncertain(tree, 5, 0)) == ["a2", "a3", "c2", "b2", "a1"]
-    assert places(branch_points.after_uncertain(tree, 2, 0.03)) == [
-        "a3",
-        "a2",
-    ]  # 1 - 2 * 0.03 < 0.95
-    assert places(branch_points.after_uncertain(tree, 2, 0.02)) == ["a2", "a3"]
-    assert places(branch_points.after_uncertain([chain("a", [1])], 2, 0)) == ["a0", "a0"]
+    assert places(at2po.after_uncertain(tree, 5, 0)) == ["a2", "a3", "c2", "b2", "a1"]
+    assert places(at2po.after_uncertain(tree, 2, 0.03)) == ["a3", "a2"]  # 1 - 2 * 0.03 < 0.95
+    assert places(at2po.after_uncertain(tree, 2, 0.02)) == ["a2", "a3"]
+    assert places(at2po.after_uncertain([chain("a", [1])], 2, 0)) == ["a0", "a0"]
 
 
 def test_the_most_uncertain_turns_after_the_first_are_redone():
@@ -54,7 +52,7 @@ def test_the_most_uncertain_turns_after_the_first_are_redone():
 def test_only_the_best_failed_attempts_get_retries():
     rewards = {"a": [0.2, 0], "b": [0.7, 0], "c": [1, 0], "d": [0.9], "e": [0.5, 0]}
     group = [chain(name, [0] * len(r), rewards=r) for name, r in rewards.items()]
-    assert places(branch_points.after_failed(group, 0, 2, 1)) == ["b1", "e1"]
+    assert places(murphy.after_failed(group, 0, 2, 1)) == ["b1", "e1"]
 
 
 def test_a_failure_is_redone_from_its_first_bad_step():
@@ -82,8 +80,8 @@ def test_every_turn_is_forked_in_rotation():
     ("grow", "expected"),
     [
         (branches.at_every_turn, {(1, "done"): 2, (2, "done"): 2}),
-        (branches.at_uncertain_turns, {(1, "done"): 12, (2, "done"): 12}),
-        (branches.after_failures, {(1, "done"): 6, (2, "done"): 6}),
+        (fr3e.at_uncertain_turns, {(1, "done"): 12, (2, "done"): 12}),
+        (murphy.after_failures, {(1, "done"): 6, (2, "done"): 6}),
         (branches.candidates, {(0, "open"): 12, (1, "open"): 12, (2, "done"): 12}),
         (branches.at_errors, {}),
     ],
@@ -100,6 +98,6 @@ def test_the_shape_of_each_tree(grow, expected):
 def test_at2po_grows_ten_chains_to_twenty_two_leaves_with_ids_of_their_own():
     rollouts = rollouts_in(ForkedCoins)
     with rollouts.snapshots():
-        grown = branches.by_entropy(roots(rollouts, 2, 10), rollouts)
+        grown = at2po.by_entropy(roots(rollouts, 2, 10), rollouts)
     assert list(Counter(episode.group for episode in grown).values()) == [22, 22]
     assert len({episode.id for episode in grown}) == 44

@@ -4,6 +4,7 @@ import pytest
 
 import perstep
 from perstep import InputError
+from perstep.config.flat import gather
 from perstep.config.resolve import resolve
 from perstep.core.settings import Guidance, RunSettings, TrainSettings
 from perstep.rollout.branches import Branch
@@ -84,7 +85,7 @@ def test_a_saved_config_holds_the_guidance_itself(tmp_path):
     (tmp_path / "guidance.json").write_text(json.dumps(GUIDANCE))
     config = resolve(TrainSettings, {"env": "games:Echo", "guidance": str(tmp_path)})
     (tmp_path / "a.toml").write_text(config.toml())
-    again = resolve(TrainSettings, perstep.config.resolve.gather(tmp_path / "a.toml", {}))
+    again = resolve(TrainSettings, gather(tmp_path / "a.toml", {}))
     assert again.settings.guidance == Guidance(**GUIDANCE)
 
 

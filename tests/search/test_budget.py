@@ -14,6 +14,7 @@ from perstep.core.episode import text_of
 from perstep.core.protocols import ContextOverflowError
 from perstep.engine import budget
 from perstep.engine.budget import Budget, OutOfBudgetError
+from perstep.models.base import Model
 from perstep.models.concurrent import ask_each
 from perstep.search.beam import beam, dvts
 from perstep.search.greedy import greedy
@@ -25,20 +26,19 @@ from searching import Writer, played, words
 from servers import HANG, FakeServer, completion, quick  # noqa: F401
 
 
-class Reader:
+class Reader(Model):
     """A judge's model, which reads words and writes one."""
-
-    max_context = None
 
     def __init__(self):
         self.prompts = []
 
-    async def reply(self, messages, **_):
+    async def generate(self, request):
+        messages = request.messages
         async with budget.writing("reader", words(text_of(messages)), 3) as call:
             await asyncio.sleep(0)
             self.prompts.append(text_of(messages))
             call.wrote = words(said := str(len(text_of(messages)) % 3))
-        return {"role": "assistant", "content": said}
+        return perstep.Step(action={"role": "assistant", "content": said})
 
 
 def reads(episodes, chat):

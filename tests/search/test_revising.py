@@ -27,13 +27,13 @@ def last(prompt):
 
 def test_a_critique_is_paid_for_only_where_the_detector_objects():
     policy, critic = Writer(["oops", "fine"]), Writer(["Do not slip."])
-    team = {"models": {"critic": critic}, "judge_model": "critic"}
-    step, _ = replied(refine, policy, against("oops"), **team)
+    helpers = {"models": {"critic": critic}, "judge_model": "critic"}
+    step, _ = replied(refine, policy, against("oops"), **helpers)
     assert step.text == "fine"
     assert len(critic.prompts) == 1
     assert "Your draft:\noops" in last(policy.prompts[1])
     assert "Do not slip." in last(policy.prompts[1])
-    assert replied(refine, Writer(["fine"]), against("oops"), **team)[0].text == "fine"
+    assert replied(refine, Writer(["fine"]), against("oops"), **helpers)[0].text == "fine"
     assert len(critic.prompts) == 1
 
 
@@ -138,9 +138,9 @@ def test_guidance_follows_only_a_step_that_went_wrong():
 
 def test_each_plan_is_made_from_the_last_and_from_what_went_wrong():
     designer, policy = Writer(["plan 1", "plan 2", "plan 3"]), Writer(["left", "right", "right"])
-    team = {"models": {"designer": designer}, "judge_model": "designer", "level": "reply"}
+    helpers = {"models": {"designer": designer}, "judge_model": "designer", "level": "reply"}
     judge = against("left", "Keep right.")
-    chosen = played(replan, ForkedCoins, policy, judge, operators={"MOVE": "go"}, **team).one
+    chosen = played(replan, ForkedCoins, policy, judge, operators={"MOVE": "go"}, **helpers).one
     assert [step.meta["plan"] for step in chosen.steps] == designer.said
     assert all(plan in last(p) for plan, p in zip(designer.said, policy.prompts, strict=True))
     asked = list(map(last, designer.prompts))

@@ -10,6 +10,8 @@ from perstep.core.errors import InputError
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.tree import Tree
 from perstep.evaluate.success import results
+from perstep.models.base import Request
+from perstep.models.concurrent import wait_for
 from perstep.models.local import LocalModel
 
 from games import ForkedCoins
@@ -118,6 +120,35 @@ def test_a_conversations_earlier_turns_are_the_roots_steps():
     with FakeServer(answer) as server:
         step = perstep.steer("best-of-n", judge=lengths, model=server.url, branches=3)(messages)
     assert (step.text, seen) == ("xxx", [messages] * 3)
+
+
+KEY = "ghp_" + "a1B2" * 9
+
+
+async def awaits(episodes, chat):
+    return [(e, len((await chat.reply(e.messages))["content"])) for e in episodes]
+
+
+def blocks(episodes, chat):
+    return wait_for(awaits(episodes, chat))
+
+
+async def prefills(episodes, chat):
+    await chat.with_sampling(max_tokens=9).generate(Request(episodes[0].messages, start=KEY))
+    return [(episode, 1) for episode in episodes]
+
+
+@pytest.mark.parametrize("judge", [awaits, blocks, prefills])
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_judges_server_is_paid_by_each_search_and_sees_no_credentials(judge, is_apart):
+    with FakeServer(owned_by="vllm") as server, FakeServer(owned_by="vllm") as other:
+        apart = {"judge_model": other.url} if is_apart else {}
+        steered = perstep.steer("best-of-n", judge=judge, model=server.url, branches=2, **apart)
+        spent = [steered(f"Use {KEY}").meta["search"]["judge_tokens"] for _ in range(2)]
+    masked = [body for body in server.requests + other.requests if KEY not in json.dumps(body)]
+    assert len(server.requests + other.requests) - len(masked) == 4  # the policy's own
+    assert masked
+    assert spent == [15 * len(masked) / 2] * 2
 
 
 @pytest.mark.parametrize("level", ["episode", "reply"])

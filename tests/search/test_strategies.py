@@ -12,8 +12,7 @@ import pytest
 
 import perstep
 from perstep.core.episode import Feedback, text_of
-from perstep.core.loading import load
-from perstep.core.registry import JUDGES
+from perstep.core.registry import find_part
 from perstep.models.usage import StopError
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe_files import find
@@ -31,13 +30,13 @@ JUDGED = ["weighted-vote", "greedy", "beam", "dvts", "mcts"]
 
 def run(recipe, env, policy, judge=(), **settings):
     found = find(recipe)
-    strategy = load(found.stages[0].search, "search")
+    strategy = find_part("search", found.stages[0].search)
     return played(strategy, env, policy, judge, **found.settings | settings)
 
 
 def reply(recipe, policy, judge=(), **settings):
     found = find(recipe)
-    strategy = load(found.stages[0].search, "search")
+    strategy = find_part("search", found.stages[0].search)
     own = {key: value for key, value in found.settings.items() if key != "level"}
     return replied(strategy, policy, judge, **own | settings)
 
@@ -206,7 +205,7 @@ def test_greedy_never_enters_a_dead_end_twice_and_ends_where_nothing_passes():
 
 def test_logictrack_drops_the_paragraph_that_the_solver_refutes():
     said = ["So 6 * 7 = 42.\n\nMore.", "Then 42 + 1 = 44.", "Then 42 + 1 = 43."]
-    judge = load(find("logictrack").stages[1].judge, "judge", JUDGES)
+    judge = find_part("judge", find("logictrack").stages[1].judge)
     step, _ = reply("logictrack", Writer(said), judge)
     assert step.text == "So 6 * 7 = 42.\n\nThen 42 + 1 = 43."
 

@@ -195,13 +195,13 @@ def test_a_thought_is_no_move_and_the_opponent_does_not_see_it():
 
 
 def test_a_model_is_an_opponent_and_its_forfeit_is_marked(monkeypatch):
-    class Rambler:
-        async def reply(self, messages, *, choices, **_):
-            asked.append((messages[0]["content"], choices))
-            return {"role": "assistant", "content": "Available Moves: [99]"}
+    class Rambler(perstep.Model):
+        async def generate(self, request):
+            asked.append((request.messages[0]["content"], request.choices))
+            return perstep.Step(action="Available Moves: [99]")
 
     asked = []
-    monkeypatch.setattr(textarena, "open_chat", lambda name: Rambler())
+    monkeypatch.setattr(textarena, "open_model", lambda name: Rambler())
     make = partial(TextArena, "TicTacToe-v0", opponent_model="m", player=0)
     [episode] = play(make, Repeater("[0]"))
     assert (episode.outcome, episode.steps[0].meta["opponent_forfeited"]) == (1, True)
