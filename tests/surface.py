@@ -9,15 +9,14 @@ from pydantic_core import to_jsonable_python
 from typer.main import get_command
 
 import perstep
-from perstep import credit
+from perstep import core, credit
 from perstep.api.export import ExportSettings
 from perstep.api.serving import ServeSettings
 from perstep.api.steering import Steering, SteerSettings
 from perstep.cli import app
 from perstep.core import episode, settings
 from perstep.core.arguments import RESOURCES, settings_of
-from perstep.core.loading import load
-from perstep.core.registry import ENVIRONMENTS, JUDGES, PARTS
+from perstep.core.registry import ENVIRONMENTS, PARTS, find_part
 from perstep.evaluate.report import EvalSettings
 from perstep.formats.maps.fields import FieldMap
 from perstep.models.server.address import Options
@@ -25,6 +24,7 @@ from perstep.optimize.result import Result
 from perstep.optimize.rewriter import Rewriter
 from perstep.optimize.study import Study
 from perstep.pipeline import recipe as schema
+from perstep.pipeline.recipe_files import builtin
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.plan import Plan
 from perstep.search.core import Search, SearchSettings
@@ -43,7 +43,13 @@ MODELS = [
     *(FieldMap, Options, Summary, Result, schema.Recipe, schema.ModelSpec),
     *(schema.JudgeStage, schema.TransformStage, schema.CreditStage, schema.LearnStage),
 ]
-LENT = {  # the methods that the docs name, of what a user's part is given
+PROTOCOLS = (perstep.Env, perstep.Judge, perstep.Policy)
+SHOWN = {  # those of the building blocks that the guides show
+    core: ["excerpt", "with_action"],
+    credit: ["Batch", "Credit", "discount", "normalise", "read_signal"],
+}
+GIVEN = {  # the methods that the docs name, of what a user's part is given
+    perstep.Model: "generate reply probabilities with_sampling conversation count",
     Plan: "play again count",
     Rollouts: "branch",
     Search: "propose put score step_scores critique ask",
@@ -79,16 +85,16 @@ def settings_with(part, inputs):
 
 def offered():
     """Yield each thing's name, and its arguments, flags or settings with their defaults."""
-    for module in (perstep, credit):
-        for name in module.__all__:
+    for module, names in {perstep: perstep.__all__, **SHOWN}.items():
+        for name in names:
             thing = getattr(module, name)
-            is_plain = thing not in MODELS and not name.endswith("Error")
+            is_plain = thing not in (*MODELS, *PROTOCOLS) and not name.endswith("Error")
             yield f"{module.__name__}.{name}", signature(thing) if is_plain else {}
-    for kind, methods in LENT.items():
+    for kind, methods in GIVEN.items():
         for name in methods.split():
             yield f"{kind.__name__}.{name}", signature(getattr(kind, name))
     batch = credit.Batch([perstep.Episode(steps=[{}], outcome=1)])
-    documented = re.findall(r"`(\w+)`", (ROOT / "docs" / "credit.md").read_text())
+    documented = re.findall(r"`(\w+)`", (ROOT / "docs" / "extending.md").read_text())
     yield "batch", {name: None for name in sorted(documented) if hasattr(batch, name)}
     yield "tokens", dict.fromkeys(SampledTokens._fields)
     for model in MODELS:
@@ -97,13 +103,13 @@ def offered():
         flags = {flag: p for p in command.params for flag in p.opts + p.secondary_opts}
         yield f"perstep {name}", {flag: plain(p.default) for flag, p in flags.items()}
     for name in ENVIRONMENTS:
-        yield f"env {name}", settings_with(load(name, "environment", ENVIRONMENTS), 0)
-    for kind, paths in (PARTS | {"objective": PARTS["objective"]}).items():
-        for name, path in paths.items():
-            part = load(path, kind, JUDGES)
+        yield f"env {name}", settings_with(find_part("environment", name), 0)
+    for kind in PARTS.keys() - {"environment"}:
+        for name in PARTS[kind]:
+            part = find_part(kind, name)
             inputs = 1 + (kind == "objective" or inspect.isclass(part))
             yield f"{kind} {name}", settings_with(part, inputs)
-    for recipe in schema.builtin():
+    for recipe in builtin():
         names = dict.fromkeys([*recipe.aliases, *recipe.covers], "(name)")
         yield f"recipe {recipe.name}", names | {k: plain(v) for k, v in recipe.settings.items()}
 

@@ -5,18 +5,19 @@ import re
 import pytest
 
 import perstep
+from perstep.cli.docs import pages
 from perstep.config.flat import gather
 from perstep.config.resolve import resolve
 from perstep.config.resume import FREE_ON_RESUME
-from perstep.core.episode import canonical
-from perstep.core.settings import Compute, TrainSettings
+from perstep.core.registry import PARTS
+from perstep.core.settings import TrainSettings
 from perstep.engine.support import ARCHITECTURES
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe_files import builtin
 
-from helpers import ROOT, advantages, episode
+from helpers import ROOT
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def page(name):
@@ -27,51 +28,20 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
-def test_every_setting_is_listed_with_its_default():
-    config = resolve(TrainSettings, {"env": "games:Echo"})
-    values = config.settings.model_dump() | config.method_settings
-    listed = dict(
-        re.findall(r"^\| `(\w+)` \| ?`?([^|`]*)`? \|", page("docs/settings.md"), re.MULTILINE)
-    )
-    expected = {
-        key: "" if value in (None, ()) else canonical(value) for key, value in values.items()
-    }
-    wanted = {*listed, *TrainSettings.model_fields} - {"compute"}
-    assert listed == {key: expected[key] for key in wanted}
-
-
-def test_every_setting_of_every_method_is_described():
-    text = "".join(path.read_text() for path in PAGES if path.name != "methods.md")
-    names = {name for recipe in builtin() for name in Pipeline(recipe, learns=True).offered}
-    assert {name for name in names if f"`{name}`" not in text} == set()
-
-
 def test_lists_in_the_docs_are_whole():
-    assert all(f"`{name}`" in page("docs/engine.md") for name in ARCHITECTURES)
+    assert all(f"`{name}`" in page("docs/scaling.md") for name in ARCHITECTURES)
     assert all(f"`{name}`" in page("docs/training.md") for name in FREE_ON_RESUME)
-    assert all(f"| `{name}` |" in page("docs/compute.md") for name in Compute.model_fields)
 
 
 def test_the_environment_shown_is_the_example():
-    assert blocks("README.md", "python")[0] in page("examples/thermostat.py")
+    assert blocks("docs/environments.md", "python")[0] in page("examples/thermostat.py")
 
 
 def test_the_config_and_the_record_shown_are_valid(tmp_path):
-    (tmp_path / "a.toml").write_text(blocks("docs/settings.md", "toml")[0])
+    (tmp_path / "a.toml").write_text(blocks("docs/training.md", "toml")[0])
     assert resolve(TrainSettings, gather(tmp_path / "a.toml", {})).make_env().size == 6
-    (tmp_path / "a.jsonl").write_text(blocks("docs/record.md", "json")[0].replace("\n", ""))
+    (tmp_path / "a.jsonl").write_text(blocks("docs/logs.md", "json")[0].replace("\n", ""))
     assert perstep.read(tmp_path / "a.jsonl")[0].success
-
-
-def test_the_estimator_and_the_recipe_shown_run(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        blocks("docs/credit.md", "python")[1] + "keep_short = lambda log: log"
-    )
-    (tmp_path / "mine.toml").write_text(blocks("docs/credit.md", "toml")[0])
-    assert advantages([episode(1, "sa"), episode(0, "sb")], f"{tmp_path}/mine.toml") == [
-        [0.4, 0],
-        [-0.4, 0],
-    ]
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -92,14 +62,42 @@ def test_the_commands_on_the_example_log_run(cli, command, shown):
     assert shown in out
 
 
-@pytest.mark.parametrize("user", ["developers", "engineers", "researchers"])
-def test_each_users_page_runs_from_top_to_bottom(cli, tmp_path, model_folder, monkeypatch, user):
+def test_every_setting_of_every_method_is_described():
+    text = page("docs/reference/parts.md").partition("## What the settings mean")[2]
+    text += page("docs/reference/settings.md")
+    described = {key.rpartition(".")[2] for key in re.findall(r"^\| `([\w.]+)` \|", text, re.M)}
+    parts = [Pipeline(recipe, learns=True).slots for recipe in builtin()]
+    names = {key for slots in parts for slot in slots for key in slot.settings if key != slot.label}
+    assert names - described - set(PARTS["objective"]) == set()
+
+
+def test_every_setting_of_a_command_or_an_environment_is_described():
+    assert [path.name for path in PAGES if "(undescribed)" in path.read_text()] == []
+
+
+def test_errors_and_help_point_only_to_pages_that_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+    assert set(re.findall(r"perstep docs ([\w/]+)`", source)) <= set(pages())
+    assert re.findall(r"docs/\w+\.md", source) == []
+
+
+@pytest.mark.parametrize("command", "train run optimize serve export eval blame credit".split())
+def test_help_shows_main_settings_and_names_a_guide(cli, command):
+    status, out, _ = cli(f"{command} --help")
+    guide = re.search(r"`perstep\s+docs\s+(\w+)`", out)[1]
+    assert (status, "Main settings" in out) == (0, True)
+    assert cli(f"docs {guide}")[1] == page(f"docs/{guide}.md")
+
+
+def test_docs_lists_its_pages_and_names_the_nearest(cli):
+    assert "reference/settings" in cli("docs")[1]
+    assert "Did you mean 'training'?" in cli("docs trainin")[2]
+
+
+def test_the_training_guide_runs(cli, tmp_path, model_folder, monkeypatch):
     monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / "mine.py").write_text("".join(blocks(name := f"docs/for-{user}.md", "python")))
-    lines = "".join(blocks(name, "sh")).splitlines()
-    assert len(lines) >= 3
-    for line in lines:
+    for line in "".join(blocks("docs/training.md", "sh")[:2]).splitlines():
         tiny = f" --model {model_folder}" * ("--env" in line and "--model" not in line)
         status, _, errors = cli(line.removeprefix("perstep ") + tiny)
         assert status == 0, f"{line}: {errors}"

@@ -11,8 +11,9 @@ from typer.main import get_command
 
 import perstep
 from perstep.cli import app
+from perstep.core.arguments import settings_of
 from perstep.core.loading import import_file
-from perstep.core.registry import ENVIRONMENTS, JUDGES
+from perstep.core.registry import ENVIRONMENTS, JUDGES, PARTS, find_part
 from perstep.pipeline.recipe_files import builtin
 
 from helpers import ROOT
@@ -67,3 +68,15 @@ def test_each_system_in_scope_is_covered_or_else_listed():
     wanted = {n: kind for n, kind in kinds.items() if kind != "method" or n not in covered}
     assert {row["name"]: row["kind"] for row in generated.rows()} == wanted
     assert covered <= kinds.keys()
+
+
+def test_every_description_is_of_something_that_exists():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    described = generated.described()
+    unused = [
+        k for own in described.values() for k, v in own.items() if generated.cell(v) not in text
+    ]
+    parts = [(kind, name) for kind in generated.KINDS for name in PARTS[kind]]
+    known = {key for part in parts for key in settings_of(find_part(*part))}
+    known |= {*PARTS["objective"], *generated.ModelSpec.model_fields, "judge_model"}
+    assert unused + [k for k in described["parts"] if k.rpartition(".")[2] not in known] == []

@@ -3,9 +3,10 @@
 import json
 
 import pytest
-import recorded
 
 from perstep.pipeline.recipe_files import builtin, find
+
+import recorded
 
 RECORD = json.loads(recorded.RECORD.read_text())
 RUNS = [name for name, entry in RECORD.items() if "did" in entry]

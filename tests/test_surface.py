@@ -33,9 +33,9 @@ def test_what_is_new_is_pinned(now, pinned):
 
 
 def test_the_docs_name_no_private_module():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     text = "".join(page.read_text() for page in pages)
     named = set(re.findall(r"from (perstep[\w.]*) import", text))
     named |= set(re.findall(r"\b(perstep\.[\w.]+)[.:]\w", text))
     integrations = {"perstep.integrations" + end for end in ("", ".trl", ".verl")}
-    assert named == {"perstep", "perstep.credit", "perstep.rendering", *integrations}
+    assert named == {"perstep", "perstep.core", "perstep.credit", "perstep.rendering", *integrations}

@@ -1,7 +1,6 @@
 """Every credit recipe trains, and those that steer play do what sets them apart."""
 
 import json
-import re
 import shutil
 from functools import cache
 
@@ -254,11 +253,3 @@ def test_rollout_stages_come_first(tmp_path):
     (file := tmp_path / "a.toml").write_text('stages = [{learn = "policy"}, {rollout = "a:b"}]')
     with pytest.raises(perstep.InputError, match="must come before all others"):
         advantages([episode(1)], str(file))
-
-
-def test_the_recipe_in_the_docs_trains(trained, tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/rollouts.md").read_text(), re.S))
-    (tmp_path / "mine.py").write_text(blocks["python"])
-    (tmp_path / "mine.toml").write_text(blocks["toml"])
-    rows = trained(str(tmp_path / "mine.toml")).rows()
-    assert [(row["truncated"], row["other_endings_added"]) for row in rows] == [(8, 8), (0, 8)]

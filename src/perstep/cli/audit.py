@@ -6,13 +6,33 @@ from typing import Annotated
 import typer
 
 from perstep.cli.judge import DryRun
-from perstep.cli.options import AsJson, Env, Force, MaxCost, Model, Seed, Set, app, given
+from perstep.cli.options import (
+    AsJson,
+    Env,
+    Force,
+    MaxCost,
+    Model,
+    Seed,
+    Set,
+    app,
+    given,
+    main_settings,
+)
 from perstep.core.errors import InputError
+from perstep.core.settings import AuditSettings
 
 _Names = list[str] | None
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        AuditSettings,
+        "credit",
+        tasks="With --env, the tasks to play.",
+        samples="The episodes of each task.",
+        truth_rollouts="The rollouts from which a state's true value is estimated.",
+    )
+)
 def audit(
     log: Annotated[str | None, typer.Argument(help="A log whose steps have labels.")] = None,
     env: Env = None,

@@ -1,7 +1,8 @@
 """The commands about credit methods."""
 
 import json
-from typing import Annotated
+from inspect import Parameter
+from typing import Annotated, Any
 
 import typer
 
@@ -20,14 +21,24 @@ from perstep.cli.options import (
     copying,
     fail,
     given,
+    main_settings,
     read_log,
 )
 from perstep.core.errors import InputError
+from perstep.formats.reading import ReadSettings
 from perstep.pipeline.pipeline import Pipeline
-from perstep.pipeline.recipe_files import builtin
+from perstep.pipeline.recipe_files import builtin, find
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        ReadSettings,
+        "credit",
+        format="The log's format, if it is not to be detected.",
+        fields="A field map, for a layout of your own.",
+        skip_bad="Skip and count the records that cannot be read.",
+    )
+)
 def credit(
     log: Log,
     method: MethodName = None,
@@ -56,6 +67,9 @@ def credit(
 
 @app.command()
 def methods(
+    name: Annotated[
+        str | None, typer.Argument(help="Show this one alone, with its stages.")
+    ] = None,
     as_json: AsJson = False,
     pairs: Annotated[list[str] | None, typer.Option("--set", hidden=True)] = None,
 ) -> None:
@@ -64,10 +78,18 @@ def methods(
         raise InputError(f"unknown setting {pairs[0].partition('=')[0]!r}: this command has none")
     listed = [
         recipe.model_dump(exclude={"stages"})
-        | {"settings": Pipeline(recipe, learns=False).choose({})}
-        for recipe in builtin()
+        | {"settings": _defaults(Pipeline(recipe, learns=False))}
+        for recipe in ([find(name)] if name else builtin())
     ]
     if as_json:
         print(json.dumps(listed, indent=2))
     else:
         show.methods(listed)
+    if name and not as_json:
+        show.recipe(find(name))
+
+
+def _defaults(method: Pipeline) -> dict[str, Any]:
+    """A setting that must be given has none."""
+    own = {key: s.default for slot in method.slots for key, s in slot.settings.items()}
+    return {key: None if value is Parameter.empty else value for key, value in own.items()}

@@ -7,14 +7,23 @@ from typing import Annotated
 
 import typer
 
-from perstep.cli.options import AsJson, Force, Log, Set, app, given
+from perstep.cli.options import AsJson, Force, Log, Set, app, given, main_settings
 from perstep.core.console import stderr
 from perstep.core.errors import InputError
 from perstep.core.outputs import claim
-from perstep.formats.reading import read_merged, stream
+from perstep.formats.reading import ReadSettings, read_merged, stream
 
 
-@app.command("eval")
+@app.command(
+    "eval",
+    epilog=main_settings(
+        ReadSettings,
+        "evaluation",
+        format="The log's format, if it is not to be detected.",
+        fields="A field map, for a layout of your own.",
+        skip_bad="Skip and count the records that cannot be read.",
+    ),
+)
 def evaluate(
     log: Log,
     other_log: Annotated[

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.cli.options import Force, Log, Out, Set, app, given
+from perstep.api.export import ExportSettings
+from perstep.cli.options import Force, Log, Out, Set, app, given, main_settings
 from perstep.cli.text import counted, excerpt, say, stdout
 from perstep.core.console import stderr
 
@@ -12,7 +13,17 @@ if TYPE_CHECKING:
     from perstep.api.export import Exported
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        ExportSettings,
+        "viewer",
+        judge="A judge to run first.",
+        signal="The source whose scores decide which steps are good.",
+        redact="email, phone, card, ip, key or a regular expression.",
+        test_share="The share of tasks for a second, held-out file.",
+        tools="A JSON file of tool schemas.",
+    )
+)
 def export(
     log: Log,
     kind: Annotated[

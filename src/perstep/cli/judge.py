@@ -17,10 +17,12 @@ from perstep.cli.options import (
     copying,
     fail,
     given,
+    main_settings,
     read_log,
 )
 from perstep.cli.text import say
 from perstep.core.registry import JUDGES
+from perstep.formats.reading import ReadSettings
 from perstep.judges.rules import RULES
 
 _Model = Annotated[
@@ -90,7 +92,15 @@ def judge(
     require_verdicts(judging.failed_judges(episodes, names))
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        ReadSettings,
+        "judges",
+        format="The log's format, if it is not to be detected.",
+        fields="A field map, for a layout of your own.",
+        skip_bad="Skip and count the records that cannot be read.",
+    )
+)
 def blame(
     log: Log,
     names: Annotated[

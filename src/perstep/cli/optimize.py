@@ -7,15 +7,37 @@ from typing import Annotated
 import typer
 
 from perstep import api
-from perstep.cli.options import Agent, Env, MaxCost, Model, Seed, Set, app, fail, given
+from perstep.cli.options import (
+    Agent,
+    Env,
+    MaxCost,
+    Model,
+    Seed,
+    Set,
+    app,
+    fail,
+    given,
+    main_settings,
+)
 from perstep.cli.text import counted, say, stdout
 from perstep.core.console import printable
+from perstep.core.settings import OptimizeSettings
 from perstep.optimize.result import Gain, Result
 
 _COLOURS = {"+": "green", "-": "red", "@": "dim"}
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        OptimizeSettings,
+        "steering",
+        budget="The most episodes to play.",
+        judge_model="The model that rewrites the prompt. By default, the policy.",
+        improve="prompt, tools or both.",
+        validation_tasks="The tasks by which prompts are chosen.",
+        test_tasks="The tasks on which the result is reported.",
+    )
+)
 def optimize(
     out: Annotated[Path, typer.Option(help="A new folder.")],
     env: Env = None,

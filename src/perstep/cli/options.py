@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from pydantic import BaseModel
 
 from perstep.core.console import stderr
-from perstep.core.episode import Episode
+from perstep.core.episode import Episode, canonical
 from perstep.core.errors import InputError
 from perstep.core.outputs import claim
 from perstep.formats import native
@@ -46,7 +47,7 @@ Judge = Annotated[
 Seed = Annotated[int | None, typer.Option(help="Decides tasks and draws.", show_default="0")]
 Set = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A setting from the docs. Repeatable."),
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting. Repeatable."),
 ]
 Log = Annotated[str, typer.Argument(help="A file, a folder, a glob, or - for standard input.")]
 Out = Annotated[Path | None, typer.Option(help="The JSON Lines file to write.")]
@@ -101,3 +102,16 @@ def fail(cause: str) -> NoReturn:
     """End a command that ran, but got nothing done."""
     stderr.print(f"error: {cause}", style="red")
     raise typer.Exit(1)
+
+
+def main_settings(model: type[BaseModel], guide: str, **meanings: str) -> str:
+    """Return the end of a command's help: its main settings, and where to read of the others."""
+    lines = []
+    for key, meaning in meanings.items():
+        default = model.model_fields[key].default
+        shown = f" ({canonical(default)})" if isinstance(default, int | float | str) else ""
+        lines.append(f"{key}{shown}: {meaning}")
+    more = (
+        f"`perstep docs {guide}` is the guide, and `perstep docs reference/settings` has them all."
+    )
+    return "\n\n".join(["Main settings, for --set KEY=VALUE:", *lines, more])

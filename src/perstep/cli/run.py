@@ -20,10 +20,23 @@ from perstep.cli.options import (
     Set,
     app,
     given,
+    main_settings,
 )
+from perstep.core.settings import RunSettings
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        RunSettings,
+        "environments",
+        temperature="0 takes the likeliest token.",
+        max_tokens="The limit on one reply.",
+        max_steps="The limit on one episode.",
+        history="How many earlier turns the model sees.",
+        instructions="Text to add to the system prompt.",
+        concurrency="The episodes that are played at once.",
+    )
+)
 def run(
     env: Env = None,
     agent: Agent = None,

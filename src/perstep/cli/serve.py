@@ -5,14 +5,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.cli.options import Judge, MaxCost, Model, Search, Set, app, given
+from perstep.api.serving import ServeSettings
+from perstep.cli.options import Judge, MaxCost, Model, Search, Set, app, given, main_settings
 from perstep.cli.text import counted, say
 
 if TYPE_CHECKING:
     from perstep.serve.endpoint import Server
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        ServeSettings,
+        "servers",
+        max_tokens="The limit on a reply whose request sets none.",
+        thinking="Whether the model thinks before it answers.",
+        idle_seconds="The silence after which a conversation is written out.",
+    )
+)
 def serve(
     model: Model = None,
     search: Search = None,

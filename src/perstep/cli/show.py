@@ -17,6 +17,7 @@ from perstep.evaluate.report import spent_by
 from perstep.evaluate.success import Evaluation, evaluate, results
 from perstep.formats import native
 from perstep.models.usage import money
+from perstep.pipeline.recipe import LearnStage, Recipe
 from perstep.rollout.statistics import counts
 from perstep.trainer.report import evaluations
 from perstep.trainer.run_folder import RunFolder, Summary
@@ -99,6 +100,19 @@ def methods(listed: Sequence[dict[str, Any]]) -> None:
         stdout.print(Text.assemble((method["name"], "bold"), f"  {method['summary']}"))
         stdout.print(f"  {method['fidelity']}; source: {method['source']}")
         stdout.print(f"  {' '.join(settings)}\n")
+
+
+def recipe(recipe: Recipe) -> None:
+    """Print a recipe's stages in order, what else it sets, and its notes."""
+    for stage in recipe.stages:
+        parts = ", ".join(f"{kind} {name}" for kind, name in stage.parts)
+        own = " ".join(f"{key}={canonical(value)}" for key, value in stage.arguments.items())
+        lead = f"learn {stage.learn}: " if isinstance(stage, LearnStage) else ""
+        stdout.print(f"  {lead}{parts} {own}".rstrip())
+    if sets := " ".join(f"{key}={canonical(value)}" for key, value in recipe.settings.items()):
+        stdout.print(f"\n  It sets {sets}")
+    if recipe.notes:
+        stdout.print(f"\n  {recipe.notes}")
 
 
 def _successes(held_out: Mapping[int, Evaluation]) -> Table:

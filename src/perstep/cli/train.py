@@ -8,14 +8,40 @@ from rich.table import Column
 
 from perstep import api
 from perstep.cli import show
-from perstep.cli.options import Agent, Env, MaxCost, MethodName, Model, Seed, Set, app, fail, given
+from perstep.cli.options import (
+    Agent,
+    Env,
+    MaxCost,
+    MethodName,
+    Model,
+    Seed,
+    Set,
+    app,
+    fail,
+    given,
+    main_settings,
+)
 from perstep.cli.text import columns, counted, figure, say, stdout
-from perstep.core.settings import find_reward
+from perstep.core.settings import TrainSettings, find_reward
 from perstep.trainer.report import evaluations
 from perstep.trainer.run_folder import Fit, RunFolder, Summary, in_words
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        TrainSettings,
+        "training",
+        tasks="The tasks of an update.",
+        samples="The episodes of each task, which form a group.",
+        learning_rate="By default, it depends on LoRA and on the kind of action.",
+        max_tokens="The limit on one reply.",
+        max_steps="The limit on one episode.",
+        thinking="Whether the model thinks before it answers.",
+        lora_rank="0 trains all the weights.",
+        eval_every="The updates between held-out evaluations.",
+        eval_episodes="The episodes of such an evaluation.",
+    )
+)
 def train(
     config: Annotated[Path | None, typer.Argument(help="A TOML file of settings.")] = None,
     env: Env = None,

@@ -11,17 +11,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.cli.options import Force, Set, app, given
+from perstep.cli.options import Force, Set, app, given, main_settings
 from perstep.cli.text import say
 from perstep.core.console import stderr
 from perstep.core.errors import InputError
 from perstep.core.outputs import claim
+from perstep.formats.reading import ReadSettings
 
 if TYPE_CHECKING:
     from perstep.viewer.library import Library
 
 
-@app.command()
+@app.command(
+    epilog=main_settings(
+        ReadSettings,
+        "viewer",
+        format="The log's format, if it is not to be detected.",
+        fields="A field map, for a layout of your own.",
+        skip_bad="Skip and count the records that cannot be read.",
+    )
+)
 def view(
     logs: Annotated[
         list[str],

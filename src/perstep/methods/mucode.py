@@ -11,6 +11,8 @@ from perstep.engine import Engine
 from perstep.judges import step_scores
 from perstep.transforms import ScoredAttempt, attempts_in
 
+_MADE_BY = "verified"  # the fingerprints of stored runs on a log hold this name
+
 
 def passing_over_failing(episodes: list[Episode]) -> Data:
     """Pair each failing attempt with a passing one of its task, put in its place."""
@@ -20,7 +22,7 @@ def passing_over_failing(episodes: list[Episode]) -> Data:
         passing = _distinct([attempt for attempt in attempts if attempt.passed])
         for wrong, right in zip(failing, cycle(passing), strict=False):
             there = partial(with_action, wrong.episode, wrong.place)
-            pairs.append(PreferencePair(there(right.reply), there(wrong.reply), made_by="verified"))
+            pairs.append(PreferencePair(there(right.reply), there(wrong.reply), made_by=_MADE_BY))
     return Data(episodes, pairs=pairs)
 
 
