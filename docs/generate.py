@@ -191,6 +191,8 @@ def commands():
         lines = [(f"`{'`, `'.join(own)}`", p.help) for own, p in zip(flags, shown, strict=True)]
         pieces += [f"## `perstep {name}`", command.help, note(f"command.{name}")]
         pieces.append(table(("Option", "Meaning"), lines))
+        if keys := described().get(f"{name}_json"):
+            pieces.append(table(("Key of `--json`", "Meaning"), keys.items()))
     return page(pieces)
 
 

@@ -38,4 +38,10 @@ def test_the_docs_name_no_private_module():
     named = set(re.findall(r"from (perstep[\w.]*) import", text))
     named |= set(re.findall(r"\b(perstep\.[\w.]+)[.:]\w", text))
     integrations = {"perstep.integrations" + end for end in ("", ".trl", ".verl")}
-    assert named == {"perstep", "perstep.core", "perstep.credit", "perstep.rendering", *integrations}
+    assert named == {
+        "perstep",
+        "perstep.core",
+        "perstep.credit",
+        "perstep.rendering",
+        *integrations,
+    }

@@ -8,7 +8,7 @@ import pytest
 import perstep
 from perstep.evaluate.change import Shift
 from perstep.evaluate.compare import Comparison
-from perstep.evaluate.report import EvalSettings, Report
+from perstep.evaluate.report import Report
 
 from helpers import ROOT, episode, shared
 
@@ -159,7 +159,9 @@ def test_nothing_heavy_is_imported(cli, line):
 
 def test_the_page_shows_real_output_and_names_every_key(cli):
     page = (ROOT / "docs" / "evaluation.md").read_text()
-    keys = {*Report.model_fields, *Comparison.model_fields, *EvalSettings.model_fields}
-    keys = (keys | Shift.model_fields.keys()) - {"fields"}
-    assert [key for key in keys if f"`{key.removesuffix('_interval')}`" not in page] == []
+    reference = (ROOT / "docs" / "reference" / "commands.md").read_text()
+    keys = {*Report.model_fields, *Comparison.model_fields, *Shift.model_fields}
+    assert [
+        key for key in keys if f"`{key.removesuffix('_interval')}`" not in page + reference
+    ] == []
     assert cli(f"eval {shared('logs/tau-bench-airline/gpt-4o-airline.json')}")[1] in page

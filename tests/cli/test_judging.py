@@ -12,6 +12,7 @@ from perstep.core.registry import JUDGES
 
 from calling import call, gold, run, talk
 from helpers import ROOT
+from manual import shown
 from scripted_judge import sensible
 from servers import FakeServer
 
@@ -28,8 +29,7 @@ def shop(cli):
         for step, score in zip(episode.steps, labels, strict=True):
             step.feedback.append(perstep.Feedback(source="label", kind="label", score=score))
     perstep.write(log, "shop.jsonl")
-    page = (ROOT / "docs" / "blame.md").read_text()
-    Path("mine.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
+    Path("mine.py").write_text(shown("extending", "python", "def promises"))
     return cli
 
 

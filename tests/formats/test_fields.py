@@ -3,7 +3,6 @@ import json
 import pytest
 
 import perstep
-from perstep.formats.maps.fields import FieldMap
 from perstep.formats.maps.paths import ABSENT, find
 from perstep.formats.plain_keys import PLAIN_KEYS
 
@@ -129,8 +128,7 @@ def test_a_map_from_the_shell(cli, tmp_path):
         assert signs == [[True, True], [False]]
 
 
-def test_the_docs_list_every_field_and_plain_key():
+def test_the_docs_list_every_plain_key():
     page = (ROOT / "docs/logs.md").read_text()
-    assert all(f"`{name}`" in page for name in FieldMap.model_fields)
     for fact, names in PLAIN_KEYS.items():
         assert f"| `{fact}` | `{'`, `'.join(names)}` |" in page

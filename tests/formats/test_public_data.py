@@ -13,7 +13,6 @@ import perstep
 from perstep.core.episode import text_of
 from perstep.core.steps import calls
 from perstep.formats import native
-from perstep.formats.maps.fields import LABELLED, FieldMap
 from perstep.formats.readers.spans import spans
 
 from helpers import ROOT, shared
@@ -193,12 +192,6 @@ def test_mathconverse(rating, average):
     episodes = read("dialogues/mathconverse", fields=fields)
     assert (len(episodes), len(steps(episodes))) == (63, 200)
     assert 3 * (mean(labels(episodes)) + 1) == pytest.approx(average)
-
-
-def test_the_stored_maps_are_those_in_the_docs():
-    shown = {name: FieldMap(**MAPS[name]) for name in MAPS.keys() & LABELLED.keys()}
-    assert len(shown) == 4
-    assert all(shown[name].model_dump() == LABELLED[name].model_dump() for name in shown)
 
 
 def test_an_atif_continuation_is_joined():

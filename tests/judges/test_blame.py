@@ -112,4 +112,4 @@ def test_the_same_rules_hold_on_tau2():
 def test_the_documented_share_of_root_causes():
     counts = BENCHMARK["root_causes"](shared("step-labels/agentrx-tau-retail"))
     stated = "{root_cause} of {runs}".format_map(counts)
-    assert f"root cause in {stated}" in (ROOT / "docs" / "blame.md").read_text()
+    assert f"root cause in {stated}" in (ROOT / "docs" / "benchmarks.md").read_text()

@@ -12,8 +12,8 @@ from perstep.core.settings import TrainSettings
 from perstep.engine.core import Engine
 from perstep.methods.c3po import scoped
 from perstep.methods.cdf import by_difficulty
+from perstep.models.drafting import drafts, openings
 from perstep.rollout.branch_points import uncertainty
-from perstep.rollout.drafting import drafts, openings
 from perstep.trainer.objectives.sft import likelihood
 from perstep.trainer.run_folder import RunFolder
 from perstep.transforms.labels import step_pairs

@@ -201,7 +201,7 @@ def test_a_users_templates_are_used(play, tools, tmp_path):
 
 
 def test_the_renderer_in_the_docs_is_used(play, tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
     (tmp_path / "mine.py").write_text(code)
     [step] = play("qwen2_5", "Hm. ANSWER: left", renderer=f"{tmp_path}/mine.py:Notes").steps
     assert step.meta == {"heard": "left", "thought": "Hm. "}

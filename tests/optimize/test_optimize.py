@@ -26,12 +26,12 @@ from perstep.optimize.pareto import pareto_weights
 from perstep.optimize.splits import splits
 from perstep.optimize.study import Candidate, helps
 from perstep.optimize.trees import forecast
-from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe_files import builtin
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.tasks import Row
 
 from helpers import ROOT, vectors
+from manual import shown
 from scripted_judge import Scripted
 from servers import FakeServer, quick  # noqa: F401
 
@@ -413,20 +413,8 @@ def test_helping_takes_more_than_one_standard_error(changes, found):
     assert helps(np.array(changes, dtype=float)) is found
 
 
-def test_the_page_names_every_recipe_and_setting():
-    page = (ROOT / "docs/optimize.md").read_text()
-    own = (
-        OptimizeSettings.model_fields.keys() - perstep.core.settings.RunSettings.model_fields.keys()
-    )
-    for recipe in RECIPES:
-        last = recipe.model_copy(update={"stages": recipe.stages[-1:]})
-        own |= {recipe.name, *Pipeline(last, learns=True).offered}
-    assert {name for name in own if f"`{name}`" not in page} == set()
-
-
 def test_the_method_shown_runs(lab, tmp_path):
-    page = (ROOT / "docs/optimize.md").read_text()
-    (tmp_path / "mine.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "mine.py").write_text(shown("extending", "python", "def climb"))
     assert lab(method="mine.py:climb", budget=18).guidance.instructions == ALL
     assert perstep.optimize(out="out", resume=True).success.after == 1
 

@@ -1,7 +1,6 @@
 """Searches from the command line and from Python, with a tiny model and with servers."""
 
 import json
-import re
 
 import pytest
 
@@ -15,7 +14,7 @@ from perstep.models.concurrent import wait_for
 from perstep.models.local import LocalModel
 
 from games import ForkedCoins
-from helpers import ROOT
+from manual import shown
 from servers import FakeServer, quick  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -226,8 +225,7 @@ def test_training_learns_from_whole_trees_and_is_measured_by_plain_play(model_fo
 
 
 def test_the_strategy_in_the_manual_runs(tmp_path):
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/steering.md").read_text(), re.DOTALL)
-    (tmp_path / "mine.py").write_text(shown[-1])
+    (tmp_path / "mine.py").write_text(shown("extending", "python", "def second_opinion"))
     with FakeServer(["a", "bbb", "cc"]) as server:
         search = f"{tmp_path}/mine.py:second_opinion"
         steered = perstep.steer(search, judge=lengths, model=server.url, enough=2)

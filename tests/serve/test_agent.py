@@ -317,7 +317,7 @@ def test_run_plays_an_agent_file_on_rows_with_a_server_as_the_policy(cli, tmp_pa
 
 
 def test_the_agent_in_the_docs_runs(tmp_path):
-    page = (helpers.ROOT / "docs" / "agents.md").read_text()
+    page = (helpers.ROOT / "docs" / "servers.md").read_text()
     (tmp_path / "shown.py").write_text(page.split("```python\n")[1].partition("```")[0])
     episodes = play(f"{tmp_path}/shown.py:run", helpers.Repeater("1"), tasks=2)
     assert [(len(episode.steps), episode.outcome) for episode in episodes] == [(1, 1), (2, 0)]

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 
 import perstep
 from perstep import Episode, Step
-from perstep.core.decision import decisions
+from perstep.core.decision import StepPair, decisions
 from perstep.models.encoding import Encoder, window
-from perstep.transforms.step_pairs import Pair
 
 import tiny
 from helpers import ROOT
@@ -20,7 +19,7 @@ def pair(prompt, chosen, rejected):
     """Under the bare template, each # is one token."""
     episode = Episode(messages=[{"role": "user", "content": "#" * prompt}], steps=[{}])
     sides = ({"role": "assistant", "content": "#" * n} for n in (chosen, rejected))
-    return Pair(next(decisions(episode)), *sides, "test")
+    return StepPair(next(decisions(episode)), *sides, "test")
 
 
 def test_a_pair_keeps_both_its_sides_whole_or_is_dropped_and_counted():

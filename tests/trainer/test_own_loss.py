@@ -1,7 +1,5 @@
 """A user's loss on tokens."""
 
-import re
-
 import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -9,7 +7,7 @@ from torch.testing import assert_close
 import perstep
 
 from games import Coins
-from helpers import ROOT
+from manual import shown
 
 RECIPE = 'stages = [{ credit = "grpo" }, { learn = "policy", objectives = { "%s" = 1.0 } }]'
 
@@ -32,8 +30,7 @@ def train(model_folder, tmp_path, monkeypatch):
 
 def test_the_soft_gate_in_the_docs_starts_with_the_policy_gradient(train):
     """Its slope at a ratio of 1 is -A, whatever tau is."""
-    page = (ROOT / "docs/losses.md").read_text().partition("## Your own loss")[2]
-    code, recipe = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    code, recipe = (shown("extending", kind, "soft_gate") for kind in ("python", "toml"))
     plain = train("", RECIPE % "policy_gradient")
     assert any(moment.any() for moment in plain.values())
     assert_close(train(code, recipe, tau=3, epochs=1, pack_tokens=40), plain)

@@ -14,11 +14,12 @@ from perstep.audit.ranking import Estimate, ceiling, merged, rank
 from perstep.audit.report import Audit
 from perstep.audit.sketch import Sketch
 from perstep.config.resolve import Config
+from perstep.core.arrays import Floats
 from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log, warning_once
 from perstep.core.settings import AuditSettings, TrainSettings
-from perstep.credit.batch import Floats, number
+from perstep.credit.batch import number
 from perstep.engine.core import Engine
 from perstep.engine.hardware import explaining_memory
 from perstep.evaluate.success import evaluate

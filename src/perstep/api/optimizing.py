@@ -176,7 +176,8 @@ def _optimize(
         notebook.state.weights.update(weights)
         notebook.save()
         assert config.method
-        guidance = study.run(config.method.only("optimize").bind(config.method_settings, Context()))
+        optimizer = config.method.only("optimize").bind(config.method_settings, Context())
+        guidance = study.run(optimizer.call)
         before = study.measure(original, test, "test")
         after = before if guidance == original else study.measure(guidance, test, "test")
     require_some(after)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from perstep.audit.exact import ADVICE, ROUNDING, Result, Rules
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
-from perstep.credit.batch import Floats
 
 MAX_LUCK = 6.0  # standard errors, by which play may stray from what the chances promise
 

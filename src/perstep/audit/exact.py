@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perstep.core import threads
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Message, canonical
 from perstep.core.errors import InputError
 from perstep.core.loading import describe
 from perstep.core.protocols import Action
-from perstep.credit.batch import Floats, Pool
+from perstep.credit.batch import Pool
 from perstep.rollout.environment import Answer, EnvError, checked
 from perstep.rollout.play import opening
 from perstep.rollout.tasks import Task

@@ -8,11 +8,12 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Feedback, Step
 from perstep.core.errors import InputError
 from perstep.core.registry import JUDGES
 from perstep.core.steps import verdict_on
-from perstep.credit.batch import Floats, Pool
+from perstep.credit.batch import Pool
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.labels import (
     CLEAN,

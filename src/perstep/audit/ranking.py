@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from perstep.credit.batch import Floats, Pool
+from perstep.core.arrays import Floats
+from perstep.credit.batch import Pool
 from perstep.evaluate.bootstrap import percentiles
 
 UPDATE = 16  # tasks in the update whose gradient is judged

@@ -6,10 +6,10 @@ from statistics import fmean
 
 import numpy as np
 
+from perstep.core.arrays import Floats
 from perstep.core.console import stderr
 from perstep.core.episode import Episode, Step, text_of
 from perstep.core.errors import InputError, log
-from perstep.credit.batch import Floats
 from perstep.rollout.branches import Branch
 from perstep.rollout.groups import Rollouts
 

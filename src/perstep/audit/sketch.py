@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
+from perstep.core.arrays import Floats
 from perstep.core.console import progress
 from perstep.core.episode import Episode
-from perstep.credit.batch import Floats
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.trainer.objectives.loss_mask import request

@@ -1,5 +1,8 @@
 # What this package exports. Each name is imported only when it is first used.
 
+from .arrays import Flags as Flags
+from .arrays import Floats as Floats
+from .comments import AGAIN as AGAIN
 from .comments import Note as Note
 from .comments import comment as comment
 from .comments import commented_steps as commented_steps

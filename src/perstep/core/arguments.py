@@ -36,7 +36,7 @@ DEVICE = "device"
 
 
 def resources_of(part: Part) -> list[str]:
-    """Return what a stage's part asks to be lent, by naming it after its first parameter."""
+    """Return what a stage's part asks of the context, by naming it after its first parameter."""
     return [name for name in settings_of(part, inputs=1) if name in RESOURCES]
 
 

@@ -10,10 +10,12 @@ from perstep.core.errors import log
 from perstep.core.grouping import played
 from perstep.core.ratings import Rater
 from perstep.core.steps import Names, listed, seen_messages, with_advice
-from perstep.envs.retry import AGAIN
 
 SHOWN = "observation"
 """The name of a source that stands for what the policy was told after a step."""
+
+
+AGAIN = "Try again."  # what `--env retry` adds to its feedback
 
 
 def feedback_on(decision: Decision) -> list[Feedback]:

@@ -102,3 +102,12 @@ def _digest(value: Any, *digests: bytes) -> bytes:
 def is_learnable(decision: Decision) -> bool:
     """Say whether a step has an action, is to be trained on, and is not a parent's."""
     return decision.step.train and decision.step.action is not None and not decision.is_copy
+
+
+class StepPair(NamedTuple):
+    """Two replies to a decision's prompt. `by` says why one is the better."""
+
+    decision: Decision
+    chosen: Message
+    rejected: Message
+    by: str

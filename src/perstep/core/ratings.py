@@ -100,3 +100,10 @@ def rater(sources: Names = LABELS) -> Rater:
 def is_success(episode: Episode, labels: Names = LABELS) -> bool | None:
     """Say whether an episode did well: by its rating from `labels`, or else by its outcome."""
     return score > 0 if (score := rating(episode, labels)) else episode.success
+
+
+def step_labels_of(episode: Episode, sources: Names = LABELS) -> dict[int, float]:
+    """Return the labels by place, of steps that are neither copies nor mere context."""
+    steps = list(enumerate(episode.steps))[episode.shared :]
+    labels = {place: rating(step, sources) for place, step in steps if step.train}
+    return {place: label for place, label in labels.items() if label is not None}

@@ -220,3 +220,9 @@ def own_places(episode: Episode) -> range:
 def was_executed(step: Step) -> bool:
     """Say whether a step was valid, and met no error."""
     return step.meta.get("valid") is not False and not tool_errors(step)
+
+
+def token_count(step: Step) -> int | None:
+    """Return the length of a step's action in tokens, if its `tokens` or its `meta` gives one."""
+    count = len(step.tokens.action) if step.tokens else step.meta.get("tokens")
+    return count if isinstance(count, int) and count > 0 else None

@@ -1,8 +1,6 @@
 # What this package exports. Each name is imported only when it is first used.
 
 from .batch import Batch as Batch
-from .batch import Flags as Flags
-from .batch import Floats as Floats
 from .batch import Pool as Pool
 from .batch import number as number
 from .nodes import Tree as Tree

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from perstep.core.arrays import Flags, Floats
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError, log
 from perstep.core.protocols import Metrics
-from perstep.credit.batch import Batch, Flags, Floats, is_scored
+from perstep.core.steps import token_count
+from perstep.credit.batch import Batch, is_scored
 from perstep.credit.result import Credit, needs_outcome
-from perstep.credit.tokens import token_count
 
 FEW = 0.05  # a share of compared steps below this is worth a warning
 LARGEST = 1e100  # beyond this, the sums of squares in a deviation could overflow

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from perstep.core.arrays import Flags, Floats
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import log
 from perstep.core.paths import paths
@@ -14,8 +15,6 @@ from perstep.credit import states
 from perstep.credit.clusters import by_text
 from perstep.credit.states import StateKey
 
-Floats: TypeAlias = NDArray[np.float64]
-Flags: TypeAlias = NDArray[np.bool_]
 Pool: TypeAlias = NDArray[np.intp]
 """A number for each row. Rows with the same number are compared."""
 

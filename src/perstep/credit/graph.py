@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Floats, Pool, number
+from perstep.core.arrays import Floats
+from perstep.credit.batch import Batch, Pool, number
 from perstep.credit.operations import (
     Fraction,
     NonNegative,

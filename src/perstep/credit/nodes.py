@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from perstep.core.arrays import Flags, Floats
 from perstep.core.episode import Step, canonical
-from perstep.credit.batch import Batch, Flags, Floats, Pool, number
+from perstep.credit.batch import Batch, Pool, number
 from perstep.credit.operations import mean, total
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from perstep.credit.batch import Batch, Flags, Floats, Pool
+from perstep.core.arrays import Flags, Floats
+from perstep.credit.batch import Batch, Pool
 
 Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 NonNegative: TypeAlias = Annotated[float, Field(ge=0)]

@@ -2,11 +2,13 @@
 
 from typing import Literal
 
-from perstep.credit.batch import Batch, Floats
+from perstep.core.arrays import Floats
+from perstep.core.steps import token_count
+from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, Singleton, among_episodes, to_go, whitened
 from perstep.credit.result import Credit
 from perstep.credit.signals import column
-from perstep.credit.tokens import TokenRows, token_count
+from perstep.credit.tokens import TokenRows
 
 
 def reinforce_pp(batch: Batch, *, gamma: Fraction = 1.0, whiten: bool = True) -> Credit:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from perstep.credit.batch import Batch, Floats
+from perstep.core.arrays import Floats
+from perstep.credit.batch import Batch
 from perstep.credit.operations import Fraction, Singleton, discount, normalise
 from perstep.credit.states import StateKey
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Flags, Floats
+from perstep.core.arrays import Flags, Floats
+from perstep.credit.batch import Batch
 from perstep.credit.tokens import TokenRows
 
 _Estimator = TypeVar("_Estimator", bound=Callable[..., Any])

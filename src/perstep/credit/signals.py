@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perstep.core import steps
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError, log
-from perstep.credit.batch import Batch, Floats
+from perstep.core.steps import token_count
+from perstep.credit.batch import Batch
 from perstep.credit.operations import carry
-from perstep.credit.tokens import token_count
 
 
 class Signal(NamedTuple):

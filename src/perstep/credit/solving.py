@@ -5,7 +5,7 @@ from scipy.sparse import csr_array, diags_array, triu
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import LinearOperator, gmres, splu, spsolve
 
-from perstep.credit.batch import Floats
+from perstep.core.arrays import Floats
 
 LARGEST_DIRECT = 500
 """A part of the graph with no more states than this is factorised, however it fills in."""

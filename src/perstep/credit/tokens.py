@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from perstep.core.arrays import Flags, Floats
 from perstep.core.episode import Step
-from perstep.credit.batch import Batch, Flags, Floats, Pool
+from perstep.core.steps import token_count
+from perstep.credit.batch import Batch, Pool
 
 
 class TokenRows:
@@ -39,9 +41,3 @@ def by_token(step: Step, judge: str | None) -> list[float]:
     """Return a judge's score of each of a step's tokens, or nothing unless it has them all."""
     given = next((f.meta.get("by_token") for f in step.feedback if f.source == judge), None)
     return given if isinstance(given, list) and len(given) == token_count(step) else []
-
-
-def token_count(step: Step) -> int | None:
-    """Return the length of a step's action in tokens, if its `tokens` or its `meta` gives one."""
-    count = len(step.tokens.action) if step.tokens else step.meta.get("tokens")
-    return count if isinstance(count, int) and count > 0 else None

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from perstep.credit.batch import Batch, Floats
+from perstep.core.arrays import Floats
+from perstep.credit.batch import Batch
 from perstep.credit.nodes import Tree
 from perstep.credit.operations import (
     normalise,

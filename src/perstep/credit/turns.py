@@ -5,8 +5,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from perstep.core import steps
+from perstep.core.arrays import Floats
 from perstep.core.episode import Step
-from perstep.credit.batch import Batch, Floats, Pool, number
+from perstep.credit.batch import Batch, Pool, number
 from perstep.credit.operations import (
     Fraction,
     among_episodes,

@@ -2,7 +2,6 @@
 
 from .hooks import Hook as Hook
 from .replies import words as words
-from .retry import AGAIN as AGAIN
 from .simulated import CONTINUES as CONTINUES
 from .simulated import FAILED as FAILED
 from .simulated import SUCCEEDED as SUCCEEDED

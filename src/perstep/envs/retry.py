@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
+from perstep.core.comments import AGAIN
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
@@ -15,8 +16,6 @@ from perstep.envs.replies import words
 from perstep.envs.single import Checked, Inner, InnerGiven, Tried
 from perstep.models.base import Model
 from perstep.models.loading import open_model
-
-WRONG, AGAIN = "That is not right.", "Try again."
 
 Kind: TypeAlias = Literal["unary", "checker", "hint", "model"]
 
@@ -32,6 +31,9 @@ A student tried this task and got it wrong.
 {known}
 In two or three sentences, tell the student where the attempt goes wrong and what to look at \
 again. Do not give the answer away, in any form."""
+
+
+WRONG = "That is not right."
 
 
 def _kinds(given: Any) -> Any:

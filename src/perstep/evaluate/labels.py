@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from perstep.credit.batch import Flags, Floats
+from perstep.core.arrays import Flags, Floats
 
 CLEAN = -1
 """In place of the index of the first wrong step: there is none."""

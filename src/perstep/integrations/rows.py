@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from perstep.core.arrays import Floats
 from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log
 from perstep.core.protocols import Metrics
-from perstep.credit.batch import Floats
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage, Recipe
 from perstep.pipeline.recipe_files import find

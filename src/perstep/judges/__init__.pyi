@@ -43,8 +43,6 @@ from .llm.stepwise import YES as YES
 from .llm.stepwise import critique as critique
 from .llm.stepwise import stepwise as stepwise
 from .llm.stepwise import whole_questions as whole_questions
-from .llm.summaries import SUMMARY as SUMMARY
-from .llm.summaries import summarised as summarised
 from .llm.windows import abridged as abridged
 from .llm.windows import joined as joined
 from .measured.formal.judge import formal as formal

@@ -46,11 +46,13 @@ def _results(made: Sequence[Call], later: Sequence[Message]) -> Iterator[Message
         yield {} if at is None else left.pop(at)
 
 
-def gist(step: Step) -> str:
+def step_key(step: Step) -> str:
     """Return what a step did: its calls without their ids, or else its text."""
-    return "\n".join(spelt(call.name, call.arguments) for call in calls(step)) or step.text.strip()
+    return (
+        "\n".join(call_key(call.name, call.arguments) for call in calls(step)) or step.text.strip()
+    )
 
 
-def spelt(name: str, arguments: Any) -> str:
+def call_key(name: str, arguments: Any) -> str:
     """Return a call as `name(arguments)`."""
     return f"{name}({canonical(arguments)})"

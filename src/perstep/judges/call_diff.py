@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from perstep.core.episode import Episode, Feedback, Message, Step, text_of
 from perstep.core.steps import action_message, observation_messages
-from perstep.judges.attempts import Attempt, attempts, spelt
+from perstep.judges.attempts import Attempt, attempts, call_key
 from perstep.judges.finding import DOUBT, FAULT, NOTE, USERS_TURN, Found, finding, quote
 from perstep.judges.matching import Expected, assignment
 
@@ -60,7 +60,7 @@ def _extra(attempt: Attempt, right: Sequence[Attempt], model: str) -> Feedback:
         why = "was wrong, but a later call was right, so it may be harmless"
     else:
         score, cause, why = FAULT, "extra action", f"changed state, and {model} has no such call"
-    evidence = quote(spelt(attempt.name, attempt.arguments))
+    evidence = quote(call_key(attempt.name, attempt.arguments))
     return finding(score, cause, f"{attempt.name} {why}.", evidence, attempt.name)
 
 
@@ -87,7 +87,7 @@ def _omitted(episode: Episode, wanted: Expected, model: str) -> Found:
         return episode.steps[-1], left
     who = "user" if wanted.requestor == "user" else "agent"
     why = f"An action was omitted: {model} has a call of {wanted.name} that the {who} never made."
-    evidence = quote(spelt(wanted.name, wanted.arguments))
+    evidence = quote(call_key(wanted.name, wanted.arguments))
     return episode, finding(FAULT, "omitted action", why, evidence, wanted.name)
 
 

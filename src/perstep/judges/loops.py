@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from perstep.core.episode import Episode, text_of
-from perstep.judges.attempts import gist
+from perstep.judges.attempts import step_key
 from perstep.judges.finding import FAULT, Found, finding, quote
 
 
@@ -18,7 +18,7 @@ def loops(episodes: list[Episode], *, repeats: Annotated[int, Field(ge=2)] = 3) 
     """
     for episode in episodes:
         alike: dict[tuple[str | None, ...], list[int]] = {}
-        did = [gist(step) for step in episode.steps]
+        did = [step_key(step) for step in episode.steps]
         for index, step in enumerate(episode.steps):
             if did[index] and not step.continues:
                 result = text_of(step.observation) or step.state or did[index : index + 2][-1]

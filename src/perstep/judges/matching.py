@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from perstep.core.episode import canonical
 from perstep.core.steps import calls
-from perstep.judges.attempts import Attempt, spelt
+from perstep.judges.attempts import Attempt, call_key
 from perstep.judges.finding import quote
 
 ABSENT: Any = object()
@@ -132,7 +132,7 @@ def _identical(expected: Sequence[Expected], made: Sequence[Attempt]) -> dict[in
     waiting: dict[tuple[bool, str], list[int]] = {}
     for j, wanted in reversed(list(enumerate(expected))):
         if wanted.compare_args is None:
-            key = wanted.requestor == "user", spelt(wanted.name, wanted.arguments)
+            key = wanted.requestor == "user", call_key(wanted.name, wanted.arguments)
             waiting.setdefault(key, []).append(j)
-    queues = (waiting.get((call.by_user, spelt(call.name, call.arguments))) for call in made)
+    queues = (waiting.get((call.by_user, call_key(call.name, call.arguments))) for call in made)
     return {i: queue.pop() for i, queue in enumerate(queues) if queue}

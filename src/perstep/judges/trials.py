@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from perstep.core.episode import Episode, Step, canonical, text_of
 from perstep.core.steps import Names
-from perstep.judges.attempts import attempts, gist, spelt
+from perstep.judges.attempts import attempts, call_key, step_key
 from perstep.judges.call_diff import departures
 from perstep.judges.finding import DOUBT, Found, finding, quote
 from perstep.judges.matching import Expected
@@ -117,7 +117,7 @@ class _Successes:
         choices: dict[Hashable, dict[str, Step]] = {}
         for episode in self._won:
             for state, step in zip(_states(episode), episode.steps, strict=True):
-                choices.setdefault(state, {})[gist(step)] = step
+                choices.setdefault(state, {})[step_key(step)] = step
         return choices
 
     def _fork(self, episode: Episode) -> Iterator[Found]:
@@ -126,16 +126,16 @@ class _Successes:
         if at is None or (at == 0 and episode.steps[0].state is None):
             return  # free text nearly always differs from the first word, which shows nothing
         step, choices = episode.steps[at], self._choices[states[at]]
-        if gist(step) not in choices:
+        if step_key(step) not in choices:
             better, taken = next(iter(choices.items()))
             why = "This was the last state shared with a successful trial, which acted otherwise."
-            evidence = f"expected {quote(better)}, found {quote(gist(step))}"
+            evidence = f"expected {quote(better)}, found {quote(step_key(step))}"
             yield step, finding(DOUBT, "different choice", why, evidence, edit=taken.action)
 
 
 def _counted(writes: Sequence[Expected]) -> _Counts:
     """Return a set of each call and each tool's name, numbered where they repeat."""
-    calls = Counter(spelt(call.name, call.arguments) for call in writes)
+    calls = Counter(call_key(call.name, call.arguments) for call in writes)
     names = Counter(call.name for call in writes)
     return _Counts(
         *(
@@ -160,4 +160,4 @@ def _states(episode: Episode) -> Iterator[Hashable]:
     history = 0
     for step in episode.steps:
         yield step.agent, history if step.state is None else step.state
-        history = hash((history, gist(step), text_of(step.observation)))
+        history = hash((history, step_key(step), text_of(step.observation)))

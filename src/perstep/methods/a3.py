@@ -9,11 +9,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from perstep.core import Flags, Floats
 from perstep.credit import (
     Batch,
     Credit,
-    Flags,
-    Floats,
     Fraction,
     NonNegative,
     Pool,

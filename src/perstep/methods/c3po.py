@@ -10,8 +10,7 @@ from perstep.core import Metrics, excerpt, prompt_seed, prompt_text
 from perstep.engine import Engine
 from perstep.envs import words
 from perstep.judges import Block, JudgeClient
-from perstep.models import wait_for
-from perstep.rollout import drafts, openings
+from perstep.models import drafts, openings, wait_for
 
 _Weight: TypeAlias = Annotated[float, Field(ge=0)]
 _REQUEST_TOKENS = 256

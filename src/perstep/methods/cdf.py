@@ -8,8 +8,8 @@ from perstep.core import Metrics, action_message, excerpt, prompt_text
 from perstep.engine import Engine
 from perstep.envs import words
 from perstep.judges import JudgeClient, episode_record, judge_messages, preference
-from perstep.models import wait_for
-from perstep.rollout import drafts, openings, uncertainty
+from perstep.models import drafts, openings, wait_for
+from perstep.rollout import uncertainty
 from perstep.transforms import REVISE
 
 _Ranked: TypeAlias = tuple[Episode, Episode]

@@ -20,8 +20,7 @@ from perstep.core import (
     with_action,
 )
 from perstep.engine import Engine
-from perstep.models import LocalModel, ModelInputs, ask_each, likelihood_request
-from perstep.rollout import sample_reply
+from perstep.models import LocalModel, ModelInputs, ask_each, likelihood_request, sample_reply
 from perstep.transforms import contrast, make_sft
 
 _Round: TypeAlias = list[dict[str, Any]]

@@ -26,7 +26,7 @@ _Depth: TypeAlias = Annotated[int, Field(ge=1)]
 
 
 def simulations(episodes: list[Episode], *, foresight: _Depth = 2) -> Data:
-    """Where a tree forks, teach thinking through what each branch met, and then taking the best.
+    """Where a tree forks, make an example that thinks through each branch and then takes the best.
 
     Yu et al. 2025, ReSim. An action is worth the mean return of the episodes that took it.
     """

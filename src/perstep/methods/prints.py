@@ -1,24 +1,20 @@
-"""PRInTS: a generative reward model that scores a step's gain, from a running summary."""
+"""PRInTS: a generative reward model that scores a step's gain."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from perstep import Data, Episode, Model, SFTExample
-from perstep.core import LABELS, Metrics, Names, exchange, task_name
-from perstep.engine import Engine
+from perstep import Episode
+from perstep.core import LABELS, Metrics, Names, task_name
 from perstep.judges import (
-    SUMMARY,
     GenerativeJudge,
-    JudgeClient,
     LabelledStep,
     VerdictSamples,
     as_batch,
     labelled_steps,
     sampled_verdicts,
     set_reward,
-    summarised,
     verdict_score,
 )
 from perstep.models import readout_of
@@ -27,17 +23,14 @@ if TYPE_CHECKING:
     from perstep.engine import Engine
 
 
-SUMMARISER = "summariser"  # the recipe's model
-
-
 def gains(
     episodes: list[Episode],
-    engine: Engine,
+    engine: "Engine",
     *,
     labels: Names = LABELS,
     verdict_samples: VerdictSamples = 4,
 ) -> tuple[list[Episode], Metrics]:
-    """Sample scores for the best and the worst step at each place of a task, and pay `gain_reward`.
+    """Sample scores for the best and worst step at each place of a task, rewarded by `gain_reward`.
 
     A label in [-1, 1] is the step's gain in the chance of success.
     """
@@ -65,13 +58,3 @@ def gain_reward(score: float, target: float, others: Sequence[float], rival: flo
     lead = math.copysign(1, target - rival)
     comparison = fmean(1 if lead * (score - other) > 0 else -1 for other in others)
     return 1 - abs(score - target) / 8 + comparison * abs(target - rival) / 8
-
-
-def summaries(episodes: list[Episode], chat: Model) -> Data:
-    """Put a teacher's running summary in place of each step's history, and teach writing those."""
-    made, examples = summarised(episodes, JudgeClient(chat, "summaries", judge_tokens=128)), []
-    for episode in made:
-        for said in (step.meta.pop(SUMMARY) for step in episode.steps if SUMMARY in step.meta):
-            example = exchange(episode, said["prompt"], said["text"])
-            examples.append(SFTExample(example, model=SUMMARISER))
-    return Data(made, examples)

@@ -4,19 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
+from typing import TYPE_CHECKING
 
-from perstep import Data, Episode, InputError, PreferencePair, Request, Step, text_of
-from perstep.core import Message, Tool, action_message, played
-from perstep.engine import Engine
-from perstep.envs import AGAIN
+from perstep import Data, Episode, InputError, Model, PreferencePair, Request, Step, text_of
+from perstep.core import AGAIN, Message, Tool, action_message, played
 from perstep.judges import as_data
-from perstep.models import Act, LocalModel, Turn
+from perstep.models import Act, Turn
 from perstep.rollout import Plan
 from perstep.transforms import as_first, turn_score
 
+if TYPE_CHECKING:
+    from perstep.engine import Engine
 
-def feedback_first(plan: Plan, engine: Engine) -> list[Episode]:
+
+def feedback_first(plan: Plan, engine: "Engine") -> list[Episode]:
     """Have each later attempt begin with the feedback, as if the policy had thought of it."""
+    from perstep.models import LocalModel
+
     policy = _Prompted(LocalModel(engine, plan.rollouts.settings))
     return plan.play(rollouts=replace(plan.rollouts, policy=policy))
 
@@ -25,7 +29,7 @@ def feedback_first(plan: Plan, engine: Engine) -> list[Episode]:
 class _Prompted:
     """The opening is context: it is in the step's ids, and the environment never reads it."""
 
-    policy: LocalModel
+    policy: Model
 
     @contextmanager
     def conversation(self, seed: int, past: Sequence[Turn] = ()) -> Iterator[Act]:

@@ -51,7 +51,7 @@ async def corrected(
 
 
 def improving_pairs(data: Data, *, closeness: Annotated[float, Field(ge=0)] = 1.0) -> Data:
-    """Teach, for each episode that another beats, the other's action where the two part.
+    """For each episode that another beats, make an example of the other's action where they part.
 
     Welleck et al. 2022, Self-Correction. The other is the one with the most gain in return
     + closeness x the likeness of the two actions' words. These examples replace any earlier ones.

@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from perstep import Episode, Step, text_of
-from perstep.core import Note, decisions, groups, notes, seen_messages
-from perstep.credit import Floats
+from perstep.core import Floats, Note, decisions, groups, notes, seen_messages
 from perstep.engine import Engine
 from perstep.models import ModelInputs, distillation_examples
 

@@ -10,7 +10,7 @@ WORLD = "world"  # the recipe's model
 
 
 def world_lessons(episodes: list[Episode]) -> Data:
-    """Teach the model `world` whether each action ends the task, and else what it returns."""
+    """Make SFT examples for the model `world`: whether an action ends the task, or its result."""
     examples = [
         SFTExample(exchange(episode, prompt, reply), model=WORLD)
         for episode in played(episodes)

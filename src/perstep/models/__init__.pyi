@@ -4,6 +4,9 @@ from .base import Act as Act
 from .base import Turn as Turn
 from .concurrent import ask_each as ask_each
 from .concurrent import wait_for as wait_for
+from .drafting import drafts as drafts
+from .drafting import openings as openings
+from .drafting import sample_reply as sample_reply
 from .loading import open_model as open_model
 from .local import LocalModel as LocalModel
 from .reward_inputs import ModelInputs as ModelInputs

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from perstep.core import media
-from perstep.core.decision import Decision, decisions
+from perstep.core.decision import Decision, StepPair, decisions
 from perstep.core.episode import Episode, Message, Step, Tokens, text_of
 from perstep.core.errors import InputError
 from perstep.core.settings import PolicySettings
@@ -24,7 +24,6 @@ from perstep.engine.diffusion.core import DiffusionEngine
 from perstep.engine.diffusion.latents import Latent, Stage, ids_of
 from perstep.engine.diffusion.sampling import Draw
 from perstep.models.base import Act, Model, Request, Turn
-from perstep.transforms.step_pairs import Pair
 
 LATENT = "latent"  # in an action's message
 
@@ -106,7 +105,7 @@ class Latents:
     def of_steps(self, episode: Episode) -> list[Tokens]:
         return self.sides(list(decisions(episode)))
 
-    def of_pair(self, pair: Pair) -> list[Tokens]:
+    def of_pair(self, pair: StepPair) -> list[Tokens]:
         return [self._tokens(pair.decision, reply) for reply in (pair.chosen, pair.rejected)]
 
     def sides(self, alike: Sequence[Decision], preface: str = "") -> list[Tokens]:

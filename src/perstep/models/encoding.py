@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from perstep.core.decision import Decision, decisions
+from perstep.core.decision import Decision, StepPair, decisions
 from perstep.core.episode import Episode, Message, Step, Tokens, content_of, text_of, valid_text
 from perstep.core.errors import log
 from perstep.core.steps import is_cut
@@ -11,7 +11,6 @@ from perstep.engine.core import Engine
 from perstep.engine.tree import Ids
 from perstep.models.rendering.renderer import Renderer, renderer_of
 from perstep.models.rendering.transcript import Transcript
-from perstep.transforms.step_pairs import Pair
 
 
 class Encoder:
@@ -34,7 +33,7 @@ class Encoder:
             for decision, context in self._contexts(episode, preface)
         ]
 
-    def pair(self, pair: Pair, preface: str = "") -> list[Tokens]:
+    def pair(self, pair: StepPair, preface: str = "") -> list[Tokens]:
         """Return both sides after one and the same context, or neither if either is too long."""
         return self.replies(pair.decision, [pair.chosen, pair.rejected], preface)
 

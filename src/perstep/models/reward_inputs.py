@@ -7,13 +7,13 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
+from perstep.core.decision import StepPair
 from perstep.core.episode import Episode, Tokens, canonical
 from perstep.core.errors import InputError, log
 from perstep.core.settings import FormatSettings, ModelSettings, Readout, find_reward
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest, SecondValueRequest, ValueRequest
 from perstep.models.encoding import Encoder
-from perstep.transforms.step_pairs import Pair
 
 _HARDWARE = ModelSettings.model_fields.keys() - FormatSettings.model_fields.keys()
 _UNREAD = (0,)  # a value comes before a token, so one more asks for the value after the last
@@ -37,7 +37,7 @@ class ModelInputs(Encoder):
     def of_steps(self, episode: Episode) -> list[Tokens | None]:
         return self.steps(episode, privilege(episode, self._readout))
 
-    def of_pair(self, pair: Pair) -> list[Tokens]:
+    def of_pair(self, pair: StepPair) -> list[Tokens]:
         return self.pair(pair, privilege(pair.decision.episode, self._readout))
 
 

@@ -24,7 +24,7 @@ from perstep.pipeline.recipe import (
 )
 from perstep.pipeline.searches import search_plan
 from perstep.pipeline.slots import Slot, labelled_apart, slots_of
-from perstep.pipeline.stages import RemoteJudge, make_stage, objectives, run_rollout
+from perstep.pipeline.stages import RemoteJudge, make_stage, objectives, rollout_stage
 from perstep.search.driver import play_by_search
 from perstep.trainer.context import Context, Stage
 
@@ -132,7 +132,7 @@ class Pipeline:
     def stages(
         self, chosen: Mapping[str, Any], context: Context, remote: RemoteJudge | None = None
     ) -> list[Stage]:
-        """Return the stages after play, in order, having checked that the context has their needs.
+        """Return the stages after play, in order, each bound to what it needs of the context.
 
         `remote` runs the judges that need at most a frozen model.
         """
@@ -155,7 +155,7 @@ class Pipeline:
     def rollout_stages(self, chosen: Mapping[str, Any], context: Context) -> list[Part]:
         """Return the stages that have a say in play, outermost first."""
         slots = [slot for slot in self.slots if slot.kind == "rollout"]
-        stages: list[Part] = [partial(run_rollout, slot, chosen, context) for slot in slots]
+        stages = [rollout_stage(slot, chosen, context) for slot in slots]
         if not self.recipe.search:
             return stages
         rollouts = context.get("rollouts")
@@ -166,7 +166,7 @@ class Pipeline:
     def first_objectives(self, chosen: Mapping[str, Any], model: str) -> list[tuple[float, Part]]:
         """Return the weighted objectives of its first stage, if that trains this model."""
         stages = (s for s in self._stages[:1] if isinstance(s, LearnStage) and s.learn == model)
-        return [pair for stage in stages for pair in objectives(self.slots_in(stage), chosen)]
+        return objectives(slot.bind(chosen, Context()) for s in stages for slot in self.slots_in(s))
 
     def slots_in(self, stage: AnyStage) -> list[Slot]:
         """Return the parts of one of its stages."""

@@ -39,7 +39,7 @@ def search_plan(
     if settings.reveal == "nothing" and any(slot.name == ENVIRONMENT for slot in judges):
         raise InputError("the judge environment needs reveal = 'feedback' or 'outcome'")
     panel = JudgePanel([_panel_judge(slot, chosen, context) for slot in judges])
-    strategy, models = search.bind(chosen, Context()), models_of(policy, sampling)
+    strategy, models = search.bind(chosen, Context()).call, models_of(policy, sampling)
     return SearchPlan(strategy, settings, panel, models, chosen["prompts"])
 
 
@@ -59,7 +59,7 @@ def _panel_judge(slot: Slot, chosen: Mapping[str, Any], context: Context) -> Pan
             "takes a judge that uses one model at most, and never the environment"
         )
     spare: dict[str, Any] = dict.fromkeys(set(RESOURCES) - set(needed))
-    judge = slot.bind(chosen, replace(context, **spare))
+    judge = slot.bind(chosen, replace(context, **spare)).call
     loads_its_own = any(key.endswith("_model") for key in slot.parameters)
     uses = "engine" if loads_its_own or "engine" in judge.keywords else None
     guard = partial(naming_errors, slot.name)

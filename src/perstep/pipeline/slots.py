@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -64,7 +64,7 @@ class Slot:
         own = {key: chosen.get(f"{self.label}.{key}", chosen.get(key)) for key in self.settings}
         return own | dict(self.fixed)
 
-    def bind(self, chosen: Mapping[str, Any], context: Context) -> "partial[Any]":
+    def bind(self, chosen: Mapping[str, Any], context: Context) -> "BoundPart":
         """Return the part with its arguments. A resource whose default is None may be missing."""
         values, context = self.values(chosen), context.of_model(self.stage.uses)
         if judge_model := values.get("judge_model"):
@@ -77,7 +77,15 @@ class Slot:
                 raise InputError(f"{self.name} needs {_COMES_FROM[name]}")
         if "chat" in arguments:
             arguments["chat"] = masking(arguments["chat"], values["keep_credentials"])
-        return partial(self.function, **arguments)
+        return BoundPart(self, partial(self.function, **arguments), values)
+
+
+class BoundPart(NamedTuple):
+    """A part with all its arguments but its inputs, and the values of its slot's settings."""
+
+    slot: Slot
+    call: "partial[Any]"
+    values: Mapping[str, Any]
 
 
 def slots_of(stage: AnyStage, defaults: Mapping[str, Any]) -> list[Slot]:

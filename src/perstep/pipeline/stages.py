@@ -1,6 +1,6 @@
 """Running a recipe's parts as stages: checking what they return, and counting what they did."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ from perstep.credit.shaped import Assign, apply_judge_rewards, apply_shaping
 from perstep.formats.training_data import marked_examples
 from perstep.judges.feedback import add_feedback, mean_score
 from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage
-from perstep.pipeline.slots import Slot
+from perstep.pipeline.slots import BoundPart, Slot
 from perstep.pipeline.transforms import is_episodes, run_transform
 from perstep.rollout.plan import Plan
 from perstep.trainer.context import Context, Stage
@@ -38,33 +38,35 @@ def make_stage(
         return remote(slots[0])
     if kind not in _RUNNERS:
         return None
-    for slot in slots:
-        slot.bind(chosen, context)  # so that what is missing is found before any work is done
-        if scale := slot.values(chosen).get("judge_scale"):
-            judge_scales(getattr(slot.stage, "rewards", ()), scale)
+    parts = [slot.bind(chosen, context) for slot in slots]
+    if isinstance(credit := slots[-1].stage, CreditStage) and credit.rewards:
+        _judge_scales(credit.rewards, parts[-1].values["judge_scale"])  # checked before any work
 
     def stage(data: Data, context: Context) -> Data:
         with replacing_prompts(chosen["prompts"]):
-            return _RUNNERS[kind](slots, chosen, data, context)
+            return _RUNNERS[kind](parts, data, context)
 
     return stage
 
 
-def run_rollout(
-    slot: Slot, chosen: Mapping[str, Any], context: Context, plan: Plan
-) -> list[Episode]:
-    """Have a rollout stage play a plan."""
-    with replacing_prompts(chosen["prompts"]):
-        episodes = slot.bind(chosen, context)(plan)
-    if not is_episodes(episodes):
-        raise InputError(f"the rollout stage {slot.name} must return a list of episodes")
-    return list(episodes)
+def rollout_stage(slot: Slot, chosen: Mapping[str, Any], context: Context) -> Part:
+    """Return what has a rollout stage play a plan."""
+    part = slot.bind(chosen, context).call
+
+    def play(plan: Plan) -> list[Episode]:
+        with replacing_prompts(chosen["prompts"]):
+            episodes = part(plan)
+        if not is_episodes(episodes):
+            raise InputError(f"the rollout stage {slot.name} must return a list of episodes")
+        return list(episodes)
+
+    return play
 
 
-def objectives(slots: Sequence[Slot], chosen: Mapping[str, Any]) -> list[tuple[float, Part]]:
+def objectives(parts: Iterable[BoundPart]) -> list[tuple[float, Part]]:
     """Return a learn stage's objectives with their weights. One of weight 0 is never computed."""
-    weights = [slot.values(chosen)[short_name(slot.kind, slot.name)] for slot in slots]
-    return [(w, slot.bind(chosen, Context())) for w, slot in zip(weights, slots, strict=True) if w]
+    weighted = ((values[short_name(slot.kind, slot.name)], call) for slot, call, values in parts)
+    return [(weight, call) for weight, call in weighted if weight]
 
 
 def data_for(model: str, data: Data, context: Context) -> Data:
@@ -86,34 +88,32 @@ def data_for(model: str, data: Data, context: Context) -> Data:
     )
 
 
-def _judge(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
-    [slot] = slots
+def _judge(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
+    [(slot, judge, _)] = parts
     assert isinstance(slot.stage, JudgeStage)
     source = slot.stage.name
     with naming_errors(slot.name):
-        episodes, metrics = add_feedback(data.episodes, slot.bind(chosen, context), source)
+        episodes, metrics = add_feedback(data.episodes, judge, source)
     context.metrics.update(metrics | mean_score(episodes, source))
     return replace(data, episodes=episodes)
 
 
-def _credit(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
-    *shapings, estimator = slots
-    stage = estimator.stage
+def _credit(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
+    *shapings, estimator = parts
+    stage = estimator.slot.stage
     assert isinstance(stage, CreditStage)
-    credit: Assign = partial(
-        assign, estimator=estimator.bind(chosen, context), compares=stage.compares
-    )
+    credit: Assign = partial(assign, estimator=estimator.call, compares=stage.compares)
     for shaping in shapings:
-        credit = partial(apply_shaping, credit, shaping.bind(chosen, context))
+        credit = partial(apply_shaping, credit, shaping.call)
     if stage.rewards:
-        scales = judge_scales(stage.rewards, estimator.values(chosen)["judge_scale"])
+        scales = _judge_scales(stage.rewards, estimator.values["judge_scale"])
         credit = partial(apply_judge_rewards, credit, scales, averaged=stage.averaged)
     episodes, metrics = credit(data.episodes)
     context.metrics.update(metrics)
     return replace(data, episodes=episodes)
 
 
-def judge_scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:
+def _judge_scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:
     """Return the weight of each judge whose scores count as rewards."""
     scales = given if isinstance(given, list) else [given] * len(sources)
     if len(scales) != len(sources):
@@ -121,14 +121,14 @@ def judge_scales(sources: Sequence[str], given: float | list[float]) -> dict[str
     return dict(zip(sources, scales, strict=True))
 
 
-def _learn(slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context) -> Data:
+def _learn(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
     """The metrics of any model but the policy go by its name."""
-    stage = slots[0].stage
+    stage = parts[0].slot.stage
     assert isinstance(stage, LearnStage)
     learner = context.learners[stage.learn]
     if stage.restart:
         learner.restart()
-    metrics = learner.learn(data_for(stage.learn, data, context), objectives(slots, chosen))
+    metrics = learner.learn(data_for(stage.learn, data, context), objectives(parts))
     prefix = "" if stage.learn == POLICY else f"{stage.learn}_"
     context.metrics.update({prefix + key: value for key, value in metrics.items()})
     return data

@@ -1,7 +1,7 @@
 """Running a transform as a stage, and counting what it did."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +12,16 @@ from perstep.core.errors import InputError, log
 from perstep.core.loading import naming_errors
 from perstep.core.protocols import Metrics
 from perstep.models.concurrent import wait_for
-from perstep.pipeline.slots import Slot
+from perstep.pipeline.slots import BoundPart
 from perstep.trainer.context import Context
 
 
-def run_transform(
-    slots: Sequence[Slot], chosen: Mapping[str, Any], data: Data, context: Context
-) -> Data:
+def run_transform(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
     """A transform takes the episodes, or all the data if its first parameter is a `Data`."""
-    [slot] = slots
+    [(slot, transform, _)] = parts
     takes_data = any(s.annotation is Data for s in list(settings_of(slot.function).values())[:1])
     with naming_errors(slot.name):
-        result = slot.bind(chosen, context)(data if takes_data else data.episodes)
+        result = transform(data if takes_data else data.episodes)
         result = wait_for(result) if inspect.iscoroutine(result) else result
     result, own = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     new = _stamped(_updated(data, result, takes_data, slot.name), slot.label, context)

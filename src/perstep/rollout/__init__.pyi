@@ -7,9 +7,6 @@ from .branch_points import best_first as best_first
 from .branch_points import numbered_steps as numbered_steps
 from .branch_points import origin as origin
 from .branch_points import uncertainty as uncertainty
-from .drafting import drafts as drafts
-from .drafting import openings as openings
-from .drafting import sample_reply as sample_reply
 from .groups import Rollouts as Rollouts
 from .guidance import LEARNED as LEARNED
 from .guidance import instructed as instructed

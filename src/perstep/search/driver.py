@@ -152,7 +152,7 @@ def searching(rollouts: Rollouts, search: SearchPlan, policy: Policy) -> Rollout
 
 
 def play_by_search(search: SearchPlan, policy: Policy, plan: Plan) -> list[Episode]:
-    """The stage of a training run. What the later stages borrow still plays plainly."""
+    """The stage of a training run. The rollouts that later stages get still play without it."""
     return plan.play(rollouts=searching(plan.rollouts, search, policy))
 
 

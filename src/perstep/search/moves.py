@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from pydantic import Field
 
 from perstep.core.episode import Episode, text_of
-from perstep.judges.attempts import gist
+from perstep.judges.attempts import step_key
 from perstep.judges.llm.render import course, opening
 from perstep.judges.llm.windows import joined
 from perstep.search.core import Search
@@ -61,7 +61,7 @@ def or_worst(score: float | None) -> float:
 
 def path_of(node: Episode) -> tuple[tuple[str, str], ...]:
     """Return what was done and seen at each step, which is equal for nodes that repeat another."""
-    return tuple((gist(step), text_of(step.observation)) for step in node.steps)
+    return tuple((step_key(step), text_of(step.observation)) for step in node.steps)
 
 
 def distinct(nodes: Iterable[Episode]) -> list[Episode]:

@@ -7,7 +7,7 @@ from operator import eq
 from typing import NamedTuple
 
 from perstep.core.episode import Episode, Feedback, Message
-from perstep.judges.attempts import gist
+from perstep.judges.attempts import step_key
 from perstep.search.core import Search
 
 AGAIN = "Answer again in full, with these put right. Do not mention the draft."
@@ -97,7 +97,7 @@ def advice(search: Search, draft: Episode, found: Sequence[Fault], request: str)
 
 def did(search: Search, draft: Episode) -> list[str]:
     """Return what a draft's steps do, which is equal for a draft that repeats another."""
-    return list(map(gist, draft.steps[len(search.root.steps) :]))
+    return list(map(step_key, draft.steps[len(search.root.steps) :]))
 
 
 def through_edit(before: str, after: str) -> str:

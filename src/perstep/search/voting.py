@@ -9,7 +9,7 @@ from perstep.core.settings import Count
 from perstep.core.steps import calls
 from perstep.engine.budget import OutOfBudgetError
 from perstep.envs.answers import final_answer
-from perstep.judges.attempts import gist
+from perstep.judges.attempts import step_key
 from perstep.judges.learned.aggregation import weighted_vote
 from perstep.judges.measured.answers import agree, stated_answer
 from perstep.search.core import Search
@@ -59,7 +59,7 @@ def _parties(attempts: Sequence[Episode]) -> list[str | None]:
     def party(attempt: Episode) -> str | None:
         steps = attempt.steps
         if steps and calls(steps[-1]):
-            return gist(steps[-1])
+            return step_key(steps[-1])
         start = max((place for place, step in enumerate(steps) if not step.continues), default=0)
         reply = "".join(step.text for step in steps[start:])
         if not (answer := stated_answer(reply) or final_answer(reply)):

@@ -12,9 +12,11 @@ from functools import cached_property
 import numpy as np
 
 from perstep.core.data import Data
+from perstep.core.decision import StepPair
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
 from perstep.core.grouping import task_name
+from perstep.core.ratings import step_labels_of
 from perstep.core.steps import LABELS, Names, signal
 from perstep.evaluate.bootstrap import interval
 from perstep.evaluate.intervals import rate
@@ -24,7 +26,6 @@ from perstep.trainer.objectives.base import Objective
 from perstep.trainer.offline import FEW
 from perstep.trainer.run_folder import Figure, Fit
 from perstep.transforms import labels
-from perstep.transforms.step_pairs import Pair
 
 _Scored = tuple[str, float | None, bool]  # a task, a score, and whether the thing is good
 _Compared = tuple[str, float | None, float | None]  # a task, the better's score and the worse's
@@ -75,7 +76,7 @@ class Validator:
         return [
             (task_name(episode), signal(episode.steps[place], self.source), label >= 0)
             for episode in episodes
-            for place, label in labels.step_labels_of(episode, self.sources).items()
+            for place, label in step_labels_of(episode, self.sources).items()
         ]
 
     def _step_pairs(self) -> list[_Compared]:
@@ -86,7 +87,7 @@ class Validator:
         return list(zip(tasks, scores[::2], scores[1::2], strict=True))
 
 
-def _sides(pair: Pair) -> list[Episode]:
+def _sides(pair: StepPair) -> list[Episode]:
     """Return each side as an episode of one step, which holds its turn so far."""
     decision = pair.decision
     shared = Episode(messages=decision.prompt, tools=decision.tools, steps=[], status="open")

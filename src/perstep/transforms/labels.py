@@ -6,23 +6,16 @@ from itertools import permutations
 from typing import Literal, TypeAlias
 
 from perstep.core.data import Data
-from perstep.core.decision import decisions, is_learnable
+from perstep.core.decision import StepPair, decisions, is_learnable
 from perstep.core.episode import Episode, Feedback, Step
 from perstep.core.grouping import groups, played, task_name
-from perstep.core.ratings import Rater, rater
+from perstep.core.ratings import Rater, rater, step_labels_of
 from perstep.core.steps import LABELS, Names, action_key, rating
 from perstep.transforms.filters import filter_by
 from perstep.transforms.rated_replies import RatedReply
-from perstep.transforms.step_pairs import Pair, pairs
+from perstep.transforms.step_pairs import pairs
 
 Level: TypeAlias = Literal["step", "episode", "marked"]
-
-
-def step_labels_of(episode: Episode, sources: Names = LABELS) -> dict[int, float]:
-    """Return the labels by place, of steps that are neither copies nor mere context."""
-    steps = list(enumerate(episode.steps))[episode.shared :]
-    labels = {place: rating(step, sources) for place, step in steps if step.train}
-    return {place: label for place, label in labels.items() if label is not None}
 
 
 def worth(episode: Episode) -> float | None:
@@ -38,7 +31,7 @@ def succeeded(episode: Episode) -> bool | None:
     return None if episode.status in ("failed", "open") else Rater().success(episode)
 
 
-def step_pairs(episodes: Sequence[Episode], sources: Names = LABELS) -> list[Pair]:
+def step_pairs(episodes: Sequence[Episode], sources: Names = LABELS) -> list[StepPair]:
     """Return a better and a worse step, wherever both follow one prompt. See `step_pairs.pairs`."""
     return list(pairs(played(episodes), rater(sources)))
 

@@ -4,22 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from perstep.core.decision import Decision, by_prompt, decisions, is_learnable
-from perstep.core.episode import Episode, Message
+from perstep.core.decision import Decision, StepPair, by_prompt, decisions, is_learnable
+from perstep.core.episode import Episode
 from perstep.core.ratings import Rater
 from perstep.core.steps import action_key
 
 
-class Pair(NamedTuple):
-    """Two replies to a decision's prompt. `by` says why one is the better."""
-
-    decision: Decision
-    chosen: Message
-    rejected: Message
-    by: str
-
-
-def pairs(episodes: Sequence[Episode], rate: Rater) -> Iterator[Pair]:
+def pairs(episodes: Sequence[Episode], rate: Rater) -> Iterator[StepPair]:
     """Yield the pairs of every kind, each once, and none whose two sides say the same."""
     seen = set()
     for find in (corrections, alternatives, forks):
@@ -31,18 +22,18 @@ def pairs(episodes: Sequence[Episode], rate: Rater) -> Iterator[Pair]:
                 yield pair
 
 
-def corrections(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
+def corrections(episodes: Iterable[Episode], rate: Rater) -> Iterator[StepPair]:
     """Pair each correction with the action that it corrects."""
     for episode in episodes:
         for decision in filter(is_learnable, decisions(episode)):
             verdict = rate.own(decision.step)
             for rank, edit in verdict.edits if verdict else ():
-                yield Pair(
+                yield StepPair(
                     decision, decision.reply(edit), decision.reply(), f"a {rank}'s correction"
                 )
 
 
-def alternatives(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
+def alternatives(episodes: Iterable[Episode], rate: Rater) -> Iterator[StepPair]:
     """Pair a good step, or a wrong one's correction, with each alternative that is rated below 0.
 
     A step's `meta["alternatives"]` lists them as {"text", "rating"}, as for PRM800K.
@@ -53,12 +44,12 @@ def alternatives(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
             if isinstance(listed, list) and verdict and (verdict.good or verdict.edits):
                 chosen = decision.reply(verdict.edits[0][1] if verdict.edits else None)
                 for other in filter(_is_rated_wrong, listed):
-                    yield Pair(
+                    yield StepPair(
                         decision, chosen, decision.reply(other["text"]), "rated alternatives"
                     )
 
 
-def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
+def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[StepPair]:
     """Where trials of a task met the same prompt, pair each action with the best that beats it.
 
     Actions are compared by their own verdicts, and where those tie, by the mean outcome of the
@@ -76,7 +67,7 @@ def forks(episodes: Iterable[Episode], rate: Rater) -> Iterator[Pair]:
         best = options[0]
         for worse in options[1:]:
             if by := _beats(best, worse):
-                yield Pair(worse.decision, best.decision.reply(), worse.decision.reply(), by)
+                yield StepPair(worse.decision, best.decision.reply(), worse.decision.reply(), by)
 
 
 class _Option(NamedTuple):

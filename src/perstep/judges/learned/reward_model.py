@@ -65,7 +65,7 @@ def success_chance(
 def token_rewards(
     episodes: list[Episode], engine: Engine, *, reward_model: Location
 ) -> Iterator[Found]:
-    """Pay each of a step's n sampled tokens (2 p - 1) / n, p being the chance that it is kept.
+    """Score each of a step's n sampled tokens (2 p - 1) / n, p being its chance to be kept.
 
     Xu et al. 2024. The model, of the kind `tokens`, must have the policy's tokenizer.
     """

@@ -10,9 +10,9 @@ from pydantic import Field
 from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Message
 from perstep.core.protocols import Metrics
+from perstep.core.ratings import step_labels_of
 from perstep.core.steps import Names
 from perstep.judges.learned.generative import GenerativeJudge
-from perstep.transforms.labels import step_labels_of
 
 VerdictSamples: TypeAlias = Annotated[int, Field(ge=2)]
 LabelledStep: TypeAlias = tuple[

@@ -2,15 +2,21 @@
 
 from collections.abc import Sequence
 
+from perstep.core.data import Data, SFTExample
 from perstep.core.episode import Episode, Message, Step, text_of
+from perstep.core.excerpts import exchange
 from perstep.core.prompts import prompt_text
 from perstep.core.steps import seen_messages, strip_reasoning
 from perstep.judges.llm.client import JudgeClient, judge_messages
 from perstep.judges.llm.render import Block, opening
 from perstep.judges.llm.windows import abridged, joined
+from perstep.models.base import Model
 from perstep.models.concurrent import wait_for
 
 SUMMARY = "running_summary"  # in a step's meta: its `prompt` and its `text`
+
+
+SUMMARISER = "summariser"  # the recipe's model
 
 
 def summarised(episodes: Sequence[Episode], client: JudgeClient) -> list[Episode]:
@@ -49,3 +55,13 @@ def _prompt(client: JudgeClient, episode: Episode, summary: str, step: Step) -> 
     ) != whole:
         client.note("had a step shortened to be summarised", episode)
     return judge_messages(f"{joined(shown)}\n{prompt_text('summaries.question')}")
+
+
+def summaries(episodes: list[Episode], chat: Model) -> Data:
+    """Put a teacher's running summary in place of each step's history, and teach writing those."""
+    made, examples = summarised(episodes, JudgeClient(chat, "summaries", judge_tokens=128)), []
+    for episode in made:
+        for said in (step.meta.pop(SUMMARY) for step in episode.steps if SUMMARY in step.meta):
+            example = exchange(episode, said["prompt"], said["text"])
+            examples.append(SFTExample(example, model=SUMMARISER))
+    return Data(made, examples)

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Feedback, canonical
 from perstep.core.errors import InputError
 from perstep.core.steps import Call, calls
-from perstep.credit.batch import Floats
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
 

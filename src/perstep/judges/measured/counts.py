@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from perstep.core.episode import Episode, Feedback
-from perstep.credit.tokens import token_count
+from perstep.core.steps import token_count
 from perstep.judges.finding import FAULT, Found, finding
 from perstep.judges.gaps import steps_of, unscored
 

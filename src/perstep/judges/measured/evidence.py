@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from perstep.core import steps
+from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Feedback, Step, canonical, text_of
 from perstep.core.paths import paths
-from perstep.credit.batch import Floats
 from perstep.judges.finding import Found
 from perstep.judges.gaps import unscored
 

@@ -11,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from perstep.core.data import Data
 from perstep.core.episode import Tokens
 from perstep.core.errors import InputError, log
+from perstep.core.ratings import step_labels_of
 from perstep.core.steps import LABELS, Names, signal
 from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
@@ -21,7 +22,7 @@ from perstep.trainer.objectives.base import Loss, Measured, of_head
 from perstep.trainer.objectives.batch_loss import BatchLoss, sums
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.preference_formulas import length_loss, overlap, pair_loss
-from perstep.transforms.labels import Level, step_labels_of, step_pairs, worth
+from perstep.transforms.labels import Level, step_pairs, worth
 
 _RATE = 0.3  # for a head whose output is a logit
 _CENTRING = 0.01  # pairs fix only differences; this puts 0 between the better and the worse
