@@ -1,9 +1,10 @@
 """What the guide to extending perstep shows works, from outside the package."""
 
 import json
+from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 import perstep
 from perstep.formats.training_data import from_log
@@ -49,6 +50,11 @@ def test_the_new_paper_is_shown_whole_and_takes_about_forty_lines():
     assert shown("extending", "python", "def first_fixes") == code
     assert shown("extending", "toml", "first_fixes") == recipe
     assert len((code + recipe).splitlines()) <= 40
+
+
+def test_the_stages_shown_are_those_printed(cli):
+    printed = cli(f"methods {EXAMPLE}/first_fix.toml")[1]
+    assert printed.split() == shown("extending", "text").split()
 
 
 def test_the_new_paper_teaches_what_its_judge_prefers(train, asking):
@@ -143,3 +149,26 @@ def test_a_judge_may_be_async_and_return_or_yield():
 
     [judged] = perstep.judge([told("hi")], [returns, yields])
     assert [(f.source, f.score) for f in judged.feedback] == [("returns", 1), ("yields", 2)]
+
+
+def test_an_llm_judge_shows_the_shape_of_its_answer_and_not_the_schema(asking):
+    class Issue(BaseModel):
+        kind: Literal["rude", "vague"]
+        causes: list["Issue"]
+
+    class Report(BaseModel):
+        grade: int = Field(ge=1, le=5, description="5 is best")
+        note: str | None
+        issues: list[Issue]
+
+    @perstep.llm_judge("How was it?", Report)
+    def graded(report):
+        return report.grade
+
+    model = asking(lambda *_: '{"grade": 4, "note": null, "issues": []}')
+    assert marks(perstep.judge([told("hi")], graded, judge_model="m")[0]) == [4]
+    assert model.prompts[0].endswith(
+        'How was it?\nEnd with one line of JSON: {"grade": WHOLE NUMBER from 1 up to 5 (5 is best)'
+        ', "note": TEXT or null, "issues": [{"kind": "rude" or "vague", '
+        '"causes": [{...}, ...]}, ...]}'
+    )

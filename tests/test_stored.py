@@ -7,7 +7,11 @@ import storing
 from safetensors.torch import load_file
 
 import perstep
+from perstep.api.training import _supply
+from perstep.config.resolve import resolve
+from perstep.core.settings import LogSettings
 
+import planted
 from helpers import near
 
 
@@ -84,3 +88,16 @@ def test_an_optimisation_guides_a_run_and_resumes_without_playing(kept, monkeypa
     played = sorted((kept / "optimized" / "episodes").iterdir())
     assert perstep.optimize(out="optimized", resume=True).guidance.instructions == asked
     assert sorted((kept / "optimized" / "episodes").iterdir()) == played
+
+
+@pytest.mark.parametrize(
+    ("method", "fingerprint"),
+    [("sft", "09da7a3f6971cb99"), ("fcp", "620d1accf0f6a7a7"), ("step-critic", "30c58e102a79596c")],
+)
+def test_a_run_that_made_examples_of_a_log_has_the_fingerprint_that_it_had(
+    method, fingerprint, tmp_path
+):
+    """These are from release 0.1.0, whose runs would otherwise be refused as having another log."""
+    perstep.write(planted.corrected(10), log := tmp_path / "log.jsonl")
+    config = resolve(LogSettings, {"data": str(log), "method": method})
+    assert _supply(config).fingerprint == fingerprint

@@ -12,6 +12,7 @@ from perstep.api.estimate import Estimate
 from perstep.cli.text import columns, excerpt, figure, say, stdout
 from perstep.core.episode import Episode, canonical, text_of
 from perstep.core.protocols import Metrics
+from perstep.core.registry import short_name
 from perstep.evaluate.facts import gather
 from perstep.evaluate.report import spent_by
 from perstep.evaluate.success import Evaluation, evaluate, results
@@ -98,17 +99,23 @@ def methods(listed: Sequence[dict[str, Any]]) -> None:
     for method in listed:
         settings = [f"{k}={canonical(v)}" for k, v in method["settings"].items() if v is not None]
         stdout.print(Text.assemble((method["name"], "bold"), f"  {method['summary']}"))
-        stdout.print(f"  {method['fidelity']}; source: {method['source']}")
+        if method["source"]:
+            stdout.print(f"  {method['fidelity']}; source: {method['source']}")
         stdout.print(f"  {' '.join(settings)}\n")
 
 
 def recipe(recipe: Recipe) -> None:
     """Print a recipe's stages in order, what else it sets, and its notes."""
     for stage in recipe.stages:
-        parts = ", ".join(f"{kind} {name}" for kind, name in stage.parts)
+        names = [
+            (kind, short_name(kind, name) if ":" in name else name) for kind, name in stage.parts
+        ]
+        if isinstance(stage, LearnStage):
+            parts = f"learn {stage.learn}: {', '.join(name for _, name in names)}"
+        else:
+            parts = ", ".join(f"{kind} {name}" for kind, name in names)
         own = " ".join(f"{key}={canonical(value)}" for key, value in stage.arguments.items())
-        lead = f"learn {stage.learn}: " if isinstance(stage, LearnStage) else ""
-        stdout.print(f"  {lead}{parts} {own}".rstrip())
+        stdout.print(f"  {parts} {own}".rstrip())
     if sets := " ".join(f"{key}={canonical(value)}" for key, value in recipe.settings.items()):
         stdout.print(f"\n  It sets {sets}")
     if recipe.notes:

@@ -32,7 +32,7 @@ def require_part(kind: str, name: str) -> None:
     if kind == "credit" and name in PARTS["shaping"]:
         raise InputError(
             f'{name} is a reward shaping: write shaping = "{name}" beside an estimator, '
-            'such as credit = "grpo"'
+            'such as credit = "grpo". `perstep docs reference/recipes` shows each with its own.'
         )
     if other := next((other for other, names in PARTS.items() if name in names), None):
         raise InputError(f'{name} is no {kind} part. Name it as {other} = "{name}".')

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import update_wrapper
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from perstep.core.episode import Episode, Feedback
 from perstep.core.errors import InputError
+from perstep.core.prompts import prompt_text
 from perstep.core.protocols import Part, Verdict
 from perstep.core.steps import own_places
 from perstep.judges.feedback import as_feedback
@@ -22,7 +23,14 @@ from perstep.judges.llm.options import text_or_file
 from perstep.judges.llm.rubric import episode_record
 from perstep.models.concurrent import gather_or_cancel
 
-_FORM = "End with one line of JSON that fits this schema: "
+_PLACEHOLDERS = {
+    "string": "TEXT",
+    "integer": "WHOLE NUMBER",
+    "number": "NUMBER",
+    "boolean": "true or false",
+    "null": "null",
+}
+_LIMITS = (("from", "minimum"), ("up to", "maximum"))
 
 
 def llm_judge(
@@ -44,11 +52,13 @@ def llm_judge(
     if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         raise InputError(f"an LLM judge's schema must be a pydantic model, not {schema!r:.60}")
     question = text_or_file(template)
-    form = _FORM + json.dumps(schema.model_json_schema(), ensure_ascii=False)
+    whole = schema.model_json_schema()
+    shape = _shape(whole, whole.get("$defs", {}))
 
     def decorate(score: Callable[..., Verdict | None]) -> Part:
         async def judge(episodes: list[Episode], client: JudgeClient, **own: Any) -> list[Found]:
             async def ask(shown: Episode) -> Feedback:
+                form = f"{prompt_text('judge.form')} {shape}"
                 asked = client.question(question, form).replace("{step}", str(len(shown.steps)))
                 record = await episode_record(client, shown, asked)
                 answers = await client.answers(f"{record}\n{asked}", schema) if record else []
@@ -72,3 +82,27 @@ def llm_judge(
         return with_client(judge)
 
     return decorate
+
+
+def _shape(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> str:
+    """Write a schema as an answer with placeholders. Shown the schema itself, a model copies it."""
+    if reference := schema.get("$ref"):
+        name = reference.rpartition("/")[2]
+        others = {key: value for key, value in definitions.items() if key != name}  # it may recur
+        return _shape(definitions[name], others) if name in definitions else "{...}"
+    if "properties" in schema:
+        fields = (
+            f'"{name}": {_shape(inner, definitions)}'
+            + (f" ({inner['description']})" if "description" in inner else "")
+            for name, inner in schema["properties"].items()
+        )
+        return f"{{{', '.join(fields)}}}"
+    if "enum" in schema or "const" in schema:
+        values = schema.get("enum") or [schema["const"]]
+        return " or ".join(json.dumps(value, ensure_ascii=False) for value in values)
+    if "anyOf" in schema:
+        return " or ".join(_shape(option, definitions) for option in schema["anyOf"])
+    if "items" in schema:
+        return f"[{_shape(schema['items'], definitions)}, ...]"
+    limits = [f"{word} {schema[key]}" for word, key in _LIMITS if key in schema]
+    return " ".join([_PLACEHOLDERS.get(schema.get("type", ""), "ANY VALUE"), *limits])
