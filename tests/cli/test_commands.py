@@ -109,3 +109,10 @@ def test_the_core_install_works_on_logs_and_names_the_extra_for_the_rest():
     for line in (LAKE, f"run --env {ROOT}/tests/games.py:Echo"):
         refused = without_the_train_extra(line)
         assert (refused.returncode, "'train' extra" in refused.stderr) == (2, True)
+
+
+def test_starting_a_command_imports_no_server_or_model_library():
+    heavy = "{'fastapi', 'openai', 'scipy', 'torch'}"
+    code = f"import sys, perstep.cli; print(sorted({heavy} & sys.modules.keys()))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == "[]\n"

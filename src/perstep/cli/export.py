@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.api.export import ExportSettings
 from perstep.cli.options import Force, Log, Out, Set, app, given, main_settings
 from perstep.cli.text import counted, excerpt, say, stdout
 from perstep.core.console import stderr
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 @app.command(
     epilog=main_settings(
-        ExportSettings,
+        None,
         "viewer",
         judge="A judge to run first.",
         signal="The source whose scores decide which steps are good.",

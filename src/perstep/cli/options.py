@@ -104,11 +104,14 @@ def fail(cause: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def main_settings(model: type[BaseModel], guide: str, **meanings: str) -> str:
-    """Return the end of a command's help: its main settings, and where to read of the others."""
+def main_settings(model: type[BaseModel] | None, guide: str, **meanings: str) -> str:
+    """Return the end of a command's help: its main settings, and where to read of the others.
+
+    Defaults are shown from the `model`, for a command that imports its settings at once.
+    """
     lines = []
     for key, meaning in meanings.items():
-        default = model.model_fields[key].default
+        default = model and model.model_fields[key].default
         shown = f" ({canonical(default)})" if isinstance(default, int | float | str) else ""
         lines.append(f"{key}{shown}: {meaning}")
     more = (

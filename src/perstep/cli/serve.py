@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perstep.api.serving import ServeSettings
 from perstep.cli.options import Judge, MaxCost, Model, Search, Set, app, given, main_settings
 from perstep.cli.text import counted, say
+from perstep.core.settings import RunSettings
 
 if TYPE_CHECKING:
     from perstep.serve.endpoint import Server
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 @app.command(
     epilog=main_settings(
-        ServeSettings,
+        RunSettings,
         "servers",
         max_tokens="The limit on a reply whose request sets none.",
         thinking="Whether the model thinks before it answers.",
-        idle_seconds="The silence after which a conversation is written out.",
+        max_context="The limit on a prompt and its reply together.",
     )
 )
 def serve(

@@ -60,7 +60,8 @@ _File: TypeAlias = Annotated[
 class Settings(BaseModel):
     """Settings that are checked when made and never change."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # A command uses few of these classes, so each is built only when it is first used.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def checked(cls, given: Mapping[str, Any], prefix: str = "") -> Self:

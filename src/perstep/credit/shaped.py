@@ -62,7 +62,7 @@ def _reshaped(episode: Episode, rewards: list[float] | None) -> Episode:
         return episode.model_copy(update={"status": "failed"}) if episode.own_steps else episode
     *earlier, last = rewards
     paid = zip(episode.steps, [*earlier, 0.0], strict=True)
-    steps = [step.model_copy(update={"reward": reward}) for step, reward in paid]
+    steps = [s if s.reward == new else s.model_copy(update={"reward": new}) for s, new in paid]
     return episode.model_copy(update={"steps": steps, "outcome": last})
 
 
@@ -70,7 +70,8 @@ def _restored(credited: list[Episode], originals: list[Episode]) -> list[Episode
     for new, old in zip(credited, originals, strict=True):
         new.status, new.outcome = old.status, old.outcome
         for step, own in zip(new.steps, old.steps, strict=True):
-            step.reward = own.reward
+            if step.reward != own.reward:
+                step.reward = own.reward
     return credited
 
 
