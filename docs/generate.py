@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import tomllib
+from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
 
@@ -99,6 +100,13 @@ PACKAGES = (
     "engine",
     "envs",
 )
+SHOWN = [
+    "perstep.core.excerpt",
+    "perstep.core.with_action",
+    "perstep.credit.discount",
+    "perstep.credit.normalise",
+    "perstep.credit.read_signal",
+]
 ALIASES = {"Judge": "A function from episodes to pairs of a step or an episode and a verdict."}
 KINDS = {
     "judge": "Judges",
@@ -198,16 +206,21 @@ def commands():
 
 def python():
     pieces = ["# Python", PYTHON]
-    for name in perstep.__all__:
-        thing = getattr(perstep, name)
-        told = inspect.getdoc(thing) if callable(thing) and name not in ALIASES else ALIASES[name]
-        head = f"perstep.{name}{bare_signature(thing)}\n\n" if inspect.isfunction(thing) else ""
-        pieces += [f"## `{name}`", f"```text\n{head}{told}\n```"]
+    pieces += [entry(f"perstep.{name}") for name in perstep.__all__]
     pieces += ["## Building blocks", BLOCKS]
     for package in PACKAGES:
         names = sorted(importlib.import_module(f"perstep.{package}").__all__, key=str.casefold)
         pieces.append(f"`perstep.{package}` exports {', '.join(f'`{name}`' for name in names)}.")
-    return page(pieces)
+    return page([*pieces, *map(entry, SHOWN)])
+
+
+def entry(path):
+    """Return the section on a function or a class: how it is called, and its docstring."""
+    module, _, name = path.rpartition(".")
+    thing = getattr(importlib.import_module(module), name)
+    is_called = inspect.isfunction(thing) or is_dataclass(thing) or hasattr(thing, "_fields")
+    head = f"{path}{bare_signature(thing)}\n\n" if is_called else ""
+    return f"## `{name}`\n\n```text\n{head}{ALIASES.get(name) or inspect.getdoc(thing)}\n```"
 
 
 def bare_signature(function):

@@ -5,6 +5,10 @@ import tomllib
 import pytest
 
 import perstep
+from perstep.api import optimizing
+from perstep.config.resolve import resolve
+from perstep.core.settings import TrainSettings
+from perstep.pipeline.recipe_files import find
 
 from helpers import ROOT, episode
 
@@ -95,3 +99,51 @@ def test_a_run_saves_each_stages_value_and_resumes_with_them(
     perstep.train(out=out, resume=True, updates=2)
     [first, *_] = perstep.read(out / "episodes" / "000002.jsonl")
     assert [entry.score for entry in first.feedback] == [1, 5]
+
+
+def test_one_stages_setting_cannot_change_on_resuming(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    small = {"updates": 0, "eval_episodes": 1, "out": (out := tmp_path / "run")}
+    perstep.train(env=f"{ROOT}/tests/games.py:Coins", model=model_folder, method="grpo", **small)
+    for changed in ({"grpo.use_std": False}, {"grpo": {"use_std": False}}, {"kl.kl": 0.5}):
+        with pytest.raises(perstep.InputError, match="cannot resume with"):
+            perstep.train(out=out, resume=True, **changed)
+    perstep.train(out=out, resume=True, **{"grpo.use_std": True})
+
+
+def test_a_judge_keeps_its_own_model_beside_the_rewriters():
+    given = {"env": "frozen-lake", "judge": "rubric", "rubric.judge_model": "grader"}
+    for rewriter in ({}, {"judge_model": "rewriter"}):
+        config = optimizing._configured(given | rewriter)
+        [slot] = [slot for slot in config.method.slots if slot.label == "rubric"]
+        assert slot.values(config.method_settings)["judge_model"] == "grader"
+        assert config.settings.judge_model == rewriter.get("judge_model")
+
+
+def test_only_the_name_of_a_part_is_looked_for_beside_the_recipe(recipe):
+    stage = '{ transform = "branch", at = "mine.py:low", hint = "See main.py: line 3" }'
+    arguments = find(path := recipe(stage)).stages[0].arguments
+    assert arguments == {"at": f"{path.removesuffix('toml')}py:low", "hint": "See main.py: line 3"}
+
+
+def test_a_bonus_for_entropy_reaches_free_text_under_either_name():
+    for key in ("entropy", "entropy.entropy"):
+        config = resolve(TrainSettings, {"env": "frozen-lake", key: 0.1})
+        assert config.method_settings["explore"] == "all"
+
+
+def test_the_listing_tells_two_stages_settings_apart(recipe, cli):
+    assert "low.threshold=1.0 high.threshold=9.0" in cli(f"methods {recipe(BOTH)}")[1]
+
+
+def test_a_wrong_place_to_branch_at_is_refused_before_any_play(recipe):
+    with pytest.raises(perstep.InputError, match="Did you mean 'errors'"):
+        resolve(
+            TrainSettings,
+            {"env": "frozen-lake", "method": recipe('{transform="branch", at="erors"}')},
+        )
+
+
+def test_a_shaping_named_as_an_estimator_is_told_its_own_stage(recipe):
+    with pytest.raises(perstep.InputError, match='"steptool", credit = "gae_turn", gamma'):
+        find(recipe('{ credit = "steptool" }'))

@@ -21,7 +21,8 @@ def first_fixes(episodes, *, mistakes: int = 1):
     """Prefer the reviewer's action to the policy's, at the first mistakes of each failure."""
     pairs = []
     for episode in (episode for episode in episodes if not episode.success):
-        edits = [(t, f.edit) for t, s in enumerate(episode.steps) for f in s.feedback if f.edit]
+        said = [(t, s, f) for t, s in enumerate(episode.steps) for f in s.feedback]
+        edits = [(t, f.edit) for t, s, f in said if f.edit and f.edit != s.text]
         for t, edit in edits[:mistakes]:
             fixed, original = with_action(episode, t, edit), excerpt(episode, t, t + 1)
             pairs.append(perstep.PreferencePair(chosen=fixed, rejected=original))

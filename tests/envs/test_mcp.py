@@ -92,7 +92,7 @@ def test_a_hung_server_is_ended_by_another_task_than_opened_it(command, tmp_path
 def test_a_program_that_ends_in_the_middle_of_a_call_leaves_no_server(command, tmp_path):
     program = f"""
 import asyncio, os
-from perstep import threads
+from perstep.core import threads
 from perstep.envs.mcp_client import Server
 
 async def main():

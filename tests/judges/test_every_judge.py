@@ -131,7 +131,7 @@ def log(model_folder, tmp_path_factory):
 def arguments(name, needs, model):
     """The judges to name, and all that they need."""
     names = ["hindsight", "stepwise", name] if name == "consensus" else [name]
-    method = panel.methods_of([name])[name]
+    method = panel.pipelines_of([name])[name]
     given = {key: value for key, value in needs.items() if key in method.offered}
     if name == "token_rewards":
         given["reward_model"] += "-tokens"

@@ -116,7 +116,7 @@ def remote_judge(config: _Config, stack: ExitStack) -> RemoteJudge | None:
         given = (f for e in episodes for f in chain(e.feedback, *(s.feedback for s in e.steps)))
         context.metrics[f"{source}_verdicts"] = sum(f.source == source for f in given)
         context.metrics.update(mean_score(episodes, source))
-        return replace(data, episodes=episodes)
+        return data.with_episodes(episodes)
 
     return lambda slot: partial(judged, slot)
 

@@ -24,6 +24,7 @@ from perstep.formats import datasets, native
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.credentials import masked_episode
 from perstep.formats.reading import ReadSettings, Source, all_episodes, check_out, files_of
+from perstep.formats.training_data import as_rated
 from perstep.judges.feedback import add_feedback
 from perstep.transforms.dataset import Account, RowSettings, dataset
 from perstep.transforms.redact import Redactor
@@ -107,6 +108,8 @@ def _examples(
     redact = Redactor(settings.redact)
     tools = _read_tools(settings.tools) if settings.tools else []
     episodes = [_with_tools(episode, tools) for episode in all_episodes(source, settings)]
+    if kind != "episodes":
+        episodes = list(map(as_rated, episodes))
     result.episodes, result.redacted = len(episodes), redact.matches
     episodes = _judged(episodes, judge, settings.judge, result) if judge else episodes
     held = [held_out(episode, settings.test_share, settings.seed) for episode in episodes]

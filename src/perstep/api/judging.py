@@ -96,7 +96,7 @@ def judge_log(
 
 def judge(episodes: list[Episode], names: Sequence[str], given: Mapping[str, Any]) -> Judged:
     """Run the judges in order. Each sees the feedback of those before it."""
-    methods, given = panel.methods_of(names), dict(given)
+    methods, given = panel.pipelines_of(names), dict(given)
     if "split_at" in given:
         methods = {
             "split": Pipeline(Recipe(name="split", stages=(_SPLIT,)), learns=False)
@@ -154,7 +154,7 @@ def audit(
         )
     runs: dict[tuple[str, Kind], Pipeline] = {
         (name, "judge"): method
-        for name, method in panel.methods_of(
+        for name, method in panel.pipelines_of(
             [name for name in judges if name not in stored]
         ).items()
     }

@@ -114,7 +114,7 @@ def _earlier(folder: Path, resume: bool, given: dict[str, Any]) -> State | None:
     if resume and (saved := saved_state(folder)):
         return saved
     if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-        advice = ", or add --resume" * (folder / STATE).exists()
+        advice = ", or add --resume" if (folder / STATE).exists() else ""
         raise InputError(f"{folder} is in use, and is never overwritten: choose another{advice}")
     if resume and "env" not in given:
         raise InputError(f"there is nothing to resume in {folder}")
@@ -136,6 +136,10 @@ def _configured(given: dict[str, Any]) -> Config[OptimizeSettings]:
     config = resolve(OptimizeSettings, usual | given)
     if DEVICE in own:
         own[DEVICE] = config.settings.device
+    for key in ("judge_model", "keep_credentials"):  # the bare key is the rewriter's too
+        values = {s.label: s.values(own)[key] for s in method.slots if key in s.settings}
+        of_run = getattr(config.settings, key)
+        own |= {f"{label}.{key}": value for label, value in values.items() if value != of_run}
     own |= {
         "method": full_name(name) if "." in name else method.recipe.name,
         "judge": list(map(full_name, judges)) or None,

@@ -21,7 +21,7 @@ from perstep.pipeline.recipe import JudgeStage, Recipe
 from perstep.trainer.context import Context, run_stages
 
 
-def methods_of(names: Sequence[str]) -> dict[str, Pipeline]:
+def pipelines_of(names: Sequence[str]) -> dict[str, Pipeline]:
     """Return each judge, or each recipe's judges, as a method."""
     sources = Counter(map(source_of, set(names)))
     if clash := [source for source, count in sources.items() if count > 1]:
@@ -78,7 +78,7 @@ def _alone(name: str) -> Recipe:
 def _can_run(name: str, given: Mapping[str, Any]) -> bool:
     if name not in JUDGES:
         return False
-    method = methods_of([name])[name]
+    method = pipelines_of([name])[name]
     given_by = {"engine": {"model"}, "chat": {"model", "judge_model"}, "rollouts": {"env"}}
     required = {
         key for key, own in method.slots[0].settings.items() if own.default is Parameter.empty

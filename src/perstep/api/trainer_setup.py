@@ -185,20 +185,21 @@ def _training(
         require_same_weights(saved.weights, weights)
     if flaw:
         log.warning("The run will fail: %s.", flaw)
-    run = Run(
-        settings,
-        folder,
-        learners,
-        measure,
-        context.get("memory"),
-        supply.fingerprint,
-        weights,
-        flaw,
-    )
     watched = method.fixed_judges if POLICY in learners else []
 
     def train() -> Summary:
-        with tracked(settings.report_to, folder.path, config.flat()) as run.track:
+        with tracked(settings.report_to, folder.path, config.flat()) as track:
+            run = Run(
+                settings,
+                folder,
+                learners,
+                evaluate=measure,
+                memory=context.get("memory"),
+                fingerprint=supply.fingerprint,
+                weights=weights,
+                flaw=flaw,
+                track=track,
+            )
             return Trainer(settings, source, stages, context, run, watched).train()
 
     return train

@@ -90,6 +90,14 @@ def methods(
 
 
 def _defaults(method: Pipeline) -> dict[str, Any]:
-    """A setting that must be given has none."""
-    own = {key: s.default for slot in method.slots for key, s in slot.settings.items()}
-    return {key: None if value is Parameter.empty else value for key, value in own.items()}
+    """Stages that differ in a setting are told apart. A setting that must be given has None."""
+    defaults: dict[str, dict[str, Any]] = {}
+    for slot in method.slots:
+        for key, setting in slot.settings.items():
+            default = None if setting.default is Parameter.empty else setting.default
+            defaults.setdefault(key, {})[f"{slot.label}.{key}"] = default
+    shown: dict[str, Any] = {}
+    for key, by_stage in defaults.items():
+        first, *others = by_stage.values()
+        shown |= {key: first} if all(other == first for other in others) else by_stage
+    return shown

@@ -35,7 +35,10 @@ Model = Annotated[
 ]
 MethodName = Annotated[
     str | None,
-    typer.Option(help="A name from `perstep methods`, or a recipe file.", show_default="graph"),
+    typer.Option(
+        help="A name from `perstep methods`, or a recipe file.",
+        show_default="graph; to train on a log, prm",
+    ),
 ]
 Search = Annotated[
     str | None, typer.Option(help="Steer the model: a search such as best-of-n, or file.py:name.")

@@ -11,9 +11,7 @@ from perstep.core.errors import InputError, needs_extras
 from perstep.core.loading import Location, describe, load, name_of
 from perstep.core.protocols import Env, Part
 from perstep.core.registry import ENVIRONMENTS
-from perstep.core.settings import (
-    TrainSettings,
-)
+from perstep.core.settings import TrainSettings
 
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
 TASK_SETTINGS = {
@@ -24,12 +22,14 @@ TASK_SETTINGS = {
 
 
 def no_environment() -> NoReturn:
+    """Refuse a command that needs an environment and was given none."""
     raise InputError("name an environment: --env frozen-lake, or --env file.py:Name")
 
 
 def environment_of(
     env: str | Part | None, given: dict[str, Any]
 ) -> tuple[dict[str, Any], "partial[Env]"]:
+    """Return an environment's name and checked settings as they are saved, and what makes it."""
     if env is None:
         no_environment()
     if not isinstance(env, str) and not callable(env):
@@ -53,6 +53,7 @@ def environment_of(
 
 
 def preflight(make_env: Callable[[], Any], tasks: list[Any]) -> None:
+    """Let the environment check its tasks, before any model is loaded."""
     try:
         with needs_extras():
             make_env().preflight(tasks)

@@ -18,12 +18,7 @@ from perstep.core.arguments import DEVICE, Setting, settings_of
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError, explain, unknown
 from perstep.core.loading import located, name_of, part_name
-from perstep.core.settings import (
-    Compute,
-    LogSettings,
-    RunSettings,
-    TrainSettings,
-)
+from perstep.core.settings import Compute, LogSettings, RunSettings, TrainSettings
 from perstep.formats.credentials import MASK, masked_settings
 from perstep.formats.reading import ReadSettings, take_reading
 from perstep.pipeline.judging import full_name, steered_by, with_judges
@@ -136,7 +131,7 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     defaults = getattr(make_env.func, "defaults", {})
     method, offered = None, dict[str, Setting]()
     if issubclass(kind, TrainSettings):
-        method, names = method_of(kind, values if on_log else defaults | values)
+        method, names = pipeline_of(kind, values if on_log else defaults | values)
     elif issubclass(kind, SearchRunSettings):
         method, names = _search(values.get("search"), values.get("judge"))
     if method:
@@ -145,18 +140,18 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
     if clash := offered.keys() & kind.model_fields.keys() - {DEVICE}:
         raise InputError(f"the method has a setting {min(clash)!r}, a name that perstep uses")
     known = {*kind.model_fields, *offered}
-    if (
-        kind in (RunSettings, SearchRunSettings) and "data" in env
-    ):  # every row is played, whatever an update would take
+    if kind in (RunSettings, SearchRunSettings) and "data" in env:
+        # Every row is played, whatever an update would take.
         defaults = {key: value for key, value in defaults.items() if key != "tasks"}
     trained = as_trained(values.get("model"), kind, values, env.get("name"), defaults)
-    if "entropy" in values and "explore" in offered:  # a bonus that is asked for is for all tokens
-        values.setdefault("explore", "all")
+    if values.keys() & {"entropy", "entropy.entropy"} and "explore" in offered:
+        values.setdefault("explore", "all")  # a bonus that is asked for is for all tokens
     values = _applicable(defaults, known) | trained | values
     if misspelt := values.keys() - known:
         of_env = [f"env.{key}" for key in TASK_SETTINGS | settings_of(make_env)]
         of_compute = [f"compute.{key}" for key in Compute.model_fields]
-        raise unknown("setting", min(misspelt), [*known, *of_env, *of_compute])
+        hint = "`perstep docs terms` maps TRL's and verl's names to ours." if method else ""
+        raise unknown("setting", min(misspelt), [*known, *of_env, *of_compute], hint)
     chosen = method.take(values) if method else {}
     data = {key: env[key] for key in TASK_SETTINGS if key in env and key not in make_env.keywords}
     try:
@@ -186,11 +181,11 @@ def require_same_method(
     kind: type[TrainSettings], saved: Mapping[str, Any], given: Mapping[str, Any]
 ) -> None:
     """Refuse another method or judge first, since the saved settings would be unknown to it."""
-    names = method_of(kind, {**saved, **given})[1]
+    names = pipeline_of(kind, {**saved, **given})[1]
     require_same(saved, names, names.keys() & given.keys())
 
 
-def method_of(
+def pipeline_of(
     kind: type[TrainSettings], given: Mapping[str, Any]
 ) -> tuple[Pipeline, dict[str, Any]]:
     """Return the method with any added judges, and names for both that hold in any folder."""

@@ -31,7 +31,9 @@ FREE_ON_RESUME = frozenset(
 def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterable[str]) -> None:
     """Refuse to resume a run with given settings that would make it another run."""
     saved = masked_settings(saved)
-    for key in sorted(filterfalse(is_free_on_resume, given)):
+    given = set(given)
+    bare = {key.partition(".")[2] for key in given} - {""}  # `STAGE.key` may be saved as `key`
+    for key in sorted(filterfalse(is_free_on_resume, given | (bare & saved.keys()))):
         if saved.get(key) != now.get(key):
             raise InputError(
                 f"cannot resume with {key} = {now.get(key)!r}: the run has {saved.get(key)!r}"
@@ -39,6 +41,7 @@ def require_same(saved: Mapping[str, Any], now: Mapping[str, Any], given: Iterab
 
 
 def is_free_on_resume(key: str) -> bool:
+    """Say whether a resumed run may change this setting."""
     return key.partition(".")[0] in FREE_ON_RESUME
 
 

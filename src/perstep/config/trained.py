@@ -9,11 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from perstep.config.flat import gather
 from perstep.core.console import stderr
-from perstep.core.settings import (
-    GUIDANCE,
-    PolicySettings,
-    Settings,
-)
+from perstep.core.settings import GUIDANCE, PolicySettings, Settings
 from perstep.trainer.run_folder import RunFolder
 
 # What a run folder brings with it as a model. Its templates are saved with its tokenizer.

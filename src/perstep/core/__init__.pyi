@@ -2,7 +2,7 @@
 
 from .arrays import Flags as Flags
 from .arrays import Floats as Floats
-from .comments import AGAIN as AGAIN
+from .comments import RETRY_PROMPT as RETRY_PROMPT
 from .comments import Note as Note
 from .comments import comment as comment
 from .comments import commented_steps as commented_steps

@@ -15,7 +15,7 @@ SHOWN = "observation"
 """The name of a source that stands for what the policy was told after a step."""
 
 
-AGAIN = "Try again."  # what `--env retry` adds to its feedback
+RETRY_PROMPT = "Try again."  # what `--env retry` adds to its feedback
 
 
 def feedback_on(decision: Decision) -> list[Feedback]:
@@ -30,7 +30,7 @@ def comment(decision: Decision, sources: Names = ()) -> str:
     heard = (f for f in entries if f.target == "action" and (f.source in names or not names))
     texts = [entry.text or "" for entry in heard]
     if SHOWN in names:
-        texts.append(text_of(seen_messages(decision.step)).removesuffix(AGAIN))
+        texts.append(text_of(seen_messages(decision.step)).removesuffix(RETRY_PROMPT))
     return "\n".join(dict.fromkeys(filter(None, map(str.strip, texts))))
 
 

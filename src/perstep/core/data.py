@@ -101,20 +101,26 @@ class Data:
         return dict(tasks)
 
     def with_episodes(self, episodes: list[Episode]) -> Self:
-        """Return the batch with these episodes, less whatever was made from those that are gone."""
+        """Return the batch with these episodes, less whatever was made from those that are gone.
+
+        An example that is one of the episodes becomes its copy, and so follows any new mask.
+        """
         if not (self.examples or self.pairs):
             return replace(self, episodes=episodes)
+        copies = {_lineage(episode): episode for episode in episodes}
+        own, names = set(map(id, self.episodes)), {episode.id for episode in episodes}
+        gone = {episode.id for episode in self.episodes} - names - {None}
+        examples = []
+        for example in (e for e in self.examples if source_id(e.episode) not in gone):
+            copy = copies.get(_lineage(example.episode)) if id(example.episode) in own else None
+            examples.append(replace(example, episode=copy) if copy else example)
         if sum(e.id is None for e in episodes) < sum(e.id is None for e in self.episodes):
             log.warning(
                 "Episodes with no id were dropped, but not the examples and pairs that were made "
                 "of them: filter first, or give each episode an id."
             )
-        gone = {e.id for e in self.episodes} - {e.id for e in episodes} - {None}
-        return type(self)(
-            episodes,
-            [example for example in self.examples if source_id(example.episode) not in gone],
-            [p for p in self.pairs if gone.isdisjoint(map(source_id, (p.chosen, p.rejected)))],
-        )
+        pairs = [p for p in self.pairs if gone.isdisjoint(map(source_id, (p.chosen, p.rejected)))]
+        return type(self)(episodes, examples, pairs)
 
     @property
     def has_new_text(self) -> bool:
@@ -126,3 +132,8 @@ class Data:
 def source_id(episode: Episode) -> str | None:
     """Return an episode's id, or for an excerpt that of the episode which it was taken from."""
     return episode.parent.episode if episode.id is None and episode.parent else episode.id
+
+
+def _lineage(episode: Episode) -> tuple[int, str | None, int]:
+    """Return what an episode has in common with its copies alone. They share its `messages`."""
+    return id(episode.messages), episode.id, len(episode.steps)

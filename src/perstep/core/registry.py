@@ -29,11 +29,6 @@ def require_part(kind: str, name: str) -> None:
     """Refuse a name that is neither a user's part nor a built-in one of this kind."""
     if ":" in name or name in PARTS[kind]:
         return
-    if kind == "credit" and name in PARTS["shaping"]:
-        raise InputError(
-            f'{name} is a reward shaping: write shaping = "{name}" beside an estimator, '
-            'such as credit = "grpo". `perstep docs reference/recipes` shows each with its own.'
-        )
     if other := next((other for other, names in PARTS.items() if name in names), None):
         raise InputError(f'{name} is no {kind} part. Name it as {other} = "{name}".')
     raise unknown(f"{kind} part", name, PARTS[kind], "Name your own as file.py:name.")

@@ -85,7 +85,6 @@ def apply_judge_rewards(
 
     The step scores of a source in `averaged` are divided by the episode's number of steps, so that
     their total does not grow with its length.
-
     """
     paid = [
         _with_judge_rewards(episode, path, scales, averaged)
@@ -125,7 +124,9 @@ def _earned(episode: Episode, path: Sequence[Step], source: str, divisor: int) -
         earned = (_said(step, source) or 0.0) / divisor
         if (value := _said(step, source, values=True)) is not None:
             earned, level = earned + value - level, value
-        yield earned + (_said(episode, source) or 0.0) * (step is path[-1])
+        if step is path[-1]:
+            earned += _said(episode, source) or 0.0
+        yield earned
 
 
 def _said(of: Step | Episode, source: str, *, values: bool = False) -> float | None:

@@ -7,13 +7,7 @@ import numpy as np
 
 from perstep.core import steps
 from perstep.credit.batch import Batch
-from perstep.credit.operations import (
-    Fraction,
-    NonNegative,
-    highest,
-    mean,
-    softmax,
-)
+from perstep.credit.operations import Fraction, NonNegative, highest, mean, softmax
 from perstep.credit.result import Rewards, as_return, without_outcomes
 from perstep.credit.signals import complete, read_signal, read_turn_scores
 

@@ -56,6 +56,7 @@ def read_signal(
 
 
 def has_turn_scores(batch: Batch) -> bool:
+    """Say whether any step has a `turn_score`."""
     return any(steps.signal(step, "turn_score") is not None for step in batch.steps)
 
 

@@ -5,10 +5,7 @@ import numpy as np
 from perstep.core.arrays import Floats
 from perstep.credit.batch import Batch
 from perstep.credit.nodes import Tree
-from perstep.credit.operations import (
-    normalise,
-    total,
-)
+from perstep.credit.operations import normalise, total
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import read_turn_scores
 
@@ -25,6 +22,7 @@ def tl_grpo(batch: Batch, *, signal: str | None = None, missing: float | None = 
 
 
 def among_siblings(tree: Tree, value: Floats) -> Credit:
+    """Return the credit from comparing each step's value with its siblings'."""
     is_step = np.isin(np.arange(len(value)), tree.node)
     advantages = normalise(np.where(is_step, value, 0.0), tree.siblings, is_step, scale=True)
     compared = total(is_step.astype(np.float64), tree.siblings) > 1

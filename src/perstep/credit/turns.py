@@ -8,13 +8,7 @@ from perstep.core import steps
 from perstep.core.arrays import Floats
 from perstep.core.episode import Step
 from perstep.credit.batch import Batch, Pool, number
-from perstep.credit.operations import (
-    Fraction,
-    among_episodes,
-    discount,
-    normalise,
-    to_go,
-)
+from perstep.credit.operations import Fraction, among_episodes, discount, normalise, to_go
 from perstep.credit.result import Credit, without_outcomes
 from perstep.credit.signals import column, complete, read_signal, signal_name
 from perstep.credit.tokens import positions

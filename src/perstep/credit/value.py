@@ -4,13 +4,7 @@ import numpy as np
 
 from perstep.core.arrays import Floats
 from perstep.credit.batch import Batch
-from perstep.credit.operations import (
-    Fraction,
-    discount,
-    gae,
-    to_go,
-    whitened,
-)
+from perstep.credit.operations import Fraction, discount, gae, to_go, whitened
 from perstep.credit.result import Credit
 from perstep.credit.signals import complete, read_signal, signal_name, token_values, values_before
 from perstep.credit.tokens import TokenRows, positions

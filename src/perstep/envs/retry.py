@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field
 
-from perstep.core.comments import AGAIN
+from perstep.core.comments import RETRY_PROMPT
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
@@ -123,7 +123,7 @@ class Retry:
             shown.append(safe)
             leaked |= safe != text
         told = "\n\n".join(filter(None, shown))
-        return f"{told}\n\n{AGAIN}" if told else f"{WRONG} {AGAIN}", leaked
+        return f"{told}\n\n{RETRY_PROMPT}" if told else f"{WRONG} {RETRY_PROMPT}", leaked
 
     async def _said(self, kind: str, action: Action, tried: Tried, golds: list[str]) -> str:
         if kind == "model" and self._chat:

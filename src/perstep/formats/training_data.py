@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from perstep.core.data import Data, PreferencePair, SFTExample, source_id
-from perstep.core.episode import Episode
+from perstep.core.episode import Episode, Feedback
 from perstep.core.errors import InputError
 from perstep.core.excerpts import excerpt
 
@@ -32,12 +32,13 @@ def from_log(log: Iterable[Episode]) -> Data:
     """Sort a log's lines into episodes, examples and pairs."""
     data, lines = Data(), iter(log)
     for line in lines:
-        if line.status != "open" or _MADE_BY not in line.meta:
-            data.episodes.append(line)
-        elif _SIDE in line.meta:
+        is_made = line.status == "open" and _MADE_BY in line.meta
+        if is_made and _SIDE in line.meta:
             data.pairs.append(_pair(line, next(lines, None)))
-        elif weights := _weights(line):
+        elif is_made and (weights := _weights(line)):
             data.examples.append(SFTExample(line, weights, **_provenance(line)))
+        else:
+            data.episodes.append(line)
     return data
 
 
@@ -46,6 +47,35 @@ def marked_examples(data: Data) -> list[SFTExample]:
     taken = {id(example.episode) for example in data.examples}
     marked = ((e, _weights(e)) for e in data.episodes if id(e) not in taken)
     return [SFTExample(episode, weights) for episode, weights in marked if weights]
+
+
+def as_one_log(data: Data) -> list[Episode]:
+    """Return a whole batch as a log. An episode that is also an example is there once, weighted.
+
+    The fingerprint of a run on a log is of these lines, so stored runs depend on their form.
+    """
+    own = set(map(id, data.episodes))
+    whole = {id(e.episode): e for e in data.examples if id(e.episode) in own}
+    made = replace(data, examples=[e for e in data.examples if id(e.episode) not in own])
+    episodes = [_weighted(e, whole[id(e)]) if id(e) in whole else e for e in data.episodes]
+    return [*episodes, *to_log(made)]
+
+
+def as_rated(line: Episode) -> Episode:
+    """Return an example's or a pair's line with labels that say the same, and others as is."""
+    if line.status != "open" or _MADE_BY not in line.meta:
+        return line
+    side = line.meta.get(_SIDE)
+    label = Feedback(source="label", kind="label", score=1)
+    if isinstance(side, dict) and not side.get("chosen"):
+        label.score = -1
+    steps = [
+        step.model_copy(update={"feedback": [*step.feedback, label]})
+        if step.train and (side or step.meta.get(_WEIGHT))
+        else step.model_copy(update={"train": False})
+        for step in line.steps
+    ]
+    return line.model_copy(update={"steps": steps})
 
 
 def _line(
@@ -88,15 +118,3 @@ def _pair(chosen: Episode, rejected: Episode | None) -> PreferencePair:
 
 def _provenance(line: Episode) -> dict[str, Any]:
     return {"model": line.meta.get(_MODEL), "made_by": str(line.meta[_MADE_BY])}
-
-
-def as_one_log(data: Data) -> list[Episode]:
-    """Return a whole batch as a log. An episode that is also an example is there once, weighted.
-
-    The fingerprint of a run on a log is of these lines, so stored runs depend on their form.
-    """
-    own = set(map(id, data.episodes))
-    whole = {id(e.episode): e for e in data.examples if id(e.episode) in own}
-    made = replace(data, examples=[e for e in data.examples if id(e.episode) not in own])
-    episodes = [_weighted(e, whole[id(e)]) if id(e) in whole else e for e in data.episodes]
-    return [*episodes, *to_log(made)]

@@ -135,7 +135,7 @@ async def _judgement_pair(client: JudgeClient, graded: Graded) -> list[Preferenc
     wins = [0.0] * len(texts)
     for (a, b), chance in zip(bouts, await client.chances(prompts, "A", "B"), strict=True):
         if chance is None:
-            return []  # the client has counted the failure
+            return []  # `JudgeClient` has counted the failure
         wins[a], wins[b] = wins[a] + chance, wins[b] + 1 - chance
     ends = wins.index(max(wins)), wins.index(min(wins))
     if texts[ends[0]] == texts[ends[1]]:

@@ -7,7 +7,7 @@ from itertools import count, pairwise
 from typing import TYPE_CHECKING
 
 from perstep import Data, Episode, InputError, Model, PreferencePair, Request, Step, text_of
-from perstep.core import AGAIN, Message, Tool, action_message, played
+from perstep.core import RETRY_PROMPT, Message, Tool, action_message, played
 from perstep.judges import as_data
 from perstep.models import Act, Turn
 from perstep.rollout import Plan
@@ -40,7 +40,7 @@ class _Prompted:
         ) -> Step:
             if choices:
                 raise InputError("feedback can open a reply in free text, but not a choice")
-            said = as_data(text_of(messages[-1]).removesuffix(AGAIN).strip())
+            said = as_data(text_of(messages[-1]).removesuffix(RETRY_PROMPT).strip())
             start = f"<feedback>{said}</feedback>\n" if (turn := next(turns)) else ""
             step = await self.policy.generate(
                 Request(messages, tools, seed=seed, start=start, draw=turn)

@@ -109,5 +109,6 @@ def _frozen(settings: ModelSettings, written: int) -> Engine:
 
 
 def value_request(tokens: Tokens, level: ValueLevel) -> ValueRequest:
+    """Ask for the value before a step, or before each of its tokens."""
     action = tokens.action if level == "token" else tokens.action[:1]
     return ValueRequest(tokens.keyed()[0], tuple(action or [0]))  # the last is never read

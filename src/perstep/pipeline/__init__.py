@@ -1,1 +1,1 @@
-"""Methods as TOML files: each is an ordered list of stages over shared parts."""
+"""From a recipe file to stages, each with its own arguments."""

@@ -37,7 +37,8 @@ def unknown_judge(name: str, sources: Collection[str] = ()) -> InputError:
     if "/" in name:
         return InputError(f"unknown judge {name!r}: there is no such folder")
     hint = "Name your own as file.py:name, or a reward model by its run folder."
-    hint += " A source of feedback in the log will do too." * bool(sources)
+    if sources:
+        hint += " A source of feedback in the log will do too."
     return unknown("judge", name, {*JUDGES, *sources, *judging_recipes()}, hint)
 
 

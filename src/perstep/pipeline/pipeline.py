@@ -24,7 +24,13 @@ from perstep.pipeline.recipe import (
 )
 from perstep.pipeline.searches import search_plan
 from perstep.pipeline.slots import Slot, labelled_apart, slots_of
-from perstep.pipeline.stages import RemoteJudge, make_stage, objectives, rollout_stage
+from perstep.pipeline.stages import (
+    RemoteJudge,
+    make_stage,
+    objectives,
+    rollout_stage,
+    warn_of_unread,
+)
 from perstep.search.driver import play_by_search
 from perstep.trainer.context import Context, Stage
 
@@ -150,6 +156,8 @@ class Pipeline:
                 continue
             if made := make_stage(self.slots_in(stage), chosen, context, remote):
                 stages.append(made)
+        if context.learners and any(isinstance(stage, LearnStage) for stage in self._stages):
+            stages.append(partial(warn_of_unread, self.slots))
         return stages
 
     def rollout_stages(self, chosen: Mapping[str, Any], context: Context) -> list[Part]:

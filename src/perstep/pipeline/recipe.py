@@ -102,6 +102,12 @@ class CreditStage(_Stage):
     added_judges: Literal["mean", "sum"] = "mean"
     compares: Literal["group", "state"] = "group"
 
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        """Any shaping, and last the estimator."""
+        shaping = [("shaping", self.shaping)] if self.shaping else []
+        return [*shaping, ("credit", self.credit)]
+
 
 class LearnStage(_Stage):
     """Update a model on a weighted sum of objectives: as it is, or with `restart` as it began."""
@@ -130,6 +136,7 @@ STAGES: dict[str, type[_Stage]] = {
 
 
 def stage_kind(stage: Any) -> str | None:
+    """Return the key that says which kind a stage is."""
     keys = stage if isinstance(stage, dict) else getattr(stage, "__dict__", {})
     return next((kind for kind in STAGES if kind in keys), None)
 

@@ -1,5 +1,6 @@
 """Reading a recipe from its file, and finding a built-in one by name."""
 
+import json
 import re
 import unicodedata
 from difflib import get_close_matches
@@ -10,14 +11,8 @@ from pydantic import ValidationError
 
 from perstep.core.errors import InputError, explain, unknown
 from perstep.core.files import read_toml
-from perstep.core.registry import require_part
-from perstep.pipeline.recipe import (
-    STAGES,
-    CreditStage,
-    LearnStage,
-    Recipe,
-    stage_kind,
-)
+from perstep.core.registry import PARTS, require_part
+from perstep.pipeline.recipe import STAGES, CreditStage, LearnStage, Recipe, stage_kind
 
 _FOLDER = Path(__file__).parents[1] / "methods"
 
@@ -58,7 +53,8 @@ def _read(path: Path) -> Recipe:
             return {placed(key): placed(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return list(map(placed, value))
-        return str(path.parent / value) if isinstance(value, str) and ".py:" in value else value
+        is_part = isinstance(value, str) and re.fullmatch(r".+\.py:[\w.]+", value)
+        return str(path.parent / value) if is_part else value
 
     def found(stage: Any) -> Any:
         if not (kind := stage_kind(stage)):
@@ -75,9 +71,19 @@ def _read(path: Path) -> Recipe:
     try:
         recipe = Recipe(**{"name": path.stem} | data | {"stages": stages})
         for kind, name in (part for stage in recipe.stages for part in stage.parts):
+            if kind == "credit" and name in PARTS["shaping"]:
+                raise InputError(f"{name} is a reward shaping: write {_usual_stage(name)}")
             require_part(kind, name)
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error)}") from error
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return recipe
+
+
+def _usual_stage(shaping: str) -> str:
+    """Return the keys of a stage with this shaping, as the built-in recipes have them."""
+    stages = (s for recipe in builtin() for s in recipe.stages if isinstance(s, CreditStage))
+    stage = max((s for s in stages if s.shaping == shaping), key=lambda s: len(s.arguments))
+    keys = dict(stage.parts) | stage.arguments
+    return ", ".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())

@@ -1,12 +1,10 @@
 """A recipe's search, with the judges that steer it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from itertools import dropwhile, takewhile
 from typing import Any
 
-from perstep.core.arguments import RESOURCES
 from perstep.core.errors import InputError
 from perstep.core.loading import naming_errors
 from perstep.core.settings import PolicySettings
@@ -58,9 +56,13 @@ def _panel_judge(slot: Slot, chosen: Mapping[str, Any], context: Context) -> Pan
             f"{slot.stage.name} uses {' and '.join(needed)}, and so cannot steer a search: that "
             "takes a judge that uses one model at most, and never the environment"
         )
-    spare: dict[str, Any] = dict.fromkeys(set(RESOURCES) - set(needed))
-    judge = slot.bind(chosen, replace(context, **spare)).call
-    loads_its_own = any(key.endswith("_model") for key in slot.parameters)
-    uses = "engine" if loads_its_own or "engine" in judge.keywords else None
+    judge = slot.bind(chosen, context.only(needed)).call
     guard = partial(naming_errors, slot.name)
-    return PanelJudge(slot.stage.name, judge, "chat" if "chat" in judge.keywords else uses, guard)
+    return PanelJudge(slot.stage.name, judge, _model_used(slot, judge.keywords), guard)
+
+
+def _model_used(slot: Slot, arguments: Container[str]) -> str | None:
+    if "chat" in arguments:
+        return "chat"
+    loads_its_own = any(key.endswith("_model") for key in slot.parameters)
+    return "engine" if "engine" in arguments or loads_its_own else None

@@ -91,9 +91,9 @@ class BoundPart(NamedTuple):
 def slots_of(stage: AnyStage, defaults: Mapping[str, Any]) -> list[Slot]:
     """Load a stage's parts. Its own arguments come before the recipe's `defaults`."""
     slots = [_slot(stage, kind, name) for kind, name in stage.parts]
-    if len(slots) == 2 and slots[0].kind == "shaping" and "signal" in slots[0].settings:
-        left = {k: v for k, v in slots[1].settings.items() if k not in ("signal", "missing")}
-        slots[1] = replace(slots[1], settings=left)  # or the signal would be counted twice
+    if isinstance(stage, CreditStage) and stage.shaping:
+        shaping, estimator = slots
+        slots = [shaping, _without_signal(estimator) if "signal" in shaping.settings else estimator]
     offered = {key: setting for slot in slots for key, setting in slot.settings.items()}
     if strange := {*stage.arguments, *slots[0].fixed} - offered.keys():
         known = {*offered, *type(stage).model_fields} - {"arguments"}
@@ -130,6 +130,12 @@ def _slot(stage: AnyStage, kind: str, name: str) -> Slot:
     elif isinstance(stage, CreditStage) and stage.rewards and kind == "credit":
         settings["judge_scale"] = Setting(float | list[float], 0.1)
     return Slot(stage, kind, name, label, function, parameters, settings)
+
+
+def _without_signal(estimator: Slot) -> Slot:
+    """Where the shaping reads the signal, the estimator must not add it a second time."""
+    left = {key: s for key, s in estimator.settings.items() if key not in ("signal", "missing")}
+    return replace(estimator, settings=left)
 
 
 def _inputs(kind: str, name: str, function: Part) -> int:

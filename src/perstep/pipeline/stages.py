@@ -1,13 +1,12 @@
 """Running a recipe's parts as stages: checking what they return, and counting what they did."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from perstep.core.data import POLICY, Data
 from perstep.core.episode import Episode
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, log
 from perstep.core.loading import naming_errors
 from perstep.core.prompts import replacing_prompts
 from perstep.core.protocols import Part
@@ -69,16 +68,30 @@ def objectives(parts: Iterable[BoundPart]) -> list[tuple[float, Part]]:
     return [(weight, call) for weight, call in weighted if weight]
 
 
+def warn_of_unread(slots: Sequence[Slot], data: Data, context: Context) -> Data:
+    """The last stage of a run, which says if it has made examples or pairs for no objective."""
+    read = {getattr(slot.function, "reads", None) for slot in slots}
+    if data.examples and "examples" not in read:
+        log.warning("No objective learns from the SFT examples that were made: add likelihood.")
+    if data.pairs and "pairs" not in read:
+        log.warning("No objective learns from the pairs that were made: add dpo or ranking.")
+    return data
+
+
 def data_for(model: str, data: Data, context: Context) -> Data:
     """Return what a model learns from: what names it, and what names no model at all.
 
-    The second is for the policy and for reward models. An episode names a model as its agent.
+    The second is for the policy and for reward models. An episode names a language model other
+    than the policy by having it as its agent.
     """
     default = model if context.learners[model].engine.readout else POLICY
 
+    writers = {name for name, learner in context.learners.items() if not learner.engine.readout}
+    other_agents = writers - {POLICY}
+
     def owner(episode: Episode) -> str:
-        agent = episode.steps[0].agent if episode.steps else None
-        return agent if agent and agent in context.learners else default
+        agent = next((str(step.agent) for step in episode.steps), "")
+        return agent if agent in other_agents else default
 
     examples = data.examples + marked_examples(data)
     return Data(
@@ -95,7 +108,7 @@ def _judge(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
     with naming_errors(slot.name):
         episodes, metrics = add_feedback(data.episodes, judge, source)
     context.metrics.update(metrics | mean_score(episodes, source))
-    return replace(data, episodes=episodes)
+    return data.with_episodes(episodes)
 
 
 def _credit(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
@@ -110,7 +123,7 @@ def _credit(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
         credit = partial(apply_judge_rewards, credit, scales, averaged=stage.averaged)
     episodes, metrics = credit(data.episodes)
     context.metrics.update(metrics)
-    return replace(data, episodes=episodes)
+    return data.with_episodes(episodes)
 
 
 def _judge_scales(sources: Sequence[str], given: float | list[float]) -> dict[str, float]:

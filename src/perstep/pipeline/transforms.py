@@ -24,12 +24,12 @@ def run_transform(parts: Sequence[BoundPart], data: Data, context: Context) -> D
         result = transform(data if takes_data else data.episodes)
         result = wait_for(result) if inspect.iscoroutine(result) else result
     result, own = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    new = _stamped(_updated(data, result, takes_data, slot.name), slot.label, context)
-    counts = _changes(data, new, isinstance(result, Data)) | own
+    new = _updated(data, result, takes_data, slot.name)
+    counts = _changes(data, new) | (_made(result, data) if isinstance(result, Data) else {}) | own
     if not context.learners and (told := [f"{n:g} {what}" for what, n in counts.items() if n]):
         log.warning("%s, of %d episodes: %s.", slot.label, len(data.episodes), ", ".join(told))
     context.metrics.update({f"{slot.label}_{what}": n for what, n in counts.items()})
-    return new
+    return _stamped(new, slot.label, context)
 
 
 def _updated(data: Data, result: Any, is_whole: bool, name: str) -> Data:
@@ -56,14 +56,17 @@ def _stamped(data: Data, label: str, context: Context) -> Data:
     return Data(data.episodes, examples, pairs)
 
 
-def _changes(old: Data, new: Data, makes_data: bool) -> Metrics:
+def _changes(old: Data, new: Data) -> Metrics:
     added = len(new.episodes) - len(old.episodes)
     grown = {"added": added, "masked": _masked(new.episodes) - _masked(old.episodes)}
-    counts: Metrics = {"dropped": max(0, -added)} | {k: n for k, n in grown.items() if n > 0}
-    if makes_data:
-        counts["examples"] = len(set(map(id, new.examples)) - set(map(id, old.examples)))
-        counts["pairs"] = len(set(map(id, new.pairs)) - set(map(id, old.pairs)))
-    return counts
+    return {"dropped": max(0, -added)} | {what: n for what, n in grown.items() if n > 0}
+
+
+def _made(result: Data, given: Data) -> Metrics:
+    return {
+        "examples": len(set(map(id, result.examples)) - set(map(id, given.examples))),
+        "pairs": len(set(map(id, result.pairs)) - set(map(id, given.pairs))),
+    }
 
 
 def _masked(episodes: Iterable[Episode]) -> int:
@@ -71,4 +74,5 @@ def _masked(episodes: Iterable[Episode]) -> int:
 
 
 def is_episodes(result: Any) -> bool:
+    """Say whether a part returned a list of episodes."""
     return isinstance(result, list) and all(isinstance(item, Episode) for item in result)

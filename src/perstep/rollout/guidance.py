@@ -41,6 +41,7 @@ def note_of(settings: RolloutSettings) -> dict[str, Any]:
 
 
 def noted(on: Episode | Step, key: str = "system") -> Any:
+    """Return what the run added to an episode: by default, to its system prompt."""
     note = on.meta.get(NOTE)
     return note.get(key) if isinstance(note, dict) else None
 

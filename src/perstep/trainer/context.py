@@ -1,6 +1,6 @@
 """What a stage is, and what it can use besides its data."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -45,6 +45,11 @@ class Context:
     def get(self, name: str) -> Any:
         """Return one of its `resources`."""
         return self.memory if name == "memory" else getattr(self, name)()
+
+    def only(self, names: Container[str]) -> Self:
+        """Return the context with none but these of its resources."""
+        others: dict[str, Any] = {name: None for name in RESOURCES if name not in names}
+        return replace(self, **others)
 
     def of_model(self, name: str | None) -> Self:
         """Return the context whose `engine` is that of this model in training, if there is one."""

@@ -15,7 +15,7 @@ from perstep.formats.conversation.endings import without_ending
 from perstep.formats.training_data import as_one_log
 from perstep.rollout.tasks import Row, Tasks, split
 
-FEW = 5  # tasks; resampling fewer than this gives no interval
+MIN_TASKS = 5  # tasks; resampling fewer than this gives no interval
 
 
 class OfflineDataset:
@@ -42,8 +42,10 @@ class OfflineDataset:
         self.fingerprint = self._tasks.fingerprint
         self.sizes = len(training), len(self._held_out)
         self.learned = {row.name for row in training}
-        if others is not None and len(self._held_out) < FEW:
-            log.warning("Fewer than %d tasks are held out, so the figures will say little.", FEW)
+        if others is not None and len(self._held_out) < MIN_TASKS:
+            log.warning(
+                "Fewer than %d tasks are held out, so the figures will say little.", MIN_TASKS
+            )
         if large := sum(len(own.episodes) > settings.samples for own in self._by_task.values()):
             log.warning(
                 f"{large} tasks have more episodes than samples = {settings.samples}, "

@@ -194,4 +194,4 @@ def _as_json(memory: dict[str, Any]) -> str:
     try:
         return json.dumps(memory)
     except (TypeError, ValueError) as error:
-        raise InputError(f"a plan's memory must be plain data, to be saved: {error}") from error
+        raise InputError(f"a stage's memory must be plain data, to be saved: {error}") from error

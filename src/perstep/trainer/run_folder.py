@@ -74,7 +74,7 @@ class Summary(BaseModel):
     seconds: float
     tasks: str | None = None  # a fingerprint of the task file, or of the log
     weights: dict[str, str] = Field(default_factory=dict)  # fingerprints of the models it rests on
-    memory: str = Field(default="{}", repr=False)  # what rollout stages remember, as JSON
+    memory: str = Field(default="{}", repr=False)  # what the stages remember, as JSON
 
 
 @dataclass(frozen=True)

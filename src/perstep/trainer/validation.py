@@ -23,7 +23,7 @@ from perstep.evaluate.intervals import rate
 from perstep.evaluate.labels import auc
 from perstep.trainer.learner import Learner
 from perstep.trainer.objectives.base import Objective
-from perstep.trainer.offline import FEW
+from perstep.trainer.offline import MIN_TASKS
 from perstep.trainer.run_folder import Figure, Fit
 from perstep.transforms import labels
 
@@ -120,7 +120,9 @@ def _auc(items: Sequence[_Scored]) -> Figure | None:
         len(tasks),
         draws=500,
     )
-    return Figure(value=value, interval=ends if len(tasks) >= FEW else (0, 1), count=len(scored))
+    return Figure(
+        value=value, interval=ends if len(tasks) >= MIN_TASKS else (0, 1), count=len(scored)
+    )
 
 
 def _accuracy(pairs: Sequence[_Compared]) -> Figure | None:

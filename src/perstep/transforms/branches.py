@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, unknown
@@ -24,11 +27,17 @@ _POINTS: dict[str, Callable[[Sequence[Episode]], list[Branch]]] = {
 }
 
 
+def _known_point(at: Rule) -> Rule:
+    if isinstance(at, str) and ":" not in at and at not in _POINTS:
+        raise unknown("place to branch at", at, _POINTS, "Name your own as file.py:name.")
+    return at
+
+
 def add_branches(
     episodes: list[Episode],
     rollouts: Rollouts,
     *,
-    at: Rule,
+    at: Annotated[Rule, AfterValidator(_known_point)],
     branches: Count = 1,
     hint: str | None = None,
 ) -> list[Episode]:
@@ -37,8 +46,7 @@ def add_branches(
     `at` is a function from a group to a list of `Branch`, or one of `errors`, `every_turn` and
     `uncertain_turns`. The first new step is shown the `hint`, unless its point has advice.
     """
-    if isinstance(at, str) and ":" not in at and at not in _POINTS:
-        raise unknown("place to branch at", at, _POINTS, "Name your own as file.py:name.")
+    _known_point(at)
     choose = function_of(_POINTS.get(at, at) if isinstance(at, str) else at)
     points = [point for group in groups(played(episodes)) for point in _checked(choose(group))]
     hinted = [p._replace(advice=p.advice or hint) for p in points for _ in range(branches)]

@@ -9,7 +9,7 @@ from perstep.core.errors import InputError
 from perstep.core.grouping import groups, is_informative
 from perstep.core.ratings import is_success
 from perstep.core.steps import Names
-from perstep.transforms.rules import Rule, function_of, holds
+from perstep.transforms.rules import Rule, function_of, holds, warn_if_absent
 
 
 def filter_by(
@@ -25,6 +25,7 @@ def filter_by(
     is learned from them. A step can only be masked. The default for the other units is to drop.
     """
     passes = function_of(where)
+    warn_if_absent(where, episodes, of_steps=unit == "step")
     if unit == "step":
         if action == "drop":
             raise InputError("a step cannot be dropped from its episode: use action = 'mask'")

@@ -16,7 +16,7 @@ from perstep.core.excerpts import excerpt, with_action
 from perstep.core.grouping import groups, played
 from perstep.core.ratings import Rater
 from perstep.core.steps import Names, action_key, actions_of, listed, signal
-from perstep.transforms.rules import Rule, function_of
+from perstep.transforms.rules import Rule, function_of, warn_if_absent
 
 Margin: TypeAlias = Annotated[float, Field(ge=0)]
 
@@ -100,6 +100,7 @@ def rivals(
 ) -> Iterator[list[Candidate]]:
     """Yield each set of rivals that have a score, the best first."""
     value = function_of(score)
+    warn_if_absent(score, episodes, of_steps=among != "group")
     if among == "prompt":
         yield from _by_prompt(episodes, lambda decision: value(decision.step))
         return

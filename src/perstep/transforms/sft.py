@@ -17,7 +17,7 @@ from perstep.core.protocols import Metrics
 from perstep.core.ratings import Rater, is_success, rater
 from perstep.core.steps import LABELS, Names, actions_of, rating
 from perstep.transforms.rated_replies import rated_turns
-from perstep.transforms.rules import Rule, function_of, holds
+from perstep.transforms.rules import Rule, function_of, holds, warn_if_absent
 
 
 def make_sft(
@@ -37,6 +37,8 @@ def make_sft(
     recipe's model `learner` learns from the examples.
     """
     selects, weighs = function_of(select or (lambda _: True)), function_of(weight or (lambda _: 1))
+    warn_if_absent(select, episodes)
+    warn_if_absent(weight, episodes, of_steps=True)
     examples = []
     for episode in (episode for episode in played(episodes) if holds(selects(episode))):
         weights = [max(0.0, float(weighs(step) or 0)) for step in episode.steps]

@@ -70,15 +70,18 @@ def settled_cases(episodes: Sequence[Episode]) -> list[Case]:
 
 
 def with_outcome(review: Episode, reward: float) -> Episode:
+    """Return a copy of a review with this reward as its outcome."""
     return review.model_copy(update={"outcome": reward})
 
 
 def with_replaced(episodes: Sequence[Episode], changed: Sequence[Episode]) -> list[Episode]:
+    """Return the episodes, with the changed ones in place of those that have their ids."""
     by_id = {episode.id: episode for episode in changed}
     return [by_id.get(episode.id, episode) for episode in episodes]
 
 
 def review_metrics(cases: Sequence[Case]) -> Metrics:
+    """Return the share of reviews that stopped a step, and the mean gain of their advice."""
     columns = {
         "stopped": [float(case.stopped_at is not None) for case in cases],
         "gain": [case.gain for case in cases if case.revisions],

@@ -23,6 +23,7 @@ LabelledStep: TypeAlias = tuple[
 def labelled_steps(
     judge: GenerativeJudge, episode: Episode, labels: Names
 ) -> Iterator[tuple[int, LabelledStep]]:
+    """Yield the place of each labelled step, with the question on it and its label."""
     given = step_labels_of(episode, labels)
     for decision in decisions(episode):
         if decision.place in given and (prompt := judge.prompt(decision)):
@@ -32,6 +33,7 @@ def labelled_steps(
 def sampled_verdicts(
     judge: GenerativeJudge, cases: Sequence[LabelledStep], samples: int, version: int
 ) -> list[list[Episode]]:
+    """Return a group of sampled verdicts on each step, as episodes of the reward model."""
     prompts = [prompt for prompt, _ in cases for _ in range(samples)]
     answers = iter(judge.sample([(p, version * 2**32 + n) for n, p in enumerate(prompts)]))
     return [
@@ -41,14 +43,17 @@ def sampled_verdicts(
 
 
 def verdict_score(judge: GenerativeJudge, answer: Episode) -> float:
+    """Return the score that a sampled verdict stands for."""
     return judge.scale.scores[answer.steps[-1].text]
 
 
 def set_reward(answer: Episode, reward: float) -> None:
+    """Give a sampled verdict its reward."""
     answer.outcome, answer.success = reward, reward >= 1
 
 
 def as_batch(groups: Sequence[list[Episode]], left_out: int) -> tuple[list[Episode], Metrics]:
+    """Return the groups as one batch, with their mean reward and a count of the steps left out."""
     answers = [answer for group in groups for answer in group]
     earned = {"reward": fmean(answer.outcome or 0.0 for answer in answers)} if answers else {}
     return answers, earned | {"steps_left_out": left_out}

@@ -56,6 +56,7 @@ def elect(ballots: Sequence[T], choice: Callable[[T], Hashable]) -> T | None:
 
 
 def verdict(score: float | None, text: str | None = None, **meta: Any) -> Feedback:
+    """Return feedback with this score, text and `meta`. Its source is filled in later."""
     return Feedback(source="", score=score, text=text or None, meta=meta)
 
 

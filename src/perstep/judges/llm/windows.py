@@ -14,6 +14,7 @@ _NAME_ROOM = 64  # for the name before a credential, by which it may be known
 
 
 def joined(blocks: Iterable[Block]) -> str:
+    """Return the blocks as one text."""
     return "".join(map(str, blocks))
 
 

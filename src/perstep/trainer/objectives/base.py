@@ -6,7 +6,7 @@ gradient does not depend on how the batch is packed.
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from perstep.core.data import Data
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
+
+_O = TypeVar("_O", bound=Callable[..., Any])
 
 Measured: TypeAlias = tuple[Tensor, dict[str, Tensor]]
 """A loss, or a pack's share of one, and metrics by name."""
@@ -37,3 +39,13 @@ Objective: TypeAlias = Callable[[Data, Engine], Loss]
 def of_head(loss: Loss, engine: Engine, rate: float) -> Loss:
     """Return the loss as one that trains the head, at this rate."""
     return loss._replace(stepped=engine.network.value_head.adapt, head_rate=rate)
+
+
+def reads(kind: Literal["examples", "pairs"]) -> Callable[[_O], _O]:
+    """Mark an objective that learns from the batch's SFT examples, or from its pairs."""
+
+    def marked(objective: _O) -> _O:
+        vars(objective)["reads"] = kind
+        return objective
+
+    return marked

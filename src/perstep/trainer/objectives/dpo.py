@@ -15,7 +15,7 @@ from perstep.core.steps import LABELS, Names, signal
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.models.reward_inputs import likelihood_request, reference_logprobs
-from perstep.trainer.objectives.base import Loss, Measured
+from perstep.trainer.objectives.base import Loss, Measured, reads
 from perstep.trainer.objectives.batch_loss import BatchLoss
 from perstep.trainer.objectives.encoded import EncodedBatch, Pairs
 from perstep.trainer.objectives.preference_formulas import Variant, clipped, pair_loss, stressed
@@ -37,6 +37,7 @@ def implicit(data: Data, engine: Engine, *, beta: Beta = 0.05) -> Loss:
     return examples.counted(on_ratios(examples, engine, loss), len(won))
 
 
+@reads("pairs")
 def dpo(
     data: Data,
     engine: Engine,

@@ -9,7 +9,7 @@ from perstep.core.errors import InputError
 from perstep.credit.operations import NonNegative
 from perstep.engine.core import Engine
 from perstep.models.reward_inputs import at_end, likelihood_request, readout_of, reference_logprobs
-from perstep.trainer.objectives.base import Loss, Measured, of_head
+from perstep.trainer.objectives.base import Loss, Measured, of_head, reads
 from perstep.trainer.objectives.batch_loss import BatchLoss, sums
 from perstep.trainer.objectives.dpo import Beta
 from perstep.trainer.objectives.encoded import EncodedBatch
@@ -30,6 +30,7 @@ def implied(data: Data, engine: Engine, *, beta: Beta = 0.1) -> Data:
     return replace(data, pairs=pairs)
 
 
+@reads("pairs")
 def mirror(
     data: Data,
     engine: Engine,

@@ -18,7 +18,7 @@ from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scores
 from perstep.models.reward_inputs import at_each, at_end, readout_of
-from perstep.trainer.objectives.base import Loss, Measured, of_head
+from perstep.trainer.objectives.base import Loss, Measured, of_head, reads
 from perstep.trainer.objectives.batch_loss import BatchLoss, sums
 from perstep.trainer.objectives.encoded import EncodedBatch
 from perstep.trainer.objectives.preference_formulas import length_loss, overlap, pair_loss
@@ -72,6 +72,7 @@ def token_edits(
     return encoded.counted(of_head(loss, engine, head_learning_rate), len(encoded.units))
 
 
+@reads("pairs")
 def ranking(
     data: Data,
     engine: Engine,

@@ -6,10 +6,11 @@ from perstep.core.data import Data
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
 from perstep.models import reward_inputs
-from perstep.trainer.objectives.base import Loss, Measured
+from perstep.trainer.objectives.base import Loss, Measured, reads
 from perstep.trainer.objectives.encoded import EncodedBatch
 
 
+@reads("examples")
 def likelihood(
     data: Data,
     engine: Engine,
