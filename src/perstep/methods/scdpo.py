@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import Field
 
 from perstep import Branch, Data, Episode, InputError
-from perstep.core import Count, Metrics, own_places, played
+from perstep.core import Count, Metrics, episode_seed, own_places, played
 from perstep.rollout import Rollouts
 from perstep.transforms import contrast
 
@@ -30,7 +30,7 @@ def step_controlled(
     """
     rollouts = rollouts.reseeded(memory)
     won = [e for e in played(episodes) if e.success and e.own_steps]
-    places = (Random(f"{rollouts.settings.seed}/{e.id}").choice(own_places(e)) for e in won)
+    places = (Random(episode_seed(e, rollouts.settings.seed)).choice(own_places(e)) for e in won)
     points, pairs = list(map(Branch, won, places)), []
     for attempt in range(branches):
         tried, points = (
