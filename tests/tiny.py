@@ -33,9 +33,29 @@ GRANITE_4 = GRANITE | {
     "mamba_n_heads": 4,
 }
 
+MAMBA = {"mamba_d_state": 8, "mamba_chunk_size": 4}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "initializer_range": 0.05,  # at 0.1, the stock gradient is itself 1e-5 off that in float64
+}
+QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 16}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED |= {"n_group": 1, "topk_group": 1}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8}
+LATENT |= {"num_key_value_heads": 4, "v_head_dim": 6}
+CONV = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+
 # Every architecture that takes the tree, with whatever makes it differ turned on.
 TREE = {
     "cohere": {"logit_scale": 0.3},
+    "deepseek_v2": ROUTED | LATENT | {"first_k_dense_replace": 1, "q_lora_rank": None},
+    "deepseek_v3": ROUTED | LATENT | {"first_k_dense_replace": 1},
     "gemma": {},
     "gemma2": WINDOWS | {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0},
     "gemma3_text": WINDOWS,
@@ -58,11 +78,19 @@ TREE = {
         "use_bidirectional_attention": "vision",
         "initializer_range": 0.03,  # its scores are not scaled down, which magnifies rounding
     },
+    "glm4": {},
+    "glm4_moe": ROUTED | {"use_qk_norm": True},
+    "glm4_moe_lite": ROUTED | LATENT | {"v_head_dim": 16},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "gpt_oss": WINDOWS | EXPERTS,
     "granite": GRANITE,
-    "granitemoehybrid": GRANITE_4 | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "granitemoehybrid": GRANITE_4
+    | MAMBA
+    | {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3}
+    | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "lfm2": CONV,
+    "lfm2_moe": CONV | QWEN_EXPERTS | {"num_dense_layers": 1},
     "llama": {},
     "ministral3": {
         "rope_parameters": {
@@ -75,34 +103,26 @@ TREE = {
     },
     "mistral": {"sliding_window": 3},
     "mixtral": EXPERTS | {"sliding_window": 5},
+    "nemotron_h": ROUTED
+    | {"layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"], "num_hidden_layers": 5}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8}
+    | {"chunk_size": 4, "moe_shared_expert_intermediate_size": 16},
     "olmo2": {},
     "phi3": {"sliding_window": 5},
     "qwen2": WINDOWS | {"use_sliding_window": True},
     "qwen3": WINDOWS | {"use_sliding_window": True},
     "qwen3_moe": EXPERTS
     | {"moe_intermediate_size": 16, "use_sliding_window": True, "sliding_window": 4},
+    "qwen3_5_moe_text": DELTA | QWEN_EXPERTS,
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | QWEN_EXPERTS,
     "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layer_interval": 2},
 }
 
-# Those that a tree gets wrong without any error.
+# Those that a tree gets wrong without any error, or has not been tested on.
 FLAT = {
-    "granite-mamba": (
-        "granitemoehybrid",
-        GRANITE_4
-        | {"layer_types": ["mamba", "attention"], "num_local_experts": 0}
-        | {"mamba_d_state": 8, "mamba_chunk_size": 4},
-    ),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-    "qwen3.5": (
-        "qwen3_5_text",
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-        },
-    ),
+    "mamba": ("mamba", {"state_size": 4}),
+    "opt": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1}),
     "llama4-chunked": (
         "llama4_text",
         {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "num_local_experts": 2},
@@ -140,15 +160,13 @@ _GEMMA_4 |= {"image_token_id": 9}  # which it reads as padding
 _PIXTRAL = {"vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}}
 _QWEN = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _QWEN = {"vision_config": _QWEN | {"out_hidden_size": 32, "num_position_embeddings": 4}}
-_QWEN_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 16}
 WRAPPED = {
     "gemma3": ("gemma3", _GEMMA_3, "gemma3_text", WINDOWS | {"final_logit_softcapping": 2.0}),
     "gemma4": ("gemma4", _GEMMA_4, "gemma4_text", TREE["gemma4_text"]),
     "mistral3": ("mistral3", _PIXTRAL, "mistral", TREE["mistral"]),
     "ministral3": ("mistral3", _PIXTRAL, "ministral3", TREE["ministral3"]),
-    "qwen3.5": ("qwen3_5", _QWEN, *FLAT["qwen3.5"]),
-    "qwen3.5-moe": ("qwen3_5_moe", _QWEN, "qwen3_5_moe_text", FLAT["qwen3.5"][1] | _QWEN_EXPERTS),
+    "qwen3.5": ("qwen3_5", _QWEN, "qwen3_5_text", DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN, "qwen3_5_moe_text", DELTA | QWEN_EXPERTS),
     "llava": ("llava", {"vision_config": _GEMMA_3["vision_config"]}, "llama", {}),
 }
 

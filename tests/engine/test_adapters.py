@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from perstep.core.errors import InputError
 from perstep.core.settings import TrainSettings
 from perstep.engine import loading, support, targets, upgrading, wrappers
-from perstep.engine.cache import tokens_in
+from perstep.engine.cache import CPU_PAGE
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.sampling import Sample
@@ -145,9 +145,9 @@ def test_rank_0_frees_the_text_layers_and_saves_the_whole_wrapper(case, tmp_path
 def test_gemma_4_keeps_one_copy_of_shared_keys_and_the_budget_counts_each_layers_own_size():
     engine = tiny.engine(tiny.wrapped("gemma4"))
     engine.sampler.step([Sample((5,), (0,), 1)])
-    each = sum(pool[:, 0].nbytes for pool in engine.sampler.cache._pools.values())
-    assert each == 4 * (32 + 2 * 2 * 8 + 2 * 1 * 16)
-    assert tokens_in(engine.network, 1) == 2**30 // each
+    each = sum(pool.nbytes for pool in engine.sampler.cache._pools.tensors.values())
+    assert engine.network.sizes.token == 4 * (32 + 2 * 2 * 8 + 2 * 1 * 16)
+    assert each == engine.network.sizes.token * engine.sampler.cache._pools.pages * CPU_PAGE
 
 
 @pytest.mark.parametrize("kind", ["blip-2", "paligemma", "t5gemma2"])

@@ -9,15 +9,21 @@ import pytest
 import torch
 
 import perstep
-from perstep.engine import layers
+from perstep.core.settings import ModelSettings
+from perstep.engine.core import Engine
 from perstep.engine.network import Network
 from perstep.engine.packing import ScoreRequest
+from perstep.engine.sampling import Sample
 from perstep.engine.scoring import Scorer
 
 import tiny
 from games import Echo
 
 WIDE = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.03}  # as flex attention needs
+CASES = [
+    ("llama", torch.float32, 1e-3),
+    *((kind, torch.bfloat16, 0.05) for kind in ("qwen3", "gemma2", "gpt_oss", "qwen3_5_text")),
+]
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -35,20 +41,34 @@ def gradient(model):
     return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters()])
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize(("kind", "dtype", "tolerance"), CASES)
 def test_a_tree_has_the_values_and_gradient_of_stock_rows(device, kind, dtype, tolerance):
     stock, ours = (tiny.model(kind, **tiny.TREE[kind] | WIDE) for _ in range(2))
     wanted = torch.cat([tiny.stock_logprobs(stock, *request[:2]) for request in long_tree()])
     wanted.sum().backward()
-    layers.checkpoint_layers(ours.to(device))
-    network = Network(ours, dtype)
-    [scores] = Scorer(network, 2048).packs(long_tree())
-    scores.logprobs.sum().backward()
+    network = Network(ours.to(device), dtype)
+    got = torch.full_like(wanted, torch.nan)
+    for scores in Scorer(network, 520, checkpointing=True).packs(long_tree()):
+        scores.logprobs.sum().backward()
+        got[scores.places.cpu()] = scores.logprobs.detach().cpu()
     assert network.obstacle is None
-    assert network.has_flex == (device == "cuda")
-    assert (scores.logprobs[scores.places.argsort()].cpu() - wanted).abs().max() < tolerance
+    assert network.fuses_scoring == (device == "cuda")
+    assert (got - wanted).abs().max() < tolerance
     assert (gradient(ours) - gradient(stock)).norm() < tolerance * gradient(stock).norm()
+
+
+@pytest.mark.parametrize(("kind", "dtype", "tolerance"), CASES)
+def test_samples_from_pages_have_the_log_probs_of_stock_rows(device, kind, dtype, tolerance):
+    stock, ours = (tiny.model(kind, **tiny.TREE[kind] | WIDE) for _ in range(2))
+    engine = Engine(Network(ours.to(device), dtype), None, ModelSettings())
+    samples = [Sample(request.context, (n,), 3 + n) for n, request in enumerate(long_tree())]
+    engine.sampler.step(samples)
+    while len(engine.sampler):
+        engine.sampler.step()
+    assert engine.network.fuses_sampling == (device == "cuda")
+    for sample in samples:
+        wanted = tiny.stock_logprobs(stock, sample.context, sample.action)
+        assert sample.logprobs == pytest.approx(wanted.tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize("lora_rank", [4, 0])

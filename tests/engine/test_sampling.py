@@ -91,7 +91,7 @@ def test_the_cache_stays_within_its_budget():
     samples = [Sample((i, *range(3, 20)), (i,), 5) for i in range(30)]
     engine.sampler.step(samples)
     while len(engine.sampler):
-        assert sum(pool.nbytes for pool in engine.sampler.cache._pools.values()) <= 2**15
+        assert engine.sampler.cache.nbytes <= 2**15
         engine.sampler.step()
     assert {len(sample.action) for sample in samples} == {5}
 

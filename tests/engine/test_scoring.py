@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from perstep.engine import attention, causal, layers, matrices, support
+from perstep.engine import blocks, causal, layers, matrices, support, trunks
 from perstep.engine.network import Network
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
+from perstep.engine.tree_layout import TreeLayout
 
 import tiny
 
@@ -83,8 +84,9 @@ def test_the_tree_equals_stock_transformers(kind, requests, budget, block):
     network, stock = pair(kind)
     assert network.obstacle is None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "LONGEST_RUN", block)
-        patch.setattr(attention, "BLOCK_TOKENS", block)
+        patch.setattr(trunks, "LEAST", 1)
+        patch.setattr(blocks, "LONGEST_RUN", block)
+        patch.setattr(blocks, "BLOCK_TOKENS", block)
         assert_equal_to_stock(network, stock, requests, budget)
 
 
@@ -92,6 +94,7 @@ def test_the_tree_equals_stock_transformers(kind, requests, budget, block):
 @pytest.mark.parametrize("positions", ["rope", "nope"])
 def test_granite_4_takes_the_tree_when_all_its_layers_attend(experts, positions):
     changes = tiny.TREE["granitemoehybrid"] | {"num_local_experts": experts}
+    changes["layer_types"] = ["attention"] * 3
     changes["position_embedding_type"] = positions
     ours, stock = (tiny.model("granitemoehybrid", **changes) for _ in range(2))
     network = Network(ours)
@@ -150,14 +153,14 @@ def test_the_quick_layers_equal_stock_peft(kind, checkpointing, room, small, mon
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
 def test_long_runs_with_and_without_a_past_equal_stock(kind, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_TOKENS", 1)
+    monkeypatch.setattr(blocks, "BLOCK_TOKENS", 1)
     assert_equal_to_stock(*pair(kind), BRANCHES, 100)
 
 
 def test_long_runs_take_a_mask_where_torch_lacks_the_causal_kernel(monkeypatch):
     assert causal.is_available()
     network, stock = pair("llama")
-    monkeypatch.setattr(attention, "BLOCK_TOKENS", 1)
+    monkeypatch.setattr(blocks, "BLOCK_TOKENS", 1)
     monkeypatch.setattr(causal, "is_available", causal.is_available.__wrapped__)
     monkeypatch.setattr(torch.ops, "aten", object())
     assert_equal_to_stock(network, stock, BRANCHES, 100)
@@ -174,7 +177,9 @@ def test_blocks_equal_the_dense_mask():
         dense[path[:, None], path] = torch.full((len(path),) * 2, -torch.inf).triu(1)
     ids, positions = torch.tensor([tree.tokens]), torch.tensor([tree.depths])
     expected = tiny.model().model(ids, dense[None, None], positions).last_hidden_state[0]
-    assert (Network(tiny.model()).hidden(tree, tree.take_runs()) - expected).abs().max() < 1e-5
+    assert (
+        Network(tiny.model()).hidden(TreeLayout(tree, ids.device)) - expected
+    ).abs().max() < 1e-5
 
 
 def test_shared_tokens_are_computed_once_and_equal_samples_stay_apart():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from perstep.engine import flex, layers, scoring, trunks
+from perstep.engine import flex, scoring, trunks
 from perstep.engine.network import Network
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.scoring import Scorer
@@ -31,7 +31,7 @@ def episodes():
 
 def distinct(requests):
     tree = Tree()
-    for request in requests:
+    for request in sorted(requests, key=lambda r: r.context + r.action):
         tree.insert(request.context + request.action[:-1])
     return len(tree)
 
@@ -40,24 +40,38 @@ def stock_logprobs(stock):
     return torch.cat([tiny.stock_logprobs(stock, *request[:2]) for request in episodes()])
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt_oss", "gemma4_text"])
+KINDS = ["llama", "qwen3", "gpt_oss", "gemma4_text", "qwen3_5_text", "granitemoehybrid"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_every_token_is_computed_once_and_the_gradient_is_whole(kind, checkpointing):
+@pytest.mark.parametrize("cuts", [False, True], ids=["whole", "cut"])
+def test_every_token_is_computed_once_and_the_gradient_is_whole(
+    kind, checkpointing, cuts, monkeypatch
+):
+    """A piece that was cut off runs once more, in the backward pass."""
+    monkeypatch.setattr(scoring, "PACK", 1)
     stock, ours = (tiny.model(kind, **tiny.TREE[kind]) for _ in range(2))
     wanted = stock_logprobs(stock)
     weights = torch.linspace(-1, 2, len(wanted))
     (weights * wanted).sum().backward()
-    if checkpointing:
-        layers.checkpoint_layers(ours)
-    scorer, passed, count = Scorer(Network(ours), 1), [], 0
+    scorer, passed, count = Scorer(Network(ours), 70 if cuts else None, checkpointing), [], 0
     ours.model.embed_tokens.register_forward_hook(lambda _, x, y: passed.append(y.shape[1]))
     for scores in scorer.packs(episodes()):
         assert (scores.logprobs - wanted[scores.places]).abs().max() < 1e-5
         (weights[scores.places] * scores.logprobs).sum().backward()
         count += 1
     assert count == 7
-    assert scorer.computed == sum(passed) == distinct(episodes())
-    got, want = (torch.cat([w.grad.flatten() for w in m.parameters()]) for m in (ours, stock))
+    assert scorer.computed == distinct(episodes())
+    if cuts:
+        assert max(passed) == 70
+        assert scorer.computed < sum(passed) < 2 * scorer.computed
+    else:
+        assert sum(passed) == scorer.computed
+    got, want = (
+        torch.cat([w.grad.flatten() for w in m.parameters() if w.grad is not None])
+        for m in (ours, stock)
+    )
     assert (got - want).norm() < 1e-5 * want.norm()
 
 
@@ -68,7 +82,7 @@ def test_flex_attention_sees_a_trunk(monkeypatch):
     monkeypatch.setattr(flex, "LEAST", 1)
     monkeypatch.setattr(scoring, "STRETCH_UNLEARNED", 0)
     network = Network(tiny.model(kind, **tiny.TREE[kind]))
-    network.has_flex = True
+    network.fuses_scoring = True
     got = Scorer(network, 1).logprobs(episodes())
     assert (got - stock_logprobs(tiny.model(kind, **tiny.TREE[kind]))).abs().max() < 1e-5
     assert len(calls) >= 2 * 5

@@ -99,7 +99,9 @@ def test_its_errors_are_understood(url):
         act(url.replace("LLAMA_KEY", ""), asked("hi"))
 
 
-@pytest.mark.parametrize("name", ["README.md", "src/perstep/core/registry.py", "examples/lake.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "src/perstep/core/registry.py", "examples/lake.jsonl"]
+)
 def test_the_rough_count_errs_high(tokenizer, name):
     text = (ROOT / name).read_text()[:8000]
     assert 1 <= rough_tokens(text) / len(tokenizer.encode(text)) < 2

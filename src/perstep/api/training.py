@@ -85,7 +85,9 @@ def train(
         from perstep.api import trainer_setup
     resolved = trainer_setup.settled(resolved)
     if saved:
-        require_same(saved, resolved.flat(), given)
+        tables = {name: own for name, own in given.items() if isinstance(own, dict)}
+        within = [f"{name}.{key}" for name, own in tables.items() for key in own]
+        require_same(saved, resolved.flat(), [*given, *within])
         require_not_by_stage(saved, given, resolved.method.offered if resolved.method else ())
     folder = folder or _next_folder(resolved.env.get("name") or Path(chosen.method).stem)
     with metered(chosen.max_cost, ledger=folder.path / LEDGER, resume=resume):

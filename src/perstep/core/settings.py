@@ -115,8 +115,8 @@ class ModelSettings(FormatSettings):
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Literal["nf4"] | None = None
-    pack_tokens: Count = 2048
-    cache_gb: float = Field(2.0, gt=0)
+    pack_tokens: Count | None = None
+    cache_gb: Annotated[float, Field(gt=0)] | None = None
     image_tiles: int = Field(1, ge=1, le=6)
 
     __hash__ = FormatSettings.__hash__
@@ -303,7 +303,7 @@ class TrainSettings(RunSettings):
     adam_beta2: float = Field(0.99, ge=0, lt=1)
     adam_epsilon: float = Field(1e-8, gt=0)
     max_grad_norm: float = Field(1.0, gt=0)
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
     eval_episodes: Count = 200
     eval_every: Count = 20
     eval_temperature: Annotated[float, Field(ge=0)] | None = None

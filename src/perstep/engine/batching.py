@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
@@ -11,7 +12,17 @@ from perstep.core.threads import on_caller
 PATIENCE = 0.5  # seconds that a round waits for its last caller
 
 
+@dataclass(eq=False)
+class Seat:
+    """One caller, such as an episode. While it is open, more samples may come from it."""
+
+    is_open: bool = False
+    first_length: int = 0  # of its first context
+
+
 class _Wanted(Protocol):
+    seat: Seat
+
     def abandon(self) -> None:
         """Have it leave the batch as soon as it can."""
 
@@ -22,7 +33,9 @@ Sample = TypeVar("Sample", bound=_Wanted)
 class Sampler(Protocol[Sample]):
     """`step` takes on new samples, and returns those that have ended."""
 
-    def __len__(self) -> int: ...
+    @property
+    def running(self) -> int:
+        """How many samples are in the batch. Others may be waiting for room."""
 
     def reset(self) -> None: ...
 
@@ -50,15 +63,18 @@ class Batcher(Generic[Sample]):
         """Announce a caller, and yield the function with which it has its samples written."""
         self._in_rounds |= self._rounds and not self._seats
         self._seats += 1
+        seat = Seat(is_open=True)
         try:
-            yield self._write
+            yield partial(self._write, seat)
         finally:
+            seat.is_open = False
             self._seats -= 1
             self._news.set()
             if self._rounds and self._pump and self._waiting and not self._seats:
                 self._pump.cancel()  # all its callers were
 
-    async def _write(self, sample: Sample) -> None:
+    async def _write(self, seat: Seat, sample: Sample) -> None:
+        sample.seat = seat
         written = self._waiting[sample] = asyncio.get_running_loop().create_future()
         self._new.append(sample)
         self._news.set()
@@ -85,7 +101,7 @@ class Batcher(Generic[Sample]):
 
     async def _joiners(self) -> list[Sample]:
         """Return the samples that enter the batch before its next token."""
-        if self._in_rounds and len(self._sampler):
+        if self._in_rounds and self._sampler.running:
             return []
         try:
             async with asyncio.timeout(PATIENCE):

@@ -1,140 +1,183 @@
 """What the sampler remembers between tokens, for as long as the weights stay the same."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence, Sized
+from itertools import pairwise
+from typing import Protocol, TypeVar
 
-import torch
-from torch import Tensor, nn
-
-from perstep.engine.attention import head_shapes, key_sources
+from perstep.engine import memory, snapshots
+from perstep.engine.layout import TILE
 from perstep.engine.logits import Logits
-from perstep.engine.network import Network, lookup
-from perstep.engine.tree import Ids, Run, Tree
+from perstep.engine.network import Network
+from perstep.engine.paged_layout import PagedLayout, Pools, Run
+from perstep.engine.pages import Page, Pages, Path
+from perstep.engine.snapshots import Snapshots
+from perstep.engine.tree import Ids
+
+CPU_PAGE = 16  # tokens. Blocks of attention read whole ranges, and so do better with small gaps.
+
+Held = TypeVar("Held", bound=Sized)
 
 
-class Cache(Protocol):
-    """Gives the logits that follow sequences, computing as little as it can."""
+class Cache(Protocol[Held]):
+    """Gives the logits that follow sequences, computing as little as it can.
+
+    Attributes:
+        keeps_turns: Whether holding a sequence after its action saves work in the next turn.
+    """
 
     computed: int
+    keeps_turns: bool
 
-    def admit(self, context: Ids, reserve: int) -> bool:
-        """Take on a context if `reserve` more tokens would still fit. An empty cache takes any."""
+    @property
+    def room(self) -> int:
+        """How many more tokens could be held. It takes any, and this then falls below 0."""
 
-    def read(self, sequences: Sequence[Ids]) -> tuple[Logits, list[int]]:
+    def hold(self, ids: Ids) -> Held:
+        """Take on a sequence. Nothing is computed until it is read."""
+
+    def extend(self, held: Held, ids: Ids) -> None: ...
+
+    def release(self, held: Held) -> None: ...
+
+    def read(self, sequences: Sequence[Held]) -> tuple[Logits, list[int]]:
         """Return logits, and the slot that holds those after each sequence."""
 
     def clear(self) -> None:
         """Forget everything and free the memory."""
 
 
-def tokens_in(network: Network, gigabytes: float) -> int:
-    """Return how many tokens' keys, values and last hidden states fit in that much memory."""
-    config, shared = network.config, key_sources(network.config)
-    numbers: int = config.hidden_size
-    for layer, (_, key_heads, width) in enumerate(head_shapes(config)):
-        if layer not in shared:
-            numbers += 2 * key_heads * width
-    return int(gigabytes * 2**30) // (numbers * network.dtype.itemsize)
+class PagedCache:
+    """Keys, values and the last hidden state of every node of one prefix tree.
 
-
-class TreeCache:
-    """Keys, values and the last hidden state of every node of one prefix tree."""
-
-    def __init__(self, network: Network, capacity: int, pass_tokens: int) -> None:
-        self.computed = 0
-        self._network = network
-        self._capacity = capacity
-        self._pass_tokens = pass_tokens
-        self.clear()
-
-    def clear(self) -> None:
-        self._tree = Tree()
-        self._pools: dict[object, Tensor] = {}
-
-    def admit(self, context: Ids, reserve: int) -> bool:
-        tree = self._tree
-        if len(tree) and len(tree) + tree.missing(context) + reserve > self._capacity:
-            return False
-        tree.insert(context)
-        return True
-
-    def read(self, sequences: Sequence[Ids]) -> tuple[Logits, list[int]]:
-        slots = {sequence: self._tree.insert(sequence)[-1] for sequence in sorted(set(sequences))}
-        batch: list[Run] = []
-        for run in (r for whole in self._tree.take_runs() for r in whole.split(self._pass_tokens)):
-            if sum(r.new for r in batch) + run.new > self._pass_tokens:
-                self._compute(batch)
-                batch = []
-            batch.append(run)
-        if batch:
-            self._compute(batch)
-        return self._network.head(self._pools["hidden"][0]), [slots[s] for s in sequences]
-
-    def _compute(self, runs: list[Run]) -> None:
-        save = partial(self._save, runs[0].path[-runs[0].new])
-
-        def store(layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            return save((layer, "key"), key), save((layer, "value"), value)
-
-        hidden = self._network.hidden(self._tree, runs, store)
-        save("hidden", hidden[None])
-        self.computed += len(hidden)
-
-    def _save(self, start: int, name: object, states: Tensor) -> Tensor:
-        """Write (heads, tokens, dim) into a pool from slot `start`, and return the pool."""
-        heads, new, dim = states.shape
-        pool = self._pools.get(name, states[:, :0])
-        if pool.shape[1] < start + new:
-            size = max(len(self._tree), min(2 * len(self._tree), self._capacity))
-            grown = states.new_empty(heads, size, dim)
-            grown[:, :start] = pool[:, :start]
-            pool = self._pools[name] = grown
-        pool[:, start : start + new] = states
-        return pool
-
-
-class FlatCache:
-    """The stock model's own cache, kept while an action is being written.
-
-    Sequences of one length run as a batch, so no row is ever padded.
+    The pools double as they fill, up to `gigabytes` or else to what the device has free. Recurrent
+    states may take half of that.
     """
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    keeps_turns = True
+
+    def __init__(self, network: Network, gigabytes: float | None, pass_tokens: int) -> None:
         self.computed = 0
-        self._network = network
-        self._capacity = capacity
+        self._network, self._gigabytes, self._pass_tokens = network, gigabytes, pass_tokens
+        self._page = CPU_PAGE if network.device.type == "cpu" else TILE
         self.clear()
 
     def clear(self) -> None:
-        self._rows: dict[Ids, tuple[Any, int]] = {}  # the stock cache that holds it, and its row
-        self._admitted = 0
+        self._pages = Pages(self._page)
+        self._pools = Pools(self._pages)
+        self._snapshots = Snapshots() if self._network.sizes.state else None
+        self._paths, self._bytes = 0, 0
 
-    def admit(self, context: Ids, reserve: int) -> bool:
-        if self._admitted and self._admitted + len(context) + reserve > self._capacity:
-            return False
-        self._admitted += len(context)
-        return True
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pool in self._pools.tensors.values())
 
-    def read(self, sequences: Sequence[Ids]) -> tuple[Logits, list[int]]:
-        batches: dict[tuple[Any, int], list[Ids]] = {}
-        for sequence in dict.fromkeys(sequences):
-            cache, _ = self._rows.get(sequence[:-1], (None, 0))
-            reusable = len(sequence) <= self._network.stable_length
-            batches.setdefault((cache if reusable else None, len(sequence)), []).append(sequence)
-        rows, table = dict[Ids, tuple[Any, int]](), []
-        for (cache, _), batch in batches.items():
-            output = self._extend(cache, batch)
-            rows |= {sequence: (output.get("cache"), row) for row, sequence in enumerate(batch)}
-            table.append(output.logits[:, 0])
-        self._rows = rows
-        slots = {sequence: slot for slot, sequence in enumerate(rows)}
-        return lookup(torch.cat(table)), [slots[sequence] for sequence in sequences]
+    @property
+    def room(self) -> int:
+        if self._snapshots and self._paths * snapshots.A_PATH > self._most_states:
+            return -1
+        return (self._most_pages - 1 - self._pages.held) * self._page
 
-    def _extend(self, cache: Any, batch: list[Ids]) -> Any:
-        if cache is not None:
-            parents = [self._rows[sequence[:-1]][1] for sequence in batch]
-            cache.reorder_cache(torch.tensor(parents, device=self._network.device))
-            batch = [sequence[-1:] for sequence in batch]
-        self.computed += sum(map(len, batch))
-        return self._network.flat(batch, [len(batch[0]) - 1], cache=cache, use_cache=True)
+    def hold(self, ids: Ids) -> Path:
+        if not self._bytes:
+            self._measure()
+        self._paths += 1
+        self._pages.extend(path := Path(), ids)
+        return path
+
+    def extend(self, held: Path, ids: Ids) -> None:
+        self._pages.extend(held, ids)
+
+    def release(self, held: Path) -> None:
+        self._paths -= 1
+        self._pages.release(held)
+
+    def read(self, sequences: Sequence[Path]) -> tuple[Logits, list[int]]:
+        """Paths that were read before take a pass of their own, which is mostly a token each."""
+        going = [path for path in sequences if path.prompt is not None]
+        fresh = sorted((path for path in sequences if path.prompt is None), key=len)
+        if self._snapshots:
+            self._snapshots.trim(self._most_states - 2 * len(sequences))
+        decoding, prefill = ([r for p in paths for r in self._plan(p)] for paths in (going, fresh))
+        self._fit_pools()
+        for runs in (*self._passes(decoding), *self._passes(prefill)):
+            self._compute(runs)
+        for path in fresh:
+            path.prompt = len(path)
+        if self._snapshots:
+            for run in decoding:
+                if run.start > (run.path.prompt or 0):
+                    self._snapshots.drop(run.path, run.start)
+        slots = [path.indices[-1] * self._page + path.counts[-1] - 1 for path in sequences]
+        return self._network.head(self._pools.tensors["hidden"]), slots
+
+    @property
+    def _most_pages(self) -> int:
+        share = self._bytes // 2 if self._snapshots else self._bytes
+        return share // (self._network.sizes.token * self._page)
+
+    @property
+    def _most_states(self) -> int:
+        return self._bytes // 2 // self._network.sizes.state
+
+    def _measure(self) -> None:
+        of_a_pass = self._pass_tokens * self._network.sizes.checkpointed
+        self._bytes = memory.cache_bytes(
+            self._network.device, self._gigabytes, self.nbytes, of_a_pass
+        )
+
+    def _plan(self, path: Path) -> list[Run]:
+        """Return the runs that a path lacks. From now on they count as computed."""
+        self._pages.place(path, self._most_pages)
+        states, end = self._snapshots, len(path)
+        start, source = states.latest(path) if states else (path.computed(), snapshots.START)
+        cuts = {*range(start, end, self._pass_tokens), end}
+        runs = []
+        for low, high in pairwise(sorted(cuts | snapshots.forks(path, start) if states else cuts)):
+            target = states.add(path, high) if states else snapshots.SCRATCH
+            runs.append(Run(path, low, high, source, target))
+            source = target
+        for page, _, count in path.spans(start, end):
+            page.computed = max(page.computed, count)
+        return runs
+
+    def _fit_pools(self) -> None:
+        """The memory is measured again, since other models may have taken some."""
+        pools = self._pools
+        if (used := self._pages.used) > pools.pages:
+            self._measure()
+            pools.pages = max(used, min(2 * used, self._most_pages))
+        if self._snapshots and (used := self._snapshots.used) > pools.states:
+            pools.states = max(used, min(2 * used, self._most_states))
+
+    def _passes(self, runs: Sequence[Run]) -> Iterator[list[Run]]:
+        batch, size = list[Run](), 0
+        for run in runs:
+            if size + run.stop - run.start > self._pass_tokens:
+                yield batch
+                batch, size = [], 0
+            batch.append(run)
+            size += run.stop - run.start
+        if batch:
+            yield batch
+
+    def _compute(self, runs: list[Run]) -> None:
+        """For the fused kernel a decode step is padded to a power of two, so few shapes occur."""
+        size, is_fused = sum(run.stop - run.start for run in runs), self._network.fuses_sampling
+        if is_fused and size == len(runs):
+            runs = runs + [_PADDING] * (2 ** (size - 1).bit_length() - size)
+        layout = PagedLayout(runs, self._pools, self._network.device)
+        layout.is_fused = is_fused
+        self._pools.write("hidden", 0, layout.slots, layout.written, self._network.hidden(layout))
+        self.computed += size
+
+
+def _padding() -> Run:
+    """Return a token on page 0, which no sequence has."""
+    path = Path()
+    path.pages.append(Page(tokens=(0,), index=0))
+    path.counts.append(1)
+    path.indices.append(0)
+    return Run(path, 0, 1)
+
+
+_PADDING = _padding()

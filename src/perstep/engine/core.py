@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.settings import ModelSettings, Readout
 from perstep.engine import layers, loading, targets
-from perstep.engine.cache import FlatCache, TreeCache, tokens_in
+from perstep.engine.cache import PagedCache
+from perstep.engine.flat_cache import FlatCache
 from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
 from perstep.engine.head import ValueHead
 from perstep.engine.lora import Lora, make_trainable
 from perstep.engine.network import Network
-from perstep.engine.sampling import Sampler
-from perstep.engine.scoring import Scorer
+from perstep.engine.scheduler import Sampler
+from perstep.engine.scoring import PACK, Scorer
 
 
 class Engine:
@@ -47,7 +48,7 @@ class Engine:
         settings: ModelSettings,
         lora_rank: int | None = None,
         seed: int = 0,
-        gradient_checkpointing: bool = False,
+        gradient_checkpointing: bool | None = None,
         readout: Readout | None = None,
         place: layers.Place = layers.speed_up,
     ) -> "Engine":
@@ -80,9 +81,8 @@ class Engine:
         place(model, device)
         if device.type == "cpu" and lora_rank is not None:
             keep_freed_memory()
-        if gradient_checkpointing:
-            layers.checkpoint_layers(model)
         engine = cls(Network(model, dtype, settings.image_tiles), tokenizer, settings)
+        engine.scorer = Scorer(engine.network, settings.pack_tokens, gradient_checkpointing)
         if readout or lora_rank is None:
             engine._take_readout(readout, gets_adapter)
         return engine
@@ -163,9 +163,8 @@ class Engine:
 
     def _halves(self) -> tuple[Scorer, Sampler]:
         network, size = self.network, self.settings.pack_tokens
-        room = tokens_in(network, self.settings.cache_gb)
-        cache = FlatCache(network, room) if network.obstacle else TreeCache(network, room, size)
-        return Scorer(network, size), Sampler(cache)
+        kind = FlatCache if network.obstacle else PagedCache
+        return Scorer(network, size), Sampler(kind(network, self.settings.cache_gb, size or PACK))
 
     @contextmanager
     def _swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:

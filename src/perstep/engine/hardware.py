@@ -55,6 +55,5 @@ def explaining_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise InputError(
-            "the device ran out of memory: lower pack_tokens or cache_gb, "
-            "or set gradient_checkpointing=true"
+            "the device ran out of memory: lower cache_gb or max_context, or set quantize=nf4"
         ) from error

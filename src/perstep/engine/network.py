@@ -1,6 +1,7 @@
 """Forward passes through a stock `transformers` model: over a tree, or over plain rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +10,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from perstep.core.errors import InputError, log
-from perstep.engine import attention, flex, support, vision, wrappers
+from perstep.engine import attention, flex, layers, recurrent, support, vision, wrappers
 from perstep.engine.head import ValueHead
+from perstep.engine.layout import Layout
 from perstep.engine.logits import Logits, select
-from perstep.engine.tree import Run, Tree
+from perstep.engine.memory import Sizes
+from perstep.engine.paged_layout import PagedLayout
+from perstep.engine.tree import Tree
+from perstep.engine.tree_layout import TreeLayout
 
 
 class Network:
@@ -25,9 +30,9 @@ class Network:
         self.config = self._stock.config.get_text_config()
         self.device: torch.device = self._stock.device
         self.dtype: torch.dtype = dtype or self._stock.dtype
-        self._autocast = partial(
-            torch.autocast, self.device.type, torch.bfloat16, self.dtype != self._stock.dtype
-        )
+        self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if self.dtype != self._stock.dtype:
+            self._autocast = partial(torch.autocast, self.device.type, torch.bfloat16)
         self.vision, self._decoder = None, self._stock.base_model
         if vision.sees(self._stock.config):
             self.vision = vision.Vision(self._stock, vision.processor_of(self._stock), image_tiles)
@@ -36,34 +41,59 @@ class Network:
         width = self._stock.get_output_embeddings().weight.shape[1]
         self.value_head = ValueHead(width).to(self.device)
         self.stable_length = support.stable_length(self.config)
+        self.checkpoints = False
+        self._heads: list[tuple[nn.Module, flex.Heads]] = []  # of each layer, as a trial saw them
+        self._state_bytes = 0
         self.obstacle = support.obstacle(self._stock.config) or self._switch_to_tree()
         if self.obstacle:
             log.warning(f"This model takes the slower flat path, because {self.obstacle}.")
 
     @cached_property
-    def has_flex(self) -> bool:
+    def sizes(self) -> Sizes:
+        keys = sum(h.keys * (h.key_width + h.value_width) for h in dict(self._heads).values())
+        keys = support.key_count(self.config) if self.obstacle else keys
+        return Sizes.of(self._text_model.base_model, self.dtype, keys, self._state_bytes)
+
+    @cached_property
+    def fuses_sampling(self) -> bool:
         """Found out when first needed, since the trial compiles kernels."""
-        is_cuda = self.device.type == "cuda"
-        return is_cuda and attention.flex_agrees(self.config, self.dtype, self.device)
+        with torch.inference_mode():
+            return self._is_cuda and self._flex_agrees(PagedLayout.for_trial(self.device))
 
-    def hidden(
-        self, tree: Tree, runs: Sequence[Run], store: attention.Store | None = None
-    ) -> Tensor:
-        """Return the last hidden state of each slot of `runs`. `store` holds the earlier slots.
+    @cached_property
+    def fuses_scoring(self) -> bool:
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._is_cuda and self._flex_agrees([TreeLayout.for_trial(self.device)])
 
-        The sampler, which runs in inference mode, has a tree of another layout than flex needs.
-        """
-        slots = slice(runs[0].path[-runs[0].new], runs[-1].path[-1] + 1)
-        is_long = slots.stop - slots.start >= flex.LEAST
-        is_fused = is_long and not torch.is_inference_mode_enabled() and self.has_flex
+    @cached_property
+    def padded_length(self) -> int:
+        """Up to which length rows may be padded on the left. It is 0 if a trial disagrees."""
+        rows, following = [(3, 4, 5), (6, 7)], [8, 9]
+        try:
+            output, mask = self.prefill(rows)
+            assert mask is not None
+            got = self.decode(following, output.cache, nn.functional.pad(mask, (0, 1), value=1))
+        except (AttributeError, TypeError, ValueError):  # it takes no mask, or no positions
+            return 0
+        expected = self.flat([(*rows[1], following[1])], [2], use_cache=False).logits[0, 0]
+        return support.padded_length(self.config) if self._agree(got[1], expected) else 0
+
+    def checkpoint_layers(self) -> None:
+        """From now on, compute each layer again in the backward pass."""
+        if not self.checkpoints:
+            layers.checkpoint_layers(self.model)
+        self.checkpoints = True
+
+    def hidden(self, layout: Layout, **kwargs: Any) -> Tensor:
+        """Return the last hidden state of each token of a pass."""
         with self._autocast():
             output = self._decoder(
-                **self._inputs([tree.tokens[slots]]),
-                position_ids=torch.tensor([tree.depths[slots]], device=self.device),
+                **self._inputs([layout.tokens]),
+                position_ids=layout.positions[None],
                 use_cache=False,
-                tree_blocks=attention.lazy_blocks(runs, self.device, self.config),
-                tree_store=partial(self._store_once, store) if store else None,
-                tree_flex=flex.Flex.of(tree, runs, self.device) if is_fused else None,
+                layout=layout,
+                key_owners=self._key_owners,
+                **kwargs,
             )
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
@@ -88,26 +118,55 @@ class Network:
         return logits
 
     def flat(self, rows: Sequence[Sequence[int]], keep: Sequence[int], **kwargs: Any) -> Any:
-        """Return the stock model's output on rows of one length, with logits at `keep` only."""
-        index = torch.tensor(keep, device=self.device)
+        """Return the stock model's output, with logits at `keep` only. Short rows are padded."""
+        index, width = torch.tensor(keep, device=self.device), max(map(len, rows))
+        if any(len(row) < width for row in rows):
+            lengths = torch.tensor([[len(row)] for row in rows], device=self.device)
+            kwargs["attention_mask"] = (torch.arange(width, device=self.device) < lengths).long()
+            rows = [[*row, *[0] * (width - len(row))] for row in rows]
+        for (
+            rotary
+        ) in self._dynamic_ropes:  # each remembers the longest row until it sees a short one
+            rotary(index.float(), 0 * index[None])
         with self._autocast():
             output = self._stock(**self._inputs(rows), logits_to_keep=index, **kwargs)
         if output.logits.shape[1] != len(keep):  # a model that ignores `logits_to_keep`
             output.logits = output.logits.index_select(1, index)
         return output
 
+    def prefill(self, rows: Sequence[Sequence[int]]) -> tuple[Any, Tensor | None]:
+        """Return the output after each row, and their mask if some had to be padded on the left."""
+        width, mask = max(map(len, rows)), None
+        if any(len(row) < width for row in rows):
+            gaps = torch.tensor([[width - len(row)] for row in rows], device=self.device)
+            mask = (torch.arange(width, device=self.device) >= gaps).long()
+        rows = [[*[0] * (width - len(row)), *row] for row in rows]
+        return self.flat(rows, [width - 1], use_cache=True, **_masked(mask, width)), mask
+
+    def decode(self, tokens: Sequence[int], cache: Any, mask: Tensor | None) -> Tensor:
+        """Return the logits after one more token for each row of a stock cache."""
+        rows = [[token] for token in tokens]
+        output = self.flat(rows, [0], cache=cache, use_cache=True, **_masked(mask, 1))
+        logits: Tensor = output.logits[:, 0]
+        return logits
+
+    @property
+    def _is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def _flex_agrees(self, layouts: Sequence[Layout]) -> bool:
+        return flex.agrees(layouts, dict.fromkeys(heads for _, heads in self._heads), self.dtype)
+
+    @cached_property
+    def _dynamic_ropes(self) -> list[nn.Module]:
+        return [m for m in self._text_model.modules() if getattr(m, "rope_type", "") == "dynamic"]
+
     @cached_property
     def _key_owners(self) -> dict[nn.Module, nn.Module]:
         if not (sources := attention.key_sources(self.config)):
             return {}
-        layers = [layer.self_attn for layer in self._text_model.base_model.layers]
-        return {layers[reader]: layers[source] for reader, source in sources.items()}
-
-    def _store_once(
-        self, store: attention.Store, layer: nn.Module, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Layers that share their keys and values keep one copy of them."""
-        return store(self._key_owners.get(layer, layer), key, value)
+        modules = [layer.self_attn for layer in self._text_model.base_model.layers]
+        return {modules[reader]: modules[source] for reader, source in sources.items()}
 
     def _inputs(self, rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         if self.vision:
@@ -126,20 +185,35 @@ class Network:
         head = self._stock.get_output_embeddings()
         if not isinstance(head, nn.Linear) or head.bias is not None:
             return "its output layer is not a plain matrix"
-        first, second = (3, 4, 5, 6), (3, 4, 7, 8)
-        tree = Tree()
-        slots = [*tree.insert(first), *tree.insert(second)]
+        rows, tree = [(3, 4, 5, 6, 7), (3, 4, 5, 8, 9), (3, 4, 7, 8, 9)], Tree()
+        slots = [slot for row in rows for slot in tree.insert(row)]
         if getattr(self.config, "attn_logit_softcapping", None):
             self._attend_by("eager")  # the fused kernel drops the cap
-        expected = self.flat([first, second], range(4), use_cache=False).logits.flatten(0, 1)
+        expected = self.flat(rows, range(5), use_cache=False).logits.flatten(0, 1)
         stock_attention = self._text_model.config._attn_implementation
         self._attend_by(attention.NAME)
-        got = self.head(self.hidden(tree, tree.take_runs()))(slots, None)
-        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
-        if (got - expected).float().norm() <= tolerance * expected.float().norm():
+        recurrent.follow_layouts(self._text_model)
+        start = TreeLayout(tree, self.device, stop=2)
+        hidden = [self.hidden(start, watch=self._heads)]
+        saved = start.saved()
+        hidden.append(self.hidden(TreeLayout(tree, self.device, 2, earlier=[saved])))
+        if self._agree(self.head(torch.cat(hidden))(slots, None), expected):
+            self._state_bytes = sum(
+                x.nbytes for name, x in saved.items() if name[-1] in recurrent.PARTS
+            )
             return None
         self._attend_by(stock_attention)
         return "a trial on the tree disagreed with the stock model"
+
+    def _agree(self, got: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        return bool((got - expected).float().norm() <= tolerance * expected.float().norm())
+
+
+def _masked(mask: Tensor | None, new: int) -> dict[str, Tensor]:
+    if mask is None:
+        return {}
+    return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -new:]}
 
 
 def lookup(table: Tensor, rows: dict[int, int] | None = None) -> Logits:

@@ -5,6 +5,7 @@ hidden state h. The model's weights are never written, so there is nothing to un
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,7 +56,9 @@ def updated_matrix(
     width = network.value_head.moments.shape[1]
     start = torch.zeros(width, width, device=network.device) if update is None else update
     leaf = start.detach().requires_grad_()
-    scores = next(Scorer(UpdatedNetwork(network, leaf), 0).packs([reply]), None)
+    scores = next(
+        Scorer(UpdatedNetwork(network, leaf), sys.maxsize, checkpointing=False).packs([reply]), None
+    )
     if scores is None or (logprob := scores.logprobs.sum()) > CERTAIN:
         return None
     [gradient] = torch.autograd.grad(logprob, leaf)

@@ -1,4 +1,4 @@
-"""What is to be scored, and cutting it into trees that each take one pass."""
+"""What is to be scored, and cutting it into trees."""
 
 import math
 import sys
@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 from perstep.engine.logits import Read
-from perstep.engine.tree import Ids, Tree, packs
+from perstep.engine.tree import Ids, Paths, Tree, batches, packs
 
 
 class ScoreRequest(NamedTuple):
@@ -60,6 +60,7 @@ class Limits(NamedTuple):
     budget: int = sys.maxsize
     enough: int = sys.maxsize
     stretch: float = 0
+    shares: bool = True  # or else a pack is a batch of rows
 
 
 class Pack(NamedTuple):
@@ -113,9 +114,7 @@ def balanced(requests: Sequence[ScoreRequest], limits: Limits, ways: int) -> lis
     return sorted(cut(requests, [*finer, limits][first]), key=lambda pack: -len(pack.tree))
 
 
-def _trees(
-    requests: Sequence[ScoreRequest], limits: Limits
-) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
+def _trees(requests: Sequence[ScoreRequest], limits: Limits) -> Iterator[tuple[Tree, Paths]]:
     shared: dict[int, Ids] = {}
     for member, request in enumerate(requests):
         if not (ids := needed(request)):
@@ -125,6 +124,10 @@ def _trees(
         else:
             alone = Tree()
             yield alone, {member: alone.insert(request.context + request.action)}
-    members = list(shared)
-    for tree, paths in packs(list(shared.values()), limits.budget, limits.enough, limits.stretch):
+    members, sequences = list(shared), list(shared.values())
+    if limits.shares:
+        trees = packs(sequences, limits.budget, limits.enough, limits.stretch)
+    else:
+        trees = batches(sequences, min(limits.budget, limits.enough))
+    for tree, paths in trees:
         yield tree, {members[i]: path for i, path in paths.items()}

@@ -1,20 +1,16 @@
-"""Writing many actions a token at a time: the engine's sampling half."""
+"""An action that is being written, and the drawing of its tokens."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from perstep.engine.cache import Cache
-from perstep.engine.logits import Read, chunks, select
+from perstep.engine.batching import Seat
+from perstep.engine.logits import Logits, Read, chunks, select
 from perstep.engine.tree import Ids
-
-FIRST_RESERVE = 128  # tokens of the cache that an action is given at first
 
 
 def continuations(choices: Sequence[Ids], start: Ids) -> Ids:
@@ -44,6 +40,7 @@ class Sample:
     allowed: list[Ids] = field(default_factory=list)
     done: bool = False
     cut: bool = False
+    seat: Seat = field(default_factory=Seat)
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.seed)
@@ -84,63 +81,12 @@ class Sample:
         self.done |= allowed == ()
 
 
-class Sampler:
-    """A batch that samples can join and leave between any two tokens."""
-
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self._queue: deque[Sample] = deque()
-        self._active: dict[Sample, int] = {}  # each with the length that it has room for
-
-    def __len__(self) -> int:
-        return len(self._queue) + len(self._active)
-
-    def reset(self) -> None:
-        """Drop all samples and the cache. Call this whenever the weights change."""
-        self._queue.clear()
-        self._active.clear()
-        self.cache.clear()
-
-    @torch.inference_mode()
-    def step(self, new: Iterable[Sample] = ()) -> list[Sample]:
-        """Take on `new`, add a token to each sample that fits, and return those that ended."""
-        new = sorted(new, key=lambda sample: (sample.context, sample.seed))
-        self._queue += [sample for sample in new if not sample.done]
-        finished = [sample for sample in new if sample.done]
-        self._admit()
-        if active := list(self._active):
-            logits, slots = self.cache.read([s.context + s.action for s in active])
-            reads = [
-                Read(i, s.next_ids(), s.temperature) for i, s in zip(slots, active, strict=True)
-            ]
-            for chunk in chunks(reads):
-                samples = [active[member] for member in chunk.members]
-                _draw(samples, chunk.logprobs(logits), chunk.rows, chunk.columns)
-        for sample in active:
-            if sample.done:
-                del self._active[sample]
-            elif len(sample.action) >= self._active[sample]:
-                del self._active[sample]
-                self._queue.appendleft(sample)
-        return finished + [sample for sample in active if sample.done]
-
-    def _admit(self) -> None:
-        """Start samples while they fit. A full cache drains, and then starts afresh.
-
-        Most actions are far below their limit, so each gets room to double, and then asks again.
-        """
-        reserved = sum(room - len(sample.action) for sample, room in self._active.items())
-        while self._queue:
-            sample, written = self._queue[0], len(self._queue[0].action)
-            more = min(sample.max_tokens - written, max(FIRST_RESERVE, written))
-            more = max(more, 1)  # one that was abandoned leaves at its next token
-            if self.cache.admit(sample.context + sample.action, reserved + more):
-                reserved += more
-                self._active[self._queue.popleft()] = written + more
-            elif self._active:
-                return
-            else:
-                self.cache.clear()
+def draw(samples: Sequence[Sample], logits: Logits, slots: Sequence[int]) -> None:
+    """Append to each sample a token that follows its slot."""
+    reads = [Read(i, s.next_ids(), s.temperature) for i, s in zip(slots, samples, strict=True)]
+    for chunk in chunks(reads):
+        members = [samples[member] for member in chunk.members]
+        _draw(members, chunk.logprobs(logits), chunk.rows, chunk.columns)
 
 
 def _draw(samples: list[Sample], table: Tensor, rows: list[int], columns: list[int] | None) -> None:

@@ -10,12 +10,14 @@ from torch.nn.functional import pad
 
 from perstep.core.console import progress
 from perstep.engine import budget
+from perstep.engine.fitting import Fitting, Result
 from perstep.engine.logits import Logits, likeliest, score, select
 from perstep.engine.network import Network, lookup
 from perstep.engine.packing import Limits, Pack, ScoreRequest, cut, needed
 from perstep.engine.tree import Ids, Tree
 from perstep.engine.trunks import Trunk
 
+PACK, GPU_PACK = 2048, 16_384  # the most tokens that are gathered, where that is not set
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
 LONG_WORK = 20_000  # tokens, before any are shared, above which a pass shows its progress
 STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to hold its branches
@@ -39,9 +41,11 @@ class Scores(NamedTuple):
 class Scorer:
     """Scores requests a pack at a time, and counts the tokens that it computes."""
 
-    def __init__(self, network: Network, pack_tokens: int) -> None:
+    def __init__(
+        self, network: Network, pack_tokens: int | None = None, checkpointing: bool | None = None
+    ) -> None:
         self.network = network
-        self.pack_tokens = pack_tokens
+        self.fitting = Fitting(network, pack_tokens, checkpointing)
         self.computed = 0
 
     def packs(self, requests: Sequence[ScoreRequest]) -> Iterator[Scores]:
@@ -55,6 +59,10 @@ class Scorer:
             index = torch.tensor(places, device=self.network.device)
             yield Scores(index, logprob, entropy, mean, value, table[:, 4:])
 
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """Do some scoring, and start it over in smaller passes if the device runs out of memory."""
+        return self.fitting.retrying(work)
+
     def sum_gradients(self) -> None:
         """Collect the gradients of the packs so far. In one process, they are here already."""
 
@@ -62,7 +70,8 @@ class Scorer:
     def whole(self, requests: Sequence[ScoreRequest]) -> Scores:
         """Return the scores of every decision, in order and without a gradient."""
         nothing = torch.empty(0, device=self.network.device)
-        packs = [*self.packs(requests)] or [Scores(nothing.long(), *[nothing] * 5)]
+        packs = self.retrying(lambda: [*self.packs(requests)])
+        packs = packs or [Scores(nothing.long(), *[nothing] * 5)]
         places, *columns = map(torch.cat, zip(*packs, strict=True))
         return Scores(*(column[places.argsort()] for column in (places, *columns)))
 
@@ -79,7 +88,8 @@ class Scorer:
     def likeliest(self, requests: Sequence[ScoreRequest], k: int) -> list[Ids]:
         """Return the `k` likeliest ids at every decision, in order."""
         found: dict[int, Ids] = {}
-        for places, table in self._watched(requests, partial(_likeliest, k)):
+        read = partial(_likeliest, k)
+        for places, table in self.retrying(lambda: [*self._watched(requests, read)]):
             rows = (tuple(token for token in row if token >= 0) for row in table.tolist())
             found.update(zip(places, rows, strict=True))
         return [found[place] for place in range(len(found))]
@@ -100,20 +110,25 @@ class Scorer:
     def _tables(
         self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
-        packs, trunk = list(cut(requests, self._limits())), Trunk(self.network)
+        size = self._pass_tokens(requests, can_cut=not self.network.obstacle)
+        packs, trunk = list(cut(requests, self._limits(size))), Trunk(self.network, size)
         trees = [Tree() if self.network.obstacle else pack.tree for pack in packs]
         for place, grown in enumerate(trunk.under(trees)):
             pack = packs[place]
             self.computed += grown + len(pack.tree) - trunk.length
             yield pack.places, read(trunk, pack)
 
-    def _limits(self) -> Limits:
-        network = self.network
-        if network.obstacle:
-            return Limits(network.stable_length, 0)  # chains
-        enough = CPU_PACK if network.device.type == "cpu" else self.pack_tokens
+    def _pass_tokens(self, requests: Sequence[ScoreRequest], can_cut: bool) -> int:
+        longest = max((len(r.context) + len(r.action) for r in requests), default=0)
+        return self.fitting.pass_tokens(longest, can_cut)
+
+    def _limits(self, pass_tokens: int) -> Limits:
+        network, is_cpu = self.network, self.network.device.type == "cpu"
+        most = self.fitting.pack_tokens or (PACK if is_cpu or network.obstacle else GPU_PACK)
+        size = min(pass_tokens, most)
         stretch = STRETCH if torch.is_grad_enabled() else STRETCH_UNLEARNED
-        return Limits(network.stable_length, self.pack_tokens, enough, stretch)
+        enough = CPU_PACK if is_cpu else size
+        return Limits(network.stable_length, size, enough, stretch, shares=not network.obstacle)
 
 
 def _scores(width: int, trunk: Trunk, pack: Pack) -> Tensor:
@@ -137,9 +152,14 @@ def _forward(trunk: Trunk, pack: Pack) -> tuple[Logits, Tensor]:
     if not (network := trunk.network).obstacle:
         hidden = trunk.hidden(pack.tree)
         return network.head(hidden), hidden
-    keep, is_valued = sorted({read.slot for read in pack.reads}), bool(pack.valued)
-    output = network.flat(
-        [pack.tree.tokens], keep or [0], use_cache=False, output_hidden_states=is_valued
-    )
-    logits = lookup(output.logits.squeeze(0), {slot: row for row, slot in enumerate(keep)})
-    return logits, output.hidden_states[-1].squeeze(0) if is_valued else torch.empty(0)
+    rows, depths, is_valued = pack.tree.rows(), pack.tree.depths, bool(pack.valued)
+    owners = [row for row, tokens in enumerate(rows) for _ in tokens]
+    keep = sorted({depths[read.slot] for read in pack.reads}) or [0]
+    output = network.flat(rows, keep, use_cache=False, output_hidden_states=is_valued)
+    columns = {depth: column for column, depth in enumerate(keep)}
+    places = {r.slot: owners[r.slot] * len(keep) + columns[depths[r.slot]] for r in pack.reads}
+    logits = lookup(output.logits.flatten(0, 1), places)
+    if not is_valued:
+        return logits, torch.empty(0)
+    padded = output.hidden_states[-1]
+    return logits, torch.cat([own[: len(row)] for own, row in zip(padded, rows, strict=True)])

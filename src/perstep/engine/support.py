@@ -13,30 +13,41 @@ from perstep.engine import vision, wrappers
 ARCHITECTURES = frozenset(
     {
         "cohere",
+        "deepseek_v2",
+        "deepseek_v3",
         "gemma",
         "gemma2",
         "gemma3_text",
         "gemma4_text",
+        "glm4",
+        "glm4_moe",
+        "glm4_moe_lite",
         "gpt2",
         "gpt_neox",
         "gpt_oss",
         "granite",
         "granitemoehybrid",
+        "lfm2",
+        "lfm2_moe",
         "llama",
         "ministral3",
         "mistral",
         "mixtral",
+        "nemotron_h",
         "olmo2",
         "phi3",
         "qwen2",
         "qwen3",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
         "qwen3_moe",
+        "qwen3_next",
         "smollm3",
     }
 )
 # Given only text, these wrappers give what their language model does, at the same positions.
-WRAPPERS = frozenset({"gemma3", "gemma4", "mistral3"})
-_LAYERS = {"full_attention", "sliding_attention"}
+WRAPPERS = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
+_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
 
 
 def obstacle(config: PreTrainedConfig) -> str | None:
@@ -63,6 +74,24 @@ def stable_length(config: PreTrainedConfig) -> int:
         elif rope.get("rope_type") == "longrope":
             lengths.append(rope["original_max_position_embeddings"])
     return min(lengths)
+
+
+def padded_length(config: PreTrainedConfig) -> int:
+    """Return the length up to which padding on the left changes nothing that a trial would miss.
+
+    Llama 4 scales its queries by their places in the row, from `floor_scale` on.
+    """
+    return min(stable_length(config), getattr(config, "floor_scale", sys.maxsize) - 1)
+
+
+def key_count(config: Any) -> int:
+    """Return how many numbers a token's keys and values have at most, going by the config."""
+    count = 0
+    for layer in config.per_layer_config:
+        heads = getattr(layer, "num_attention_heads", 1)
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        count += 2 * width * (getattr(layer, "num_key_value_heads", None) or heads)
+    return count
 
 
 def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:

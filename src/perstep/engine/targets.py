@@ -10,6 +10,7 @@ from perstep.core.errors import InputError, log
 from perstep.engine import wrappers
 
 ALL_LINEAR = ("all-linear",)  # PEFT's shorthand, which takes in routers
+_MAMBAS = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 class Targets(NamedTuple):
@@ -62,10 +63,12 @@ def of_denoiser(model: nn.Module, suffixes: Sequence[str] | None) -> Targets:
 def _linear_layers(model: Any) -> list[str]:
     """Return the names of the linear text layers, other than the output layer."""
     output = model.get_output_embeddings()
+    refused = ".out_proj" if model.config.model_type in _MAMBAS else ()  # by PEFT
     return [
         name
         for name, module in _text_modules(model)
         if isinstance(module, nn.Linear | Conv1D) and module is not output
+        if not name.endswith(refused)
     ]
 
 

@@ -5,9 +5,10 @@ gets their scores back. In the backward pass each follower is sent the gradient 
 scores. So followers know no objective, and any objective works on any number of them.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from perstep.core.errors import InputError
 from perstep.engine.core import Engine
+from perstep.engine.fitting import Result
 from perstep.engine.packing import Limits, ScoreRequest, balanced, cut
-from perstep.engine.sampling import Sampler
+from perstep.engine.scheduler import Sampler
 from perstep.engine.scoring import Reading, Scorer
 from perstep.engine.trunks import Trunk
 
@@ -62,6 +64,14 @@ def follow(engines: Mapping[str, Engine]) -> None:
         getattr(members[name], method)(*arguments)
 
 
+class _Plan(NamedTuple):
+    """How a pack is to be scored, which the leader decides for all."""
+
+    learns: bool
+    pass_tokens: int
+    checkpoints: bool
+
+
 class _Member:
     """What every process does with one model. All of them call each method together."""
 
@@ -78,17 +88,18 @@ class _Member:
         if dist.get_rank():
             torch.autograd.graph.increment_version(self._weights)
 
-    def forward(
-        self, requests: Sequence[ScoreRequest], read: Reading, learns: bool
-    ) -> list[Tensor]:
+    def forward(self, requests: Sequence[ScoreRequest], read: Reading, plan: _Plan) -> list[Tensor]:
         """Score one pack. The leader gets every process's table, and its own keeps its graph."""
         network, table = self.engine.network, torch.empty(0)
-        with torch.set_grad_enabled(learns):
-            for pack in cut(requests, Limits(network.stable_length)):  # one, or none if idle
-                table = read(Trunk(network), pack)
+        if plan.checkpoints:
+            network.checkpoint_layers()
+        limits = Limits(network.stable_length, shares=not network.obstacle)
+        with torch.set_grad_enabled(plan.learns):
+            for pack in cut(requests, limits):  # one, or none if idle
+                table = read(Trunk(network, plan.pass_tokens), pack)
         tables: list[Any] = [None] * dist.get_world_size()
         dist.gather_object(table.detach().cpu(), None if dist.get_rank() else tables)
-        self._table = table if learns and dist.get_rank() else self._table
+        self._table = table if plan.learns and dist.get_rank() else self._table
         return [table, *tables[1:]]
 
     def backward(self, gradient: Tensor | None) -> None:
@@ -111,10 +122,15 @@ class _Member:
 
 class _Leader(Scorer):
     def __init__(self, name: str, member: _Member, sharded: bool) -> None:
-        super().__init__(member.engine.network, member.engine.scorer.pack_tokens)
+        super().__init__(member.engine.network)
+        self.fitting = member.engine.scorer.fitting
         self._name, self._member, self._sharded = name, member, sharded
         self._size = dist.get_world_size()
         self._sent: object = None  # the stamp of the weights that the followers have
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """The others may be in the middle of a round, so nothing can start over."""
+        return work()
 
     def sum_gradients(self) -> None:
         self.tell("give_gradients", [()] * self._size)
@@ -127,8 +143,12 @@ class _Leader(Scorer):
     def _tables(
         self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
-        packs = balanced(requests, self._limits(), self._size)
-        learns, device = torch.is_grad_enabled(), self.network.device
+        can_cut = not (self._sharded or self.network.obstacle)  # shards need equally many passes
+        size, device = self._pass_tokens(requests, can_cut), self.network.device
+        packs = balanced(requests, self._limits(size), self._size)
+        plan = _Plan(
+            torch.is_grad_enabled(), size if can_cut else sys.maxsize, self.network.checkpoints
+        )
         for start in range(0, len(packs), self._size):
             dealt = packs[start : start + self._size]
             asked = [[requests[member] for member in pack.members] for pack in dealt]
@@ -136,7 +156,7 @@ class _Leader(Scorer):
             if (stamp := self._member.engine.stamp) != self._sent:
                 self.tell("take_weights", [()] * self._size)
                 self._sent = stamp
-            own, *others = self.tell("forward", [(some, read, learns) for some in asked])
+            own, *others = self.tell("forward", [(some, read, plan) for some in asked])
             join: Callable[..., Tensor] = _Joined.apply
             table = join(own, [other.to(device) for other in others], self)
             places = [place for pack in dealt for place in pack.places]

@@ -2,94 +2,81 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from perstep.core.sequences import shared_length
 
 Ids: TypeAlias = tuple[int, ...]
+Paths: TypeAlias = dict[int, list[int]]
+"""The slots of each sequence's tokens, by its index."""
 
 
-class Run(NamedTuple):
-    """Consecutive slots with no branch among them: the last `new` of a path from the root."""
+class Shape(NamedTuple):
+    """A tree, for each slot. A slot's descendants are those after it and before its end."""
 
-    path: list[int]
-    new: int
-
-    def split(self, size: int) -> Iterator["Run"]:
-        """Yield the same slots as runs of at most `size`."""
-        for start in range(len(self.path) - self.new, len(self.path), size):
-            path = self.path[: start + size]
-            yield Run(path, len(path) - start)
-
-
-@dataclass
-class _Branch:
-    tokens: Ids = ()
-    slots: list[int] = field(default_factory=list)
-    forks: dict[tuple[int, int], "_Branch"] = field(default_factory=dict)  # by (offset, token)
+    depths: NDArray[np.int64]
+    parents: NDArray[np.int64]  # -1 for a root
+    ends: NDArray[np.int64]
 
 
 class Tree:
-    """Slots are numbered as they are added, so sorted sequences are laid out depth first."""
+    """Slots are laid out depth first. Insert sequences in sorted order, to share all they can."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.depths: list[int] = []
-        self._root = _Branch()
-        self._runs: list[Run] = []
+        self._last: Ids = ()
+        self._path: list[int] = []
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def missing(self, sequence: Ids) -> int:
         """Return how many slots `insert` would add."""
-        return len(sequence) - len(self._find(sequence)[0])
+        return len(sequence) - shared_length(self._last, sequence)
 
-    def insert(self, sequence: Ids) -> list[int]:
+    def insert(self, sequence: Ids, shares: bool = True) -> list[int]:
         """Return the slot of each token, adding those that the tree lacks."""
-        path, branch, offset = self._find(sequence)
-        if not (rest := sequence[len(path) :]):
-            return path
-        if offset < len(branch.tokens):
-            branch = branch.forks.setdefault((offset, rest[0]), _Branch())
-        slots = range(len(self), len(self) + len(rest))
-        branch.tokens += rest
-        branch.slots += slots
-        self.tokens += rest
-        self.depths += range(len(path), len(sequence))
-        extends_last = bool(self._runs) and path[-1:] == self._runs[-1].path[-1:]
-        path += slots
-        self._runs.append(Run(path, len(rest) + (self._runs.pop().new if extends_last else 0)))
+        known = shared_length(self._last, sequence) if shares else 0
+        path = [*self._path[:known], *range(len(self), len(self) + len(sequence) - known)]
+        if known < len(sequence):
+            self.tokens += sequence[known:]
+            self.depths += range(known, len(sequence))
+            self._last, self._path = sequence, path
         return path
 
-    def take_runs(self) -> list[Run]:
-        """Return the slots added since the last call, in order."""
-        runs, self._runs = self._runs, []
-        return runs
+    def shape(self) -> Shape:
+        depths, slots = np.array(self.depths), np.arange(len(self))
+        parents, ends = slots - 1, np.full(len(self), len(self))
+        starts = np.flatnonzero(np.diff(depths) != 1) + 1
+        path, length = np.full(len(self) + 1, -1), 0  # the slot at each depth; the last stays -1
+        for start, stop in pairwise([0, *starts, len(self)]):
+            depth = depths[start]
+            parents[start], ends[path[depth:length]] = path[depth - 1], start
+            length = depth + stop - start
+            path[depth:length] = slots[start:stop]
+        return Shape(depths, parents, ends)
 
-    def _find(self, sequence: Ids) -> tuple[list[int], _Branch, int]:
-        """Return the slots of the longest known prefix, and the branch and offset where it ends."""
-        path: list[int] = []
-        branch = self._root
-        while True:
-            offset = shared_length(branch.tokens, sequence[len(path) :])
-            path += branch.slots[:offset]
-            if len(path) == len(sequence) or (offset, sequence[len(path)]) not in branch.forks:
-                return path, branch, offset
-            branch = branch.forks[offset, sequence[len(path)]]
+    def rows(self) -> list[list[int]]:
+        """Return the sequences of a tree that shares nothing."""
+        roots = [slot for slot, depth in enumerate(self.depths) if not depth]
+        return [self.tokens[start:stop] for start, stop in pairwise([*roots, len(self)])]
 
 
 def packs(
     sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize, stretch: float = 0
-) -> Iterator[tuple[Tree, dict[int, list[int]]]]:
-    """Cut sequences into trees, and yield each with the paths of its sequences by index.
+) -> Iterator[tuple[Tree, Paths]]:
+    """Cut sequences into trees, and yield each with the paths of its sequences.
 
-    A chain is never cut, so a tree passes `budget` only while it is a single one. A tree of
+    A chain lies in one tree, which passes `budget` only while it is that one chain. A tree of
     `enough` tokens ends early where little of it would have to be computed again. With `stretch`,
     a tree may also hold that many times its longest sequence, so a long trunk keeps its branches.
     """
-    tree, paths, longest = Tree(), dict[int, list[int]](), 0
+    tree, paths, longest = Tree(), Paths(), 0
     for chain in _chains(sequences):
         sequence = sequences[chain[-1]]
         missing = tree.missing(sequence)
@@ -99,6 +86,20 @@ def packs(
             yield tree, paths
             tree, paths, longest = Tree(), {}, len(sequence)
         path = tree.insert(sequence)
+        paths |= {index: path[: len(sequences[index])] for index in chain}
+    if paths:
+        yield tree, paths
+
+
+def batches(sequences: Sequence[Ids], budget: int) -> Iterator[tuple[Tree, Paths]]:
+    """As `packs`, but in rows of like length that share nothing, and fit `budget` when padded."""
+    tree, paths, rows = Tree(), Paths(), 0
+    for chain in sorted(_chains(sequences), key=lambda chain: len(sequences[chain[-1]])):
+        sequence = sequences[chain[-1]]
+        if rows and (rows + 1) * len(sequence) > budget:
+            yield tree, paths
+            tree, paths, rows = Tree(), {}, 0
+        path, rows = tree.insert(sequence, shares=False), rows + 1
         paths |= {index: path[: len(sequences[index])] for index in chain}
     if paths:
         yield tree, paths

@@ -1,85 +1,109 @@
-"""What several packs start with is computed once, forward and backward.
+"""A tree goes through the model in pieces, with the gradient that one pass would give.
 
-The packs read its keys and values as leaves, which collect their gradients. After the last of them,
-one backward pass takes the sum through the trunk. So memory holds no more than a pack's tokens.
+What several packs start with is a piece that is computed once. The packs read its keys and values
+as leaves, which collect their gradients. After the last of them, one backward pass takes the sum
+through the piece.
+
+A tree that is too long for one pass is cut as well. Only its last piece keeps its activations. The
+others keep their keys, values and states, and run again in the backward pass, one at a time.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice, pairwise, takewhile
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from perstep.core.sequences import shared_length
+from perstep.engine import flex
 from perstep.engine.network import Network
-from perstep.engine.tree import Run, Tree
+from perstep.engine.tree import Tree
+from perstep.engine.tree_layout import Saved, TreeLayout
 
 LEAST = 64  # tokens; fewer are not worth a pass of their own
 
 
 class Trunk:
-    """The first `length` slots of a tree, in pieces that each took one pass."""
+    """The first `length` slots of a tree, which other trees share."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, pass_tokens: int = sys.maxsize) -> None:
         self.length = 0
         self.network = network
-        self._pieces: list[_Piece] = []
+        self._pass_tokens = max(LEAST, pass_tokens)
+        self._shared: list[_Stretch] = []
 
     def hidden(self, tree: Tree) -> Tensor:
         """Return the last hidden state of every slot of a tree that starts with this trunk."""
-        first, *others = tree.take_runs()
-        new = first.new - self.length
-        rest = [Run(first.path, new), *others] if new else others
-        return _joined(self._pieces, "hidden", self._pass(tree, rest, None))
+        shared = self._leaves()
+        last = max(self.length, len(tree) - self._pass_tokens)
+        pieces = shared + self._recomputed(tree, last, shared)
+        pieces.append(self._pass(tree, last, len(tree), list(pieces)))
+        return torch.cat([piece["hidden"] for piece in pieces])
 
     def under(self, trees: Sequence[Tree]) -> Iterator[int]:
         """For each tree, become as much of its start as others share. Yield the slots added."""
         shared = [shared_length(*pair) for pair in pairwise(map(_stem, trees))] + [0]
+        has_room = all(len(tree) <= self._pass_tokens for tree in trees)
         for place, tree in enumerate(trees):
             before, ends = self.length, accumulate(islice(shared, place, None), min)
             for end in sorted({*takewhile(lambda end: end >= self.length + LEAST, ends)}):
                 if end >= self.length + LEAST:
-                    self._grow(tree, end)
+                    self._grow(tree, end, has_room)
             yield self.length - before
             while self.length > shared[place]:
-                self.length -= self._pieces[-1].size
-                self._pieces.pop().backward()
+                self.length -= sum(len(piece["hidden"]) for piece in self._shared[-1].leaves)
+                self._shared.pop().backward()
 
-    def _grow(self, tree: Tree, end: int) -> None:
-        states: dict[object, Tensor] = {}
-        states["hidden"] = self._pass(tree, [Run(list(range(end)), end - self.length)], states)
-        self._pieces.append(_Piece(states))
+    def _leaves(self) -> list[Saved]:
+        return [piece for stretch in self._shared for piece in stretch.leaves]
+
+    def _grow(self, tree: Tree, end: int, keeps_activations: bool) -> None:
+        if keeps_activations:
+            pieces = [self._pass(tree, self.length, end, self._leaves())]
+        else:
+            pieces = self._recomputed(tree, end, self._leaves())
+        self._shared.append(_Stretch(pieces))
         self.length = end
 
-    def _pass(self, tree: Tree, runs: list[Run], states: dict[object, Tensor] | None) -> Tensor:
-        """A layer that runs again in the backward pass gets the same pieces, and saves nothing."""
-        pieces = list(self._pieces)
+    def _recomputed(self, tree: Tree, end: int, earlier: list[Saved]) -> list[Saved]:
+        """Return the pieces from this trunk's end to `end`, which keep no activations."""
+        pieces: list[Saved] = []
+        for start in range(self.length, end, self._pass_tokens):
+            given = tree, start, min(end, start + self._pass_tokens), earlier + pieces
+            if torch.is_grad_enabled():
+                pieces.append(checkpoint(self._pass, *given, use_reentrant=False))
+            else:
+                pieces.append(self._pass(*given))
+        return pieces
 
-        def store(layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            if states is not None and "hidden" not in states:
-                states.update({(layer, "key"): key, (layer, "value"): value})
-            return _joined(pieces, (layer, "key"), key), _joined(pieces, (layer, "value"), value)
+    def _pass(self, tree: Tree, start: int, stop: int, earlier: list[Saved]) -> Saved:
+        layout = TreeLayout(tree, self.network.device, start, stop, earlier)
+        layout.is_fused = stop >= flex.LEAST and self.network.fuses_scoring
+        hidden = self.network.hidden(layout)
+        return layout.saved() | {"hidden": hidden}
 
-        return self.network.hidden(tree, runs, store)
 
+class _Stretch:
+    """Pieces that the same packs share, and that these read as `leaves`."""
 
-class _Piece:
-    def __init__(self, states: dict[object, Tensor]) -> None:
-        self.size, self._states = len(states["hidden"]), states
-        self.leaves = {n: s.detach().requires_grad_(s.requires_grad) for n, s in states.items()}
+    def __init__(self, pieces: list[Saved]) -> None:
+        self._outputs = [output for piece in pieces for output in piece.values()]
+        self.leaves = [
+            {name: x.detach().requires_grad_(x.requires_grad) for name, x in piece.items()}
+            for piece in pieces
+        ]
 
     def backward(self) -> None:
-        reached = {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
-        torch.autograd.backward([self._states[name] for name in reached], list(reached.values()))
-        self._states.update(self.leaves)  # a checkpointed layer's closure would keep the graph
-        for leaf in self.leaves.values():
+        leaves = [leaf for piece in self.leaves for leaf in piece.values()]
+        reached = [(n, leaf.grad) for n, leaf in enumerate(leaves) if leaf.grad is not None]
+        torch.autograd.backward([self._outputs[n] for n, _ in reached], [g for _, g in reached])
+        for leaf in leaves:
             if leaf.requires_grad:
+                leaf.grad = None
                 leaf.register_hook(_too_late)
-
-
-def _joined(pieces: Sequence[_Piece], name: object, new: Tensor) -> Tensor:
-    return torch.cat([*(piece.leaves[name] for piece in pieces), new], -2) if pieces else new
 
 
 def _stem(tree: Tree) -> tuple[int, ...]:

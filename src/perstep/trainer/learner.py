@@ -124,11 +124,27 @@ class Learner:
                 totals["entropy"] += scores.entropy.sum().item() / scored
         return dict(totals)
 
+    def _gradient(self, losses: Sequence[tuple[float, Loss]]) -> Metrics:
+        """A pass that runs out of memory leaves nothing behind, and starts over."""
+        seen = self._head.seen.clone()
+
+        def attempt() -> Metrics:
+            try:
+                return self._pass(losses)
+            except torch.OutOfMemoryError:
+                self._optimiser.zero_grad()
+                self._head.seen.copy_(seen)
+                for _, loss in losses:
+                    loss.restarted()
+                raise
+
+        return self.engine.scorer.retrying(attempt)
+
     def _step(self, losses: Sequence[tuple[float, Loss]], every: Sequence[Loss]) -> Metrics:
         """A batch without a signal moves nothing. Adam would make a whole step of any gradient."""
         regularizers = [loss.regularizes for _, loss in losses]
         has_signal = any(loss.requests and not loss.regularizes for _, loss in losses)
-        if not (has_signal or all(regularizers)) or not (totals := self._pass(losses)):
+        if not (has_signal or all(regularizers)) or not (totals := self._gradient(losses)):
             return {}
         self.engine.scorer.sum_gradients()
         weights = self.engine.weights.values()

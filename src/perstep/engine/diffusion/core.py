@@ -23,6 +23,8 @@ from perstep.engine.packing import ScoreRequest, ValueRequest
 from perstep.engine.scoring import Scorer, Scores
 from perstep.engine.tree import Ids
 
+PACK_TOKENS, CACHE_GB = 2048, 2.0  # where they are not set
+
 LONG_WORK = 8  # packs, above which a pass shows its progress
 
 
@@ -41,7 +43,7 @@ class DiffusionEngine(Engine):
         dtype: torch.dtype,
         lora: Lora | None,
         seed: int,
-        gradient_checkpointing: bool,
+        gradient_checkpointing: bool | None,
     ) -> Self:
         """Only the denoiser learns. LoRA goes on its linear layers."""
         if settings.quantize:
@@ -62,7 +64,7 @@ class DiffusionEngine(Engine):
             keep_freed_memory()
         if gradient_checkpointing:
             pipeline.model.enable_gradient_checkpointing()
-        return cls(Denoiser(pipeline, dtype, settings.pack_tokens), settings)
+        return cls(Denoiser(pipeline, dtype, settings.pack_tokens or PACK_TOKENS), settings)
 
     @property
     def computed(self) -> int:
@@ -77,7 +79,7 @@ class DiffusionEngine(Engine):
         pipeline.save(folder)
 
     def _halves(self) -> tuple[Scorer, Any]:
-        return _Scorer(self.denoiser), Sampler(self.denoiser, self.settings.cache_gb)
+        return _Scorer(self.denoiser), Sampler(self.denoiser, self.settings.cache_gb or CACHE_GB)
 
 
 class _Scorer(Scorer):

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from perstep.core import media
+from perstep.engine.batching import Seat
 from perstep.engine.diffusion.latents import Latent
 from perstep.engine.diffusion.network import Denoiser
 
@@ -24,6 +25,7 @@ class Draw:
     end: str = field(init=False)
     logprob: float = field(init=False)
     preview: str = field(init=False)
+    seat: Seat = field(default_factory=Seat)
 
     def abandon(self) -> None:
         """It takes one round, which is left to end."""
@@ -32,13 +34,12 @@ class Draw:
 class Sampler:
     """The pass that makes a preview is the one that the next step needs, so its output is kept."""
 
+    running = 0  # a draw takes one step
+
     def __init__(self, network: Denoiser, cache_gb: float) -> None:
         self._network = network
         self._capacity = int(cache_gb * 2**30 / (4 * np.prod(network.pipeline.shape)))
         self._outputs: dict[str, Tensor] = {}
-
-    def __len__(self) -> int:
-        return 0
 
     def reset(self) -> None:
         self._outputs = {}

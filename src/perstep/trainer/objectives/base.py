@@ -31,6 +31,7 @@ class Loss(NamedTuple):
     head_rate: float = 0.0  # the learning rate of the value head, for a loss that reads it
     counts: Mapping[str, float] = MappingProxyType({})  # of the batch, for the metrics
     regularizes: bool = False  # it takes part only in a step that another loss has a signal for
+    restarted: Callable[[], None] = lambda: None  # called when a pass is given up halfway
 
 
 Objective: TypeAlias = Callable[[Data, Engine], Loss]

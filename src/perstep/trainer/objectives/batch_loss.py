@@ -36,7 +36,7 @@ class BatchLoss:
         self._moved()
 
     def loss(self) -> Loss:
-        return Loss(self._requests, self._share, self._moved)
+        return Loss(self._requests, self._share, self._moved, restarted=self._moved)
 
     def _share(self, scores: Scores) -> Measured:
         x: Tensor = getattr(scores, self._column)
