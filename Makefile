@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-extras docs lint format
+.PHONY: gpu install demo test test-slow test-extras docs lint format
 
 install: .venv/.installed
 
@@ -37,6 +37,12 @@ test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
 
 test-extras: install
 	$(PYTEST) -m extras tests/test_install.py
+
+# It installs nothing, since a GPU image has its own torch: make gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(BIN)/python
+gpu:
+	PYTHONPATH=src HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m gpu tests/engine/test_gpu.py; status=$$?; \
+	PYTHONPATH=src HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu_engine.py && exit $$status
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -4,6 +4,7 @@
 
 Each trainer runs in a process of its own, one after the other, so that peak memory is its own.
 Both get the same model, dtype, LoRA, prompts and token counts, and each side's counts are checked.
+`NAME_same_kernels` gives TRL our matrix products too, which leaves the share of the tree.
 """
 
 import argparse
@@ -12,20 +13,18 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import decode_speed
 import episode_speed
 import numpy as np
+import tool_speed
 from processes import peak_gb
+from trainers import LORA_RANK, RATE, SAMPLES, generate, perstep_updates, trl_timings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
-LORA_RANK = 16
-RATE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -81,17 +80,9 @@ def observation_ids(work, rng):
 
 
 def time_perstep(work, seconds, checkpointing):
-    """Run the real update: environments, chat template, sampler, credit, loss and optimiser."""
     from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
     from perstep.models.local import LocalModel
-    from perstep.pipeline.pipeline import Pipeline
-    from perstep.pipeline.recipe_files import find
-    from perstep.rollout.groups import Rollouts
-    from perstep.rollout.tasks import Tasks
-    from perstep.trainer.context import Context, run_stages
-    from perstep.trainer.learner import Learner
-    from perstep.trainer.sources import RolloutSource
 
     rng, text = np.random.default_rng(0), tokenizer().decode
     prompt = text(random_ids(work.prompt, 0))
@@ -118,45 +109,17 @@ def time_perstep(work, seconds, checkpointing):
     engine.tokenizer.chat_template = tokenizer().chat_template
     policy = LocalModel(engine, settings)
     policy.stop_ids = set()  # every action runs to its full length, as on TRL's side
-    method = Pipeline(find("grpo"), learns=True)
-    context = Context(engine=lambda: engine, learners={"policy": Learner(engine, settings)})
-    stages = method.stages(method.choose({"kl": 0.0, "agg": "token-mean"}), context)
-    rollouts = Rollouts(policy, Scripted, "scripted", settings)
-    source = RolloutSource(settings, Tasks(0), rollouts, engine)
-
-    timings = []
+    updates, timings = perstep_updates(engine, policy, Scripted, settings), []
     while sum(map(sum, timings)) <= seconds:
-        context.metrics.clear()
-        with source.batch(len(timings) + 1, context) as batch:
-            data = run_stages(stages, batch.data, context)
-        row = batch.report(data, context.metrics)
+        episodes, row = next(updates)
         counts = [
-            [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in data.episodes
+            [(len(s.tokens.context), len(s.tokens.action)) for s in e.steps] for e in episodes
         ]
         each = [(work.context(turn), work.action) for turn in range(work.turns)]
         assert counts == [each] * (work.tasks * SAMPLES), counts
         assert row["grad_norm"] > 0
         timings.append((row["sample_seconds"], row["learn_seconds"]))
     return timings
-
-
-def generate(model, rows, length, cache=None):
-    """One batched call of stock `generate`, for exactly `length` tokens from the plain softmax."""
-    import torch
-
-    ids = torch.tensor(rows, device=model.device)
-    output = model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        do_sample=True,
-        top_k=0,
-        min_new_tokens=length,
-        max_new_tokens=length,
-        use_cache=True,
-        return_dict_in_generate=True,
-        **({"cache": cache} if cache else {}),
-    )
-    return output.sequences[:, ids.shape[1] :].tolist(), output.cache
 
 
 def episode_rows(work, rng, keep_cache, model, count):
@@ -188,87 +151,36 @@ def step_rows(work, rng, model, count):
     return {"prompt_ids": contexts, "completion_ids": actions}
 
 
-def time_trl(work, seconds, checkpointing, keep_cache=False):
-    import torch
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    from perstep.engine.hardware import choose_device, choose_dtype
-
-    device = choose_device("auto")
-    dtype = choose_dtype("auto", device)
-    rng, sampling, timings = np.random.default_rng(0), [], []
+def time_trl(work, seconds, checkpointing, keep_cache=False, our_kernels=False):
+    rng, length = np.random.default_rng(0), work.context(work.turns - 1) + work.action
     rows = work.tasks * SAMPLES * (work.turns if work.views else 1)
+    rollout = partial(episode_rows, work, rng, keep_cache) if work.turns > 1 else None
 
-    def rollout(prompts, trainer):
-        make = (
-            partial(step_rows, work, rng)
-            if work.views
-            else partial(episode_rows, work, rng, keep_cache)
-        )
-        trainer.model.eval()
-        with torch.no_grad():
-            result = make(trainer.model, len(prompts))
-        trainer.model.train()
-        return result | {"logprobs": None}
+    def check(lengths):
+        assert lengths == [length] * rows, lengths
 
-    class Timed(GRPOTrainer):
-        def _generate(self, prompts):
-            started = time.perf_counter()
-            result = super()._generate(prompts)
-            sampling.append(time.perf_counter() - started)
-            assert self.args.activation_checkpointing == checkpointing
-            lengths = [len(p) + len(c) for p, c in zip(*result[:2], strict=True)]
-            assert lengths == [work.context(work.turns - 1) + work.action] * rows, lengths
-            return result
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args, **kwargs):
-            self.started = time.perf_counter()
-
-        def on_step_end(self, args, state, control, **kwargs):
-            timings.append((sampling[-1], time.perf_counter() - self.started - sampling[-1]))
-            control.should_training_stop = sum(map(sum, timings)) > seconds
-
-    prompt = tokenizer().decode(random_ids(work.prompt, 0))
-    with tempfile.TemporaryDirectory() as scratch:
-        config = GRPOConfig(
-            output_dir=scratch,
-            max_steps=10_000,
-            per_device_train_batch_size=work.trl_batch,
-            gradient_accumulation_steps=rows // work.trl_batch,
-            num_generations=SAMPLES,
-            max_completion_length=work.context(work.turns - 1) + work.action - work.prompt,
-            generation_kwargs={"min_new_tokens": work.action},
-            activation_checkpointing=checkpointing,
-            learning_rate=RATE,
-            use_cpu=device.type == "cpu",
-            bf16=dtype == torch.bfloat16,
-            report_to="none",
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        Timed(
-            model=AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype),
-            args=config,
-            processing_class=tokenizer(),
-            train_dataset=Dataset.from_dict({"prompt": [prompt] * rows}),
-            reward_funcs=lambda prompts, **_: rng.random(len(prompts)).tolist(),
-            peft_config=LoraConfig(r=LORA_RANK, lora_alpha=32, target_modules="all-linear"),
-            rollout_func=rollout if work.turns > 1 else None,
-            callbacks=[Clock()],
-        ).train()
-    assert len(sampling) == len(timings)
-    return timings
+    return trl_timings(
+        MODEL,
+        tokenizer(),
+        [tokenizer().decode(random_ids(work.prompt, 0))] * rows,
+        partial(step_rows, work, rng) if work.views else rollout,
+        check,
+        lambda timings: sum(map(sum, timings)) > seconds,
+        our_kernels,
+        per_device_train_batch_size=work.trl_batch,
+        max_completion_length=length - work.prompt,
+        generation_kwargs={"min_new_tokens": work.action},
+        activation_checkpointing=checkpointing,
+    )
 
 
 TRAINERS = {
     "perstep": time_perstep,
     "trl": time_trl,
     "trl_cached": partial(time_trl, keep_cache=True),
+    "trl_kernels": partial(time_trl, our_kernels=True),
 }
+OTHERS = {"granite": tool_speed.compare, "decoding": decode_speed.compare}
 
 
 def measure_here(trainer, workload, seconds, checkpointing):
@@ -300,15 +212,17 @@ def measure(trainer, workload):
         sys.exit(f"{trainer} failed on {workload}:\n{done.stderr[-3000:]}")
     result = json.loads([row for row in done.stdout.splitlines() if row.startswith("{")][-1])
     line = "{sample_seconds:6.1f} s sampling + {learn_seconds:5.1f} s learning, {peak_gb:.1f} GB"
-    print(f"{workload:11}{trainer:11}{line.format(**result)}", file=sys.stderr)
+    print(f"{workload:11}{trainer:12}{line.format(**result)}", file=sys.stderr)
     return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--full", action="store_true", help="time each side for 300 s, not 45")
-    parser.add_argument("--only", choices=[*WORKLOADS, "tau_bench"], help="run one workload")
+    parser.add_argument("--full", action="store_true", help="time each side for 300 s, not 30")
+    parser.add_argument(
+        "--only", choices=[*WORKLOADS, *OTHERS, "tau_bench"], help="run one workload"
+    )
     parser.add_argument("--log", type=Path, default=episode_speed.LOG, help="of tau-bench airline")
     parser.add_argument("--gradient-checkpointing", action="store_true", help="on both sides")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -316,20 +230,26 @@ def main():
     if args.child:
         print(
             json.dumps(
-                measure_here(*args.child, 300 if args.full else 45, args.gradient_checkpointing)
+                measure_here(*args.child, 300 if args.full else 30, args.gradient_checkpointing)
             )
         )
         return
 
     ratios, details = {}, {}
     for name in (name for name in WORKLOADS if args.only in (name, None)):
-        trainers = ["perstep", "trl", *["trl_cached"] * (name == "tools")]
+        trainers = ["perstep", "trl", "trl_kernels", *(["trl_cached"] if name == "tools" else [])]
         details[name] = sides = {trainer: measure(trainer, name) for trainer in trainers}
         ratios[name] = sides["trl"]["seconds"] / sides["perstep"]["seconds"]
+        ratios[f"{name}_same_kernels"] = (
+            sides["trl_kernels"]["seconds"] / sides["perstep"]["seconds"]
+        )
         if "trl_cached" in sides:
             ratios["tools_vs_cached"] = sides["trl_cached"]["seconds"] / sides["perstep"]["seconds"]
         memory = sides["perstep"]["peak_gb"] / sides["trl"]["peak_gb"]
         ratios["peak_memory_ratio"] = max(memory, ratios.get("peak_memory_ratio", 0))
+    for name in (name for name in OTHERS if args.only in (name, None)):
+        found, details[name] = OTHERS[name]()
+        ratios |= found
     if args.only in ("tau_bench", None) and args.log.is_file():
         found, details["tau_bench"] = episode_speed.compare(args.log)
         ratios |= found

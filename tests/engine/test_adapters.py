@@ -262,3 +262,16 @@ def test_a_checkpoint_of_an_all_linear_adapter_resumes_with_all_that_it_learned(
     fitted = upgrading.fitted(tensors, engine.weights)
     engine.take({name: fitted[f"weight/{name}"] for name in engine.weights}, 1)
     assert_scores(engine, logprobs(other))
+
+
+@pytest.mark.parametrize(
+    "kind", ["nemotron_h", "granitemoehybrid", "qwen3_next", "lfm2", "deepseek_v3", "glm4_moe"]
+)
+def test_hybrids_and_latent_attention_take_the_default_adapter_on_the_tree(kind, tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.model(kind, **tiny.TREE[kind]))
+    engine = moved(load(base, 4))
+    engine.save(tmp_path / "adapter")
+    stock = AutoModelForCausalLM.from_pretrained(base)
+    assert engine.network.obstacle is None
+    stock = PeftModel.from_pretrained(stock, tmp_path / "adapter", is_trainable=True).eval()
+    assert_learns_and_samples_as(engine, stock)

@@ -2,10 +2,12 @@
 
 import gc
 
+import gpu_engine
+import long_episodes
 import pytest
 import torch
 from long_episodes import random_ids
-from simulated import simulated
+from simulated import model_of, simulated
 from torch._dynamo.testing import CompileCounter
 
 from perstep.engine import flex
@@ -131,3 +133,19 @@ def test_the_kernel_is_compiled_a_few_times_however_sizes_vary(monkeypatch):
                     flex.attend(layout, query, key, key.clone(), Scoring(0.25, window))
         counts.append(counter.frame_count)
     assert 3 <= counts[2] == counts[-1] <= 9
+
+
+def test_the_scheduler_keeps_long_episodes_that_do_not_all_fit():
+    """The benchmark at an eighth of its size, on a device with room for two thirds of it."""
+    report = long_episodes.sampling(16.5e9 + 7e9, tasks=4, prompt=1000, longest=3000)
+    assert 0.8 < report["distinct_share"] < 1
+    assert report["mean_batch"] > 8
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 4096}
+    model = model_of("Qwen3-0.6B", "cpu", num_hidden_layers=1, **sizes)
+    report = gpu_engine.measure(model, tasks=1, prompt=50, longest=600, long=1000)
+    assert report["logprob_gap"] < 0.01
+    assert report["learning_vs_stock"] > 0
