@@ -157,3 +157,11 @@ def test_the_flat_path_samples_prompts_of_unequal_length_in_one_batch(case):
     for sample in samples:
         wanted = tiny.stock_logprobs(stock, sample.context, sample.action)
         assert sample.logprobs == pytest.approx(wanted.tolist(), abs=1e-5)
+
+
+def test_a_cpu_does_not_fill_its_memory_with_prompts_that_have_been_answered(monkeypatch):
+    engine = tiny.engine()
+    monkeypatch.setattr(paged, "IDLE_BYTES", most := 500 * engine.network.sizes.token)
+    for number in range(3, 40):
+        engine.sampler.step([Sample((number,) * 100, (0,), 1)])
+    assert most < engine.sampler.cache.nbytes < 1.5 * most

@@ -1,5 +1,6 @@
 """What the sampler remembers between tokens, for as long as the weights stay the same."""
 
+import sys
 from collections.abc import Iterator, Sequence, Sized
 from itertools import pairwise
 from typing import Protocol, TypeVar
@@ -14,6 +15,7 @@ from perstep.engine.snapshots import Snapshots
 from perstep.engine.tree import Ids
 
 CPU_PAGE = 16  # tokens. Blocks of attention read whole ranges, and so do better with small gaps.
+IDLE_BYTES = 2**31  # on a CPU, what is idle takes no more than this, or than what is held
 
 Held = TypeVar("Held", bound=Sized)
 
@@ -96,7 +98,7 @@ class PagedCache:
         going = [path for path in sequences if path.prompt is not None]
         fresh = sorted((path for path in sequences if path.prompt is None), key=len)
         if self._snapshots:
-            self._snapshots.trim(self._most_states - 2 * len(sequences))
+            self._snapshots.trim(self._kept_states - 2 * len(sequences))
         decoding, prefill = ([r for p in paths for r in self._plan(p)] for paths in (going, fresh))
         self._fit_pools()
         for runs in (*self._passes(decoding), *self._passes(prefill)):
@@ -116,8 +118,25 @@ class PagedCache:
         return share // (self._network.sizes.token * self._page)
 
     @property
+    def _kept_pages(self) -> int:
+        """How many there may be before idle ones are evicted."""
+        size = self._network.sizes.token * self._page
+        return min(self._most_pages, max(self._pools.pages, self._worth(self._pages.held, size)))
+
+    @property
     def _most_states(self) -> int:
         return self._bytes // 2 // self._network.sizes.state
+
+    @property
+    def _kept_states(self) -> int:
+        worth = self._worth(self._paths * snapshots.A_PATH, self._network.sizes.state)
+        return min(self._most_states, max(self._pools.states, worth))
+
+    def _worth(self, held: int, size: int) -> int:
+        """Return how many things of this size are worth keeping, beside those that are held."""
+        if self._gigabytes or self._network.device.type != "cpu":
+            return sys.maxsize
+        return held + max(held, IDLE_BYTES // size)
 
     def _measure(self) -> None:
         of_a_pass = self._pass_tokens * self._network.sizes.checkpointed
@@ -127,7 +146,7 @@ class PagedCache:
 
     def _plan(self, path: Path) -> list[Run]:
         """Return the runs that a path lacks. From now on they count as computed."""
-        self._pages.place(path, self._most_pages)
+        self._pages.place(path, self._kept_pages)
         states, end = self._snapshots, len(path)
         start, source = states.latest(path) if states else (path.computed(), snapshots.START)
         cuts = {*range(start, end, self._pass_tokens), end}
@@ -145,9 +164,9 @@ class PagedCache:
         pools = self._pools
         if (used := self._pages.used) > pools.pages:
             self._measure()
-            pools.pages = max(used, min(2 * used, self._most_pages))
+            pools.pages = max(used, min(2 * used, self._kept_pages))
         if self._snapshots and (used := self._snapshots.used) > pools.states:
-            pools.states = max(used, min(2 * used, self._most_states))
+            pools.states = max(used, min(2 * used, self._kept_states))
 
     def _passes(self, runs: Sequence[Run]) -> Iterator[list[Run]]:
         batch, size = list[Run](), 0
