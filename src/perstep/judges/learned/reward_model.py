@@ -80,7 +80,8 @@ def token_rewards(
             else:
                 unread.append(step)
     inputs.warn()
-    chances = reward.scorer.values([at_each(tokens) for _, tokens in asked]).double().sigmoid()
+    logits = reward.scorer.values([at_each(tokens) for _, tokens in asked])
+    chances = logits.cpu().double().sigmoid()
     rows = (2 * chances - 1).split([len(tokens.action) for _, tokens in asked])
     for (step, _), row in zip(asked, rows, strict=True):
         meta = {"by_token": (row / len(row)).tolist()}

@@ -63,7 +63,7 @@ def _from_ids(read: _Read, engine: Engine, episodes: Sequence[Episode]) -> Itera
 
 
 def _probabilities(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
-    chances = engine.scorer.values(list(map(at_end, steps))).double().sigmoid()
+    chances = engine.scorer.values(list(map(at_end, steps))).cpu().double().sigmoid()
     return [verdict(2 * p - 1, probability=p) for p in chances.tolist()]
 
 
@@ -72,7 +72,7 @@ def _outputs(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
 
 
 def _worst_tokens(engine: Engine, steps: Sequence[Tokens]) -> list[Feedback]:
-    chances = engine.scorer.values(list(map(at_each, steps))).double().sigmoid()
+    chances = engine.scorer.values(list(map(at_each, steps))).cpu().double().sigmoid()
     rows = _by_step((2 * chances - 1).tolist(), steps)
     pieces = (engine.tokenizer.batch_decode([[i] for i in tokens.action]) for tokens in steps)
     return [
