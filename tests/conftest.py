@@ -31,6 +31,16 @@ def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture(scope="module")
+def no_float64():
+    """Run a module's tests on a pretend device that has no float64, as MPS has none."""
+    from mps import NoFloat64
+
+    with NoFloat64() as device:
+        yield
+    assert not device.faults, "\n".join(sorted(device.faults))
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Run a command in a folder with a small log, and return its status, output and errors."""

@@ -15,6 +15,8 @@ import learning
 from helpers import ROOT
 from scripted_judge import Scripted, sensible, told, trusting
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 GAME = f"{ROOT}/tests/games.py:AnnotatedCoins"
 LAST = ["calibrated", "to_label", "consensus"]  # they read other judges' scores
 NAMES = [name for name in JUDGES if name not in LAST] + LAST

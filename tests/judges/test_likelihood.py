@@ -23,6 +23,8 @@ import tiny
 from games import Coins
 from players import roots
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 STOCK, TOKENIZER = tiny.model(), tiny.tokenizer()
 ON_THE_ENGINE = "accuracy answer_logprob attribution confidence follow_up info_gain".split()
 ON_THE_ENGINE += ["self_consistency", "verdict_attribution"]

@@ -27,6 +27,8 @@ import games
 import tiny
 from helpers import ROOT
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 
 @pytest.fixture(scope="module")
 def echo(model_folder):

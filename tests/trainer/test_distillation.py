@@ -22,6 +22,8 @@ import tiny
 from helpers import play, vectors
 from learning import assert_same, gradient, moved, of_stock, said, stock_of
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 SECRET = "the answer is goal"
 ids = tiny.tokenizer().encode
 

@@ -16,6 +16,8 @@ from perstep.trainer.objectives.loss_mask import request
 import tiny
 from helpers import play, scripted
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 GRADIENT = [(1.0, policy_gradient.policy_gradient)]
 
 

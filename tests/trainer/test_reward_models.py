@@ -23,7 +23,7 @@ import planted
 import tiny
 from helpers import ROOT, advantages
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_float64")]
 
 SILENT = {"reward.reasoning_tokens": 0}
 COINS = f"{ROOT}/tests/games.py:ForkedCoins"
