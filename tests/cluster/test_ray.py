@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import perstep
 from perstep.core.errors import InputError
+from perstep.core.settings import Compute
 
 from games import Echo, ForkedCoins, Stalling
 from servers import FakeServer
@@ -24,7 +25,7 @@ SMALL = {"updates": 3, "tasks": 4, "eval_episodes": 4, "learning_rate": 1e-3, "l
 
 
 @contextmanager
-def two_nodes():
+def two_nodes(gpus=0):
     import ray
     from ray.cluster_utils import Cluster
 
@@ -33,7 +34,7 @@ def two_nodes():
     with ExitStack() as lasting:
         with private(lasting) as options:
             node = {"num_cpus": 3, "object_store_memory": 2**27, "include_dashboard": False}
-            cluster = Cluster(initialize_head=True, head_node_args=node)
+            cluster = Cluster(initialize_head=True, head_node_args=node | {"num_gpus": gpus})
             lasting.callback(cluster.shutdown)
             lasting.callback(ray.shutdown)
             cluster.other = cluster.add_node(**node)
@@ -60,8 +61,8 @@ def rows(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def course(run):
-    episodes = [e for path in sorted(run.glob("*/0*.jsonl")) for e in perstep.read(path)]
+def course(run, folders="*"):
+    episodes = [e for path in sorted(run.glob(f"{folders}/0*.jsonl")) for e in perstep.read(path)]
     return [(e.id, e.score, [(s.text, s.feedback) for s in e.steps]) for e in episodes]
 
 
@@ -122,10 +123,58 @@ def test_learners_that_lose_a_node_go_on_from_the_checkpoint(cluster, train, tmp
 
 
 def test_a_sharded_model_learns_from_branches_that_workers_play(cluster, train):
-    given = {"env": ForkedCoins, "method": "vineppo"}
+    """Every weight learns. The run begins in one process, and resumes in two and then in one."""
+    given = {"env": ForkedCoins, "method": "vineppo", "tasks": 2, "samples": 4}
+    given |= {"lora_rank": 0, "kl": 0.1, "adam_epsilon": 1e-4}
+    alone = train("alone", **given, updates=4)
+    train("spread", **given, updates=1)
     compute = {"learners": 2, "shard": True, "rollout_workers": 1}
-    assert_same(spread := train("spread", compute=compute, **given), train("alone", **given))
-    assert rows(spread)[0]["branches"] > 0
+    train("spread", **given, resume=True, updates=3, compute=compute)
+    compute = {"learners": 0, "shard": False, "rollout_workers": 0}
+    spread = train("spread", **given, resume=True, updates=4, compute=compute)
+    assert course(spread, "episodes") == course(alone, "episodes")
+    assert rows(spread)[1]["branches"] > 0
+    assert max(row["logprob_gap"] for row in rows(spread)) < 1e-4  # the worker had the weights
+    for key in ("grad_norm", "kl"):
+        wanted = [row[key] for row in rows(alone)]
+        assert [row[key] for row in rows(spread)] == pytest.approx(wanted, rel=1e-3, abs=1e-7)
+    ours, theirs = (load_file(run / "model" / "model.safetensors") for run in (spread, alone))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
+
+
+def test_the_driver_keeps_its_gpu_from_the_workers(train, monkeypatch, caplog):
+    """Ray is told of three GPUs that are not there."""
+    import ray
+
+    from perstep.api import trainer_setup  # noqa: F401 (it binds the real choice of device)
+    from perstep.cluster import reservation
+
+    class Placed(Echo):
+        def step(self, action):
+            *answer, info = super().step(action)
+            return *answer, info | {"gpu": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+    def wait_until_free(gpus):
+        for _ in range(1200):
+            if ray.available_resources().get("GPU", 0) == gpus:
+                return
+            time.sleep(0.05)
+        pytest.fail(f"Ray has {ray.available_resources()} free")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+    monkeypatch.setattr("perstep.engine.hardware.choose_device", lambda _: torch.device("cuda", 1))
+    with two_nodes(gpus=3):
+        run = train("run", env=Placed, device="cpu", updates=1, compute={"rollout_workers": 2})
+        assert {step.meta["gpu"] for e in perstep.read(run) for step in e.steps} == {"4", "7"}
+        wait_until_free(3)
+        with pytest.raises(InputError, match="needs 4 GPUs, and the cluster has 3"):
+            train("crowded", env=Placed, device="cpu", compute={"rollout_workers": 3})
+        wait_until_free(3)
+        with ExitStack() as stack:
+            assert reservation.reserve("4", Compute(gpus=0.5), stack)
+            wait_until_free(2.5)
+            assert not reservation.reserve("6", Compute(), stack)
+    assert "GPU 6, which is not among those that Ray has free" in caplog.text
 
 
 def listeners():

@@ -95,6 +95,9 @@ def test_a_server_that_cannot_sample_for_training_is_named(train, model_folder):
         ("train --set compute.staleness=1", "needs rollout_workers or a sampler"),
         ("train --set compute.address=auto", "no use without workers"),
         ("train --set compute.shard=true --set compute.learners=2", "cannot sample"),
+        ("train --set compute.shard=true --set compute.learners=2 --set quantize=nf4", "quantised"),
+        ("train --set compute.learners=2 --set compute.gpus=0.5", "a GPU for each learner"),
+        ("train --set compute.learners=2 --set device=cuda:0", "a GPU for each learner"),
         ("train --set compute.rollout_workers=1 --set max_cost=1", "kept in one process"),
         (
             "train --method vineppo --set compute.rollout_workers=1 --set compute.staleness=1",

@@ -59,7 +59,7 @@ def gradients(engine, episodes, objective, **settings):
     def record(*_):
         seen.append(torch.cat([weight.grad.flatten() for weight in engine.weights.values()]))
 
-    learner._optimiser.register_step_pre_hook(record)
+    learner._optimiser.adam.register_step_pre_hook(record)
     return learner.learn(Data(episodes), [(1.0, objective)]), seen
 
 

@@ -20,6 +20,8 @@ import tiny
 from helpers import vectors
 from learning import assert_same, gradient, moved, of_stock, on_table, said, stock_of
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 ROWS = [
     ("pick one", "go left", "go right up"),
     ("the room is at 30 degrees", "cool the room", "heat"),
@@ -187,7 +189,7 @@ def test_the_latest_reference_is_where_the_round_began(model_folder):
     objectives = [(1.0, partial(step_dpo, reference="latest"))]
     metrics = learner.learn(Data(log), objectives)
     assert metrics["examples"] == 4
-    assert learner._optimiser.state_dict()["state"][0]["step"] == 2
+    assert learner._optimiser.adam.state_dict()["state"][0]["step"] == 2
     assert 1e-5 < abs(metrics["loss"] - np.log(2)) < 0.1  # log 2 at the first step alone
     assert learner.measure(Data(log), objectives)["loss"] == pytest.approx(np.log(2))
 

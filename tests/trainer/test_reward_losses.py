@@ -22,6 +22,8 @@ import planted
 from helpers import vectors
 from learning import on_table
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 
 def test_dpo_matches_trl_in_loss_and_gradient(monkeypatch):
     for case in vectors("learning/dpo_loss"):
@@ -126,11 +128,11 @@ def learner_of(folder, kind, pack_tokens=2048, **readout):
 def test_the_gradient_does_not_depend_on_the_packing(model_folder, objective, readout):
     def gradient(pack_tokens):
         learner, seen = learner_of(model_folder, pack_tokens=pack_tokens, **readout), []
-        weights = learner._weights.values()
+        weights = learner._optimiser.weights.values()
         generator = torch.Generator().manual_seed(0)
         for weight in weights:  # away from zero, where most gradients vanish
             weight.data = 0.1 * torch.randn(weight.shape, generator=generator)
-        learner._optimiser.register_step_pre_hook(
+        learner._optimiser.adam.register_step_pre_hook(
             lambda *_: seen.extend(w.grad.flatten() for w in weights if w.grad is not None)
         )
         loss = learner.learn(Data(planted.corrected(2)), [(1.0, objective)])["loss"]

@@ -51,8 +51,13 @@ def check(config: _Config) -> None:
     branches = "rollouts" in method.resources or method.recipe.search
     if has_workers and not config.env:
         raise InputError("compute.rollout_workers and compute.sampler need an environment")
-    if compute.shard and (not settings.lora_rank or settings.quantize):
-        raise InputError("compute.shard is for a frozen base: with LoRA, and without quantize")
+    if compute.learners > 1 and (0 < (compute.gpus or 0) <= 0.5 or "cuda:" in settings.device):
+        raise InputError(
+            "NCCL needs a GPU for each learner: leave compute.gpus and device unset, "
+            "or ask for one learner"
+        )
+    if compute.shard and settings.quantize:
+        raise InputError("compute.shard cannot split quantised weights: leave quantize unset")
     if compute.shard and config.env and not has_workers:
         raise InputError("a sharded model cannot sample: set compute.sampler or rollout_workers")
     if compute.staleness and (branches or isinstance(settings, LogSettings)):
@@ -62,13 +67,21 @@ def check(config: _Config) -> None:
 
 
 def join(config: _Config, stack: ExitStack) -> None:
-    """Connect to Ray until the stack closes, if the config needs it."""
+    """Connect to Ray until the stack closes, if the config needs it.
+
+    Without learners this process trains, and so keeps its GPU from the workers.
+    """
     compute: Compute = config.settings.compute
     if compute.processes:
         with needs_extras():
             from perstep.cluster.connection import check_room, connected
         stack.enter_context(connected(compute))
-        check_room(compute, compute.learners + compute.rollout_workers * _holds_model(config))
+        models = compute.learners + compute.rollout_workers * _holds_model(config)
+        if isinstance(config.settings, TrainSettings) and not compute.learners:
+            from perstep.cluster.reservation import gpu_of, reserve
+
+            models += reserve(gpu_of(config.settings.device), compute, stack)
+        check_room(compute, models)
 
 
 def rollouts_for_run(config: _Config, stack: ExitStack) -> Rollouts:
@@ -190,8 +203,7 @@ class _Shipped(NamedTuple):
 def _shipped(engine: "Engine") -> _Shipped:
     import ray
 
-    tensors = {name: weight.detach().cpu() for name, weight in engine.weights.items()}
-    return _Shipped(engine.version, ray.put(tensors))
+    return _Shipped(engine.version, ray.put(engine.whole_weights()))
 
 
 def _engine_worker(config: _Config) -> RolloutWorker:

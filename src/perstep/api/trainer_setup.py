@@ -21,7 +21,6 @@ from perstep.core.settings import LogSettings, Readout, RewardSettings, TrainSet
 from perstep.core.steps import LABELS
 from perstep.engine.core import Engine
 from perstep.engine.hardware import choose_device, choose_dtype, explaining_memory
-from perstep.engine.layers import Place, speed_up
 from perstep.engine.targets import ALL_LINEAR
 from perstep.engine.upgrading import adapts_routers
 from perstep.evaluate.success import evaluate
@@ -111,8 +110,10 @@ def _as_learner(
 ) -> Any:
     """The first learner runs the loop, from the checkpoint if there is one. The others follow."""
     from perstep.engine import team
+    from perstep.engine.sharding import ShardedEngine
 
-    learners = learners_of(config, team.shard if config.settings.compute.shard else speed_up)
+    load = ShardedEngine.load_part if config.settings.compute.shard else Engine.load
+    learners = learners_of(config, load)
     engines = {name: learner.engine for name, learner in learners.items()}
     if rank:
         return team.follow(engines)
@@ -128,14 +129,16 @@ def _as_learner(
         return _training(config, supply, folder, learners, stack)()
 
 
-def learners_of(config: Config[TrainSettings], place: Place = speed_up) -> dict[str, Learner]:
+def learners_of(
+    config: Config[TrainSettings], load: Callable[..., Engine] = Engine.load
+) -> dict[str, Learner]:
     """Load each model that the method trains, by name. The policy, if it learns, is the first."""
     assert config.method
     run, chosen = config.settings, config.method_settings
 
     def learner(settings: TrainSettings, seed: int, readout: Readout | None = None) -> Learner:
         rank, checkpointing = settings.lora_rank, settings.gradient_checkpointing
-        return Learner(Engine.load(settings, rank, seed, checkpointing, readout, place), settings)
+        return Learner(load(settings, rank, seed, checkpointing, readout), settings)
 
     learners = {POLICY: learner(run, run.seed)} if config.method.recipe.trains_policy else {}
     for name, spec in config.method.models(chosen).items():

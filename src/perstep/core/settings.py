@@ -205,7 +205,7 @@ class Compute(Settings):
     Attributes:
         address: Of a Ray cluster. "local" starts a private one, if any workers are asked for.
         learners: Processes under Ray Train. With 0, this one learns.
-        shard: Whether the learners split the frozen weights among them.
+        shard: Whether the learners split the weights, gradients and optimiser among them.
         cpus, gpus: Of each worker and learner. Only one that holds the model gets a GPU.
         sampler: The URLs of vLLM or SGLang servers that sample in the engine's place.
         staleness: By how many updates sampling may run ahead of learning.

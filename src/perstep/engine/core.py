@@ -11,13 +11,14 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from perstep.core.errors import InputError, needs_extras
-from perstep.core.settings import ModelSettings, Readout
+from perstep.core.settings import ModelSettings, Readout, TrainSettings
 from perstep.engine import layers, loading, targets
 from perstep.engine.cache import FlatCache, TreeCache, tokens_in
 from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
 from perstep.engine.head import ValueHead
 from perstep.engine.lora import Lora, make_trainable
 from perstep.engine.network import Network
+from perstep.engine.optimiser import Optimiser
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Scorer
 
@@ -32,11 +33,7 @@ class Engine:
         self.readout: Readout | None = None  # of a reward model
         self.version = 0
         self.scorer, self.sampler = self._halves()
-        self.weights: dict[str, nn.Parameter] = {
-            name: weight
-            for name, weight in network.model.named_parameters()
-            if weight.requires_grad
-        }
+        self.weights = self._trainable()
         self._start = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
         self.average: dict[str, Tensor] = {}  # of past weights; until `follow`, those at the start
         self._swap: object = None  # new for each block in which other weights stand in
@@ -89,7 +86,7 @@ class Engine:
 
     def save(self, folder: Path) -> None:
         """Write the model as stock libraries keep it, with a reward model's head and readout."""
-        loading.save(self.network.model, self.tokenizer, folder)
+        self._write(folder)
         if self.readout:
             loading.save_readout(self.readout, self.network.value_head, folder)
 
@@ -97,6 +94,13 @@ class Engine:
         """Write a whole model with an adapter added in: as float32, which keeps small changes."""
         model, tokenizer = loading.load(str(adapter), torch.float32)
         loading.save(model.merge_and_unload(), tokenizer, folder)
+
+    def make_optimiser(self, settings: TrainSettings) -> Optimiser:
+        return Optimiser(self, settings)
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        """Return the weights that learn, on the CPU, for another engine to `take`."""
+        return {name: weight.detach().cpu() for name, weight in self.weights.items()}
 
     @property
     def has_words(self) -> bool:
@@ -169,17 +173,28 @@ class Engine:
 
     @contextmanager
     def _swapped(self, others: Mapping[str, Tensor]) -> Iterator[None]:
-        weights = dict(self.network.model.named_parameters())
-        current = {name: weights[name].data for name in others}
+        own = self._exchange(others)
         before, self._swap = self._swap, object()
         try:
-            for name, other in others.items():
-                weights[name].data = other.to(weights[name].device)
             yield
         finally:
             self._swap = before
-            for name, data in current.items():
-                weights[name].data = data
+            self._exchange(own)
+
+    def _exchange(self, others: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Put other values in the place of some weights, and return those that they had."""
+        weights = dict(self.network.model.named_parameters())
+        moved = {name: other.to(weights[name].device) for name, other in others.items()}
+        before = {name: weights[name].data for name in others}
+        for name, other in moved.items():
+            weights[name].data = other
+        return before
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: w for name, w in self.network.model.named_parameters() if w.requires_grad}
+
+    def _write(self, folder: Path, tensors: dict[str, Tensor] | None = None) -> None:
+        loading.save(self.network.model, self.tokenizer, folder, tensors)
 
     def _take_readout(self, wanted: Readout | None, gets_adapter: bool) -> None:
         """A reward model of the wanted kind goes on with its head and its reference."""

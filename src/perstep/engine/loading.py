@@ -110,10 +110,15 @@ def writing() -> Iterator[None]:
 
 
 @writing()
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write the adapter, or the whole model if it has none, and the tokenizer."""
+def save(
+    model: Any, tokenizer: Any, folder: Path, tensors: dict[str, torch.Tensor] | None = None
+) -> None:
+    """Write the adapter, or the whole model if it has none, and the tokenizer.
+
+    `tensors` stands in for the model's `state_dict`.
+    """
     options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
-    model.save_pretrained(folder, **options)
+    model.save_pretrained(folder, state_dict=tensors, **options)
     if not options and vision.sees(model.config):
         vision.processor_of(model).save_pretrained(folder)
     elif not options and wrappers.is_wrapper(model.config):

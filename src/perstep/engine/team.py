@@ -7,35 +7,25 @@ scores. So followers know no objective, and any objective works on any number of
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch import distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from perstep.core.errors import InputError
+from perstep.engine import fsdp
 from perstep.engine.core import Engine
 from perstep.engine.packing import Limits, ScoreRequest, balanced, cut
 from perstep.engine.sampling import Sampler
 from perstep.engine.scoring import Reading, Scorer
+from perstep.engine.sharding import ShardedEngine
 from perstep.engine.trunks import Trunk
 
 _IDLE = ScoreRequest((0,), (0,))  # a sharded model needs every process in every pass
-
-
-def shard(model: nn.Module, device: torch.device) -> None:
-    """Split the frozen weights of each layer among the processes (FSDP). The rest are copied."""
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    layers = [part for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError("compute.shard finds no layers in this model")
-    for layer in layers:
-        learned = {weight for weight in layer.parameters() if weight.requires_grad}
-        fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=learned)
-    model.to(device)  # each layer's shard is there already
 
 
 @contextmanager
@@ -44,9 +34,10 @@ def leading(engines: Mapping[str, Engine]) -> Iterator[None]:
     for name, engine in engines.items():
         if not engine.has_words:
             raise InputError("a diffusion model learns in one process: leave compute.learners at 0")
-        sharded = any(isinstance(part, FSDPModule) for part in engine.network.model.modules())
-        engine.scorer = _Leader(name, _Member(engine), sharded)
-        if sharded:
+        sharded = isinstance(engine, ShardedEngine)
+        engine.scorer = leader = _Leader(name, _member(engine), sharded)
+        if isinstance(engine, ShardedEngine):
+            engine.announce = leader.announce
             engine.sampler = _NoSampler(engine.sampler.cache)
     try:
         yield
@@ -56,10 +47,10 @@ def leading(engines: Mapping[str, Engine]) -> Iterator[None]:
 
 def follow(engines: Mapping[str, Engine]) -> None:
     """Do as the leader says, until it is done."""
-    members = {name: _Member(engine) for name, engine in engines.items()}
+    members = {name: _member(engine) for name, engine in engines.items()}
     while order := _scattered(None):
         name, method, arguments = order
-        getattr(members[name], method)(*arguments)
+        attrgetter(method)(members[name])(*arguments)
 
 
 class _Member:
@@ -98,15 +89,55 @@ class _Member:
 
     def give_gradients(self) -> None:
         """Sum them on the leader. A weight that no pack used keeps none, so Adam leaves it be."""
-        used = torch.tensor([float(weight.grad is not None) for weight in self._weights])
-        dist.all_reduce(used)
-        for weight in (w for w, count in zip(self._weights, used.tolist(), strict=True) if count):
+        for weight in compress(self._weights, _in_any([w.grad is not None for w in self._weights])):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             dist.reduce(gradient, 0)
             weight.grad = None if dist.get_rank() else gradient
         dist.reduce(self._head.seen, 0)
         if dist.get_rank():
             self._head.seen.zero_()
+
+
+class _ShardedMember(_Member):
+    """Only the value head is copied. FSDP sums the other gradients, in each backward pass."""
+
+    engine: ShardedEngine
+
+    def __init__(self, engine: ShardedEngine) -> None:
+        super().__init__(engine)
+        self._weights = [self._head.weight]
+        self._is_idle = False
+        self._used: set[str] = set()  # the weights that this process's packs have reached
+
+    def forward(
+        self, requests: Sequence[ScoreRequest], read: Reading, learns: bool
+    ) -> list[Tensor]:
+        if learns:
+            self._note_used()
+            self._is_idle = list(requests) == [_IDLE]
+        root = self.engine.root
+        return super().forward(requests, lambda *given: root(partial(read, *given)), learns)
+
+    def give_gradients(self) -> None:
+        """Hand each process's part of the sum to its optimiser."""
+        super().give_gradients()
+        self._note_used()
+        weights = self.engine.weights
+        for name, is_used in zip(weights, _in_any([n in self._used for n in weights]), strict=True):
+            split = self.engine.split[name]
+            if is_used and split.grad is not None:
+                weights[name].grad = fsdp.local(split.grad)
+            split.grad = None
+        self._used.clear()
+
+    def _note_used(self) -> None:
+        if not self._is_idle:
+            self._used |= self.engine.root.reached
+        self.engine.root.reached.clear()
+
+
+def _member(engine: Engine) -> _Member:
+    return _ShardedMember(engine) if isinstance(engine, ShardedEngine) else _Member(engine)
 
 
 class _Leader(Scorer):
@@ -123,6 +154,10 @@ class _Leader(Scorer):
         """Have each process call a method of its `_Member`, with the arguments for its rank."""
         _scattered([(self._name, method, own) for own in arguments])
         return getattr(self._member, method)(*arguments[0])
+
+    def announce(self, method: str, *arguments: Any) -> None:
+        """Have the followers call a method of their engine, as the leader is about to."""
+        _scattered([(self._name, f"engine.{method}", arguments)] * self._size)
 
     def _tables(
         self, requests: Sequence[ScoreRequest], read: Reading
@@ -166,6 +201,13 @@ class _NoSampler(Sampler):
             "this method samples from the model that learns, outside plain play, "
             "which a sharded model cannot do: leave compute.shard off"
         )
+
+
+def _in_any(flags: list[bool]) -> list[bool]:
+    """Say of each flag whether any process has set it. Beside NCCL, the group has gloo for this."""
+    counts = torch.tensor(flags, dtype=torch.int32)
+    dist.all_reduce(counts)
+    return [count > 0 for count in counts.tolist()]
 
 
 def _scattered(orders: list[Any] | None) -> Any:

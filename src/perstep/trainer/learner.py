@@ -13,7 +13,6 @@ from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.protocols import Metrics
 from perstep.core.settings import TrainSettings
-from perstep.engine import upgrading
 from perstep.engine.core import Engine
 from perstep.engine.packing import ValueRequest
 from perstep.engine.scoring import Scores
@@ -51,21 +50,13 @@ class Learner:
         self.engine = engine
         self.settings = settings
         self._head = engine.network.value_head
-        self._weights = engine.weights | {"value_head": self._head.weight}
-        groups = [{"params": list(engine.weights.values())}, {"params": [self._head.weight]}]
-        self._optimiser = torch.optim.AdamW(
-            groups,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._optimiser = engine.make_optimiser(settings)
         self._share = 1.0  # of the learning rate
 
     @property
     def has_moved(self) -> bool:
         """Whether the optimiser has changed a weight, before a checkpoint or since."""
-        return self.settings.learning_rate != 0 and bool(self._optimiser.state)
+        return self.settings.learning_rate != 0 and self._optimiser.has_stepped
 
     def schedule(self, update: int) -> None:
         """Take up the learning rate of this update, counted from 1."""
@@ -82,12 +73,10 @@ class Learner:
             for part in minibatches(data, self.settings.minibatches)
         ]
         every = [loss for batch in batches for _, loss in batch]
-        own_rate = learning_rate(self.settings, data.episodes)
-        rates = own_rate, max((loss.head_rate for loss in every), default=0.0)
-        for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
-            group["lr"] = self._share * rate
+        rate = self._share * learning_rate(self.settings, data.episodes)
+        head_rate = self._share * max((loss.head_rate for loss in every), default=0.0)
         epochs = [
-            _mean([self._step(batch, every) for batch in batches])
+            _mean([self._step(batch, every, rate, head_rate) for batch in batches])
             for _ in range(self.settings.epochs)
         ]
         self.engine.set_version(self.engine.version + 1)
@@ -124,61 +113,44 @@ class Learner:
                 totals["entropy"] += scores.entropy.sum().item() / scored
         return dict(totals)
 
-    def _step(self, losses: Sequence[tuple[float, Loss]], every: Sequence[Loss]) -> Metrics:
+    def _step(
+        self,
+        losses: Sequence[tuple[float, Loss]],
+        every: Sequence[Loss],
+        rate: float,
+        head_rate: float,
+    ) -> Metrics:
         """A batch without a signal moves nothing. Adam would make a whole step of any gradient."""
         regularizers = [loss.regularizes for _, loss in losses]
         has_signal = any(loss.requests and not loss.regularizes for _, loss in losses)
         if not (has_signal or all(regularizers)) or not (totals := self._pass(losses)):
             return {}
         self.engine.scorer.sum_gradients()
-        weights = self.engine.weights.values()
-        norm = torch.nn.utils.clip_grad_norm_(weights, self.settings.max_grad_norm)
-        if not norm.isfinite():
+        norm = self._optimiser.clip(self.settings.max_grad_norm)
+        if not math.isfinite(norm):
             raise FloatingPointError("the gradient is not finite; try a lower learning_rate")
         if not norm and self._head.weight.grad is None:
             self._optimiser.zero_grad()
             return totals | {"grad_norm": 0.0}
-        self._optimiser.step()
-        torch.autograd.graph.increment_version(weights)  # the fused step does not say it wrote
-        self._optimiser.zero_grad()
+        self._optimiser.step(rate, head_rate)
         for _, loss in losses:
             loss.stepped()
         for loss in every:
             loss.moved()
-        rate = self._optimiser.param_groups[0]["lr"]
-        return totals | {"grad_norm": norm.item(), "learning_rate": rate}
+        return totals | {"grad_norm": norm, "learning_rate": rate}
 
     def restart(self) -> None:
         """Go back to the weights as they were loaded, and forget the optimiser's moments."""
         self.engine.restart()
-        self._optimiser.state.clear()
+        self._optimiser.reset()
 
     def state(self) -> dict[str, Tensor]:
         """Return the trainable weights and the optimiser's state, by name."""
-        tensors = {"moments/value_head": self._head.moments}
-        tensors |= {f"average/{name}": weight for name, weight in self.engine.average.items()}
-        for name, weight in self._weights.items():
-            tensors[f"weight/{name}"] = weight.detach()
-            tensors |= {f"{k}/{name}": v for k, v in self._optimiser.state.get(weight, {}).items()}
-        return tensors
+        return self._optimiser.state()
 
-    @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor], version: int) -> None:
         """Go back to what `state` returned."""
-        saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in upgrading.fitted(tensors, self._weights).items():
-            kind, _, name = key.partition("/")
-            saved[name][kind] = tensor
-        unused = {"weight": 0 * self._head.weight, "moments": 0 * self._head.moments}
-        saved["value_head"] = unused | saved["value_head"]  # a checkpoint need not have a head
-        self._head.moments.copy_(saved["value_head"].pop("moments"))
-        for name, weight in self._weights.items():
-            weight.copy_(saved[name].pop("weight"))
-        self.engine.average = {
-            n: own.pop("average") for n, own in saved.items() if "average" in own
-        }
-        state = {i: saved[name] for i, name in enumerate(self._weights) if saved[name]}
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+        self._optimiser.restore(tensors)
         self.engine.set_version(version)
 
 
