@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-extras docs lint format
+.PHONY: install demo test test-slow test-extras test-oldest docs lint format
 
 install: .venv/.installed
 
@@ -28,6 +28,11 @@ demo: .venv/.trains
 	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/bitsandbytes bitsandbytes==0.50.2
 	touch $@
 
+# The oldest torch that pyproject.toml admits. On the path, it stands in for the installed one.
+.venv/oldest/.installed: | install
+	$(BIN)/python -m pip install --no-compile --upgrade --target .venv/oldest torch==2.11.0
+	touch $@
+
 test: install .venv/bitsandbytes/.installed
 	$(PYTEST) -m "not (slow or real or isolated)"
 
@@ -37,6 +42,10 @@ test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
 
 test-extras: install
 	$(PYTEST) -m extras tests/test_install.py
+
+test-oldest: install .venv/oldest/.installed .venv/bitsandbytes/.installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not (slow or real)" tests/engine tests/trainer
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python tests/loopback.py $(BIN)/pytest tests/cluster/test_team.py
 
 docs: install
 	$(BIN)/python docs/generate.py
