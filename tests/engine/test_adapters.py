@@ -18,7 +18,7 @@ from perstep.engine.sampling import Sample
 
 import tiny
 
-ON_TREE = ["gemma3", "gemma4", "mistral3", "ministral3"]
+ON_TREE = ["gemma3", "gemma4", "mistral3", "ministral3", "qwen3.5", "qwen3.5-moe"]
 MIXTURES = {
     kind: (kind, tiny.TREE[kind])
     for kind in ("gpt_oss", "granitemoehybrid", "mixtral", "qwen3_moe")

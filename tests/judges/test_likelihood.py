@@ -23,6 +23,8 @@ import tiny
 from games import Coins
 from players import roots
 
+pytestmark = pytest.mark.usefixtures("no_float64")
+
 STOCK, TOKENIZER = tiny.model(), tiny.tokenizer()
 ON_THE_ENGINE = "accuracy answer_logprob attribution confidence follow_up info_gain".split()
 ON_THE_ENGINE += ["self_consistency", "verdict_attribution"]
@@ -207,7 +209,7 @@ def slope(stock, context, span, logprob):
     return (scaled(1.01) - scaled(0.99)) / 0.02
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("lfm2", tiny.FLAT["lfm2"][1])])
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["llama4-chunked"]])
 def test_attribution_is_the_slope_in_a_steps_embeddings(kind, changes):
     stock = tiny.model(kind, **changes)
     engine = tiny.engine(tiny.model(kind, **changes))

@@ -23,7 +23,7 @@ CONTEXT = [5, 6, 7, 8]
 
 
 def model_of(path):
-    kind, changes = tiny.FLAT["lfm2"] if path == "flat" else ("llama", {})
+    kind, changes = tiny.FLAT["llama4-chunked"] if path == "flat" else ("llama", {})
     return tiny.model(kind, **changes)
 
 

@@ -69,8 +69,8 @@ def test_all_searches_share_the_cache_and_each_prefix_is_computed_once(model_fol
     log = perstep.run(env=env, model=model_folder, search="step-best-of-n", judge=lengths, **given)
     drawn = [step.tokens for episode in log for step in episode.own_steps]
     tree = Tree()
-    for tokens in drawn:
-        tree.insert((*tokens.context, *tokens.action[:-1]))
+    for ids in sorted((*tokens.context, *tokens.action[:-1]) for tokens in drawn):
+        tree.insert(ids)
     assert len(drawn) == 3 * 3 * 3
     assert engines[0].computed == len(tree) < sum(len(tokens.context) for tokens in drawn) / 3
 

@@ -11,6 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from perstep.engine import sampling
+from perstep.engine.scheduler import Sampler
 from perstep.serve import endpoint
 
 import tiny
@@ -151,7 +152,7 @@ def test_requests_share_a_batch_and_a_client_that_leaves_frees_its_place(served,
         sizes.append(len(rows))
         return [40, *[tiny.END if len(rows) == 4 else 40] * (len(rows) - 1)]
 
-    step = sampling.Sampler.step
+    step = Sampler.step
 
     def watched(sampler, new):
         finished = step(sampler, new)
@@ -160,7 +161,7 @@ def test_requests_share_a_batch_and_a_client_that_leaves_frees_its_place(served,
         return finished
 
     monkeypatch.setattr(sampling, "_draw_free", draw)
-    monkeypatch.setattr(sampling.Sampler, "step", watched)
+    monkeypatch.setattr(Sampler, "step", watched)
     clients = [served.client() for _ in range(3)]
     with served.chat("first", stream=True, max_tokens=2000), ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda one: one.chat.completions.create(**HI, max_tokens=2000), clients))

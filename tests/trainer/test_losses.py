@@ -44,6 +44,9 @@ class Table:
             ids = torch.tensor([i for r in requests[start : start + self.size] for i in r.action])
             yield Scores(ids, self.table[ids], *torch.zeros(4, len(ids)))
 
+    def retrying(self, work):
+        return work()
+
     def sum_gradients(self):
         pass
 
@@ -59,7 +62,7 @@ def gradients(engine, episodes, objective, **settings):
     def record(*_):
         seen.append(torch.cat([weight.grad.flatten() for weight in engine.weights.values()]))
 
-    learner._optimiser.register_step_pre_hook(record)
+    learner._optimiser.adam.register_step_pre_hook(record)
     return learner.learn(Data(episodes), [(1.0, objective)]), seen
 
 

@@ -111,7 +111,7 @@ def test_the_saved_config_repeats_the_run(small, tmp_path):
 )
 def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
     if changes.get("model"):
-        kind, config = tiny.FLAT["lfm2"]
+        kind, config = tiny.FLAT["llama4-chunked"]
         changes = changes | {"model": tiny.save(tmp_path / "flat", tiny.model(kind, **config))}
     perstep.train(**small | changes, out=tmp_path / "whole")
     perstep.train(**small | changes | {"updates": 2}, out=tmp_path / "parts")

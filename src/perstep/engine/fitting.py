@@ -76,8 +76,8 @@ class Fitting:
             self._bytes = memory.learning_bytes(network.device)
         if not torch.is_grad_enabled():
             return int(self._share * (self._bytes - trunk * sizes.token) / sizes.checkpointed)
-        weights = network.model.parameters()
-        gradients = sum(w.nbytes for w in weights if w.requires_grad and w.grad is None)
+        learning = (w for w in network.model.parameters() if w.requires_grad and w.grad is None)
+        gradients = sum((w.to_local() if hasattr(w, "to_local") else w).nbytes for w in learning)
         room = self._bytes - gradients - 2 * trunk * sizes.token
         if network.checkpoints:
             return int(self._share * room / sizes.checkpointed)

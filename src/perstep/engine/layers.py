@@ -8,10 +8,10 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from perstep.engine import matrices
+from perstep.engine.recompute import recomputed
 
 COPY_BYTES = 2**31  # frozen matrices get a second copy only if all of them fit in this
 
@@ -50,7 +50,7 @@ def checkpoint_layers(model: nn.Module) -> None:
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    return recomputed(partial(forward, **kwargs), *args)
 
 
 class _Frozen:

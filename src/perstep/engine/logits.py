@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from perstep.engine.recompute import recomputed
 from perstep.engine.tree import Ids
 
 CHUNK = 128  # rows of logits that exist at once
@@ -96,7 +96,7 @@ def score(logits: Logits, reads: Sequence[Read], tokens: Sequence[Ids], width: i
         return torch.cat([of_reads, picked], 1)
 
     parts = list(chunks(reads))
-    results = torch.cat([checkpoint(of_chunk, chunk, use_reentrant=False) for chunk in parts])
+    results = torch.cat([recomputed(of_chunk, chunk) for chunk in parts])
     members = [index for chunk in parts for index in chunk.members]
     return select(results, sorted(range(len(members)), key=members.__getitem__))
 

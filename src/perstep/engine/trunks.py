@@ -15,11 +15,11 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from perstep.core.sequences import shared_length
 from perstep.engine import flex
 from perstep.engine.network import Network
+from perstep.engine.recompute import recomputed
 from perstep.engine.tree import Tree
 from perstep.engine.tree_layout import Saved, TreeLayout
 
@@ -74,7 +74,7 @@ class Trunk:
         for start in range(self.length, end, self._pass_tokens):
             given = tree, start, min(end, start + self._pass_tokens), earlier + pieces
             if torch.is_grad_enabled():
-                pieces.append(checkpoint(self._pass, *given, use_reentrant=False))
+                pieces.append(recomputed(self._pass, *given))
             else:
                 pieces.append(self._pass(*given))
         return pieces
