@@ -209,7 +209,7 @@ def slope(stock, context, span, logprob):
     return (scaled(1.01) - scaled(0.99)) / 0.02
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["llama4-chunked"]])
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["opt"]])
 def test_attribution_is_the_slope_in_a_steps_embeddings(kind, changes):
     stock = tiny.model(kind, **changes)
     engine = tiny.engine(tiny.model(kind, **changes))

@@ -61,7 +61,7 @@ def judged(engine, episodes, **settings):
 
 
 @pytest.mark.parametrize("budget", [1, 2048])
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["llama4-chunked"]])
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["opt"]])
 def test_values_and_their_gradients_equal_stock_transformers(kind, changes, budget):
     engine = with_a_head(tiny.model(kind, **changes), pack_tokens=budget)
     stock, head = tiny.model(kind, **changes), engine.network.value_head.weight

@@ -1,6 +1,5 @@
 """How much each token of a context contributes to the log-prob of what follows it."""
 
-import sys
 from typing import Any
 
 import torch
@@ -22,10 +21,9 @@ def attribute(scorer: Scorer, request: ScoreRequest) -> tuple[float, list[float]
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()  # which a model may change in place
 
-    uncut = Scorer(scorer.network, sys.maxsize)
-    with scorer.network.model.get_input_embeddings().register_forward_hook(watched):
-        [scores] = uncut.packs([request])  # alone in its pass, so a slot is a position
-    scorer.computed += uncut.computed
+    embeddings = scorer.network.model.get_input_embeddings()
+    with scorer.fitting.uncut(), embeddings.register_forward_hook(watched):
+        [scores] = scorer.packs([request])  # alone in its pack, so a slot is a position
     logprob = scores.logprobs.sum()
     [gradient] = torch.autograd.grad(logprob, embedded)
     products = (gradient.float() * embedded[0].detach()).sum(-1).flatten()

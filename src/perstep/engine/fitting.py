@@ -1,7 +1,9 @@
 """Fits the scorer's passes to the free memory."""
 
 import gc
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -41,6 +43,15 @@ class Fitting:
             return max(1, int(self._share * self.pack_tokens))
         fitting = self._fitting(longest if can_cut else 0)
         return max(fitting // STEP * STEP, min(fitting, STEP), STEP // 8)
+
+    @contextmanager
+    def uncut(self) -> Iterator[None]:
+        """Within this block, a sequence takes one pass."""
+        before, self.pack_tokens = self.pack_tokens, sys.maxsize
+        try:
+            yield
+        finally:
+            self.pack_tokens = before
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """Do the work again in smaller passes, for as long as the device runs out of memory.

@@ -129,11 +129,10 @@ class PagedLayout(Layout):
         if first < last:
             counts = self._host_counts[first : last + 1].max(0)
             pages = np.flatnonzero(counts)
-            slots: Slots = (pages[:, None] * size + offsets)[offsets < counts[pages, None]]
-            return slots
+            return np.asarray((pages[:, None] * size + offsets)[offsets < counts[pages, None]])
         run = self._runs[first]
         path = np.array(run.path.indices)[:, None] * size + offsets
-        slots = path[offsets < np.array(run.path.counts)[:, None]]
+        slots: Slots = path[offsets < np.array(run.path.counts)[:, None]]
         later = sum(self.runs[: first + 1]) - stop  # the run's tokens after these queries
         return slots[: run.stop - later]
 
