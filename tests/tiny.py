@@ -122,7 +122,10 @@ TREE = {
 # Those that a tree gets wrong without any error, or has not been tested on.
 FLAT = {
     "mamba": ("mamba", {"state_size": 4}),
-    "opt": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1}),
+    "opt": (
+        "opt",
+        {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1, "enable_bias": False},
+    ),
     "llama4-chunked": (
         "llama4_text",
         {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "num_local_experts": 2},
