@@ -2,9 +2,15 @@
 
 As the real ones do, it keeps answering from what it computed under an adapter's name, or for its
 own weights, until it is told to forget.
+
+`python samplers.py serve MODEL --uds PATH` stands in for the `vllm` command.
 """
 
+import argparse
 import json
+import os
+import socket
+import socketserver
 import threading
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,14 +21,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from perstep.engine.loading import in_turn
 
+DOWN = "closes the connection"
 UNCUT = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 
 
 class Sampler:
     def __init__(self, folder, owner, takes_adapters=True):
         self.folder, self.owner, self.takes_adapters = folder, owner, takes_adapters
-        self.models, self.cache = {"base": AutoModelForCausalLM.from_pretrained(folder)}, {}
         self.loaded, self.most, self._lock = [], 0, threading.Lock()
+        self.max_context, self.has_labels, self.is_asleep = None, True, False
+        self.before = lambda route, body: None  # it may return an answer, or DOWN
+        self.restart()
+
+    def restart(self):
+        self.models, self.cache = {"base": self._opened(self.folder)}, {}
+        self.source, self.label = self.folder, "default"
 
     def __enter__(self):
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -43,18 +56,46 @@ class Sampler:
                 "/v1/unload_lora_adapter": self._unload,
                 "/collective_rpc": lambda body: self._reload(body["kwargs"]["weights_path"]),
                 "/reset_prefix_cache": lambda _: self.cache.clear() or {"success": True},
+                "/weight_info": self._info,
+                "/update_weight_version": lambda body: self._set(label=body["new_version"]),
+                "/sleep": lambda _: self._set(is_asleep=True),
+                "/wake_up": lambda _: self._set(is_asleep=False),
+                "/health": lambda _: "",
             },
             "sglang": {
                 "/generate": self._generate,
                 "/load_lora_adapter": self._load,
                 "/unload_lora_adapter": self._unload,
                 "/update_weights_from_disk": self._update,
+                "/model_info": self._info,
             },
         }[self.owner] | {"/v1/models": self._cards}
         if route not in own or ("lora" in route and not self.takes_adapters):
             return 404, {"detail": "Not Found"}
+        if route in ("/weight_info", "/update_weight_version") and not self.has_labels:
+            return 404, {"detail": "Not Found"}
         with self._lock:
-            return 200, own[route](body)
+            return self.before(route, body) or self._refusal(route, body) or (200, own[route](body))
+
+    def _refusal(self, route, body):
+        name = body.get("lora_name") or body.get("lora_path") or body.get("model", "base")
+        if self.is_asleep and route.startswith(("/v1/", "/collective_rpc")):
+            return 400, {"error": {"message": "Its weights are not on the device."}}
+        if route.endswith("/load_lora_adapter"):
+            refusal = 400, {"error": {"message": f"{name} has already been loaded."}}
+            return refusal if name in self.models else None
+        if name not in self.models:
+            status = 404 if self.owner == "vllm" else 400
+            return status, {"error": {"message": f"The model `{name}` does not exist."}}
+        return None
+
+    def _set(self, **values):
+        vars(self).update(values)
+        return {"success": True}
+
+    def _info(self, _):
+        paths = {"model_path": self.source, "tokenizer_path": self.folder}
+        return {"weight_version": self.label} | (paths if self.owner == "sglang" else {})
 
     @cached_property
     def _tokenizer(self):
@@ -71,9 +112,9 @@ class Sampler:
 
     def _cards(self, _):
         parents = {name: None if name == "base" else "base" for name in self.models}
-        return {
-            "data": [{"id": n, "owned_by": self.owner, "parent": p} for n, p in parents.items()]
-        }
+        card = {"owned_by": self.owner, "max_model_len": self.max_context}
+        card |= {"root": self.folder} if self.owner == "vllm" else {}
+        return {"data": [card | {"id": n, "parent": p} for n, p in parents.items()]}
 
     @in_turn()
     def _load(self, body):
@@ -88,12 +129,16 @@ class Sampler:
         return "Success" if self.owner == "vllm" else {"success": True}
 
     @in_turn()
+    def _opened(self, path):
+        return AutoModelForCausalLM.from_pretrained(path)
+
     def _reload(self, path):
-        self.models["base"] = AutoModelForCausalLM.from_pretrained(path)
+        self.models["base"], self.source = self._opened(path), path
         return {"results": [None]}
 
     def _update(self, body):
         self._reload(body["model_path"])
+        self.label = body["weight_version"]
         self.cache = {} if body["flush_cache"] else self.cache
         return {"success": True}
 
@@ -135,10 +180,18 @@ class _Http(ThreadingHTTPServer):
     request_queue_size = 1024
 
 
+class _OnSocket(_Http):
+    address_family = socket.AF_UNIX
+    server_bind = socketserver.TCPServer.server_bind
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
-        status, answer = self.server.sampler.answer(self.path, json.loads(body or "{}"))
+        answered = self.server.sampler.answer(self.path.partition("?")[0], json.loads(body or "{}"))
+        if answered == DOWN:
+            return
+        status, answer = answered
         raw = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(raw)))
@@ -149,3 +202,30 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def main():
+    """Serve as `vllm serve` does, and print each request's route."""
+    parser = argparse.ArgumentParser()
+    for name in ("command", "model", "--uds", "--max-model-len"):
+        parser.add_argument(name)
+    parser.add_argument("--die-after", type=int, help="so many completions")
+    parser.add_argument("--no-adapters", action="store_true")
+    given = parser.parse_known_args()[0]
+    sampler, routes = Sampler(given.model, "vllm", not given.no_adapters), []
+    sampler.max_context = int(given.max_model_len) if given.max_model_len.isdigit() else None
+
+    def before(route, _):
+        print(route, flush=True)
+        routes.append(route)
+        if given.die_after is not None and routes.count("/v1/completions") > given.die_after:
+            print("RuntimeError: the engine has died", flush=True)
+            os._exit(1)
+
+    http = _OnSocket(given.uds, _Handler)
+    sampler.before, http.sampler = before, sampler
+    http.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

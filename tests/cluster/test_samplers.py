@@ -1,16 +1,19 @@
 """Training that samples from servers, and ahead of the learner."""
 
 import json
+import signal
+import threading
 from functools import partial
 
 import pytest
+import torch
 
 import perstep
 from perstep.core.errors import InputError
 
 import tiny
 from games import Coins
-from samplers import Sampler
+from samplers import DOWN, Sampler
 from servers import FakeServer, quick  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -22,6 +25,7 @@ FREE = partial(Coins, free=True)
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.models.server.sampler_client.POLL_SECONDS", 0.001)
 
     def run(name="run", env=Coins, **given):
         perstep.train(env=env, model=model_folder, out=tmp_path / name, **SMALL | given)
@@ -68,6 +72,122 @@ def test_sampling_runs_ahead_by_at_most_the_staleness_and_is_corrected(train, mo
     assert server.most <= 3
 
 
+def at_sample(server, number, action):
+    """Have `action` answer from the server's so manyeth sample on, until it returns None."""
+    state = {"samples": 0, "is_over": False}
+
+    def before(route, _):
+        state["samples"] += route in ("/v1/completions", "/generate")
+        if state["samples"] < number or state["is_over"]:
+            return None
+        answer = action()
+        state["is_over"] = answer is None
+        return answer
+
+    server.before = before
+
+
+def has_its_own_weights(server):
+    now, own = server.models["base"].state_dict(), tiny.model().state_dict()
+    return all(torch.equal(now[name], own[name]) for name in own) and server.label == "default"
+
+
+def texts(batches):
+    return [[step.text for step in steps] for steps in batches]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+@pytest.mark.parametrize("lora_rank", [4, 0])
+@pytest.mark.parametrize("dropped", [0, 40], ids=["unseen", "after an outage"])
+def test_a_restart_of_the_server_changes_nothing(
+    train, model_folder, caplog, owner, lora_rank, dropped
+):
+    with Sampler(model_folder, owner) as server:
+        given = {"env": FREE, "compute": {"sampler": server.url}, "lora_rank": lora_rank}
+        _, expected = train("unbroken", **given)
+        outage = iter([DOWN] * dropped)
+        at_sample(server, 60, lambda: next(outage, None) or server.restart())
+        rows, batches = train(**given)
+    assert texts(batches) == texts(expected)
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+    assert "has lost the weights in training" in caplog.text
+    assert (list(server.models), has_its_own_weights(server)) == (["base"], True)
+
+
+def test_a_restart_in_the_midst_of_a_reload_is_noticed(train, model_folder):
+    with Sampler(model_folder, "vllm") as server:
+        resets = iter([None, None, DOWN])
+
+        def before(route, _):
+            if route == "/reset_prefix_cache" and next(resets, None):
+                server.restart()
+                return DOWN
+            return None
+
+        server.before = before
+        rows, _ = train(env=FREE, compute={"sampler": server.url}, lora_rank=0)
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+
+
+def test_a_server_that_stays_away_stops_the_run(train, model_folder, monkeypatch, caplog):
+    monkeypatch.setattr("perstep.models.server.sampler_client.LONGEST_WAIT", 0)
+    with Sampler(model_folder, "vllm") as server:
+        at_sample(server, 40, lambda: DOWN)
+        with pytest.raises(InputError, match="continue with --resume"):
+            train(env=FREE, compute={"sampler": server.url}, lora_rank=0)
+    assert "may still hold trained weights" in caplog.text
+
+
+def test_only_failures_in_a_row_stop_the_run(train, model_folder, monkeypatch):
+    monkeypatch.setattr("perstep.models.server.client.DEAD_AFTER", 2)
+    with Sampler(model_folder, "vllm") as server:
+        answers = iter(([None] * 9 + [(500, "")]) * 5)
+        server.before = lambda route, _: next(answers, None) if "completions" in route else None
+        given = {"env": FREE, "compute": {"sampler": f"{server.url}#retries=0"}, "concurrency": 1}
+        rows, _ = train(**given)
+        assert (len(rows), list(answers)) == (3, [])
+        answers = iter([None] * 9 + [(500, "")] * 2)
+        with pytest.raises(InputError, match="2 calls in a row"):
+            train("stopped", **given)
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_stopped_run_gives_the_server_its_weights_back(train, model_folder, number, ending):
+    main = threading.main_thread().ident
+    with Sampler(model_folder, "vllm") as server:
+        at_sample(server, 60, lambda: signal.pthread_kill(main, number))
+        with pytest.raises(ending):
+            train(env=FREE, compute={"sampler": server.url}, lora_rank=0)
+    assert has_its_own_weights(server)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang"])
+def test_what_a_killed_run_left_on_the_server_is_removed(train, model_folder, tmp_path, owner):
+    left = tiny.save(tmp_path / "left", tiny.model(initializer_range=0.5))
+    with Sampler(model_folder, owner) as server:
+        server._update({"model_path": left, "flush_cache": True, "weight_version": "perstep-7"})
+        rows, _ = train(env=FREE, compute={"sampler": server.url}, updates=1)
+    assert (rows[0]["logprob_gap"] < 1e-4, has_its_own_weights(server)) == (True, True)
+
+
+def test_a_server_that_cannot_tell_of_a_restart_is_named(train, model_folder, caplog):
+    with Sampler(model_folder, "vllm") as server:
+        server.has_labels = False
+        rows, _ = train(env=FREE, compute={"sampler": server.url}, lora_rank=0)
+    assert "a restart would go unnoticed" in caplog.text
+    assert (max(row["logprob_gap"] for row in rows) < 1e-4, has_its_own_weights(server)) == (1, 1)
+
+
+def test_episodes_keep_to_the_context_that_the_server_has(train, model_folder):
+    with Sampler(model_folder, "vllm") as server:
+        server.max_context = 30
+        _, [steps] = train(env=FREE, compute={"sampler": server.url}, updates=1)
+    assert 0 < max(len(step.tokens.context) + len(step.tokens.action) for step in steps) <= 30
+
+
 def test_a_sampler_with_another_model_is_noticed(train, tmp_path, caplog):
     other = tiny.save(tmp_path / "other", tiny.model(initializer_range=0.5))
     with Sampler(other, "vllm") as server:
@@ -100,6 +220,14 @@ def test_a_server_that_cannot_sample_for_training_is_named(train, model_folder):
             "train --method vineppo --set compute.rollout_workers=1 --set compute.staleness=1",
             "plain",
         ),
+        ("train --set compute.vllm=ture", "ture has no bin/vllm"),
+        ("train --set compute.vllm=true --set compute.sampler=http://127.0.0.1:1", "one of them"),
+        ("train --set compute.vllm=true --set compute.learners=1", "serves one process"),
+        ("train --set compute.vllm=true --set quantize=nf4", "the quantised ones"),
+        ("train --set compute.vllm=true --set compute.staleness=1 --set lora_rank=0", "needs LoRA"),
+        ("train --set 'compute.vllm_args=--host 127.0.0.2'", "cannot hold --host"),
+        ("train --set compute.vllm_memory=2", "setting compute.vllm_memory"),
+        ("run --set compute.vllm=true", "`run` has only rollout_workers"),
         ("run --set compute.learners=1", "`run` has only rollout_workers"),
         ("run --search beam --set compute.rollout_workers=1", "played in one process"),
         ("optimize --out o --set compute.rollout_workers=1", "compute"),

@@ -1,9 +1,12 @@
 """Turns `[compute]` into workers. Only a config that asks for some imports Ray."""
 
-from collections.abc import Callable, Iterator
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
@@ -13,11 +16,12 @@ from perstep.config.resolve import Config
 from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, needs_extras
+from perstep.core.files import remove
 from perstep.core.settings import Compute, LogSettings, TrainSettings
 from perstep.judges.feedback import mean_score
 from perstep.models.base import Policy
 from perstep.models.loading import open_model
-from perstep.models.server import is_server
+from perstep.models.server import is_server, vllm_args
 from perstep.pipeline.recipe import JudgeStage
 from perstep.pipeline.slots import Slot
 from perstep.pipeline.stages import RemoteJudge, make_stage
@@ -28,6 +32,8 @@ from perstep.trainer.context import Context
 if TYPE_CHECKING:
     from perstep.cluster.pool import Pool
     from perstep.engine.core import Engine
+    from perstep.models.server.replica import Replica
+    from perstep.trainer.run_folder import RunFolder
 
 _Config: TypeAlias = Config[Any]
 
@@ -39,7 +45,8 @@ def check(config: _Config) -> None:
     if settings.max_cost is not None and compute.rollout_workers + compute.judge_workers:
         raise InputError("max_cost is kept in one process, and so cannot hold for workers")
     if not isinstance(settings, TrainSettings):
-        if compute.sampler or compute.staleness or compute.processes > compute.rollout_workers:
+        has_server = compute.sampler or compute.asks_for_vllm
+        if has_server or compute.staleness or compute.processes > compute.rollout_workers:
             raise InputError("of the processes in [compute], `run` has only rollout_workers")
         if method and compute.rollout_workers:
             raise InputError(
@@ -48,17 +55,37 @@ def check(config: _Config) -> None:
         return
     assert method
     has_workers = bool(compute.rollout_workers or compute.sampler)
-    branches = "rollouts" in method.resources or method.recipe.search
     if has_workers and not config.env:
         raise InputError("compute.rollout_workers and compute.sampler need an environment")
     if compute.shard and (not settings.lora_rank or settings.quantize):
         raise InputError("compute.shard is for a frozen base: with LoRA, and without quantize")
     if compute.shard and config.env and not has_workers:
         raise InputError("a sharded model cannot sample: set compute.sampler or rollout_workers")
-    if compute.staleness and (branches or isinstance(settings, LogSettings)):
+    if compute.staleness and (_branches(config) or isinstance(settings, LogSettings)):
         raise InputError("compute.staleness is for plain play: not a log, a search or branches")
-    if compute.staleness and compute.sampler and not settings.lora_rank:
+    if compute.staleness and (compute.sampler or compute.asks_for_vllm) and not settings.lora_rank:
         raise InputError("a sampler holds one version of whole weights, so staleness needs LoRA")
+    _check_vllm(config)
+
+
+def _check_vllm(config: _Config) -> None:
+    compute: Compute = config.settings.compute
+    vllm_args.require_allowed(compute.vllm_args)
+    if compute.asks_for_vllm and not config.env:
+        raise InputError("compute.vllm needs an environment")
+    if compute.asks_for_vllm and config.settings.quantize:
+        raise InputError("compute.vllm would sample from other weights than the quantised ones")
+    if isinstance(compute.vllm, Path) and not (compute.vllm / "bin" / "vllm").is_file():
+        raise InputError(
+            f"compute.vllm is auto, true, false or vLLM's environment, and {compute.vllm} has "
+            "no bin/vllm"
+        )
+
+
+def _branches(config: _Config) -> bool:
+    """Say whether the method's stages sample too."""
+    assert config.method
+    return "rollouts" in config.method.resources or bool(config.method.recipe.search)
 
 
 def join(config: _Config, stack: ExitStack) -> None:
@@ -79,26 +106,65 @@ def rollouts_for_run(config: _Config, stack: ExitStack) -> Rollouts:
 
 
 def rollouts_for_training(
-    config: _Config, engine: "Engine", scratch: Path, stack: ExitStack
+    config: _Config, engine: "Engine", folder: "RunFolder", stack: ExitStack
 ) -> Rollouts:
     """Return the rollouts of an engine, played wherever the config says."""
     compute: Compute = config.settings.compute
     here = rollouts_of(config, engine)
-    publish: Callable[[], Any]
     if compute.sampler:
-        from perstep.models.rendering.renderer import ends_of
-        from perstep.models.served import Publisher
-        from perstep.models.server.sampling import reach
+        return _on_samplers(config, engine, here, folder, stack)
+    if compute.rollout_workers:
+        latest = lru_cache(maxsize=1)(lambda _: _shipped(engine))
+        send = _workers(config, partial(_engine_worker, config), stack)
+        return _remote(here, lambda: latest(engine.stamp), send)
+    from perstep.models.server import own_vllm
 
-        publish = publisher = Publisher(engine, list(map(reach, compute.sampler)), scratch)
-        stack.callback(publisher.close)
-        make = partial(_served_worker, config, engine.tokenizer, ends_of(engine), engine.room())
-    elif compute.rollout_workers:
-        make, publish = partial(_engine_worker, config), partial(_shipped, engine)
-    else:
-        return here
-    latest = lru_cache(maxsize=1)(lambda _: publish())
-    return _remote(here, lambda: latest(engine.stamp), _workers(config, make, stack))
+    if own_vllm.is_wanted(engine, config.settings):
+        return _on_own_vllm(config, engine, here, folder, stack)
+    return here
+
+
+def _on_samplers(
+    config: _Config, engine: "Engine", here: Rollouts, folder: "RunFolder", stack: ExitStack
+) -> Rollouts:
+    from perstep.models.served import Publisher
+
+    _unwind_on_signals(stack)
+    replicas = _replicas(config)
+    publisher = Publisher(engine, replicas, folder.path / "sampler")
+    stack.callback(publisher.close)
+    shared = None if config.settings.compute.rollout_workers else replicas
+    return _remote(here, publisher, _workers(config, _served(config, engine, shared), stack))
+
+
+def _on_own_vllm(
+    config: _Config, engine: "Engine", here: Rollouts, folder: "RunFolder", stack: ExitStack
+) -> Rollouts:
+    from perstep.models.server.own_vllm import OwnVllm
+
+    def drop_log_of_no_run() -> None:
+        if not folder.config.exists():
+            remove(log)
+
+    log, settings = folder.path / "vllm.log", config.settings
+    takes_turns = not (settings.compute.staleness or _branches(config))
+    vllm = OwnVllm(engine, settings, folder.path / "sampler", log, takes_turns)
+    _unwind_on_signals(stack)
+    stack.callback(drop_log_of_no_run)
+    stack.callback(vllm.close)
+    send = cache(lambda: _workers(config, _served(config, engine, [vllm.replica]), stack))
+    remote = _remote(here, vllm.publish, lambda *order: send()(*order))
+    return replace(remote, sampling=vllm.sampling)
+
+
+def _unwind_on_signals(stack: ExitStack) -> None:
+    """Close the stack on a signal that would otherwise end the process on the spot."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
+        if number and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, number, signal.SIG_DFL)
 
 
 def remote_judge(config: _Config, stack: ExitStack) -> RemoteJudge | None:
@@ -167,17 +233,38 @@ def _plain_worker(config: _Config) -> RolloutWorker:
     return RolloutWorker(lambda _: rollouts, lambda: 0)
 
 
+def _replicas(config: _Config) -> list["Replica"]:
+    from perstep.models.server.replica import Replica
+    from perstep.models.server.sampling import reach
+
+    return [Replica(reach(url)) for url in config.settings.compute.sampler]
+
+
+def _served(
+    config: _Config, engine: "Engine", replicas: Sequence["Replica"] | None
+) -> Callable[[], RolloutWorker]:
+    """Return what makes a worker. One in another process is given no replicas, and connects."""
+    from perstep.models.rendering.renderer import ends_of
+
+    tokenizer, ends = engine.tokenizer, ends_of(engine)
+    return partial(_served_worker, config, tokenizer, ends, engine.room(), replicas)
+
+
 def _served_worker(
-    config: _Config, tokenizer: Any, ends: list[int | None], room: int
+    config: _Config,
+    tokenizer: Any,
+    ends: list[int | None],
+    room: int,
+    replicas: Sequence["Replica"] | None,
 ) -> RolloutWorker:
     """What a server computes is not known, and so is not counted."""
     from perstep.models.rendering.renderer import renderer_for
     from perstep.models.served import ServedModel
-    from perstep.models.server.sampling import reach
 
-    servers = list(map(reach, config.settings.compute.sampler))
+    replicas = replicas or _replicas(config)
+    room = min(room, *(replica.client.max_context or room for replica in replicas))
     renderer = renderer_for(tokenizer, config.settings, None, ends)
-    policy = partial(ServedModel, renderer, room, config.settings, servers)
+    policy = partial(ServedModel, renderer, room, config.settings, replicas)
     rollouts = rollouts_with(config, cast("Policy", None))
     return RolloutWorker(lambda weights: replace(rollouts, policy=policy(weights)), lambda: 0)
 

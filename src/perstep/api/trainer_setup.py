@@ -219,7 +219,7 @@ def _context(
     context = Context(engine=engine, chat=chat, memory={}, learners=learners)
     if not config.env:
         return context
-    rollouts = distributed.rollouts_for_training(config, engine(), folder.path / "sampler", stack)
+    rollouts = distributed.rollouts_for_training(config, engine(), folder, stack)
     if isinstance(supply, OfflineDataset):  # a judge may replay the log's episodes
         rollouts = replace(rollouts, task_data=config.task_data())
     return replace(context, rollouts=lambda: rollouts)

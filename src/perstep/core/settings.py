@@ -1,5 +1,6 @@
 """The settings of a run. A method's and an environment's own come from their signatures."""
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -199,6 +200,12 @@ class RolloutSettings(Settings):
         return value
 
 
+def _as_words(value: Any) -> Any:
+    if isinstance(value, str):
+        return shlex.split(value)
+    return list(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 class Compute(Settings):
     """Where the work is done. By default, all of it in this process.
 
@@ -208,6 +215,9 @@ class Compute(Settings):
         shard: Whether the learners split the frozen weights among them.
         cpus, gpus: Of each worker and learner. Only one that holds the model gets a GPU.
         sampler: The URLs of vLLM or SGLang servers that sample in the engine's place.
+        vllm: Whether training starts a vLLM to sample, or the environment that it is installed in.
+        vllm_args: More flags for that vLLM.
+        vllm_memory: Its fixed share of the GPU.
         staleness: By how many updates sampling may run ahead of learning.
     """
 
@@ -219,7 +229,19 @@ class Compute(Settings):
     cpus: Count = 1
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None
     sampler: Annotated[tuple[_Text, ...], BeforeValidator(_as_list)] = ()
+    vllm: Literal["auto"] | bool | Path = "auto"
+    vllm_args: Annotated[tuple[str, ...], BeforeValidator(_as_words)] = ()
+    vllm_memory: Share | None = None
     staleness: int = Field(0, ge=0)
+
+    @field_validator("vllm")
+    @classmethod
+    def _in_full(cls, value: Any) -> Any:
+        return value.expanduser().absolute() if isinstance(value, Path) else value
+
+    @property
+    def asks_for_vllm(self) -> bool:
+        return self.vllm not in ("auto", False)
 
     @property
     def processes(self) -> int:
@@ -230,8 +252,12 @@ class Compute(Settings):
     def _fit_together(self) -> Self:
         if self.shard and not self.learners:
             raise ValueError("shard splits the model among learners, so it needs some")
-        if self.staleness and not (self.rollout_workers or self.sampler):
-            raise ValueError("staleness needs rollout_workers or a sampler, to sample meanwhile")
+        if self.staleness and not (self.rollout_workers or self.sampler or self.asks_for_vllm):
+            raise ValueError("staleness needs rollout_workers or a sampler, such as vllm=true")
+        if self.asks_for_vllm and self.sampler:
+            raise ValueError("vllm starts a server and sampler names one: give one of them")
+        if self.asks_for_vllm and (self.rollout_workers or self.learners):
+            raise ValueError("vllm serves one process: give rollout_workers and learners a sampler")
         if self.address != "local" and not self.processes:
             raise ValueError("address is of no use without workers or learners")
         return self

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from time import perf_counter
@@ -71,11 +71,13 @@ class RemoteRollouts(Rollouts):
     """Rollouts that `send` the jobs of the policy `own`. Those of any other are played here.
 
     `weights` returns a handle on the policy's present weights, which stays good while it is held.
+    `sampling` encloses each sending, and yields False if the jobs have to be played here after all.
     """
 
     own: Policy
     weights: Callable[[], Any]
     send: Callable[[list[Job], list[int], Order], Played]
+    sampling: Callable[[], AbstractContextManager[bool]] = lambda: nullcontext(True)
     _early: dict[str, _Early] = field(default_factory=dict)
     _thread: Worker = field(default_factory=Worker)
     _blocks: list[str] = field(default_factory=list)  # the open `snapshots` blocks
@@ -122,6 +124,13 @@ class RemoteRollouts(Rollouts):
     ) -> None:
         if self.policy is not self.own or any(job.point and job.point.policy for job in jobs):
             return super().play(jobs, label, ended)
+        with self.sampling() as is_remote:
+            play = self._play_remotely if is_remote else super().play
+            return play(jobs, label, ended)
+
+    def _play_remotely(
+        self, jobs: list[Job], label: str, ended: Callable[[Episode], None] | None
+    ) -> None:
         order = Order(self.settings, self.prefix, self.weights(), next(iter(self._blocks), None))
         homes = [home_of(job.episode) for job in jobs]
         with progress(f"{label}: episodes", len(jobs)) as advance:
@@ -131,7 +140,6 @@ class RemoteRollouts(Rollouts):
                 if ended:
                     ended(episode)
                 advance()
-        return None
 
     def _started(self, tasks: Sequence[Task], samples: int, label: str) -> _Early:
         weights = self.weights()

@@ -49,6 +49,7 @@ from perstep.models.usage import (
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Shape)
+AnyServer = TypeVar("AnyServer", bound="Server")
 Body = dict[str, Any]
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0  # seconds
@@ -64,9 +65,13 @@ _starting = Lock()
 _started_loop = cache(new_loop)
 
 
-def connect(name: str, base: bool = False) -> "Server":
+def connect(name: str) -> "Server":
     """Return the model at `URL#model,option=value`, having asked what the server offers."""
-    server = Server(*address.parse(name))
+    return introduced(Server(*address.parse(name)))
+
+
+def introduced(server: AnyServer, base: bool = False) -> AnyServer:
+    """Return the server, having asked what it offers."""
     asyncio.run_coroutine_threadsafe(server.introduce(base), _loop()).result()
     return server
 
@@ -84,6 +89,7 @@ class Server:
         self.quirks = Quirks()
         self.loaded_context: int | None = None  # Ollama's, beyond which it cuts and does not refuse
         self._key = key_for(url, options)
+        self._http: httpx2.AsyncClient | None = None  # if not the shared one for this URL
         self._listed: list[str] = []
         self._room = asyncio.Semaphore(options.concurrency)
         self._not_before = 0.0
@@ -122,20 +128,11 @@ class Server:
         """Send a request until its answer has this shape, or the retries are spent."""
         return await on_loop(self._post(url, body | {"model": self.model}, shape, paid))
 
-    async def ask(self, url: str, body: Body, shape: type[S]) -> S:
-        """As `post`, for a body that is whole as it is, and that costs nothing."""
-        return await on_loop(self._post(url, body, shape, paid=False))
-
     async def once(self, url: str, body: Body | None, shape: type[S]) -> S | None:
         """Try a route that the server may lack, and that costs nothing. With no body, a GET."""
         with suppress(RetryableError, ModelError, ContextOverflowError, StopError):
             return await on_loop(self._send(url, body, shape))
         return None
-
-    async def command(self, url: str, body: Body) -> None:
-        """Have the server do something. It may answer in plain text, or with nothing."""
-        if not (answer := await self.ask(url, body, Receipt)).success:
-            raise ModelError(f"{url} answered {self._masked(answer.model_dump_json()):.200}")
 
     async def _post(self, url: str, body: Body, shape: type[S], paid: bool) -> S:
         try:
@@ -211,11 +208,11 @@ class Server:
         seconds = self.options.timeout if body is not None else min(self.options.timeout, 30)
         try:
             async with asyncio.timeout(seconds):
-                response = await _client(self.url).request(
+                response = await (self._http or _client(self.url)).request(
                     "GET" if body is None else "POST",
                     url,
                     json=body,
-                    params=self.options.query if url.startswith(self.url) else {},
+                    params=(self.options.query or None) if url.startswith(self.url) else None,
                     headers=self._key.headers,
                     # Only `authorization` is dropped on the way to another host.
                     follow_redirects="api-key" not in self._key.headers,

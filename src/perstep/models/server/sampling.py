@@ -1,6 +1,7 @@
 """vLLM and SGLang as samplers: ids in, ids out, and new weights from a shared folder."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,8 +9,12 @@ from pydantic import Field
 
 from perstep.core.errors import InputError
 from perstep.engine.tree import Ids
-from perstep.models.server.client import Body, Server, connect
-from perstep.models.server.wire import UNCUT, Shape
+from perstep.models.server.client import Body, introduced
+from perstep.models.server.errors import RejectedError
+from perstep.models.server.sampler_client import SamplerClient
+from perstep.models.server.wire import UNCUT, Listing, Shape
+
+LABEL = "perstep-"  # how the names and labels of trained weights begin
 
 
 class Draw(NamedTuple):
@@ -24,9 +29,12 @@ class Draw(NamedTuple):
 
 
 class Vllm:
-    """An `adapter` is the name of one that was loaded, or None for the model's own weights."""
+    """An `adapter` is the name of one that was loaded, or None for the model's own weights.
 
-    def __init__(self, server: Server) -> None:
+    A `label` is a name that a server keeps for its own weights, and forgets when it restarts.
+    """
+
+    def __init__(self, server: SamplerClient) -> None:
         self.server = server
 
     async def write(self, adapter: str | None, ids: Ids, draw: Draw) -> list[tuple[int, float]]:
@@ -47,11 +55,43 @@ class Vllm:
     async def unload(self, name: str) -> None:
         await self.server.command(f"{self.server.url}/unload_lora_adapter", {"lora_name": name})
 
-    async def reload(self, folder: Path) -> None:
+    async def lists(self, name: str) -> bool:
+        listing = await self.server.ask(f"{self.server.url}/models", None, Listing)
+        return any(card.id == name for card in listing.data)
+
+    async def reload(self, source: str, label: str) -> None:
         """Take up whole weights, and forget what the old ones computed."""
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        body = {"method": "reload_weights", "kwargs": {"weights_path": source}}
+        await self._set_label(f"{LABEL}loading")
         await self.server.command(f"{self.server.root}/collective_rpc", body)
-        await self.server.command(f"{self.server.root}/reset_prefix_cache", {})
+        reset = f"{self.server.root}/reset_prefix_cache?reset_running_requests=true"
+        await self.server.command(reset, {})
+        await self._set_label(label)
+
+    async def label(self) -> str | None:
+        """Return None if the server keeps no label."""
+        return (await self._info("weight_info")).weight_version
+
+    async def source(self) -> str:
+        """Return the folder or hub name of the model that it was started with."""
+        return str(self.server.card.extra("root") or self.server.model)
+
+    async def sleep(self) -> None:
+        """Move the weights to the host's memory, and drop the cache."""
+        await self.server.command(f"{self.server.root}/sleep?level=1", {})
+
+    async def wake(self) -> None:
+        await self.server.command(f"{self.server.root}/wake_up", {})
+
+    async def _set_label(self, label: str) -> None:
+        with suppress(RejectedError):
+            url = f"{self.server.root}/update_weight_version"
+            await self.server.command(url, {"new_version": label})
+
+    async def _info(self, route: str) -> "_Info":
+        with suppress(RejectedError):
+            return await self.server.ask(f"{self.server.root}/{route}", None, _Info)
+        return _Info()
 
     async def _complete(self, adapter: str | None, ids: Ids, draw: Draw, asks: Body) -> "_Choice":
         body = _sampling(draw) | asks | {"max_tokens": draw.max_tokens, "seed": draw.seed}
@@ -77,9 +117,18 @@ class Sglang(Vllm):
     async def unload(self, name: str) -> None:
         await self.server.command(f"{self.server.root}/unload_lora_adapter", {"lora_name": name})
 
-    async def reload(self, folder: Path) -> None:
-        body = {"model_path": str(folder), "flush_cache": True}
+    async def reload(self, source: str, label: str) -> None:
+        body = {"model_path": source, "flush_cache": True, "weight_version": label}
         await self.server.command(f"{self.server.root}/update_weights_from_disk", body)
+
+    async def label(self) -> str | None:
+        return (await self._info("model_info")).weight_version
+
+    async def source(self) -> str:
+        """SGLang's `model_path` follows each reload, and its `tokenizer_path` does not."""
+        info = await self._info("model_info")
+        is_trained = (info.weight_version or "").startswith(LABEL)
+        return (info.tokenizer_path if is_trained else info.model_path) or self.server.model
 
     async def _generate(self, adapter: str | None, ids: Ids, draw: Draw, asks: Body) -> "_Meta":
         own = _sampling(draw) | {"max_new_tokens": draw.max_tokens, "sampling_seed": draw.seed}
@@ -89,8 +138,13 @@ class Sglang(Vllm):
 
 
 def reach(name: str) -> Vllm:
-    """Return the sampler at a URL. Adapters that it has loaded are not taken for its model."""
-    server = connect(name, base=True)
+    """Return the sampler at a URL."""
+    return sampler_of(SamplerClient(name))
+
+
+def sampler_of(client: SamplerClient) -> Vllm:
+    """Ask a server which kind it is. Adapters that it has loaded are not taken for its model."""
+    server = introduced(client, base=True)
     if not (kind := {"vllm": Vllm, "sglang": Sglang}.get(str(server.card.owned_by))):
         raise InputError(f"compute.sampler must be vLLM or SGLang, and {server.url} is neither")
     return kind(server)
@@ -100,6 +154,12 @@ def _sampling(draw: Draw) -> Body:
     """Send every field, since gaps are filled from the model's generation defaults."""
     stops = {"stop_token_ids": sorted(draw.stop_ids), "stop": list(draw.stop)}
     return UNCUT | stops | {"temperature": draw.temperature, "top_p": draw.top_p}
+
+
+class _Info(Shape):
+    weight_version: str | None = None
+    model_path: str | None = None
+    tokenizer_path: str | None = None
 
 
 class _Logprobs(Shape):
