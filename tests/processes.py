@@ -1,8 +1,21 @@
-"""Looking at a process group that a test has started, through Linux's /proc."""
+"""Signals, and the process groups that a test has started, as Linux's /proc shows them."""
 
+import signal
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+@contextmanager
+def usual_signals():
+    """Take signals as a command in a terminal does. A background job ignores SIGINT."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _living():

@@ -21,7 +21,7 @@ from perstep.models.server import own_vllm, vllm_command
 import samplers
 import tiny
 from games import Coins
-from processes import server_of
+from processes import server_of, usual_signals
 from servers import quick  # noqa: F401
 
 pytestmark = [
@@ -125,11 +125,21 @@ def test_one_that_was_asked_for_must_start_and_the_name_stays_free(train, tmp_pa
     assert len(train()) == 2
 
 
+@pytest.mark.parametrize(("name", "ending"), [("INT", KeyboardInterrupt), ("TERM", SystemExit)])
+def test_a_run_that_is_stopped_while_it_loads_leaves_nothing(train, tmp_path, name, ending):
+    home = installed(tmp_path / "env", f"kill -{name} $PPID; sleep 600; true")
+    with usual_signals(), pytest.raises(ending):
+        train(compute={"vllm": home})
+    assert server_of(os.getpid()) is None
+    assert len(train()) == 2
+
+
 @pytest.mark.parametrize(
     ("given", "is_wanted"),
     [
         ({}, True),
         ({"quantize": "nf4"}, False),
+        ({"temperature": 2.5}, False),
         ({"compute": {"vllm": False}}, False),
         ({"compute": {"learners": 1}}, False),
         ({"compute": {"sampler": "http://127.0.0.1:1"}}, False),

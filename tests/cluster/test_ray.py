@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 import perstep
 from perstep.core.errors import InputError
 
-from games import Echo, ForkedCoins, Stalling
+from games import Coins, Echo, ForkedCoins, Stalling
+from samplers import Sampler
 from servers import FakeServer
 
 pytestmark = pytest.mark.isolated
@@ -174,3 +175,16 @@ def test_run_gives_the_same_log_and_names_what_kills_its_workers(cluster, model_
     ]
     with FakeServer("left") as server, pytest.raises(InputError, match="lost 3 times"):
         perstep.run(env=Crashing, model=server.url, compute={"rollout_workers": 1})
+
+
+def test_a_worker_gives_a_restarted_sampler_its_weights_again(cluster, train, model_folder):
+    with Sampler(model_folder, "vllm") as server:
+        for rank in (4, 0):
+            samples = iter(range(10**6))
+            server.before = lambda route, _, samples=samples: (
+                server.restart() if "completions" in route and next(samples) == 100 else None
+            )
+            compute = {"sampler": server.url, "rollout_workers": 1}
+            run = train(f"rank-{rank}", env=Coins, lora_rank=rank, compute=compute)
+            assert max(row["logprob_gap"] for row in rows(run)) < 1e-4
+            assert (next(samples) > 100, any(row.get("failed") for row in rows(run))) == (1, 0)

@@ -13,6 +13,7 @@ from perstep.core.errors import InputError
 
 import tiny
 from games import Coins
+from processes import usual_signals
 from samplers import DOWN, Sampler
 from servers import FakeServer, quick  # noqa: F401
 
@@ -59,6 +60,19 @@ def test_among_choices_two_servers_give_the_run_that_the_engine_gives(train, mod
     assert [r["grad_norm"] for r in rows] == pytest.approx([r["grad_norm"] for r in expected], 1e-3)
     assert one.cache
     assert other.cache
+
+
+def test_a_temperature_of_0_takes_the_likeliest_choice(train, model_folder, tmp_path):
+    given = {"updates": 1, "eval_temperature": 0}
+    with Sampler(model_folder, "vllm") as server:
+        train(compute={"sampler": server.url}, **given)
+    train("alone", **given)
+    served, alone = (
+        [step for e in perstep.read(tmp_path / name / "held-out/000000.jsonl") for step in e.steps]
+        for name in ("run", "alone")
+    )
+    assert [step.text for step in served] == [step.text for step in alone]
+    assert {logprob for step in served for logprob in step.tokens.logprobs} == {0}
 
 
 def test_sampling_runs_ahead_by_at_most_the_staleness_and_is_corrected(train, model_folder):
@@ -156,12 +170,12 @@ def test_only_failures_in_a_row_stop_the_run(train, model_folder, monkeypatch):
 )
 def test_a_stopped_run_gives_the_server_its_weights_back(train, model_folder, number, ending):
     main = threading.main_thread().ident
-    with Sampler(model_folder, "vllm") as server:
+    with Sampler(model_folder, "vllm") as server, usual_signals():
         at_sample(server, 60, lambda: signal.pthread_kill(main, number))
         with pytest.raises(ending):
             train(env=FREE, compute={"sampler": server.url}, lora_rank=0)
-    assert has_its_own_weights(server)
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        assert has_its_own_weights(server)
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.mark.parametrize("owner", ["vllm", "sglang"])

@@ -28,6 +28,8 @@ from perstep.models.server.token_choices import AT_ONCE
 from perstep.models.token_model import TokenModel, Write
 from perstep.models.usage import StopError
 
+_COLDEST = 1e-4  # stands in for a temperature of 0
+
 
 class ServedModel(TokenModel):
     """An episode stays with one server, which has its earlier turns in its cache."""
@@ -79,7 +81,7 @@ class ServedModel(TokenModel):
         if not found.keys() >= set(allowed):
             url = replica.client.url
             raise ModelError(f"{url} gave no log-probs for the choices: update it")
-        scores = np.array([found[token] for token in allowed]) / temperature
+        scores = np.array([found[token] for token in allowed]) / max(temperature, _COLDEST)
         return dict(zip(allowed, (scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
 
 

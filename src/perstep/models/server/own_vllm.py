@@ -23,6 +23,7 @@ from perstep.models.server.sampler_client import SamplerClient
 from perstep.models.server.sampling import sampler_of
 from perstep.models.server.vllm_process import VllmProcess
 
+HOTTEST = 2.0  # vLLM refuses a higher temperature
 LEAST_CONTEXT = 16_384  # below which "auto" prefers the engine, which needs no second model
 
 
@@ -32,7 +33,8 @@ def is_wanted(engine: Engine, settings: TrainSettings) -> bool:
     reads_text = engine.has_words and not engine.network.vision
     if compute.vllm == "auto":
         is_plain = reads_text and not (settings.quantize or compute.sampler or compute.processes)
-        return is_plain and _is_on_gpu(engine) and vllm_command.is_installed()
+        is_cool = max(settings.temperature, settings.eval_temperature or 0) <= HOTTEST
+        return is_plain and is_cool and _is_on_gpu(engine) and vllm_command.is_installed()
     if compute.vllm and not reads_text:
         raise InputError("compute.vllm is for models that read and write text alone")
     if compute.vllm is True and not vllm_command.is_installed():
