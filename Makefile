@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-extras docs lint format
+.PHONY: install demo test test-slow test-extras test-vllm docs lint format
 
 install: .venv/.installed
 
@@ -29,7 +29,7 @@ demo: .venv/.trains
 	touch $@
 
 test: install .venv/bitsandbytes/.installed
-	$(PYTEST) -m "not (slow or real or isolated)"
+	$(PYTEST) -m "not (slow or real or isolated or vllm)"
 
 test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
 	$(PYTEST) -m "(slow or real) and not (isolated or extras)"
@@ -37,6 +37,17 @@ test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
 
 test-extras: install
 	$(PYTEST) -m extras tests/test_install.py
+
+# A CPU build, in an environment of its own, since its pins and ours conflict.
+VLLM ?= .venv/vllm
+
+$(VLLM)/.installed: tests/install_vllm.py
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python $<
+	touch $@
+
+test-vllm: install $(VLLM)/.installed
+	PERSTEP_TEST_VLLM=$(abspath $(VLLM)) OMP_NUM_THREADS=1 $(BIN)/pytest -m vllm tests/test_real_vllm.py
 
 docs: install
 	$(BIN)/python docs/generate.py
