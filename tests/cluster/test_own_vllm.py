@@ -140,6 +140,7 @@ def test_a_run_that_is_stopped_while_it_loads_leaves_nothing(train, tmp_path, na
         ({}, True),
         ({"quantize": "nf4"}, False),
         ({"temperature": 2.5}, False),
+        ({"top_p": 0.9}, False),
         ({"compute": {"vllm": False}}, False),
         ({"compute": {"learners": 1}}, False),
         ({"compute": {"sampler": "http://127.0.0.1:1"}}, False),

@@ -34,7 +34,9 @@ def is_wanted(engine: Engine, settings: TrainSettings) -> bool:
     if compute.vllm == "auto":
         is_plain = reads_text and not (settings.quantize or compute.sampler or compute.processes)
         is_cool = max(settings.temperature, settings.eval_temperature or 0) <= HOTTEST
-        return is_plain and is_cool and _is_on_gpu(engine) and vllm_command.is_installed()
+        is_whole = settings.top_p == 1  # or its log-probs are those of the narrowed distribution
+        suits = is_plain and is_cool and is_whole
+        return suits and _is_on_gpu(engine) and vllm_command.is_installed()
     if compute.vllm and not reads_text:
         raise InputError("compute.vllm is for models that read and write text alone")
     if compute.vllm is True and not vllm_command.is_installed():
