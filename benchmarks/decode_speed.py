@@ -7,8 +7,9 @@ import sys
 import tempfile
 import timeit
 
-from processes import apart
 from trainers import LORA_RANK, SAMPLES, generate
+
+from processes import apart
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, TOKENS = list(range(1000, 1032)), 128

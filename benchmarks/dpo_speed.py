@@ -16,9 +16,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from processes import apart, peak_gb
-
 import perstep
+
+from processes import apart, peak_gb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = Path(__file__).resolve().parents[2] / "shared/data/logs/tau-bench-airline/gpt-4o-airline.json"

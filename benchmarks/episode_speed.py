@@ -7,10 +7,11 @@ model's context and saves between 1.3 and 1.45 times its tokens. update_speed.py
 import time
 
 from dpo_speed import LOG, LORA_RANK, MODEL, RATE
-from processes import apart, peak_gb
 
 import perstep
 from perstep import Data, SFTExample
+
+from processes import apart, peak_gb
 
 TASK = "5"
 

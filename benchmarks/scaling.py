@@ -10,10 +10,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from processes import apart, peak_gb
 from update_speed import SAMPLES, Workload, time_perstep
 
 import perstep
+
+from processes import apart, peak_gb
 
 BASE = Workload(tasks=1, prompt=100, turns=4, action=8, observation=12)
 CASES = {"episodes": replace(BASE, tasks=10), "turns": replace(BASE, turns=40)}

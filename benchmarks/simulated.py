@@ -105,7 +105,7 @@ def simulated(name, total=80e9, **changes):
     device = Device(total)
     with (
         mock.patch.object(Network, "flat"),  # the trial at loading has no values to compare
-        mock.patch.object(Network, "_agree", return_value=True),
+        mock.patch.object(Network, "agree", return_value=True),
         mock.patch.object(flex, "_kernel", return_value=_flex_attention),
         mock.patch.object(memory, "free_memory", device.free_memory),
     ):

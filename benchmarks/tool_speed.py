@@ -9,8 +9,9 @@ import random
 import sys
 from pathlib import Path
 
-from processes import apart, peak_gb
 from trainers import LORA_RANK, RATE, SAMPLES, generate, perstep_updates, trl_timings
+
+from processes import apart, peak_gb
 
 MODEL = "ibm-granite/granite-4.0-350m"
 CLINIC = Path(__file__).parents[1] / "examples" / "clinic.py"

@@ -21,8 +21,9 @@ import decode_speed
 import episode_speed
 import numpy as np
 import tool_speed
-from processes import peak_gb
 from trainers import LORA_RANK, RATE, SAMPLES, generate, perstep_updates, trl_timings
+
+from processes import peak_gb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -122,6 +122,7 @@ TREE = {
 # Those that a tree gets wrong without any error, or has not been tested on.
 FLAT = {
     "mamba": ("mamba", {"state_size": 4}),
+    "no-cache": ("openai-gpt", {}),
     "opt": (
         "opt",
         {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1, "enable_bias": False},

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import cache
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from perstep.core import threads
 from perstep.engine import cache as paged
+from perstep.engine import memory
 from perstep.engine.batching import Batcher
 from perstep.engine.cache import PagedCache
 from perstep.engine.network import Network
@@ -108,12 +110,12 @@ def test_with_room_every_token_of_every_turn_is_computed_once(kind):
     assert engine.computed == 64 + sum(len(episode) - 64 - 1 for episode in episodes)
 
 
-def test_episodes_that_do_not_all_fit_wait_their_turn_and_write_the_same():
-    """Taking turns in a cache of this size would compute each token three times."""
+def test_episodes_that_do_not_all_fit_wait_their_turn_and_write_the_same(caplog):
     roomy = tiny.engine()
     wanted, size = play(roomy), gigabytes(roomy.network, 12 * 384 / 3)
     cramped = tiny.engine(cache_gb=size)
     assert play(cramped) == wanted
+    assert caplog.text.count("cache_gb") == 1
     assert cramped.computed < 1.4 * roomy.computed
     assert cramped.sampler.cache.nbytes <= size * 2**30
 
@@ -147,7 +149,7 @@ def test_the_flat_path_samples_prompts_of_unequal_length_in_one_batch(case):
         tiny.model(kind, **changes),
         [],
     )
-    assert engine.network.padded_length
+    assert engine.sampler.cache._padded_length
     engine.network.model.register_forward_hook(lambda *_: passes.append(1))
     samples = [Sample(tuple(range(3, 9 + n // 2)), (n,), 9 - n) for n in range(7)]
     engine.sampler.step(samples)
@@ -164,4 +166,61 @@ def test_a_cpu_does_not_fill_its_memory_with_prompts_that_have_been_answered(mon
     monkeypatch.setattr(paged, "IDLE_BYTES", most := 500 * engine.network.sizes.token)
     for number in range(3, 40):
         engine.sampler.step([Sample((number,) * 100, (0,), 1)])
-    assert most < engine.sampler.cache.nbytes < 1.5 * most
+    assert 0.9 * most < engine.sampler.cache.nbytes <= most
+
+
+def test_an_interrupted_pass_leaves_nothing_that_passes_for_computed():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine, prompt = tiny.engine(), tuple(range(3, 40))
+    engine.sampler.step([Sample((5, 6), (0,), 1)])
+    layer = engine.network.model.model.layers[1]
+    with layer.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        engine.sampler.step([Sample(prompt, (0,), 1)])
+    [sample] = engine.sampler.step([Sample(prompt, (0,), 1)])
+    wanted = tiny.stock_logprobs(tiny.model(), prompt, sample.action)
+    assert sample.logprobs == pytest.approx(wanted.tolist(), abs=1e-5)
+
+
+def test_a_reply_may_follow_at_once_on_one_that_timed_out():
+    batcher = Batcher(tiny.engine().sampler)
+
+    async def twice():
+        with pytest.raises(TimeoutError), batcher.seat() as write:
+            async with asyncio.timeout(0.01):
+                await write(Sample((5,), (0,), 2000))
+        with batcher.seat() as write:
+            await asyncio.wait_for(write(sample := Sample((6,), (0,), 3)), 30)
+        return sample
+
+    assert len(threads.run(twice(), patience=60).action) == 3
+
+
+def test_two_batchers_may_share_a_sampler():
+    sampler, samples = tiny.engine().sampler, [Sample((5,), (n,), 2 + 3 * n) for n in range(3)]
+
+    async def write_one(sample):
+        with Batcher(sampler).seat() as write:
+            await asyncio.wait_for(write(sample), 30)
+
+    async def every():
+        await asyncio.gather(*map(write_one, samples))
+
+    threads.run(every(), patience=60)
+    assert [len(sample.action) for sample in samples] == [2, 5, 8]
+
+
+def test_a_prompt_of_many_passes_keeps_one_state():
+    engine = tiny.engine(tiny.model("lfm2", **tiny.TREE["lfm2"]), pack_tokens=8)
+    engine.sampler.step([Sample(tuple(range(3, 103)), (0,), 1)])
+    assert engine.sampler.cache._snapshots.used == 2 + 1
+
+
+def test_a_frozen_model_leaves_a_learner_most_of_the_memory(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda _: 1000)
+    monkeypatch.setattr(memory, "_learners", WeakSet())
+    frozen = tiny.engine(tiny.model().requires_grad_(False)).network.model
+    assert memory.cache_bytes(frozen, None, 0, 0) == 600
+    learning = tiny.engine().network.model
+    assert [memory.cache_bytes(model, None, 0, 0) for model in (frozen, learning)] == [150, 600]

@@ -9,9 +9,11 @@ from torch.nn.attention.flex_attention import flex_attention
 from perstep.engine import blocks, cache, flex
 from perstep.engine.layout import NO_WINDOW, TILE
 from perstep.engine.network import Network
+from perstep.engine.packing import ScoreRequest
 from perstep.engine.paged_layout import PagedLayout, Pools, Run
 from perstep.engine.pages import Pages, Path
 from perstep.engine.sampling import Sample
+from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
 from perstep.engine.tree_layout import TreeLayout
 
@@ -146,3 +148,33 @@ def test_the_trial_tells_a_right_kernel_from_a_wrong_one(sees_siblings, monkeypa
     monkeypatch.setattr(flex, "_kernel", lambda: dense)
     heads = flex.Heads(4, 2, 8, 8, True, None, False)
     assert flex.agrees([TreeLayout.for_trial(CPU)], [heads], torch.float32) != sees_siblings
+
+
+def test_a_variant_that_does_not_compile_is_tried_once_and_left_to_the_blocks(monkeypatch, caplog):
+    def fail(*_, **__):
+        raise torch._dynamo.exc.TorchDynamoException("no such kernel")
+
+    monkeypatch.setattr(flex, "_kernel", lambda: fail)
+    monkeypatch.setattr(flex, "_failed", set())
+    network, tree = Network(tiny.model()), Tree()
+    tree.insert(tuple(range(3, 50)))
+    fused = TreeLayout(tree, CPU)
+    fused.is_fused = True
+    assert torch.equal(network.hidden(fused), network.hidden(TreeLayout(tree, CPU)))
+    assert caplog.text.count("no such kernel") == 1
+
+
+def test_the_trial_may_first_be_needed_by_a_sequence_that_is_cut(monkeypatch):
+    def dense(q, k, v, block_mask, scale, **_):
+        mask = block_mask.mask_mod(
+            0, 0, torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+        )
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q, k, v, mask, scale=scale, enable_gqa=True), None
+
+    monkeypatch.setattr(flex, "_kernel", lambda: dense)
+    monkeypatch.setattr(Network, "_is_cuda", True)
+    network = Network(tiny.model())
+    for scores in Scorer(network, 600).packs([ScoreRequest((5,) * 1300, (6,))]):
+        scores.logprobs.sum().backward()
+    assert network.fuses_scoring

@@ -114,7 +114,7 @@ def test_the_kernel_is_compiled_a_few_times_however_sizes_vary(monkeypatch):
 
     def layouts(size):
         tree, pages = Tree(), Pages(TILE)
-        paths = [Path() for _ in range(size)]
+        paths = [Path() for _ in range(8)]
         for branch, path in enumerate(paths):
             tree.insert(sequence := (0,) * 150 + (branch,) * (20 * size + 101))
             pages.extend(path, sequence)
@@ -125,7 +125,7 @@ def test_the_kernel_is_compiled_a_few_times_however_sizes_vary(monkeypatch):
         yield TreeLayout(tree, torch.device("cpu"), start=size)
 
     counts = []
-    for size in (3, 5, 6, 7, 9):
+    for size in (3, 4, 9, 11, 14):
         for layout in layouts(size):
             query, key = torch.ones(4, len(layout.tokens), 16), torch.ones(2, layout.slots, 16)
             for window in (NO_WINDOW, 50 + size):

@@ -66,3 +66,8 @@ def test_a_pack_ends_early_only_where_little_is_shared():
         return [len(tree) for tree, _ in packs(sequences, budget=999, enough=50)]
 
     assert (sizes(2), sizes(40)) == ([62, 62], [160])
+
+
+def test_branches_that_cost_more_than_their_tokens_make_smaller_packs():
+    sequences = [(0,) * 20 + (branch,) for branch in range(10)]
+    assert [len(paths) for _, paths in packs(sequences, 100, branch_cost=20)] == [4, 4, 2]

@@ -34,7 +34,7 @@ def tree_attention(
     if watch is not None:
         watch.append((owner, flex.Heads.of(query, key, value, scoring)))
     key, value = layout.store(owner, key[0].to(value.dtype), value[0])
-    attend = flex.attend if layout.is_fused else blocks.attend
+    attend = flex.attend_if_it_compiles if layout.is_fused else blocks.attend
     return attend(layout, query[0].to(value.dtype), key, value, scoring)[None], None
 
 

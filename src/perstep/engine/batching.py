@@ -22,6 +22,7 @@ class Seat:
 
 class _Wanted(Protocol):
     seat: Seat
+    written: asyncio.Future[None] | None
 
     def abandon(self) -> None:
         """Have it leave the batch as soon as it can."""
@@ -72,10 +73,11 @@ class Batcher(Generic[Sample]):
             self._news.set()
             if self._rounds and self._pump and self._waiting and not self._seats:
                 self._pump.cancel()  # all its callers were
+                self._pump, self._new, self._waiting = None, [], {}
 
     async def _write(self, seat: Seat, sample: Sample) -> None:
-        sample.seat = seat
         written = self._waiting[sample] = asyncio.get_running_loop().create_future()
+        sample.seat, sample.written = seat, written
         self._new.append(sample)
         self._news.set()
         if self._pump is None or self._pump.done():
@@ -87,11 +89,14 @@ class Batcher(Generic[Sample]):
             raise
 
     async def _run(self) -> None:
+        """Batchers may share a sampler, and so finish each other's samples."""
         try:
             while self._waiting:
                 for sample in await on_caller(partial(self._sampler.step, await self._joiners())):
-                    if not (written := self._waiting.pop(sample)).done():
+                    written, sample.written = sample.written, None
+                    if written and not written.done():
                         written.set_result(None)
+                self._waiting = {s: written for s, written in self._waiting.items() if s.written}
         except Exception as error:
             for written in self._waiting.values():
                 if not written.done():

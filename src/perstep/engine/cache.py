@@ -15,7 +15,8 @@ from perstep.engine.snapshots import Snapshots
 from perstep.engine.tree import Ids
 
 CPU_PAGE = 16  # tokens. Blocks of attention read whole ranges, and so do better with small gaps.
-IDLE_BYTES = 2**31  # on a CPU, what is idle takes no more than this, or than what is held
+LEAST_BATCH = 8  # each size of batch compiles a kernel
+IDLE_BYTES = 2**31  # on a CPU or MPS, a pool grows past this only for what is held
 
 Held = TypeVar("Held", bound=Sized)
 
@@ -133,15 +134,18 @@ class PagedCache:
         return min(self._most_states, max(self._pools.states, worth))
 
     def _worth(self, held: int, size: int) -> int:
-        """Return how many things of this size are worth keeping, beside those that are held."""
-        if self._gigabytes or self._network.device.type != "cpu":
+        """Return how many things of this size are worth keeping, with those that are held.
+
+        It rises in doublings, since a pool is copied whenever it grows.
+        """
+        if self._gigabytes or self._network.device.type not in memory.HOSTS:
             return sys.maxsize
-        return held + max(held, IDLE_BYTES // size)
+        return max(IDLE_BYTES // size, 2 << held.bit_length())
 
     def _measure(self) -> None:
         of_a_pass = self._pass_tokens * self._network.sizes.checkpointed
         self._bytes = memory.cache_bytes(
-            self._network.device, self._gigabytes, self.nbytes, of_a_pass
+            self._network.model, self._gigabytes, self.nbytes, of_a_pass
         )
 
     def _plan(self, path: Path) -> list[Run]:
@@ -149,12 +153,12 @@ class PagedCache:
         self._pages.place(path, self._kept_pages)
         states, end = self._snapshots, len(path)
         start, source = states.latest(path) if states else (path.computed(), snapshots.START)
-        cuts = {*range(start, end, self._pass_tokens), end}
-        runs = []
-        for low, high in pairwise(sorted(cuts | snapshots.forks(path, start) if states else cuts)):
-            target = states.add(path, high) if states else snapshots.SCRATCH
-            runs.append(Run(path, low, high, source, target))
-            source = target
+        stops, runs = {start, end} | (snapshots.forks(path, start) if states else set()), []
+        for first, stop in pairwise(sorted(stops)):
+            target = states.add(path, stop) if states else snapshots.SCRATCH
+            for low, high in pairwise([*range(first, stop, self._pass_tokens), stop]):
+                runs.append(Run(path, low, high, source, target))
+                source = target
         for page, _, count in path.spans(start, end):
             page.computed = max(page.computed, count)
         return runs
@@ -183,7 +187,7 @@ class PagedCache:
         """For the fused kernel a decode step is padded to a power of two, so few shapes occur."""
         size, is_fused = sum(run.stop - run.start for run in runs), self._network.fuses_sampling
         if is_fused and size == len(runs):
-            runs = runs + [_PADDING] * (2 ** (size - 1).bit_length() - size)
+            runs = runs + [_PADDING] * (max(LEAST_BATCH, 2 ** (size - 1).bit_length()) - size)
         layout = PagedLayout(runs, self._pools, self._network.device)
         layout.is_fused = is_fused
         self._pools.write("hidden", 0, layout.slots, layout.written, self._network.hidden(layout))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.settings import ModelSettings, Readout, TrainSettings
-from perstep.engine import layers, loading, targets
+from perstep.engine import layers, loading, memory, targets
 from perstep.engine.cache import PagedCache
 from perstep.engine.flat_cache import FlatCache
 from perstep.engine.hardware import choose_device, choose_dtype, keep_freed_memory
@@ -35,6 +35,8 @@ class Engine:
         self.version = 0
         self.scorer, self.sampler = self._halves()
         self.weights = self._trainable()
+        if self.weights:
+            memory.note_learning(network.model)
         self._start = {name: w.detach().to("cpu", copy=True) for name, w in self.weights.items()}
         self.average: dict[str, Tensor] = {}  # of past weights; until `follow`, those at the start
         self._swap: object = None  # new for each block in which other weights stand in

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from itertools import accumulate
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 from perstep.engine import memory
+from perstep.engine.flat_decoding import Batch, padded_length
 from perstep.engine.logits import Logits
 from perstep.engine.network import Network, lookup
 from perstep.engine.tree import Ids
@@ -19,19 +19,12 @@ BATCH = 4  # and prompts of so many passes' tokens, since rows join no batch lat
 
 
 @dataclass(eq=False)
-class _Batch:
-    cache: Any
-    mask: Tensor | None  # of rows that are padded on the left
-    size: int
-
-
-@dataclass(eq=False)
 class Row:
     """A sequence, and the batch that has read all but its `unread` last tokens."""
 
     ids: list[int]
     unread: int = 0
-    batch: _Batch | None = None
+    batch: Batch | None = None
     place: int = 0
 
     def __len__(self) -> int:
@@ -58,7 +51,7 @@ class FlatCache:
     def hold(self, ids: Ids) -> Row:
         if not self._held:  # padding takes room, and so does the copy made at each token
             of_a_pass = BATCH * self._pass_tokens * self._network.sizes.checkpointed
-            size = memory.cache_bytes(self._network.device, self._gigabytes, 0, of_a_pass)
+            size = memory.cache_bytes(self._network.model, self._gigabytes, 0, of_a_pass)
             self._capacity = size // (LONGEST * self._network.sizes.token)
         self._held += len(ids)
         return Row(list(ids))
@@ -72,27 +65,37 @@ class FlatCache:
         self._held -= len(held)
 
     def read(self, sequences: Sequence[Row]) -> tuple[Logits, list[int]]:
-        going, fresh = defaultdict[_Batch, list[Row]](list), defaultdict[Ids, list[Row]](list)
+        going, fresh = defaultdict[Batch, list[Row]](list), defaultdict[Ids, list[Row]](list)
         for row in sequences:
             if row.batch and row.unread == 1 and self._goes_on(row.batch, len(row)):
                 going[row.batch].append(row)
             else:
                 fresh[tuple(row.ids)].append(row)
-        tables = {batch: self._decode(batch, rows) for batch, rows in going.items()}
+        for batch, rows in going.items():
+            batch.extend([row.place for row in rows], [row.ids[-1] for row in rows])
+            self.computed += len(rows)
+            for place, row in enumerate(rows):
+                row.place, row.unread = place, 0
+        batches = list(going)
         for prompts in self._alike(list(fresh)):
-            batch, tables[batch] = self._prefill(prompts)
+            batches.append(Batch.start(self._network, prompts))
+            self.computed += sum(map(len, prompts))
             for place, prompt in enumerate(prompts):
                 for row in fresh[prompt]:
-                    row.batch, row.place = batch, place
-        starts, slots = dict[_Batch | None, int](), 0
-        for batch in tables:
-            starts[batch], slots = slots, slots + batch.size
-        for row in sequences:
-            row.unread = 0
-        return lookup(torch.cat([*tables.values()])), [starts[r.batch] + r.place for r in sequences]
+                    row.batch, row.place, row.unread = batches[-1], place, 0
+        ends = accumulate((len(batch.logits) for batch in batches), initial=0)
+        starts: dict[Batch | None, int] = dict(zip(batches, ends, strict=False))
+        logits = lookup(torch.cat([batch.logits for batch in batches]))
+        return logits, [starts[row.batch] + row.place for row in sequences]
 
-    def _goes_on(self, batch: _Batch, length: int) -> bool:
-        if batch.mask is not None and batch.mask.shape[1] >= self._network.padded_length:
+    @cached_property
+    def _padded_length(self) -> int:
+        return padded_length(self._network)
+
+    def _goes_on(self, batch: Batch, length: int) -> bool:
+        if batch.cache is None:  # the model keeps none, and reads each row afresh
+            return False
+        if batch.mask is not None and batch.mask.shape[1] >= self._padded_length:
             return False
         return length <= self._network.stable_length
 
@@ -103,30 +106,10 @@ class FlatCache:
             shortest = len(batch[0]) if batch else 0
             pads = shortest < len(prompt) <= LONGEST * shortest
             fits = (len(batch) + 1) * len(prompt) <= BATCH * self._pass_tokens
-            is_alike = len(prompt) == shortest or (
-                pads and len(prompt) < self._network.padded_length
-            )
+            is_alike = len(prompt) == shortest or (pads and len(prompt) < self._padded_length)
             if batch and not (is_alike and fits):
                 yield batch
                 batch = []
             batch.append(prompt)
         if batch:
             yield batch
-
-    def _prefill(self, prompts: list[Ids]) -> tuple[_Batch, Tensor]:
-        output, mask = self._network.prefill(prompts)
-        self.computed += sum(map(len, prompts))
-        return _Batch(output.get("cache"), mask, len(prompts)), output.logits[:, 0]
-
-    def _decode(self, batch: _Batch, rows: list[Row]) -> Tensor:
-        if (places := [row.place for row in rows]) != list(range(batch.size)):
-            index = torch.tensor(places, device=self._network.device)
-            batch.cache.reorder_cache(index)
-            batch.mask, batch.size = None if batch.mask is None else batch.mask[index], len(rows)
-            for place, row in enumerate(rows):
-                row.place = place
-        if batch.mask is not None:
-            batch.mask = pad(batch.mask, (0, 1), value=1)
-        self.computed += len(rows)
-        logits: Tensor = self._network.decode([r.ids[-1] for r in rows], batch.cache, batch.mask)
-        return logits

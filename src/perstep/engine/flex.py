@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from perstep.core.errors import log
@@ -17,6 +18,8 @@ from perstep.engine.layout import NO_WINDOW, TILE, Layout, Scoring
 
 LEAST = 512  # tokens; a smaller tree is a few blocks anyway
 VARIANTS = 64  # of the kernel: by kind of pass, of layer, and of size. torch allows 8 by default.
+
+_failed: set[object] = set()  # kinds of pass
 
 
 class Heads(NamedTuple):
@@ -32,13 +35,19 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Self:
-        sizes = query.shape[1], key.shape[1], key.shape[-1], value.shape[-1]
+        sizes = query.shape[-3], key.shape[-3], key.shape[-1], value.shape[-1]
         return cls(*sizes, scoring.window < NO_WINDOW, scoring.softcap, scoring.sinks is not None)
 
 
 def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """From (heads, tokens, dim) to (tokens, heads, dim)."""
-    rows = query.transpose(0, 1)[:, :, None] if layout.is_batch else query[None]
+    # torch takes its decoding kernel for a batch of known size with under 128 queries a row.
+    # That kernel suits one query, and has no variant at all for some numbers of them.
+    if layout.is_batch:
+        rows, options = query.transpose(0, 1)[:, :, None], None
+        torch._dynamo.mark_static(rows, 0)
+    else:
+        rows, options = query[None], {"BACKEND": "TRITON"}
     output, extra = _kernel()(
         rows,
         key[None],
@@ -47,6 +56,7 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: S
         block_mask=layout.shared(_block_mask, scoring.window),
         scale=scoring.scale,
         enable_gqa=True,
+        kernel_options=options,
         return_aux=AuxRequest(lse=scoring.sinks is not None),
     )
     if scoring.sinks is not None:  # the keys keep e^l / (e^l + e^sink) of the weight
@@ -54,6 +64,21 @@ def attend(layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: S
         output = output * kept[..., None].to(output.dtype)
     tokens: Tensor = output.transpose(1, 2).flatten(0, 1)
     return tokens
+
+
+def attend_if_it_compiles(
+    layout: Layout, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+) -> Tensor:
+    """A pass may need a variant that no trial has met. Where that fails, the blocks serve."""
+    size = len(layout.tokens) if layout.is_batch else len(layout.tokens) < TILE
+    kind = layout.is_batch, size, torch.is_grad_enabled(), Heads.of(query, key, value, scoring)
+    if kind not in _failed:
+        try:
+            return attend(layout, query, key, value, scoring)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            _failed.add(kind)
+            _warn(str(error))
+    return blocks.attend(layout, query, key, value, scoring)
 
 
 def agrees(layouts: Sequence[Layout], layers: Iterable[Heads], dtype: torch.dtype) -> bool:
@@ -67,9 +92,14 @@ def agrees(layouts: Sequence[Layout], layers: Iterable[Heads], dtype: torch.dtyp
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the compiler has errors of many kinds
-        cause = str(error).partition("\n")[0]
-    log.warning(f"Attention goes a block at a time, since flex attention fails here: {cause:.150}")
+        cause = str(error)
+    _warn(cause)
     return False
+
+
+def _warn(cause: str) -> None:
+    cause = cause.partition("\n")[0]
+    log.warning(f"Attention goes a block at a time, since flex attention fails here: {cause:.150}")
 
 
 def _error(layout: Layout, heads: Heads, dtype: torch.dtype) -> float:

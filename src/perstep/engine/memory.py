@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -14,12 +15,16 @@ from perstep.engine import recurrent
 CACHE_SHARE = 0.9  # of a GPU's free memory
 LEARNING_SHARE = 0.8
 HOST_SHARE = 0.6  # of either, on a CPU or MPS, where other programs need some and nothing retries
+GUEST_SHARE = 0.15  # for a frozen model beside one that learns, whose cache is never freed
+HOSTS = ("cpu", "mps")
 _CGROUP = Path("/sys/fs/cgroup/memory.max")
 
 # The bytes that the backward pass keeps, for each byte that goes into or out of a matrix, and for
 # each number of a recurrent state. They are upper bounds, which a test holds on real shapes.
 _PER_FEATURE = 1.5
 _PER_STATE = 1.0
+
+_learners: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -69,12 +74,19 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def cache_bytes(device: torch.device, gigabytes: float | None, taken: int, of_a_pass: int) -> int:
-    """Return how large the sampler's cache may be, of which it has `taken` some already."""
+def note_learning(model: nn.Module) -> None:
+    """From now on, the caches of other models on its device leave it most of the memory."""
+    _learners.add(model)
+
+
+def cache_bytes(model: Any, gigabytes: float | None, taken: int, of_a_pass: int) -> int:
+    """Return how large a sampler's cache may be, of which it has `taken` some already."""
     if gigabytes:
         return max(1, int(gigabytes * 2**30))
-    free = free_memory(device) + taken
-    return max(1, int(_share(device, CACHE_SHARE) * max(free - of_a_pass, free / 2)))
+    share, free = _share(model.device, CACHE_SHARE), free_memory(model.device) + taken
+    if model not in _learners and any(other.device == model.device for other in _learners):
+        share = GUEST_SHARE
+    return max(1, int(share * max(free - of_a_pass, free / 2)))
 
 
 def learning_bytes(device: torch.device) -> int:
@@ -82,7 +94,7 @@ def learning_bytes(device: torch.device) -> int:
 
 
 def _share(device: torch.device, of_gpu: float) -> float:
-    return HOST_SHARE if device.type in ("cpu", "mps") else of_gpu
+    return HOST_SHARE if device.type in HOSTS else of_gpu
 
 
 def _features(model: Any) -> int:

@@ -65,19 +65,6 @@ class Network:
         with torch.inference_mode(False), torch.enable_grad():
             return self._is_cuda and self._flex_agrees([TreeLayout.for_trial(self.device)])
 
-    @cached_property
-    def padded_length(self) -> int:
-        """Up to which length rows may be padded on the left. It is 0 if a trial disagrees."""
-        rows, following = [(3, 4, 5), (6, 7)], [8, 9]
-        try:
-            output, mask = self.prefill(rows)
-            assert mask is not None
-            got = self.decode(following, output.cache, nn.functional.pad(mask, (0, 1), value=1))
-        except (AttributeError, TypeError, ValueError):  # it takes no mask, or no positions
-            return 0
-        expected = self.flat([(*rows[1], following[1])], [2], use_cache=False).logits[0, 0]
-        return support.padded_length(self.config) if self._agree(got[1], expected) else 0
-
     def checkpoint_layers(self) -> None:
         """From now on, compute each layer again in the backward pass."""
         if not self.checkpoints:
@@ -124,9 +111,7 @@ class Network:
             lengths = torch.tensor([[len(row)] for row in rows], device=self.device)
             kwargs["attention_mask"] = (torch.arange(width, device=self.device) < lengths).long()
             rows = [[*row, *[0] * (width - len(row))] for row in rows]
-        for (
-            rotary
-        ) in self._dynamic_ropes:  # each remembers the longest row until it sees a short one
+        for rotary in self._dynamic_ropes:  # each keeps its longest row until it sees a short one
             rotary(index.float(), 0 * index[None])
         with self._autocast():
             output = self._stock(**self._inputs(rows), logits_to_keep=index, **kwargs)
@@ -134,21 +119,10 @@ class Network:
             output.logits = output.logits.index_select(1, index)
         return output
 
-    def prefill(self, rows: Sequence[Sequence[int]]) -> tuple[Any, Tensor | None]:
-        """Return the output after each row, and their mask if some had to be padded on the left."""
-        width, mask = max(map(len, rows)), None
-        if any(len(row) < width for row in rows):
-            gaps = torch.tensor([[width - len(row)] for row in rows], device=self.device)
-            mask = (torch.arange(width, device=self.device) >= gaps).long()
-        rows = [[*[0] * (width - len(row)), *row] for row in rows]
-        return self.flat(rows, [width - 1], use_cache=True, **_masked(mask, width)), mask
-
-    def decode(self, tokens: Sequence[int], cache: Any, mask: Tensor | None) -> Tensor:
-        """Return the logits after one more token for each row of a stock cache."""
-        rows = [[token] for token in tokens]
-        output = self.flat(rows, [0], cache=cache, use_cache=True, **_masked(mask, 1))
-        logits: Tensor = output.logits[:, 0]
-        return logits
+    def agree(self, got: Tensor, expected: Tensor) -> bool:
+        """Say whether two results differ only by this network's rounding."""
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        return bool((got - expected).float().norm() <= tolerance * expected.float().norm())
 
     @property
     def _is_cuda(self) -> bool:
@@ -197,23 +171,13 @@ class Network:
         hidden = [self.hidden(start, watch=self._heads)]
         saved = start.saved()
         hidden.append(self.hidden(TreeLayout(tree, self.device, 2, earlier=[saved])))
-        if self._agree(self.head(torch.cat(hidden))(slots, None), expected):
+        if self.agree(self.head(torch.cat(hidden))(slots, None), expected):
             self._state_bytes = sum(
                 x.nbytes for name, x in saved.items() if name[-1] in recurrent.PARTS
             )
             return None
         self._attend_by(stock_attention)
         return "a trial on the tree disagreed with the stock model"
-
-    def _agree(self, got: Tensor, expected: Tensor) -> bool:
-        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
-        return bool((got - expected).float().norm() <= tolerance * expected.float().norm())
-
-
-def _masked(mask: Tensor | None, new: int) -> dict[str, Tensor]:
-    if mask is None:
-        return {}
-    return {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -new:]}
 
 
 def lookup(table: Tensor, rows: dict[int, int] | None = None) -> Logits:

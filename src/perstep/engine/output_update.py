@@ -7,6 +7,7 @@ hidden state h. The model's weights are never written, so there is nothing to un
 import math
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ class UpdatedNetwork(Network):
     def __init__(self, network: Network, update: Tensor) -> None:
         vars(self).update(vars(network))
         self._plain, self._update = network, update
+
+    @cached_property
+    def fuses_sampling(self) -> bool:
+        return self._plain.fuses_sampling
+
+    @cached_property
+    def fuses_scoring(self) -> bool:
+        return self._plain.fuses_scoring
 
     def head(self, hidden: Tensor) -> Logits:
         def logits(slots: list[int], columns: list[int] | None) -> Tensor:

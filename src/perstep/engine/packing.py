@@ -60,6 +60,7 @@ class Limits(NamedTuple):
     budget: int = sys.maxsize
     enough: int = sys.maxsize
     stretch: float = 0
+    branch_cost: int = 0
     shares: bool = True  # or else a pack is a batch of rows
 
 
@@ -126,7 +127,7 @@ def _trees(requests: Sequence[ScoreRequest], limits: Limits) -> Iterator[tuple[T
             yield alone, {member: alone.insert(request.context + request.action)}
     members, sequences = list(shared), list(shared.values())
     if limits.shares:
-        trees = packs(sequences, limits.budget, limits.enough, limits.stretch)
+        trees = packs(sequences, limits.budget, limits.enough, limits.stretch, limits.branch_cost)
     else:
         trees = batches(sequences, min(limits.budget, limits.enough))
     for tree, paths in trees:

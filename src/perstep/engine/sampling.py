@@ -1,6 +1,7 @@
 """An action that is being written, and the drawing of its tokens."""
 
 import math
+from asyncio import Future
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +42,7 @@ class Sample:
     done: bool = False
     cut: bool = False
     seat: Seat = field(default_factory=Seat)
+    written: Future[None] | None = None  # for which a batcher's caller waits
 
     def __post_init__(self) -> None:
         self.rng = np.random.default_rng(self.seed)

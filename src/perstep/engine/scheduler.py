@@ -11,10 +11,15 @@ from typing import Any
 
 import torch
 
+from perstep.core.errors import log
 from perstep.engine.cache import Cache
 from perstep.engine.sampling import Sample, draw
 
 MARGIN = 128  # tokens that a resident is expected to add, at the least
+_CRAMPED = (
+    "Not all episodes fit in the sampler's cache, so some wait for others. "
+    "More free memory, or a larger cache_gb if you have set it, would be faster."
+)
 
 
 @dataclass(eq=False)
@@ -34,6 +39,7 @@ class Sampler:
 
     def __init__(self, cache: Cache[Any]) -> None:
         self.cache = cache
+        self._has_warned = False
         self.reset()
 
     def __len__(self) -> int:
@@ -58,6 +64,13 @@ class Sampler:
         Episodes end on another thread. To be the same in every run, a batch looks for that only
         when it has new samples or none at all.
         """
+        try:
+            return self._step(new)
+        except BaseException:  # such as Ctrl-C, after which pages would pass for computed
+            self.reset()
+            raise
+
+    def _step(self, new: Iterable[Sample]) -> list[Sample]:
         new = sorted(new, key=lambda sample: (sample.context, sample.seed))
         forced = [sample for sample in new if sample.done]
         if new or not self.running:
@@ -124,6 +137,9 @@ class Sampler:
             self._remove(latest)
             if not latest.sample.done:
                 self._queue.appendleft(latest.sample)
+            if not self._has_warned:
+                log.warning(_CRAMPED)
+                self._has_warned = True
 
     def _reserve(self, resident: _Resident) -> float:
         return max(self._growth - resident.growth, min(MARGIN, resident.sample.max_tokens))

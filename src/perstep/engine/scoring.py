@@ -19,6 +19,7 @@ from perstep.engine.trunks import Trunk
 
 PACK, GPU_PACK = 2048, 16_384  # the most tokens that are gathered, where that is not set
 CPU_PACK = 512  # keeps a CPU busy; a larger pack takes more memory and is no faster
+RECURRENT_CHUNK = 64  # tokens, to which a recurrent layer pads each branch
 LONG_WORK = 20_000  # tokens, before any are shared, above which a pass shows its progress
 STRETCH = 1.25  # a pack may be this much larger than its longest sequence, to hold its branches
 STRETCH_UNLEARNED = 2  # a pass without gradient keeps no activations
@@ -128,7 +129,10 @@ class Scorer:
         size = min(pass_tokens, most)
         stretch = STRETCH if torch.is_grad_enabled() else STRETCH_UNLEARNED
         enough = CPU_PACK if is_cpu else size
-        return Limits(network.stable_length, size, enough, stretch, shares=not network.obstacle)
+        branch_cost = RECURRENT_CHUNK if network.sizes.state else 0
+        return Limits(
+            network.stable_length, size, enough, stretch, branch_cost, not network.obstacle
+        )
 
 
 def _scores(width: int, trunk: Trunk, pack: Pack) -> Tensor:

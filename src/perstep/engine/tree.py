@@ -68,24 +68,29 @@ class Tree:
 
 
 def packs(
-    sequences: Sequence[Ids], budget: int, enough: int = sys.maxsize, stretch: float = 0
+    sequences: Sequence[Ids],
+    budget: int,
+    enough: int = sys.maxsize,
+    stretch: float = 0,
+    branch_cost: int = 0,
 ) -> Iterator[tuple[Tree, Paths]]:
     """Cut sequences into trees, and yield each with the paths of its sequences.
 
     A chain lies in one tree, which passes `budget` only while it is that one chain. A tree of
     `enough` tokens ends early where little of it would have to be computed again. With `stretch`,
     a tree may also hold that many times its longest sequence, so a long trunk keeps its branches.
+    Each branch counts for `branch_cost` more tokens.
     """
-    tree, paths, longest = Tree(), Paths(), 0
+    tree, paths, longest, extra = Tree(), Paths(), 0, 0
     for chain in _chains(sequences):
         sequence = sequences[chain[-1]]
         missing = tree.missing(sequence)
         is_cheap = len(tree) >= enough and len(sequence) - missing <= len(tree) / 10
         longest = max(longest, len(sequence))
-        if is_cheap or len(tree) + missing > max(budget, len(sequence), stretch * longest):
+        if is_cheap or len(tree) + missing + extra > max(budget, len(sequence), stretch * longest):
             yield tree, paths
-            tree, paths, longest = Tree(), {}, len(sequence)
-        path = tree.insert(sequence)
+            tree, paths, longest, extra = Tree(), {}, len(sequence), 0
+        path, extra = tree.insert(sequence), extra + branch_cost
         paths |= {index: path[: len(sequences[index])] for index in chain}
     if paths:
         yield tree, paths

@@ -71,6 +71,7 @@ class Trunk:
     def _recomputed(self, tree: Tree, end: int, earlier: list[Saved]) -> list[Saved]:
         """Return the pieces from this trunk's end to `end`, which keep no activations."""
         pieces: list[Saved] = []
+        self._is_fused(end)  # its trial takes a gradient, which cannot be within a checkpoint
         for start in range(self.length, end, self._pass_tokens):
             given = tree, start, min(end, start + self._pass_tokens), earlier + pieces
             if torch.is_grad_enabled():
@@ -79,9 +80,12 @@ class Trunk:
                 pieces.append(self._pass(*given))
         return pieces
 
+    def _is_fused(self, keys: int) -> bool:
+        return keys >= flex.LEAST and self.network.fuses_scoring
+
     def _pass(self, tree: Tree, start: int, stop: int, earlier: list[Saved]) -> Saved:
         layout = TreeLayout(tree, self.network.device, start, stop, earlier)
-        layout.is_fused = stop >= flex.LEAST and self.network.fuses_scoring
+        layout.is_fused = self._is_fused(stop)
         hidden = self.network.hidden(layout)
         return layout.saved() | {"hidden": hidden}
 

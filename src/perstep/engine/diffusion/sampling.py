@@ -1,5 +1,6 @@
 """Drawing the next latent of many pictures at once, each with a preview of where it leads."""
 
+from asyncio import Future
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ class Draw:
     logprob: float = field(init=False)
     preview: str = field(init=False)
     seat: Seat = field(default_factory=Seat)
+    written: Future[None] | None = None  # for which a batcher's caller waits
 
     def abandon(self) -> None:
         """It takes one round, which is left to end."""
