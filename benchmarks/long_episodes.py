@@ -67,11 +67,16 @@ def requests_of(episode, prompt=PROMPT):
     return [ScoreRequest(episode[:start], episode[start : start + ACTION]) for start in starts]
 
 
+def leave_out(network):
+    """Have it compute nothing, and find all tokens equally likely."""
+    logits = torch.zeros(TASKS * SAMPLES, VOCABULARY)
+    network.hidden = lambda layout: torch.empty(len(layout.tokens), 1, device="meta")
+    network.head = lambda hidden: lambda slots, columns: logits[: len(slots)]
+
+
 def sampling(total, **sizes):
     with simulated(MODEL, total) as (network, _):
-        logits = torch.zeros(TASKS * SAMPLES, VOCABULARY)
-        network.hidden = lambda layout: torch.empty(len(layout.tokens), 1, device="meta")
-        network.head = lambda hidden: lambda slots, columns: logits[: len(slots)]
+        leave_out(network)
         network.model.requires_grad_(False)  # or the engine would copy weights that have no values
         engine, started = Engine(network, None, ModelSettings()), time.perf_counter()
         episodes, batches = play(engine, **sizes)

@@ -1,6 +1,7 @@
 """The CUDA branches on the meta device, which refuses mixed devices and waits for values."""
 
 import gc
+import sys
 
 import gpu_engine
 import long_episodes
@@ -16,6 +17,8 @@ from perstep.engine.layout import NO_WINDOW, TILE, Scoring
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.paged_layout import PagedLayout, Pools, Run
 from perstep.engine.pages import Pages, Path
+from perstep.engine.sampling import Sample
+from perstep.engine.scheduler import Sampler
 from perstep.engine.scoring import Scorer
 from perstep.engine.tree import Tree
 from perstep.engine.tree_layout import TreeLayout
@@ -149,3 +152,28 @@ def test_the_gpu_benchmark_runs_on_a_cpu():
     report = gpu_engine.measure(model, tasks=1, prompt=50, longest=600, long=1000)
     assert report["logprob_gap"] < 0.01
     assert report["learning_vs_stock"] > 0
+
+
+def test_the_host_runs_no_more_python_for_a_token_of_a_long_context():
+    def lines_of_a_step(length):
+        with simulated("Qwen3-8B", num_hidden_layers=1) as (network, _):
+            sampler, lines = Sampler(PagedCache(network, None, 2048)), []
+            long_episodes.leave_out(network)
+            sampler.step([Sample(random_ids(length, n), (n,), 9) for n in range(8)])
+            sampler.step()
+
+            def trace(frame, event, _):
+                lines.append(event)
+                return trace
+
+            before = sys.gettrace()
+            gc.collect()
+            sys.settrace(trace)
+            try:
+                sampler.step()
+            finally:
+                sys.settrace(before)
+        return len(lines)
+
+    short, long = map(lines_of_a_step, (1030, 32_774))
+    assert 100 < long < 1.02 * short
