@@ -15,11 +15,10 @@ from processes import apart, peak_gb
 
 MODEL = "ibm-granite/granite-4.0-350m"
 CLINIC = Path(__file__).parents[1] / "examples" / "clinic.py"
-TASKS = 2
 TRL_BATCH = 4  # rows in one of its backward passes; more do not fit in 24 GB
 
 
-def time_perstep(_):
+def time_perstep(tasks):
     from perstep.core.loading import load
     from perstep.core.settings import TrainSettings
     from perstep.engine.core import Engine
@@ -32,7 +31,7 @@ def time_perstep(_):
             observation, _, *rest = super().step(action)
             return observation, rng.random(), *rest
 
-    settings = TrainSettings(model=MODEL, tasks=TASKS, samples=SAMPLES, learning_rate=RATE)
+    settings = TrainSettings(model=MODEL, tasks=tasks, samples=SAMPLES, learning_rate=RATE)
     engine = Engine.load(settings, LORA_RANK)
     episodes, row = next(perstep_updates(engine, LocalModel(engine, settings), Clinic, settings))
     turns = [[(list(s.tokens.context), list(s.tokens.action)) for s in e.steps] for e in episodes]
@@ -86,9 +85,9 @@ def _report(sample, learn):
     return times | {"peak_gb": peak_gb()}
 
 
-def compare():
+def compare(tasks):
     """Each side makes one update, with no warm-up."""
-    ours, episodes = apart(time_perstep, None)
+    ours, episodes = apart(time_perstep, tasks)
     theirs, with_kernels = (apart(time_trl, (episodes, kernels)) for kernels in (False, True))
     ratios = {
         "granite": theirs["seconds"] / ours["seconds"],

@@ -181,7 +181,7 @@ TRAINERS = {
     "trl_cached": partial(time_trl, keep_cache=True),
     "trl_kernels": partial(time_trl, our_kernels=True),
 }
-OTHERS = {"granite": tool_speed.compare, "decoding": decode_speed.compare}
+OTHERS = ("granite", "decoding", "tau_bench")
 
 
 def measure_here(trainer, workload, seconds, checkpointing):
@@ -220,10 +220,8 @@ def measure(trainer, workload):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--full", action="store_true", help="time each side for 300 s, not 30")
-    parser.add_argument(
-        "--only", choices=[*WORKLOADS, *OTHERS, "tau_bench"], help="run one workload"
-    )
+    parser.add_argument("--full", action="store_true", help="longer timings, and tau_bench too")
+    parser.add_argument("--only", choices=[*WORKLOADS, *OTHERS], help="run one workload")
     parser.add_argument("--log", type=Path, default=episode_speed.LOG, help="of tau-bench airline")
     parser.add_argument("--gradient-checkpointing", action="store_true", help="on both sides")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -248,14 +246,16 @@ def main():
             ratios["tools_vs_cached"] = sides["trl_cached"]["seconds"] / sides["perstep"]["seconds"]
         memory = sides["perstep"]["peak_gb"] / sides["trl"]["peak_gb"]
         ratios["peak_memory_ratio"] = max(memory, ratios.get("peak_memory_ratio", 0))
-    for name in (name for name in OTHERS if args.only in (name, None)):
-        found, details[name] = OTHERS[name]()
+    others = {"granite": partial(tool_speed.compare, tasks=2 if args.full else 1)}
+    others["decoding"] = decode_speed.compare
+    if args.only == "tau_bench" or (args.full and not args.only):
+        if not args.log.is_file():
+            print("tau_bench is skipped: give its gpt-4o-airline.json as --log", file=sys.stderr)
+        else:
+            others["tau_bench"] = partial(episode_speed.compare, args.log)
+    for name in (name for name in others if args.only in (name, None)):
+        found, details[name] = others[name]()
         ratios |= found
-    if args.only in ("tau_bench", None) and args.log.is_file():
-        found, details["tau_bench"] = episode_speed.compare(args.log)
-        ratios |= found
-    elif args.only in ("tau_bench", None):
-        print("tau_bench is skipped: give its gpt-4o-airline.json as --log", file=sys.stderr)
     if args.json:
         print(json.dumps(ratios | {"details": details}))
     else:
