@@ -148,8 +148,8 @@ def _trained(name, given, stack):
     """Each gradient step has a digest of the ids that it learns from, its loss and its norm."""
     steps, step = [], Learner._step
 
-    def spy(self, losses, every):
-        metrics = step(self, losses, every)
+    def spy(self, losses, *others):
+        metrics = step(self, losses, *others)
         asked = sorted((r.context, r.action) for _, loss in losses for r in loss.requests)
         steps.append([len(asked), digest(asked), metrics.get("loss"), metrics.get("grad_norm")])
         return metrics

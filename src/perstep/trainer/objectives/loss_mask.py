@@ -79,7 +79,7 @@ class LossMask:
 
     def share(self, values: Tensor) -> Tensor:
         """Return one pack's part of the mean over the decisions that are scored."""
-        return values.sum() / len(self._rows)
+        return values.sum() / max(1, len(self._rows))
 
     def aggregate(self, values: Tensor, places: Tensor) -> Tensor:
         """Return one pack's part of the batch's loss under `agg`."""
