@@ -18,7 +18,7 @@ from perstep.formats.reading import ReadSettings
 HEAD = """\
 # Written by `python docs/generate.py`. A method's own settings go to `**settings`.
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,12 +28,14 @@ from perstep.api.steering import Steering
 from perstep.config.environment import EnvGiven
 from perstep.core.episode import Episode
 from perstep.core.protocols import Part
+from perstep.evaluate.learning_curves import Comparison
 from perstep.formats.reading import Source
 from perstep.optimize.result import Result
 from perstep.trainer.run_folder import Summary
 """
 SETTINGS = {
     "assign_credit": [settings.ModelSettings],
+    "compare": [settings.TrainSettings],
     "judge": [settings.ModelSettings],
     "optimize": [settings.OptimizeSettings],
     "read": [ReadSettings],
@@ -41,6 +43,7 @@ SETTINGS = {
     "steer": [SteerSettings],
     "train": [settings.LogSettings, ReadSettings],
 }
+OF_EACH_RUN = {"method", "seed"}
 PATHS = {"model", "chat_template", "response_template", "eval_data", "judge_model"}
 
 
@@ -57,7 +60,7 @@ def function(name, models):
     given.append("*")
     for arg, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True):
         given.append(ast.unparse(arg) + (f" = {ast.unparse(default)}" if default else ""))
-    named = inspect.signature(source).parameters
+    named = {*inspect.signature(source).parameters, *(OF_EACH_RUN if name == "compare" else ())}
     fields = {key: field for model in models for key, field in model.model_fields.items()}
     given += [
         f"{key}: {hint(key, field)} = ..." for key, field in fields.items() if key not in named

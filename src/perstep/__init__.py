@@ -1,6 +1,17 @@
 """Train, steer and evaluate multi-turn LLM agents from feedback on each step."""
 
-from perstep.api import assign_credit, judge, optimize, read, run, steer, token_loss, train, write
+from perstep.api import (
+    assign_credit,
+    compare,
+    judge,
+    optimize,
+    read,
+    run,
+    steer,
+    token_loss,
+    train,
+    write,
+)
 from perstep.core.data import Data, PreferencePair, SFTExample
 from perstep.core.episode import Episode, Feedback, Step, text_of
 from perstep.core.errors import InputError
@@ -30,6 +41,7 @@ __all__ = [
     "Step",
     "assign_credit",
     "calls",
+    "compare",
     "contexts",
     "guide",
     "judge",

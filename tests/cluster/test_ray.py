@@ -237,3 +237,12 @@ def test_a_worker_gives_a_restarted_sampler_its_weights_again(cluster, train, mo
             run = train(f"rank-{rank}", env=Coins, lora_rank=rank, compute=compute)
             assert max(row["logprob_gap"] for row in rows(run)) < 1e-4
             assert (next(samples) > 100, any(row.get("failed") for row in rows(run))) == (1, 0)
+
+
+def test_a_comparison_on_workers_equals_one_in_this_process(model_folder, tmp_path):
+    given = {"env": Coins, "model": model_folder, "seeds": 1} | SMALL
+    here = perstep.compare(["grpo", "gigpo"], out=tmp_path / "here", **given)
+    there = perstep.compare(["grpo", "gigpo"], out=tmp_path / "there", workers=2, **given)
+    for name, result in here.methods.items():
+        own, spread = (r.curves[0] for r in (result, there.methods[name]))
+        assert [point[:3] for point in own] == [point[:3] for point in spread]

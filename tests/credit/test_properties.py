@@ -24,7 +24,7 @@ ALL = [name for name, stages in OFFLINE.items() if any(isinstance(s, CreditStage
 UNFILTERED = [name for name in ALL if len(OFFLINE[name]) == 1]
 ESTIMATOR = {name: OFFLINE[name][0].shaping or OFFLINE[name][0].credit for name in UNFILTERED}
 VALUED = {"gae_turn", "gae_token", "bilevel_gae", "vineppo"}
-VALUED |= {"steptool", "spa", "stepsearch", "gigppo"}
+VALUED |= {"steptool", "spa", "stepsearch", "gigppo", "poise"}
 COMPARING = [m for m in ALL if ESTIMATOR.get(m) not in {*VALUED, "coach"} and m != "tips-ppo"]
 SEEDS = range(4)
 
@@ -54,6 +54,7 @@ def random_episode(rng, name, dense=True, longest=4):
         "success": outcome == 1,
         "initial_logprob": -2.0,
         "rubric": outcome / 3,
+        "hidden_probe": 0.4,
         "reference": {"actions": [{"name": "f", "arguments": {"x": 1}}], "waypoints": ["p"]}
         | {"passages": ["ok then"]},
     }

@@ -1,5 +1,6 @@
 """The functions that `import perstep` offers. Torch is imported only once a model is needed."""
 
+from perstep.api.comparing import compare
 from perstep.api.judging import judge_log as judge
 from perstep.api.logs import assign_credit, read, write
 from perstep.api.losses import token_loss
@@ -10,6 +11,7 @@ from perstep.api.training import train
 
 __all__ = [
     "assign_credit",
+    "compare",
     "judge",
     "optimize",
     "read",

@@ -1,6 +1,6 @@
 # Written by `python docs/generate.py`. A method's own settings go to `**settings`.
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from perstep.api.steering import Steering
 from perstep.config.environment import EnvGiven
 from perstep.core.episode import Episode
 from perstep.core.protocols import Part
+from perstep.evaluate.learning_curves import Comparison
 from perstep.formats.reading import Source
 from perstep.optimize.result import Result
 from perstep.trainer.run_folder import Summary
@@ -40,6 +41,91 @@ def assign_credit(
             `file.py:name`.
         **settings: The method's settings, such as `gamma`. Given a `model`, and for rollouts an
             `env`, the method's judges run. Without, it reads what they left in the log.
+    """
+
+def compare(
+    methods: Sequence[str | Part] | Mapping[str, Mapping[str, Any]] = (),
+    *,
+    env: EnvGiven = None,
+    runs: Sequence[str | Path] = (),
+    seeds: int = 3,
+    out: str | Path | None = None,
+    trials: int = 0,
+    tune: Mapping[str, Sequence[Any]] | None = None,
+    same_loss: bool = True,
+    target: float | None = None,
+    on: Literal["held-out", "training"] = "held-out",
+    workers: int = 0,
+    thinking: bool | None = ...,
+    chat_template_kwargs: Any = ...,
+    chat_template: str | Path | None = ...,
+    response_template: str | Path | None = ...,
+    renderer: str | None = ...,
+    model: str | Path | None = ...,
+    device: str = ...,
+    dtype: Literal["auto", "float32", "bfloat16"] = ...,
+    quantize: Literal["nf4"] | None = ...,
+    pack_tokens: int | None = ...,
+    cache_gb: float | None = ...,
+    image_tiles: int = ...,
+    temperature: float = ...,
+    top_p: float = ...,
+    max_tokens: int | None = ...,
+    max_context: int | None = ...,
+    stop: Any = ...,
+    max_steps: int = ...,
+    history: int | Literal["full"] = ...,
+    concurrency: int = ...,
+    step_timeout: float = ...,
+    instructions: str | None = ...,
+    guidance: Any = ...,
+    tasks: int = ...,
+    samples: int = ...,
+    max_cost: float | None = ...,
+    compute: Any = ...,
+    judge: Any = ...,
+    updates: int = ...,
+    epochs: int = ...,
+    minibatches: int = ...,
+    lora_rank: int = ...,
+    lora_alpha: float = ...,
+    lora_targets: Any = ...,
+    learning_rate: float | None = ...,
+    lr_scheduler: Literal["constant", "linear", "cosine"] = ...,
+    warmup_updates: int = ...,
+    weight_decay: float = ...,
+    adam_beta1: float = ...,
+    adam_beta2: float = ...,
+    adam_epsilon: float = ...,
+    max_grad_norm: float = ...,
+    gradient_checkpointing: bool | None = ...,
+    eval_episodes: int = ...,
+    eval_every: int = ...,
+    eval_temperature: float | None = ...,
+    checkpoint_every: int = ...,
+    keep_checkpoints: int = ...,
+    merge: bool = ...,
+    report_to: Any = ...,
+    **settings: Any,
+) -> Comparison:
+    """Train each method on the same tasks and seeds, and compare the rest with the first.
+
+    Args:
+        methods: Names from `perstep methods`, recipe files or estimators. A dict gives each name
+            settings of its own, which may include `method`.
+        env: A built-in name, `file.py:Name`, a class, or `{"name": ..., **its_settings}`.
+        runs: In place of `methods`, finished run folders, or folders that hold them. Runs that
+            differ only by seed are one method.
+        seeds: How many runs each method gets.
+        out: The folder for the runs, `comparison.json` and `curves.png`. What it already holds is
+            continued. By default, the next free one under `runs/`, and none for `runs`.
+        trials: How many tuning runs each method gets first, on another seed's training tasks.
+        tune: Values to try besides learning rates, for the methods that take them.
+        same_loss: Whether methods that differ in more than their loss all get the default loss.
+        target: The result that costs are counted up to. By default, 80% of the best gain.
+        on: Whether the curves are of held-out tasks, or of each update's own episodes.
+        workers: How many runs are trained side by side, on Ray.
+        **settings: Those of `train`. A method's setting goes to the methods that take it.
     """
 
 def judge(

@@ -1,6 +1,6 @@
 """Training a model, in an environment or on a log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -75,12 +75,21 @@ def train(
         folder.require_free()
         if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")
-    kind = LogSettings if "data" in saved | given else TrainSettings
+    resolved, supply = prepared(given, saved)
+    name = resolved.env.get("name") or Path(resolved.settings.method).stem
+    return start(resolved, supply, folder or next_folder(name), resume=resume)
+
+
+def prepared(
+    given: Mapping[str, Any], saved: Mapping[str, Any]
+) -> tuple[Config[TrainSettings], Tasks | OfflineDataset]:
+    """Check a run's settings, against any that it has saved, and return them with its data."""
+    kind = LogSettings if "data" in {*saved, *given} else TrainSettings
     if saved:
         require_same_method(kind, saved, given)
-    resolved = resolve(kind, saved | given)
+    resolved = resolve(kind, {**saved, **given})
     distributed.check(resolved)
-    chosen, supply = resolved.settings, _supply(resolved)
+    supply = _supply(resolved)
     with needs_extras():
         from perstep.api import trainer_setup
     resolved = trainer_setup.settled(resolved)
@@ -89,9 +98,21 @@ def train(
         within = [f"{name}.{key}" for name, own in tables.items() for key in own]
         require_same(saved, resolved.flat(), [*given, *within])
         require_not_by_stage(saved, given, resolved.method.offered if resolved.method else ())
-    folder = folder or _next_folder(resolved.env.get("name") or Path(chosen.method).stem)
-    with metered(chosen.max_cost, ledger=folder.path / LEDGER, resume=resume):
-        return trainer_setup.train(resolved, supply, folder, bool(saved))
+    return resolved, supply
+
+
+def start(
+    config: Config[TrainSettings],
+    supply: Tasks | OfflineDataset,
+    folder: RunFolder,
+    *,
+    resume: bool,
+) -> Summary:
+    """Train as `prepared`. With `resume`, go on from whatever the folder holds."""
+    from perstep.api import trainer_setup
+
+    with metered(config.settings.max_cost, ledger=folder.path / LEDGER, resume=resume):
+        return trainer_setup.train(config, supply, folder, resume and folder.config.exists())
 
 
 def _supply(config: Config[TrainSettings]) -> Tasks | OfflineDataset:
@@ -141,6 +162,7 @@ def _usable(config: Config[TrainSettings], log: str) -> Data:
     return data
 
 
-def _next_folder(env: str) -> RunFolder:
+def next_folder(env: str) -> RunFolder:
+    """Return the first free folder under `runs/` that is named after an environment."""
     name = env.rpartition(":")[2].strip("<>").lower()
     return RunFolder(next(p for n in count(1) if not (p := Path("runs", f"{name}-{n}")).exists()))

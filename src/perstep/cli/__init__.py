@@ -6,6 +6,7 @@ import sys
 
 from perstep.cli import (  # noqa: F401 (each adds its commands)
     audit,
+    compare,
     credit,
     docs,
     evaluate,

@@ -81,6 +81,7 @@ def evaluate(
     if figure:
         plot.check(figure)
     sources = {"before": log} | ({} if other_log is None else {"after": other_log})
+    sources = {side: _held_out_if_run(name) for side, name in sources.items()}
     read = read_merged if settings.confidence or settings.metric or settings.solved else stream
     with claim(figure, force=force) if figure else nullcontext(), stderr.status("Measuring"):
         logs = {side: facts_of(read(name, settings), settings) for side, name in sources.items()}
@@ -107,3 +108,15 @@ def evaluate(
         raise InputError("no task is scored in both logs, so nothing was compared")
     if not (reports[last].scored or reports[last].calibration or reports[last].turn_test):
         raise InputError(f"{sources[last]}: no episode has an outcome, so nothing was scored")
+
+
+def _held_out_if_run(log: str) -> str:
+    """A run's training episodes are of many models, so they measure none."""
+    from perstep.trainer.curves import held_out_log
+    from perstep.trainer.run_folder import RunFolder
+
+    folder = RunFolder(Path(log).expanduser())
+    if not (folder.config.is_file() and folder.held_out(0).parent.is_dir()):
+        return log
+    stderr.print(f"Measuring the run's held-out episodes: {(found := held_out_log(folder))}")
+    return str(found)

@@ -37,7 +37,7 @@ MethodName = Annotated[
     str | None,
     typer.Option(
         help="A name from `perstep methods`, or a recipe file.",
-        show_default="graph; to train on a log, prm",
+        show_default="auto to train; on a log, graph, or prm to train",
     ),
 ]
 Search = Annotated[

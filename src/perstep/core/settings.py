@@ -311,7 +311,7 @@ class AuditSettings(RunSettings):
 class TrainSettings(RunSettings):
     """The settings of `perstep train`."""
 
-    method: _Text = "graph"
+    method: _Text = "auto"
     judge: Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)] = None
     temperature: float = Field(1.0, gt=0)
     samples: Count = 4

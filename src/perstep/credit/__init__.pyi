@@ -11,6 +11,7 @@ from .operations import Singleton as Singleton
 from .operations import among_episodes as among_episodes
 from .operations import denoise as denoise
 from .operations import discount as discount
+from .operations import gae as gae
 from .operations import highest as highest
 from .operations import mean as mean
 from .operations import median as median
@@ -21,6 +22,7 @@ from .operations import standardise as standardise
 from .operations import to_go as to_go
 from .operations import total as total
 from .operations import whitened as whitened
+from .regression import ridge as ridge
 from .result import Credit as Credit
 from .result import Rewards as Rewards
 from .result import as_return as as_return

@@ -1,6 +1,7 @@
 """Episodes as columns, with one row a step."""
 
 from collections.abc import Hashable, Iterable
+from copy import copy
 from functools import cached_property
 from typing import TypeAlias
 
@@ -66,6 +67,13 @@ class Batch:
         if similarity < 1:
             keyed.state_keys = by_text(keyed.state_keys, keyed.group.tolist(), similarity)
         return keyed
+
+    def less(self, paid: Floats) -> "Batch":
+        """Return the batch with something taken off each reward. `paid` is by row of `whole`."""
+        whole, rest = self.whole(), copy(self)
+        rest.reward = self.reward - (paid if self._copies else paid[whole.own])
+        rest.score = self.score - np.bincount(whole.episode, paid)[self.episode]
+        return rest
 
     def _view(self, episodes: list[Episode], copies: bool) -> "Batch":
         view = Batch(())

@@ -38,12 +38,25 @@ def graph(
     Q misleads when a state hides part of what matters, such as an earlier mistake. `trust` is its
     weight against the episode's own return from there, which cannot mislead. By default it is 1
     for a state that the environment declared, and 1/2 for a mere observation.
+
+    Its close kin are GraphGPO, which scores such a graph by the distance to a success, and GAGPO,
+    which runs GAE on each state's mean return.
     """
     batch = batch.keyed(state_key)
-    state = number(zip(batch.agent, batch.state_keys, strict=True)) if share else batch.state
-    declared = np.array([step.state is not None for step in batch.steps])
-    weight = np.where(declared, 1.0, OBSERVATION_TRUST) if trust is None else trust
+    weight = trust_by_step(batch, OBSERVATION_TRUST) if trust is None else trust
+    return graph_credit(batch, gamma, weight, smoothing, share)
 
+
+def trust_by_step(batch: Batch, of_observation: float) -> Floats:
+    """Return the weight of each step's Q: 1 in a declared state, and else `of_observation`."""
+    return np.where([step.state is not None for step in batch.steps], 1.0, of_observation)
+
+
+def graph_credit(
+    batch: Batch, gamma: float, weight: Floats | float, smoothing: float, share: bool
+) -> Credit:
+    """Return the credit of `graph`, with this weight on each step's Q."""
+    state = number(zip(batch.agent, batch.state_keys, strict=True)) if share else batch.state
     returns = discount(batch.reward, gamma, batch)
     value = state_values(batch, state, returns, gamma, smoothing)
     sampled = batch.reward + gamma * np.where(batch.last, 0.0, np.roll(value, -1))

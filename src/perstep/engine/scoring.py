@@ -13,7 +13,7 @@ from perstep.engine import budget
 from perstep.engine.fitting import Fitting, Result
 from perstep.engine.logits import Logits, likeliest, score, select
 from perstep.engine.network import Network, lookup
-from perstep.engine.packing import Limits, Pack, ScoreRequest, cut, needed
+from perstep.engine.packing import Limits, Pack, ScoreRequest, ValueRequest, cut, needed
 from perstep.engine.tree import Ids, Tree
 from perstep.engine.trunks import Trunk
 
@@ -95,6 +95,15 @@ class Scorer:
             found.update(zip(places, rows, strict=True))
         return [found[place] for place in range(len(found))]
 
+    @torch.no_grad()
+    def hidden_states(self, sequences: Sequence[Ids]) -> Tensor:
+        """Return the last layer's state at the end of each sequence."""
+        requests = [ValueRequest(ids, (0,)) for ids in sequences]
+        places, tables = zip(
+            *self.retrying(lambda: [*self._watched(requests, _states)]), strict=True
+        )
+        return torch.cat(tables)[torch.tensor([place for own in places for place in own]).argsort()]
+
     def _watched(
         self, requests: Sequence[ScoreRequest], read: Reading
     ) -> Iterator[tuple[list[int], Tensor]]:
@@ -149,6 +158,10 @@ def _scores(width: int, trunk: Trunk, pack: Pack) -> Tensor:
 def _likeliest(k: int, trunk: Trunk, pack: Pack) -> Tensor:
     rows, device = likeliest(_forward(trunk, pack)[0], pack.reads, k), trunk.network.device
     return torch.tensor([[*ids, *[-1] * (k - len(ids))] for ids in rows], device=device)
+
+
+def _states(trunk: Trunk, pack: Pack) -> Tensor:
+    return select(_forward(trunk, pack)[1], [slot for slot, _ in pack.valued])
 
 
 def _forward(trunk: Trunk, pack: Pack) -> tuple[Logits, Tensor]:

@@ -16,6 +16,7 @@ def counts(episodes: Sequence[Episode]) -> Metrics:
         "episodes": len(episodes),
         "branches": sum(episode.parent is not None for episode in episodes),
         "steps": len(steps),
+        "branch_steps": sum(len(episode.own_steps) for episode in episodes if episode.parent),
         "failed": sum(episode.status == "failed" for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "overflowed": sum((episode.reason or "").startswith(OVERFLOW) for episode in episodes),
