@@ -24,7 +24,7 @@ def mlflow(run, key):
     import mlflow
 
     [found] = mlflow.search_runs(output_format="list")
-    assert (found.info.run_name, found.data.params["method"]) == (run.name, "graph")
+    assert (found.info.run_name, found.data.params["method"]) == (run.name, "auto")
     history = mlflow.MlflowClient().get_metric_history(found.info.run_id, key)
     return {point.step: point.value for point in history}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from perstep import Episode, Feedback
 from perstep.core import Count, Floats, signal
-from perstep.credit import Batch, Credit, Pool, mean, number, ridge, total
+from perstep.credit import Batch, Credit, Pool, denoise, mean, number, ridge, total
 
 if TYPE_CHECKING:
     from perstep.engine import Engine
@@ -49,7 +49,8 @@ def poise(batch: Batch) -> Credit:
     batch = batch.where(has, f"a value from the judge {PROBE}")
     values = np.array([signal(e, PROBE) for e in batch.episodes], float)
     baseline = _of_others(values, batch.group[batch.first])[batch.episode]
-    return Credit(batch, np.where(batch.has_peer, batch.score - baseline, 0.0), batch.has_peer)
+    advantages = denoise(batch.score - baseline, np.abs(baseline))
+    return Credit(batch, np.where(batch.has_peer, advantages, 0.0), batch.has_peer)
 
 
 def _of_others(x: Floats, group: Pool) -> Floats:

@@ -2,7 +2,6 @@
 
 from pydantic import Field
 
-from perstep.core.settings import TrainSettings
 from perstep.core.steps import Names
 from perstep.formats.reading import ReadSettings
 
@@ -10,7 +9,7 @@ from perstep.formats.reading import ReadSettings
 class ViewSettings(ReadSettings):
     """How logs are read, credited and blamed, and what a page in one file may hold."""
 
-    method: str = TrainSettings().method
+    method: str = "graph"
     state_changing: Names = ()
     keep_credentials: bool = False
     max_page_mb: float = Field(50, gt=0, le=400)
