@@ -22,7 +22,7 @@ _OWN_SETTING = re.compile(r"\s+(?=[\w.]+=)")
 @app.command(
     epilog=main_settings(
         TrainSettings,
-        "credit",
+        "comparing",
         tasks="The tasks of an update.",
         samples="The episodes of each task, which form a group.",
         learning_rate="With --trials, the middle of the rates that are tried.",
