@@ -36,7 +36,7 @@ TOOLS = [
 class Orders:
     """An episode ends with a cancellation, with a reply in words, or after four turns."""
 
-    defaults = {"updates": 6, "tasks": 4, "max_tokens": 48, "eval_episodes": 40}  # noqa: RUF012
+    defaults = {"updates": 16, "tasks": 4, "max_tokens": 48, "eval_episodes": 40}  # noqa: RUF012
 
     def __init__(self, shuffled: bool = False):
         """`shuffled` is a control, in which each mistake gets the comment of another."""

@@ -81,7 +81,9 @@ def test_errors_and_help_point_only_to_pages_that_exist():
     assert re.findall(r"docs/\w+\.md", source) == []
 
 
-@pytest.mark.parametrize("command", "train compare run optimize serve export eval blame credit".split())
+@pytest.mark.parametrize(
+    "command", "train compare run optimize serve export eval blame credit".split()
+)
 def test_help_shows_main_settings_and_names_a_guide(cli, command):
     status, out, _ = cli(f"{command} --help")
     guide = re.search(r"`perstep\s+docs\s+(\w+)`", out)[1]

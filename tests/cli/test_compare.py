@@ -73,6 +73,7 @@ def test_it_resumes_and_refuses_another_setting(cli, command, monkeypatch):
     assert len(RunFolder(Path("c/grpo/seed-0")).rows()) == 2
     status, _, errors = cli(f"{command} --method grpo --seeds 1 --updates 2 --set samples=3")
     assert (status, "cannot resume with samples" in " ".join(errors.split())) == (2, True)
+    assert "cannot resume" in cli(f"{command} --method grpo --seeds 1 --updates 2 --own-losses")[2]
 
 
 def test_tuning_takes_the_best_trial_on_other_tasks(model_folder, tmp_path):
@@ -86,6 +87,9 @@ def test_tuning_takes_the_best_trial_on_other_tasks(model_folder, tmp_path):
     seen = tasks(trials[0].path, "episodes") + tasks(trials[0].path, "held-out")
     assert not {*seen} & {*tasks(tmp_path / "graph/seed-0", "held-out")}
     assert list(perstep.compare(runs=[tmp_path]).methods) == ["graph"]
+    longer = perstep.compare(["graph"], seeds=1, trials=2, out=tmp_path, **given | {"updates": 4})
+    assert longer.methods["graph"].settings == result.methods["graph"].settings | {"updates": 4}
+    assert len(trials[0].rows()) == 3
 
 
 def test_each_method_has_as_many_trials():
@@ -93,11 +97,26 @@ def test_each_method_has_as_many_trials():
     grpo, gigpo = (trials_of(entry, 4, {"gamma": [0.5, 0.9]}) for entry in entries)
     assert (len(grpo), len({trial["learning_rate"] for trial in grpo})) == (4, 4)
     assert [trial["gamma"] for trial in gigpo] == [0.5, 0.5, 0.9, 0.9]
+    assert (grpo[0]["learning_rate"], grpo[-1]["learning_rate"]) == (2e-5, 2.4e-4)
+    assert trials_of(entries[1], 2, {"gamma": [0.5, 0.9]}) == [{"gamma": 0.5}, {"gamma": 0.9}]
+
+
+def test_finished_runs_count_on_shared_evaluations_and_differences_are_named(
+    model_folder, tmp_path, caplog
+):
+    given = {"env": Echo, "model": model_folder, "updates": 2} | SMALL
+    perstep.train(method="grpo", eval_every=1, out=tmp_path / "a", **given)
+    perstep.train(method="gigpo", eval_every=2, samples=2, out=tmp_path / "b", **given)
+    found = perstep.compare(runs=[tmp_path]).methods
+    assert [point.episodes for point in found["grpo"].curves[0]] == [0, 16]
+    assert "also differ in samples." in caplog.text
 
 
 def test_recipes_that_differ_only_in_their_loss_keep_it():
     grpo, gspo, gigpo = contestants(["grpo", "gspo", "gigpo"], {"env": Echo, "gamma": 0.5}, True)
-    assert (grpo.settings.keys(), gspo.settings.keys()) == ({"env", "method"},) * 2
+    assert (grpo.settings.keys(), gspo.settings.keys()) == (
+        {"env", "method", "tasks", "updates"},
+    ) * 2
     assert (gigpo.settings["kl"], gigpo.settings["gamma"]) == (0, 0.5)
     assert "kl" not in contestants(["gigpo"], {"env": Echo}, same_loss=False)[0].settings
 
@@ -108,7 +127,7 @@ def test_a_branch_is_charged_for_its_own_steps(model_folder, tmp_path):
     episodes = perstep.read(tmp_path / "episodes")
     steps = sum(len(episode.own_steps) for episode in episodes)
     assert steps < 3 * len(episodes)
-    assert curve_of(RunFolder(tmp_path), "score", "held-out")[-1].episodes == pytest.approx(
+    assert curve_of(RunFolder(tmp_path), "score", "held-out")[1].episodes == pytest.approx(
         steps / 3
     )
 

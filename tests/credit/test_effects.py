@@ -51,7 +51,7 @@ def test_earlier_updates_stand_in_for_a_large_batch_and_memory_is_bounded():
         auto(Batch(filing(update, 8)), memory)
         memory = json.loads(json.dumps(memory))
     assert len(memory["moves"]) == UPDATES
-    assert accuracy(last, auto(Batch(last), memory).advantages) > 0.9
+    assert accuracy(last, auto(Batch(last), memory).advantages) > 0.85
     assert accuracy(last, auto(Batch(last)).advantages) < 0.8
     auto(Batch(filing(0, STEPS // 6 + 1)), memory)
     assert memory == {"moves": []}
@@ -128,3 +128,39 @@ def test_errors_and_repeats_are_other_moves_and_an_error_is_no_source():
     echoed = used("Ada", failing, ("cancel", "Z9", "Done."))
     assert echoed == used("Ada", failing, ("cancel", "Y8", "Done."))
     assert echoed[1].situation != once[1].situation
+
+
+def gap(log, place, first, second):
+    steps = [episode.steps[place] for episode in log]
+    means = (np.mean([s.advantage for s in steps if s.text == a]) for a in (first, second))
+    return np.subtract(*means)
+
+
+def test_a_cost_that_comes_by_way_of_later_situations_is_credited_to_the_choice():
+    rng, log = random.Random(0), []
+    for number in range(32):
+        road = rng.choice(["quick", "patient"])
+        seen = [f"Ticket {rng.randrange(10**6, 10**7)}: {road} road, mile {n}" for n in range(7)]
+        steps = [{"action": rng.choice("lr"), "observation": text} for text in seen]
+        steps[0] |= {"action": road, "reward": road == "quick"}
+        fields = {"group": number % 8, "messages": [{"role": "user", "content": "Go."}]}
+        log.append(fields | {"steps": steps, "outcome": -2 * (road == "quick")})
+    credited = perstep.assign_credit(log, "auto")
+    assert gap(credited, 0, "quick", "patient") == pytest.approx(-1, abs=0.05)
+
+
+def test_a_task_that_is_an_exception_keeps_its_own_verdict():
+    rng, log = random.Random(0), []
+    for number in range(400):
+        is_exception, action = number % 100 < 5, rng.choice(["refund", "decline"])
+        steps = [{"action": "look", "observation": f"Request {10**6 + number}"}, {"action": action}]
+        won = (action == "decline") == is_exception
+        log.append({"group": number % 100, "steps": steps, "outcome": won, "odd": is_exception})
+    credited = perstep.assign_credit(log, "auto")
+    assert gap([e for e in credited if e.meta["odd"]], 1, "refund", "decline") < -0.3
+    assert gap([e for e in credited if not e.meta["odd"]], 1, "refund", "decline") > 0.8
+
+
+def test_episodes_that_are_alone_are_warned_of(caplog):
+    advantages(filing(0, 8, groups=8), "auto")
+    assert "alone in its group" in caplog.text

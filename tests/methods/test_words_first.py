@@ -74,3 +74,20 @@ def test_failures_without_words_are_named(caplog, monkeypatch):
     monkeypatch.setattr(Password, "step", lambda *_: (None, 0.0, True, False, {}))
     assert redone(Obedient())[2] == 0
     assert "has an error or a comment" in caplog.text
+
+
+def test_a_step_that_was_condemned_on_the_way_is_not_imitated(monkeypatch):
+    step = Password.step
+
+    def rude_door(self, action):
+        *answer, info = step(self, action)
+        return *answer, {"feedback": {"text": "Rude.", "score": -1}} if answer[1] else info
+
+    monkeypatch.setattr(Password, "step", rude_door)
+    assert weighted(redone(Obedient())[0][0]) == [("open", 1), ("the", 1), ("door", 0)]
+
+
+def test_without_verdicts_nothing_is_redone(caplog, monkeypatch):
+    monkeypatch.setattr(Password, "step", lambda *_: (None, 0.3, True, False, {"feedback": "No."}))
+    assert redone(Obedient())[2] == 0
+    assert "whether it succeeded" in caplog.text

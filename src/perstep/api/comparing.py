@@ -16,6 +16,7 @@ from perstep.api.finished_runs import by_method, compared, run_folders
 from perstep.config.environment import EnvGiven
 from perstep.config.flat import gather, take_prefixed
 from perstep.config.resolve import Config, resolve
+from perstep.config.resume import require_same
 from perstep.core.console import stderr
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.files import write_lines
@@ -113,7 +114,7 @@ def _trained(
     if options.tune and not options.trials:
         raise InputError("tune needs trials, the number of tuning runs for each method")
     if options.trials:
-        entries = _tuned(entries, options, out / "tuning", cluster)
+        entries = _tuned(entries, options, out, cluster)
     named: dict[str, list[RunFolder]] = defaultdict(list)
     planned = []
     for seed in range(options.seeds):
@@ -130,31 +131,39 @@ def _tuned(
     entries: Sequence[Contestant], options: _Options, out: Path, cluster: Compute | None
 ) -> list[Contestant]:
     """Take each method's trial with the best mean return in training. No held-out task counts."""
-    tried = [trials_of(entry, options.trials, options.tune) for entry in entries]
-    planned = [
-        [
-            _planned(entry.settings | trial | {"seed": TUNING_SEED}, out / entry.folder / f"{n}")
-            for n, trial in enumerate(trials, 1)
-        ]
-        for entry, trials in zip(entries, tried, strict=True)
-    ]
-    _train_all([run for own in planned for run in own], cluster)
-    tuned = []
-    for entry, trials, own in zip(entries, tried, planned, strict=True):
-        means = [fmean(p.value for p in curve_of(run.folder, "score", "training")) for run in own]
-        tuned.append(Contestant(entry.name, entry.settings | trials[means.index(max(means))]))
-    return tuned
+    planned, tuned = {}, {}
+    for entry in entries:
+        trials = trials_of(entry, options.trials, options.tune)
+        if saved := _saved(RunFolder(out / entry.folder / "seed-0")):  # it has been tuned before
+            tuned[entry.name] = next((t for t in trials if t.items() <= saved.items()), trials[0])
+            continue
+        given, folder = entry.settings | {"seed": TUNING_SEED}, out / "tuning" / entry.folder
+        runs = [_planned(given | trial, folder / str(n)) for n, trial in enumerate(trials, 1)]
+        planned[entry.name] = list(zip(trials, runs, strict=True))
+    _train_all([run for own in planned.values() for _, run in own], cluster)
+    for name, own in planned.items():
+        tuned[name] = max(own, key=lambda pair: _mean_return(pair[1].folder))[0]
+    return [Contestant(name, settings | tuned[name]) for name, settings in entries]
+
+
+def _mean_return(folder: RunFolder) -> float:
+    return fmean(point.value for point in curve_of(folder, "score", "training").values())
+
+
+def _saved(folder: RunFolder) -> dict[str, Any]:
+    return gather(folder.config, {}) if folder.config.exists() else {}
 
 
 def _planned(given: Mapping[str, Any], path: Path) -> _Run:
-    folder = RunFolder(path)
-    saved = gather(folder.config, {}) if folder.config.exists() else {}
-    if not saved:
+    """A run that is there must be the very one that would be started now, in every setting."""
+    config, supply = training.prepared(gather(None, given), {})
+    if saved := _saved(folder := RunFolder(path)):
+        try:
+            require_same(saved, now := config.flat(), {*saved, *now})
+        except InputError as error:
+            raise InputError(f"{path}: {error}. Choose another --out.") from error
+    else:
         folder.require_free()
-    try:
-        config, supply = training.prepared(gather(None, given), saved)
-    except InputError as error:
-        raise InputError(f"{path}: {error}" if saved else str(error)) from error
     assert config.method
     if not (config.method.recipe.trains_policy and config.settings.updates):
         raise InputError(f"{config.settings.method} would train no policy, so it has no curve")

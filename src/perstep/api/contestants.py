@@ -18,7 +18,7 @@ from perstep.core.protocols import Part
 from perstep.core.settings import TrainSettings
 from perstep.pipeline.slots import Slot
 
-SPAN = 4  # tuning tries learning rates from this many times below the usual one to as many above
+SPAN = 4  # tuning tries learning rates from this many times below a given one to as many above
 
 
 class Contestant(NamedTuple):
@@ -48,20 +48,17 @@ def contestants(
         Contestant(name, _usable(shared, takes, of_some) | settings)
         for (name, settings), takes in zip(own, offered, strict=True)
     ]
-    if not same_loss:
-        return entries
     default = {**shared, "method": TrainSettings.model_fields["method"].default}
     usual = resolve(TrainSettings, _usable(default, _offered(default), of_some))
-    return _with_loss_of(usual, entries)
+    size = usual.settings.model_dump(include={"tasks", "updates"})
+    entries = [Contestant(name, size | settings) for name, settings in entries]
+    return _with_loss_of(usual, entries) if same_loss else entries
 
 
 def trials_of(
     entry: Contestant, count: int, choices: Mapping[str, Sequence[Any]]
 ) -> list[dict[str, Any]]:
     """Return `count` changes of settings: each combination of its choices, at several rates."""
-    with needs_extras():
-        from perstep.trainer.learner import learning_rate
-
     takes = _offered(entry.settings) | TrainSettings.model_fields.keys()
     own = {key: values for key, values in choices.items() if key in takes}
     options = [dict(zip(own, values, strict=True)) for values in product(*own.values())]
@@ -69,10 +66,22 @@ def trials_of(
         raise InputError(
             f"{entry.name} has {len(options)} combinations to tune, and trials must be a multiple"
         )
-    usual = learning_rate(resolve(TrainSettings, entry.settings).settings, [])
-    steps = count // len(options)
-    rates = usual * np.geomspace(1 / SPAN, SPAN, steps) if steps > 1 else [usual]
+    if count == len(options):
+        return options
+    rates = np.geomspace(*_range_of_rates(entry), count // len(options))
     return [{"learning_rate": float(f"{rate:.3g}")} | o for o in options for rate in rates]
+
+
+def _range_of_rates(entry: Contestant) -> tuple[float, float]:
+    """Without a rate to go by, span the defaults for free text and for choices."""
+    with needs_extras():
+        from perstep.trainer.learner import FREE_TEXT_SHARE, learning_rate
+
+    settings = resolve(TrainSettings, entry.settings).settings
+    if settings.learning_rate:
+        return settings.learning_rate / SPAN, settings.learning_rate * SPAN
+    for_choices = learning_rate(settings.model_copy(update={"learning_rate": None}), [])
+    return for_choices * FREE_TEXT_SHARE / 2, for_choices * 2
 
 
 def require_tunable(entries: Sequence[Contestant], choices: Mapping[str, Any]) -> None:
@@ -114,7 +123,8 @@ def _with_loss_of(usual: Config[TrainSettings], entries: list[Contestant]) -> li
         if "entropy" in settings:
             keys.discard("explore")  # a bonus that is asked for is for all tokens
         common = {key: value for key, value in loss.items() if key in keys and value is not None}
-        changed.append(Contestant(name, common | settings))
+        passes = usual.settings.model_dump(include={"epochs", "minibatches"}) if applies else {}
+        changed.append(Contestant(name, common | passes | settings))
     return changed
 
 

@@ -10,7 +10,8 @@ from perstep.config.flat import gather
 from perstep.config.resume import is_free_on_resume
 from perstep.core.episode import canonical
 from perstep.core.errors import InputError, log
-from perstep.evaluate.learning_curves import Comparison, compare_curves
+from perstep.core.settings import TrainSettings
+from perstep.evaluate.learning_curves import Comparison, Curve, Point, compare_curves
 from perstep.trainer.curves import Measured, curve_of, has_success, summary_of
 from perstep.trainer.run_folder import RunFolder
 
@@ -27,16 +28,14 @@ def run_folders(path: Path) -> list[RunFolder]:
 def by_method(folders: Sequence[RunFolder]) -> dict[str, list[RunFolder]]:
     """Name runs by their method, and by the settings in which runs of that method differ."""
     settings = {folder: _settings(folder) for folder in folders}
-    of_task = (
-        {k: v for k, v in own.items() if k.split(".")[0] == "env"} for own in settings.values()
-    )
-    if len(set(map(canonical, of_task))) > 1:
-        log.warning("These runs differ in their environment, so they may not have the same tasks.")
+    methods = {own["method"] for own in settings.values()}
     named: dict[str, list[RunFolder]] = defaultdict(list)
     for folder, own in settings.items():
         peers = [other for other in settings.values() if other["method"] == own["method"]]
         varied = [k for k in own if k != "seed" and any(p.get(k) != own[k] for p in peers)]
         method = short_name(own["method"])
+        if sum(short_name(other) == method for other in methods) > 1:
+            method = own["method"]
         name = " ".join([method, *(f"{key}={canonical(own[key])}" for key in varied)])
         if twin := next((f for f in named[name] if settings[f]["seed"] == own["seed"]), None):
             raise InputError(f"{twin.path} and {folder.path} have the same method and seed")
@@ -57,12 +56,31 @@ def compared(
     """Compare by success, or by the return if any run has no success to measure."""
     by_success = all(has_success(folder) for folders in named.values() for folder in folders)
     key: Literal["success", "score"] = "success" if by_success else "score"
-    curves = {
-        name: {_settings(folder)["seed"]: curve_of(folder, key, on) for folder in folders}
-        for name, folders in named.items()
-    }
+    measured = {f: curve_of(f, key, on) for folders in named.values() for f in folders}
+    curves = _at_shared_updates(measured)
+    runs = {name: {_settings(f)["seed"]: curves[f] for f in own} for name, own in named.items()}
     settings = {name: _settings(folders[0]) for name, folders in named.items()}
     for own in settings.values():
         del own["seed"]
-    measure = f"{on} {'success' if by_success else 'return'}"
-    return compare_curves(curves, measure, target, settings)
+    _warn_of_differences(list(settings.values()))
+    return compare_curves(runs, f"{on} {'success' if by_success else 'return'}", target, settings)
+
+
+def _at_shared_updates(curves: Mapping[RunFolder, dict[int, Point]]) -> dict[RunFolder, Curve]:
+    """A run that was evaluated more often would seem to reach the target sooner."""
+
+    def is_shared(update: int) -> bool:
+        return all(update in curve or update > max(curve) for curve in curves.values())
+
+    return {
+        folder: [point for n, point in curve.items() if n == max(curve) or is_shared(n)]
+        for folder, curve in curves.items()
+    }
+
+
+def _warn_of_differences(settings: Sequence[Mapping[str, Any]]) -> None:
+    """Name the settings of the run and of the environment in which the methods differ."""
+    of_run = {"env", *TrainSettings.model_fields} - {"method", "learning_rate"}
+    keys = sorted({key for own in settings for key in own if key.partition(".")[0] in of_run})
+    if varied := [k for k in keys if len({canonical(own.get(k)) for own in settings}) > 1]:
+        log.warning("The methods' runs also differ in %s.", ", ".join(varied))

@@ -9,8 +9,8 @@ from perstep.core.arrays import Floats
 from perstep.credit.batch import Batch, Pool, number
 from perstep.credit.graph import OBSERVATION_TRUST, graph_credit, trust_by_step
 from perstep.credit.moves import moves
-from perstep.credit.operations import Fraction, NonNegative, denoise, mean
-from perstep.credit.regression import pooled_ridge
+from perstep.credit.operations import Fraction, NonNegative, denoise, mean, normalise, total
+from perstep.credit.regression import one_hot, pooled_ridge
 from perstep.credit.result import Credit
 from perstep.credit.states import StateKey
 
@@ -48,52 +48,57 @@ def auto(
     effect on the return is fitted over all tasks, and in training over the last few updates too.
     With the effects taken out, a step no longer gets the credit for what its neighbours did.
 
-    The weight is 1 - explained 3 / (n² + 3), for a state that n episodes visited. It falls where
-    the effects explain much of the returns' variance and the graph has little to compare. The
-    trust in a mere observation falls too. Where the effects explain nothing, this is `graph`.
+    The weight is 1 - explained 3 / (n² + 3), for a state that n episodes visited. `explained` is
+    the share of the variance of this group's returns that the effects account for, so a task that
+    is an exception to them keeps its own verdict whole. The trust in a mere observation falls with
+    it too. Where no move has an effect, this is `graph`.
     """
     batch = batch.keyed(state_key)
     whole = batch.whole()
     records = [*(memory or {}).get(_MEMORY, []), _record(whole)]
     if memory is not None:
         memory[_MEMORY] = _latest(records)
-    effects, explained = _effects(_joined(records))
-    effects = effects[-len(whole) :]
+    effects = _effects(_joined(records))[-len(whole) :]
+    remainder = batch.less(effects)
+    spread = _spread(batch)
+    explained = np.maximum(spread - _spread(remainder), 0) / np.where(spread > 0, spread, 1)
+
     usual = trust_by_step(batch, OBSERVATION_TRUST * (1 - explained))
-    rest = graph_credit(
-        batch.less(effects), gamma, usual if trust is None else trust, smoothing, share
-    )
-    weight = 1 - explained * 3 / (batch.visitors(batch.state) ** 2 + 3)
+    rest = graph_credit(remainder, gamma, usual if trust is None else trust, smoothing, share)
+    visitors = batch.visitors(batch.state)
+    weight = 1 - explained * 3 / (visitors**2 + 3)
     recurs = whole.visitors(np.array(records[-1]["situation"]))[whole.own] > 1
-    compared = recurs | (batch.visitors(batch.state) > 1)
+    compared = (recurs & batch.has_peer) | (visitors > 1)
     return Credit(batch, effects[whole.own] + weight * rest.advantages, compared)
 
 
-def _effects(steps: _Steps) -> tuple[Floats, float]:
-    """Return each step's effect, and the share of the variance within groups that they explain.
+def _effects(steps: _Steps) -> Floats:
+    """Return each step's effect: what its move is worth, less the mean in its situation.
 
-    A move's effect on its own step's reward is fitted first, since every step is a sample of that.
-    What is left of the return is fitted by episode. So the data say how far an effect reaches. The
-    first fit leaves out last steps, whose reward holds the outcome and says only that they ended.
+    Three regressions each fit what the last has left, so the data say how far an effect reaches.
+    The first is of a step's own reward. It leaves out last steps, whose reward holds the outcome.
+    The second is of the return on the episode's moves, which finds what a move adds by itself.
+    The third counts each move less what was usual in its situation. That finds what it adds by way
+    of the situations that it leads to, as in direct advantage estimation (Pan et al. 2022).
     """
-    from scipy.sparse import coo_array  # slow to import
-
-    rows, ones = np.arange(len(steps.move)), np.ones(len(steps.move))
-    taken = coo_array((ones, (rows, steps.move))).tocsr()[:, _informative(steps)]
-    by_episode = coo_array((ones, (steps.episode, rows))).tocsr()
+    taken = one_hot(steps.move)[:, _informative(steps)]
+    by_episode, in_situation = one_hot(steps.episode).T, one_hot(steps.situation)
+    usual = one_hot(steps.situation, 1 / np.bincount(steps.situation)[steps.situation]).T @ taken
     is_last = np.diff(steps.episode, append=-1) != 0
-    group = steps.group[is_last]
+    early, group = np.flatnonzero(~is_last), steps.group[is_last]
 
-    early = np.flatnonzero(~is_last)
-    at_once = taken @ pooled_ridge(taken[early], steps.reward[early], steps.situation[early])
-    left = by_episode @ (steps.reward - at_once)
-    worth = at_once + taken @ pooled_ridge(by_episode @ taken, left, group)
+    worth = taken @ pooled_ridge(taken[early], steps.reward[early], steps.situation[early])
+    counts = by_episode @ taken
+    worth += taken @ pooled_ridge(counts, by_episode @ (steps.reward - worth), group)
+    left = by_episode @ (steps.reward - worth + mean(worth, steps.situation))
+    worth += taken @ pooled_ridge(counts - by_episode @ in_situation @ usual, left, group)
+    return denoise(worth - mean(worth, steps.situation), np.abs(worth))
 
-    spread, unexplained = (
-        _squares(by_episode @ x, group) for x in (steps.reward, steps.reward - worth)
-    )
-    effects = denoise(worth - mean(worth, steps.situation), np.abs(worth))
-    return effects, max(0.0, 1 - unexplained / spread) if spread else 0.0
+
+def _spread(batch: Batch) -> Floats:
+    """Return the sum of squares of the returns in each step's group."""
+    once = batch.once(batch.group)
+    return total(once * normalise(batch.score, batch.group, once) ** 2, batch.group)
 
 
 def _informative(steps: _Steps) -> Pool:
@@ -103,10 +108,6 @@ def _informative(steps: _Steps) -> Pool:
     has_rival = np.bincount(in_update)[in_update] < visits[steps.situation]
     usable = np.flatnonzero((uses > 1) & (np.bincount(steps.move, has_rival) > 0))
     return usable[np.argsort(-uses[usable], kind="stable")[:MOST_MOVES]]
-
-
-def _squares(x: Floats, pool: Pool) -> float:
-    return float(np.square(denoise(x - mean(x, pool), np.abs(x))).sum())
 
 
 def _record(batch: Batch) -> _Record:

@@ -47,7 +47,7 @@ def graph(
     return graph_credit(batch, gamma, weight, smoothing, share)
 
 
-def trust_by_step(batch: Batch, of_observation: float) -> Floats:
+def trust_by_step(batch: Batch, of_observation: Floats | float) -> Floats:
     """Return the weight of each step's Q: 1 in a declared state, and else `of_observation`."""
     return np.where([step.state is not None for step in batch.steps], 1.0, of_observation)
 

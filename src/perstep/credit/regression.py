@@ -33,13 +33,19 @@ def ridge(gram: Floats, moment: Floats, squares: float, rows: int) -> Floats:
 
 def pooled_ridge(x: "csr_array", y: Floats, pool: Pool) -> Floats:
     """Return the `ridge` weights of sparse features, with a free mean for each pool of rows."""
-    from scipy.sparse import coo_array  # slow to import
-
     y = denoise(y - mean(y, pool), np.abs(y))
     if not y.any():
         return np.zeros(x.shape[1])
     sizes = np.bincount(pool)
-    sums = coo_array((sizes[pool] ** -0.5, (pool, np.arange(len(y))))).tocsr() @ x
+    sums = one_hot(pool, 1 / np.sqrt(sizes[pool].astype(np.float64))).T @ x
     squares = (x.T @ x).toarray()
     gram = denoise(squares - (sums.T @ sums).toarray(), np.abs(squares))
     return ridge(gram, x.T @ y, float(y @ y), len(y) - int(np.count_nonzero(sizes)))
+
+
+def one_hot(pool: Pool, values: Floats | None = None) -> "csr_array":
+    """Return a matrix with a column for each pool, and in each row a 1 or that row's value."""
+    from scipy.sparse import coo_array  # slow to import
+
+    entries = np.ones(len(pool)) if values is None else values
+    return coo_array((entries, (np.arange(len(pool)), pool))).tocsr()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from perstep import Branch, Data, Episode, SFTExample, text_of
+from perstep import Branch, Data, Episode, SFTExample, Step, text_of
 from perstep.core import (
     Count,
     Message,
@@ -36,7 +36,12 @@ def advised_successes(
     is imitated without the advice. A group with a success of its own is left to RL, so the words
     drop out as the policy improves.
     """
-    unsolved = [g for g in groups(played(episodes)) if not any(e.success for e in g)]
+    verdicts = [(group, {e.success for e in group}) for group in groups(played(episodes))]
+    if verdicts and all(seen == {None} for _, seen in verdicts):
+        log.warning(
+            "No episode says whether it succeeded, so none is redone: give info['success']."
+        )
+    unsolved = [group for group, seen in verdicts if False in seen and True not in seen]
     tasks = [[_Try(e, [step.context for step in e.steps]) for e in group] for group in unsolved]
     if unsolved and not any(_faults(tries) for tries in tasks):
         log.warning("No step of a failed group has an error or a comment, so none is redone.")
@@ -86,8 +91,13 @@ def _complaints(episode: Episode, place: int) -> str:
 
 
 def _example(win: _Try) -> SFTExample:
-    """A call that failed on the way stays as context."""
+    """A step on the way that met an error or a negative score stays as context."""
     made = excerpt(win.episode)
     for step, context in zip(made.steps, win.contexts, strict=True):
         step.context = context
-    return SFTExample(made, [0.0 if tool_errors(step) else 1.0 for step in win.episode.steps])
+    return SFTExample(made, [0.0 if _is_bad(step) else 1.0 for step in win.episode.steps])
+
+
+def _is_bad(step: Step) -> bool:
+    scores = (f.score or 0 for f in step.feedback if f.target == "action" and f.kind != "value")
+    return bool(tool_errors(step)) or min(scores, default=0) < 0

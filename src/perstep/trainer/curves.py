@@ -36,8 +36,8 @@ def has_success(folder: RunFolder) -> bool:
     return all(r.success is not None for r in evaluations(folder, summary_of(folder)).values())
 
 
-def curve_of(folder: RunFolder, key: Literal["success", "score"], on: Measured) -> list[Point]:
-    """Return a run's results, each with the cost of the updates before it.
+def curve_of(folder: RunFolder, key: Literal["success", "score"], on: Measured) -> dict[int, Point]:
+    """Return a run's results by the number of updates before them, with what those cost.
 
     An update's own episodes were played before it, and so measure the model of the update before.
     """
@@ -48,7 +48,7 @@ def curve_of(folder: RunFolder, key: Literal["success", "score"], on: Measured) 
     else:
         results = evaluations(folder, summary_of(folder))
         values = {done: getattr(result, key) for done, result in results.items()}
-    curve = [Point(value, *spent[done]) for done, value in values.items() if value is not None]
+    curve = {done: Point(v, *spent[done]) for done, v in values.items() if v is not None}
     if not curve:
         raise InputError(f"no episode of {folder.path} was scored")
     return curve

@@ -18,6 +18,8 @@ from perstep.engine.packing import ValueRequest
 from perstep.engine.scoring import Scores
 from perstep.trainer.objectives.base import Loss, Objective
 
+FREE_TEXT_SHARE = 1 / 3  # of the usual learning rate
+
 
 def learning_rate(settings: TrainSettings, episodes: Sequence[Episode]) -> float:
     """Return the rate that was set, or else the default for learning from these episodes.
@@ -30,7 +32,7 @@ def learning_rate(settings: TrainSettings, episodes: Sequence[Episode]) -> float
     credited = (s.tokens for e in episodes for s in e.own_steps if s.advantage is not None)
     is_free_text = any(tokens and not tokens.allowed for tokens in credited)
     usual = 1.2e-4 if settings.lora_rank else 1e-5
-    return usual / 3 if is_free_text else usual
+    return usual * FREE_TEXT_SHARE if is_free_text else usual
 
 
 def scheduled(settings: TrainSettings, update: int) -> float:
