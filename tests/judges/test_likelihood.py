@@ -198,7 +198,7 @@ def test_a_frozen_scorer_is_the_model_before_training(model_folder):
     assert all(weight.grad is None for weight in engine.weights.values())
 
 
-def slope(stock, context, span, logprob):
+def slope(stock, context, span, logprob, width=0.01):
     """How a log-prob changes as the embeddings of a span are scaled, by finite differences."""
 
     def scaled(by):
@@ -206,7 +206,7 @@ def slope(stock, context, span, logprob):
         embedded[0, slice(*span)] *= by
         return logprob(stock(inputs_embeds=embedded).logits[0]).item()
 
-    return (scaled(1.01) - scaled(0.99)) / 0.02
+    return (scaled(1 + width) - scaled(1 - width)) / (2 * width)
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), tiny.FLAT["opt"]])
@@ -219,7 +219,10 @@ def test_attribution_is_the_slope_in_a_steps_embeddings(kind, changes):
     def logprob(logits):
         return logits[-len(answer) - 1 : -1].log_softmax(-1)[range(len(answer)), answer].sum()
 
-    expected = slope(stock, whole, (start, start + len(ids(TALK[3]))), logprob)
+    span = start, start + len(ids(TALK[3]))
+    expected = slope(
+        stock.double(), whole, span, logprob, width=1e-3
+    )  # a wider one meets ReLU's kinks
     assert abs(expected) > 2e-3
     assert scores("attribution", searching(), engine)[2:] == pytest.approx([expected, 0], abs=5e-4)
 

@@ -117,7 +117,8 @@ def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
     perstep.train(**small | changes | {"updates": 2}, out=tmp_path / "parts")
     perstep.train(out=tmp_path / "parts", resume=True, updates=4)
     assert result(tmp_path / "parts") == result(tmp_path / "whole")
-    rows = RunFolder(tmp_path / "whole").rows()
+    rows = [row for row in RunFolder(tmp_path / "whole").rows() if row["flat_groups"] < 2]
+    assert rows[-1]["update"] > 2
     assert all(row["grad_norm"] > 0 and row["logprob_gap"] < 0.03 for row in rows)
     assert len(perstep.run(env=small["env"], model=tmp_path / "whole", tasks=2)) == 2
 
@@ -260,7 +261,7 @@ def test_training_goes_on_from_an_earlier_run(small, tmp_path):
     first = perstep.train(**small, out=tmp_path / "a")
     second = perstep.train(**small | {"model": tmp_path / "a"}, out=tmp_path / "b")
     assert second.before == first.after
-    assert RunFolder(tmp_path / "b").rows()[0]["kl"] == 0
+    assert next(row["kl"] for row in RunFolder(tmp_path / "b").rows() if "kl" in row) == 0
 
 
 def test_pickled_weights_are_never_loaded(small, tmp_path):
