@@ -17,11 +17,11 @@ from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import torch
 from learners import SAME_LOSS, context_of, small_llama
-from sample_efficiency import geometric_mean
 from switchboard import CALLERS, DESKS, SYSTEM, TOPICS, Switchboard, call, comment
 from transformers import AutoTokenizer, LlamaForCausalLM
 

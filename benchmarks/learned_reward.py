@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 from learners import on_engine
 from long_tasks import Sealed
-from sample_efficiency import TARGET, cost, curve, geometric_mean
+from sample_efficiency import TARGET, curve, episodes_of
 
-from perstep.evaluate.bootstrap import interval
+from perstep.cli.compare import show
+from perstep.evaluate.learning_curves import compare_curves, geometric
 
 SEEDS, TUNING_SEEDS = range(5), range(100, 103)
 TUNED = Path(__file__).with_name("tuned.json")
@@ -42,27 +43,15 @@ def curves(pool, method, rate, seeds):
 def tune(pool, method):
     """Return the learning rate that needed the fewest episodes on other layouts."""
     runs = [curves(pool, method, rate, TUNING_SEEDS) for rate in RATES]
-    return RATES[np.argmin([geometric_mean(list(map(cost, found))) for found in runs])]
+    return RATES[np.argmin([geometric(episodes_of(found)).value for found in runs])]
 
 
 def measure(pool, tuned):
     rates = dict.fromkeys(METHODS, tuned["grpo"]) | tuned
     running = {method: curves(pool, method, rates[method], SEEDS) for method in METHODS}
-    runs = {method: list(found) for method, found in running.items()}
-    costs = {method: np.array(list(map(cost, found))) for method, found in runs.items()}
-
-    def described(method):
-        ratios = costs["grpo"] / costs[method]
-        return {
-            "learning_rate": rates[method],
-            "episodes": geometric_mean(costs[method]),
-            "by_seed": costs[method].tolist(),
-            "missed": sum(bool(run[-1] < TARGET) for run in runs[method]),
-            "outcome_alone_over_this": geometric_mean(ratios),
-            "interval": interval(lambda drawn: geometric_mean(ratios[drawn]), len(SEEDS)),
-        }
-
-    return {method: described(method) for method in METHODS}
+    runs = {method: dict(zip(SEEDS, found, strict=True)) for method, found in running.items()}
+    settings = {method: METHODS[method] | {"learning_rate": rates[method]} for method in METHODS}
+    return compare_curves(runs, "share of the way to the best", TARGET, settings)
 
 
 def main():
@@ -79,11 +68,9 @@ def main():
             TUNED.write_text(json.dumps(tuned, indent=2) + "\n")
         results = measure(pool, tuned["learned_reward"])
     if given.json:
-        print(json.dumps(results, indent=2))
-        return
-    for method, found in results.items():
-        (low, high), ratio = found["interval"], found["outcome_alone_over_this"]
-        print(f"{method}: {found['episodes']:.0f} episodes, {ratio:.2f}x ({low:.2f} to {high:.2f})")
+        print(results.model_dump_json())
+    else:
+        show(results)
 
 
 if __name__ == "__main__":

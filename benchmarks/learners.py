@@ -5,6 +5,8 @@ Each is a generator of the policy, as a probability for every move, before each 
 
 import math
 import tempfile
+from bisect import bisect_left
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 from transformers.utils import logging
 
 import perstep
+from perstep.api.logs import crediting
 from perstep.api.rollouts import rollouts_of
 from perstep.api.trainer_setup import learners_of
 from perstep.audit.exact import Rules
@@ -100,17 +103,21 @@ def directly(logits, weights, env, rules, method, settings, seed):
     optimiser = torch.optim.Adam(weights, settings.pop("learning_rate"), (0.9, 0.99), fused=True)
     prompts, rows = views(rules)
     row_of = {view: row for row, view in enumerate(prompts)}
+    context = Context(memory={})
+    recipe = crediting(method, context)
+    stages = recipe.stages(recipe.choose(settings), context)
 
     def choose(observation):
-        return env.actions[np.searchsorted(bounds[row_of[observation]], rng.random())]
+        return env.actions[bisect_left(bounds[row_of[observation]], rng.random())]
 
     for done in count():
         logprobs = logits().log_softmax(-1)
         policy = logprobs.detach().double().softmax(-1).numpy()
         yield policy[rows].ravel()
-        bounds = policy.cumsum(1)[:, :-1]
+        bounds = policy.cumsum(1)[:, :-1].tolist()
         played = [play(env, choose, seed * 10**6 + done, sample) for sample in range(GROUP)]
-        steps = [s for e in perstep.assign_credit(played, method, **settings) for s in e.steps]
+        credited = run_stages(stages, perstep.Data(played), context).episodes
+        steps = [step for episode in credited for step in episode.steps]
         advantages = torch.tensor([step.advantage for step in steps])
         advantages /= advantages.square().mean().sqrt().clamp(min=1e-6)
         seen = logprobs[[row_of[step.meta["saw"]] for step in steps]]
@@ -126,13 +133,20 @@ def directly(logits, weights, env, rules, method, settings, seed):
 def play(env, choose, seed, sample):
     """Return one episode, in which `choose` maps an observation to an action."""
     observation, info = env.reset(seed=seed, options={"sample": sample})
-    steps, ended = [], False
+    steps, ended, opening = [], False, [{"role": "user", "content": observation}]
     while not ended and len(steps) < env.horizon:
-        step = {"state": canonical(info["state"]), "action": choose(observation)}
-        step["meta"] = {"saw": observation}
-        observation, step["reward"], ended, _, info = env.step(step["action"])
-        steps.append(step)
-    return perstep.Episode(group=seed, steps=steps, outcome=0.0)
+        state, saw, action = info["state"], observation, choose(observation)
+        observation, reward, ended, _, info = env.step(action)
+        steps.append(_step(state, saw, action, observation, reward))
+    success = reward >= 1 if ended else False
+    return perstep.Episode(group=seed, messages=opening, steps=steps, outcome=0.0, success=success)
+
+
+@lru_cache(20_000)
+def _step(state, saw, action, observation, reward):
+    """Estimators copy the steps that they credit, so episodes can share one."""
+    given = {"action": action, "observation": observation, "reward": reward}
+    return perstep.Step(state=canonical(state), meta={"saw": saw}, **given)
 
 
 def views(rules: Rules):

@@ -1,4 +1,4 @@
-"""Three tasks of twenty steps or more, small enough to solve exactly. `layout` picks an instance.
+"""Tasks of twelve steps or more, small enough to solve exactly. `layout` picks an instance.
 
 Each is an environment, and lists its `transitions`, from which exact values follow.
 """
@@ -30,10 +30,13 @@ class Enumerable:
         return twin
 
     def transitions(self, state, action):
-        return [
-            (chance, (self.view(after), reward, ended, False, {"state": after}))
-            for chance, after, reward, ended in self.rules(tuple(state), action)
-        ]
+        known = vars(self).setdefault("known", {})
+        if (move := (tuple(state), str(action))) not in known:
+            known[move] = [
+                (chance, (self.view(after), reward, ended, False, {"state": after}))
+                for chance, after, reward, ended in self.rules(*move)
+            ]
+        return known[move]
 
 
 class Grid(Enumerable):
@@ -128,7 +131,9 @@ class Inbox(Enumerable):
 class Sealed(Inbox):
     """The inbox with one score, at the end: no step has a reward, and no state recurs."""
 
-    earned = 0.0
+    def reset(self, *, seed, options):
+        self.earned = 0.0
+        return super().reset(seed=seed, options=options)
 
     def step(self, action):
         observation, reward, ended, *rest = super().step(action)
@@ -136,4 +141,35 @@ class Sealed(Inbox):
         return observation, self.earned * ended, ended, *rest
 
 
-TASKS = {"lake": Lake, "key_door": KeyDoor, "inbox": Inbox}
+class Checklist(Inbox):
+    """Answer 12 questions, of 12 kinds. Three of the kinds matter, and nothing says which.
+
+    The score is 1 if every question of those kinds was answered rightly, and else 0. Each of them
+    is asked once, at a random turn. Nothing shows a mistake, and no state recurs.
+    """
+
+    actions = ("yes", "no", "skip")
+    horizon, kinds, start = 12, 12, (0, 0, 0, True)  # turn, kind, vital kinds asked, all right
+
+    def __init__(self, layout: int = 0):
+        rng = random.Random(layout)
+        self.vital = rng.sample(range(1, self.kinds), 3)
+        self.answers = rng.choices(self.actions, k=3)
+
+    def view(self, state):
+        return f"question of kind {state[1]}"
+
+    def rules(self, state, action):
+        turn, kind, asked, is_right = state[:4]
+        if kind in self.vital:
+            is_right = is_right and action == self.answers[self.vital.index(kind)]
+        left = [(bit, k) for bit, k in zip((1, 2, 4), self.vital, strict=True) if not asked & bit]
+        others = [k for k in range(self.kinds) if k not in self.vital]
+        if not (turns := self.horizon - turn - 1):
+            yield 1.0, (turn + 1, kind, asked, is_right), float(is_right), True
+            return
+        for bit, vital in left:
+            yield 1 / turns, (turn + 1, vital, asked | bit, is_right), 0.0, False
+        for other in others if turns > len(left) else ():
+            chance = (1 - len(left) / turns) / len(others)
+            yield chance, (turn + 1, other, asked, is_right), 0.0, False

@@ -36,11 +36,14 @@ TOOLS = [
 class Orders:
     """An episode ends with a cancellation, with a reply in words, or after four turns."""
 
-    defaults = {"updates": 16, "tasks": 4, "max_tokens": 48, "eval_episodes": 40}  # noqa: RUF012
+    defaults = {"updates": 6, "tasks": 4, "max_tokens": 48, "eval_episodes": 40}  # noqa: RUF012
 
-    def __init__(self, shuffled: bool = False):
-        """`shuffled` is a control, in which each mistake gets the comment of another."""
-        self.shuffled = shuffled
+    def __init__(self, shuffled: bool = False, ids_first: bool = False):
+        """`shuffled` is a control, in which each mistake gets the comment of another.
+
+        `ids_first` lists each order's id before its item, which a small model finds harder to read.
+        """
+        self.shuffled, self.ids_first = shuffled, ids_first
 
     def reset(self, *, seed, options):
         self.rng = rng = random.Random(seed)
@@ -53,7 +56,8 @@ class Orders:
             ("get_orders", {"customer_id": customer}),
             ("cancel_order", {"order_id": meant["order_id"]}),
         ]
-        self.answers = [json.dumps({"customer_id": customer}), json.dumps(orders)]
+        listing = json.dumps(orders, sort_keys=not self.ids_first)
+        self.answers = [json.dumps({"customer_id": customer}), listing]
         self.done = self.turns = 0
         request = f"I am {name}. Cancel order {rng.randrange(1000, 10000)}, the {meant['item']}."
         return request, {"tools": TOOLS}
