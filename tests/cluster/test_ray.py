@@ -84,7 +84,7 @@ def losing(cluster, folder):
     def watch():
         while not (folder / "stalled").exists() and not over.is_set():
             time.sleep(0.05)
-        time.sleep(1)  # for the episodes that are not stalled to end
+        time.sleep(3)  # for the episodes that are not stalled to end
         cluster.remove_node(cluster.other, allow_graceful=False)
         (folder / "armed").unlink()
 
