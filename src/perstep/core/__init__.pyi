@@ -53,6 +53,7 @@ from .steps import action_message as action_message
 from .steps import actions_of as actions_of
 from .steps import is_cut as is_cut
 from .steps import is_error as is_error
+from .steps import is_faulted as is_faulted
 from .steps import is_missing as is_missing
 from .steps import listed as listed
 from .steps import observation_messages as observation_messages

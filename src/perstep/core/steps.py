@@ -51,6 +51,12 @@ def tool_errors(step: Step) -> list[Message]:
     return list(filter(is_error, seen_messages(step)))
 
 
+def is_faulted(step: Step) -> bool:
+    """Say whether a step met a tool error, or some source scored its action below 0."""
+    scores = (f.score or 0 for f in step.feedback if f.kind != "value" and f.target == "action")
+    return bool(tool_errors(step)) or min(scores, default=0) < 0
+
+
 def signal(of: Step | Episode, name: str) -> float | None:
     """Return the number of that name, or None if there is none.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from perstep import Branch, Data, Episode, SFTExample, Step, text_of
+from perstep import Branch, Data, Episode, SFTExample, text_of
 from perstep.core import (
     Count,
     Message,
@@ -11,6 +11,7 @@ from perstep.core import (
     actions_of,
     excerpt,
     groups,
+    is_faulted,
     log,
     own_places,
     played,
@@ -95,9 +96,4 @@ def _example(win: _Try) -> SFTExample:
     made = excerpt(win.episode)
     for step, context in zip(made.steps, win.contexts, strict=True):
         step.context = context
-    return SFTExample(made, [0.0 if _is_bad(step) else 1.0 for step in win.episode.steps])
-
-
-def _is_bad(step: Step) -> bool:
-    scores = (f.score or 0 for f in step.feedback if f.target == "action" and f.kind != "value")
-    return bool(tool_errors(step)) or min(scores, default=0) < 0
+    return SFTExample(made, [0.0 if is_faulted(step) else 1.0 for step in win.episode.steps])

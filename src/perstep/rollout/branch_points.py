@@ -5,7 +5,7 @@ from statistics import fmean
 
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
-from perstep.core.steps import tool_errors
+from perstep.core.steps import is_faulted
 from perstep.rollout.branches import Branch
 
 
@@ -42,7 +42,9 @@ def before_uncertain(group: Sequence[Episode], width: int) -> list[Branch]:
 
 def before_first_error(group: Sequence[Episode]) -> list[Branch]:
     """Redo, in each unsuccessful episode, the first step with a tool error or a negative score."""
-    bad = ([i for i, step in numbered_steps(e) if _is_bad(step)] for e in group)
+    bad = (
+        [i for i, step in numbered_steps(e) if is_faulted(step) or step.reward < 0] for e in group
+    )
     return [Branch(e, at[0]) for e, at in zip(group, bad, strict=True) if at and not e.success]
 
 
@@ -69,8 +71,3 @@ def numbered_steps(episode: Episode) -> Iterator[tuple[int, Step]]:
 def best_first(scored: list[tuple[float, Branch]]) -> list[Branch]:
     """Return the points from the highest score to the lowest."""
     return [point for _, point in sorted(scored, key=lambda pair: -pair[0])]
-
-
-def _is_bad(step: Step) -> bool:
-    scores = [f.score or 0 for f in step.feedback if f.kind != "value" and f.target == "action"]
-    return bool(tool_errors(step)) or min([step.reward, *scores]) < 0
