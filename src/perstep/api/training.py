@@ -148,7 +148,7 @@ def _supply(config: Config[TrainSettings], is_new: bool) -> Tasks | OfflineDatas
     data, held_out = _usable(config, whole, settings.data), Data()
     if other := settings.eval_data:
         held_out = _usable(config, _read(config, other), other)
-    if config.env and recipe.trains_policy and not held_out and not config.data:
+    if config.env and recipe.trains_policy and not held_out and not config.has_rows:
         dataset = OfflineDataset(data, None, settings)  # the environment has endless other tasks
         stderr.print(f"{dataset.sizes[0]:,} tasks to learn from.")
     else:

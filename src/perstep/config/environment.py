@@ -1,7 +1,8 @@
 """From the name and the settings of an environment to what makes it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
@@ -12,6 +13,7 @@ from perstep.core.loading import Location, describe, load, name_of
 from perstep.core.protocols import Env, Part
 from perstep.core.registry import ENVIRONMENTS
 from perstep.core.settings import TrainSettings
+from perstep.rollout.environment import EnvError
 
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
 TASK_SETTINGS = {
@@ -52,12 +54,15 @@ def environment_of(
     return {"name": name_of(env)} | as_plain(chosen), partial(make, **passed)
 
 
-def preflight(make_env: Callable[[], Any], tasks: list[Any]) -> None:
-    """Let the environment check its tasks, before any model is loaded."""
+@contextmanager
+def starting() -> Iterator[None]:
+    """Tell in one line why an environment cannot list or check its tasks."""
     try:
         with needs_extras():
-            make_env().preflight(tasks)
+            yield
     except InputError:
         raise
+    except EnvError as error:
+        raise InputError(f"the environment cannot start: {error}") from error
     except Exception as error:
         raise InputError(f"the environment cannot start: {describe(error)}") from error

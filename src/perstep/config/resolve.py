@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import tomli_w
 from pydantic import ValidationError
 
-from perstep.config.environment import TASK_SETTINGS, environment_of, no_environment, preflight
+from perstep.config.environment import TASK_SETTINGS, environment_of, no_environment, starting
 from perstep.config.flat import as_plain, flatten, take_prefixed
 from perstep.config.resume import is_free_on_resume, require_same
 from perstep.config.trained import as_trained
@@ -25,7 +25,7 @@ from perstep.pipeline.judging import full_name, steered_by, with_judges
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import LearnStage
 from perstep.pipeline.recipe_files import builtin, find
-from perstep.rollout.data import read_rows
+from perstep.rollout.data import read_rows, row_of
 from perstep.rollout.tasks import Row, marked, numbered
 
 S = TypeVar("S", bound=RunSettings)
@@ -60,14 +60,25 @@ class Config(Generic[S]):
     env: dict[str, Any] = field(default_factory=dict)  # as it is saved, with credentials masked
     awaited: Sequence[str] = ()  # the method's needs that only its first batches can show
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.data) or hasattr(self.make_env.func, "load_tasks")
+
     def rows(self) -> tuple[list[Row], list[Row]]:
         """Return the rows of `env.data` and `env.eval_data`, once the environment accepts them."""
         rows, held_out = (
             read_rows(self.data[key], self.data.get("columns")) if key in self.data else []
             for key in ("data", "eval_data")
         )
+        if not rows and hasattr(self.make_env.func, "load_tasks"):
+            with starting():
+                rows, its_held_out = (
+                    list(map(row_of, own)) for own in self.make_env().load_tasks()
+                )
+            held_out = held_out or its_held_out
         if hasattr(self.make_env.func, "preflight"):
-            preflight(self.make_env, [row.data for row in rows + held_out])
+            with starting():
+                self.make_env().preflight([row.data for row in rows + held_out])
         return rows, held_out
 
     def rows_to_play(self) -> list[Row]:

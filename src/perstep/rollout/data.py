@@ -17,14 +17,19 @@ def read_rows(source: str | Path, columns: Mapping[str, str] | None = None) -> l
         source: A file, or a data set as `name`, `name:split` or `name:subset:split`.
         columns: For each key that the environment reads, the user's own name for it.
     """
-    rows = []
-    for number, value in enumerate(values_in(source), 1):
-        data = _renamed(value, columns, f"{source}, task {number}") if columns else value
-        has_id = isinstance(data, dict) and data.get("id") is not None
-        rows.append(Row(canonical(data["id"]) if has_id else content_name(data), data))
+    rows = [
+        row_of(_renamed(value, columns, f"{source}, task {number}") if columns else value)
+        for number, value in enumerate(values_in(source), 1)
+    ]
     if not rows:
         raise InputError(f"{source}: it holds no tasks")
     return rows
+
+
+def row_of(data: Any) -> Row:
+    """Return a task under its `id`, or else a name made from its content."""
+    has_id = isinstance(data, dict) and data.get("id") is not None
+    return Row(canonical(data["id"]) if has_id else content_name(data), data)
 
 
 def _renamed(row: Any, columns: Mapping[str, str], where: str) -> dict[str, Any]:

@@ -14,30 +14,33 @@ GRACE = 2.0  # seconds that a program gets to clean up before it is interrupted
 
 
 class Program:
-    """`result` gets what the function returns, or an `EnvError` for what it raises."""
+    """A function, plain or async, to call once."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._worker = Worker()
+        self._function = function
         self._cancel: Callable[[], object] = lambda: None
-        self.result = asyncio.ensure_future(self._worker.call(lambda: self._run(function)))
 
-    async def stop(self) -> None:
-        """Cancel it. If it goes on, interrupt it at its next line of Python."""
+    async def run(self) -> Any:
+        """Return its result. If this is cancelled, so is it, and then interrupted if it goes on."""
+        worker = Worker()
+        result = asyncio.ensure_future(worker.call(self._run))
         try:
-            if not self.result.done():
-                with suppress(RuntimeError):  # its loop has just closed
-                    self._cancel()
-                await asyncio.wait([self.result], timeout=GRACE)
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            with suppress(RuntimeError):  # its loop has just closed
+                self._cancel()
+            await asyncio.wait([result], timeout=GRACE)
+            raise
         finally:
-            if self.result.cancel():
-                self._worker.abandon()
+            if result.cancel():
+                worker.abandon()
             else:
-                self.result.exception()  # which asyncio would report if it went unread
-                self._worker.close()
+                result.exception()  # which asyncio would report if it went unread
+                worker.close()
 
-    def _run(self, function: Callable[[], Any]) -> Any:
+    def _run(self) -> Any:
         try:
-            result = function()
+            result = self._function()
             return asyncio.run(self._await(result)) if inspect.isawaitable(result) else result
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise EnvError(f"the agent raised {describe(error)}") from error

@@ -1,0 +1,104 @@
+"""The worker of `perstep.serve.interpreter`. It runs in any Python, so it imports none of perstep.
+
+Each line of its input is a call, or the number of one to cancel. Each line of its output is a
+result. When its input closes, it ends with every process that it started.
+"""
+
+import asyncio
+import functools
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TextIO
+
+GRACE = 2.0  # seconds that calls get to clean up at the end
+_PACKAGE = Path(__file__).parents[1]
+_LOADING = threading.Lock()
+
+
+@functools.cache
+def _module(source: str) -> Any:
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    path = Path(source)
+    if _PACKAGE not in path.parents:
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"_{path.stem}", path)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _begin(name: str, arguments: list[Any], done: "Future[Any]") -> None:
+    try:
+        source, _, attribute = name.rpartition(":")
+        with _LOADING:
+            function = functools.reduce(getattr, attribute.split("."), _module(source))
+        done.set_result(function(*arguments))
+    except BaseException as error:
+        done.set_exception(error)
+
+
+def _described(error: BaseException) -> str:
+    """Return an exception as one line, with the last place that is in no library."""
+    libraries = (sys.prefix, sys.base_prefix, "<", str(_PACKAGE))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _plain(value: Any) -> Any:
+    """Return NumPy's and pydantic's values as JSON's."""
+    for method in ("tolist", "model_dump"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return str(value)
+
+
+async def _answer(number: int, name: str, arguments: list[Any], replies: TextIO) -> None:
+    begun: Future[Any] = Future()
+    begun.set_running_or_notify_cancel()
+    threading.Thread(target=_begin, args=(name, arguments, begun), daemon=True).start()
+    try:
+        result = await asyncio.wrap_future(begun)
+        result = await result if inspect.isawaitable(result) else result
+        reply = json.dumps([number, result, None], default=_plain)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        reply = json.dumps([number, None, _described(error)])
+    print(reply, file=replies, flush=True)
+
+
+async def _serve(read: Callable[[], str], replies: TextIO) -> None:
+    calls: dict[int, asyncio.Task[None]] = {}
+    while line := await asyncio.to_thread(read):
+        number, name, arguments = json.loads(line)
+        calls = {key: call for key, call in calls.items() if not call.done()}
+        if name:
+            calls[number] = asyncio.create_task(_answer(number, name, arguments, replies))
+        elif number in calls:
+            calls[number].cancel()
+    for call in calls.values():
+        call.cancel()
+    if calls:
+        await asyncio.wait(calls.values(), timeout=GRACE)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # what a function prints is no reply
+    asyncio.run(_serve(requests.readline, replies))

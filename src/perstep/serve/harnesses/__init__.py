@@ -1,0 +1,1 @@
+"""Other packages that play and score episodes with a loop of their own."""
