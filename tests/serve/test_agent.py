@@ -20,8 +20,8 @@ from perstep.core.errors import InputError
 from perstep.core.settings import PolicySettings, RunSettings
 from perstep.models.local import LocalModel
 from perstep.rollout.branches import Branch
-from perstep.serve import program
 from perstep.serve.agent import AgentEnv
+from perstep.serve.agents import threaded
 
 import helpers
 import tiny
@@ -89,7 +89,7 @@ def test_a_broken_agent_fails_and_is_not_scored(run, reason):
 
 @pytest.mark.parametrize("awaits", [True, False])
 def test_a_hung_agent_fails_and_is_stopped(awaits, monkeypatch):
-    monkeypatch.setattr(program, "GRACE", 0.2)
+    monkeypatch.setattr(threaded, "GRACE", 0.2)
     stopped = threading.Event()
 
     async def run(task, url):
@@ -306,11 +306,11 @@ def test_run_plays_an_agent_file_on_rows_with_a_server_as_the_policy(cli, tmp_pa
         "def run(task, base_url):\n"
         "    client = openai.OpenAI(base_url=base_url, api_key='unused')\n"
         "    return client.responses.create(model='m', input='?').output_text == task['word']\n"
-        "def lone(task): ...\n"
+        "def lone(): ...\n"
     )
     with FakeServer("yes") as server:
         command = f"run --model {server.url} --set env.data=tasks.jsonl --agent mine.py"
-        assert "must take (task, base_url)" in cli(f"{command}:lone")[2]
+        assert "or (task, base_url), but takes ()" in cli(f"{command}:lone")[2]
         assert cli(f"{command}:run --out out.jsonl")[0] == 0
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
     assert sorted(json.loads(line)["outcome"] for line in lines) == [0, 1]

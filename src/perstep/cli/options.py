@@ -23,7 +23,8 @@ Env = Annotated[
     str | None, typer.Option(help="A built-in one, such as frozen-lake, or file.py:Name.")
 ]
 Agent = Annotated[
-    str | None, typer.Option(help="In place of --env, a program with its own loop: file.py:run.")
+    str | None,
+    typer.Option(help="In place of --env, a program with its own loop: file.py:run, or a command."),
 ]
 MaxCost = Annotated[float | None, typer.Option(help="Stop before servers cost more than this.")]
 Model = Annotated[

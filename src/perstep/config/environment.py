@@ -54,6 +54,13 @@ def environment_of(
     return {"name": name_of(env)} | as_plain(chosen), partial(make, **passed)
 
 
+def defaults_of(make_env: "partial[Any]") -> dict[str, Any]:
+    """Return the run's defaults in an environment. Some may depend on its own settings."""
+    make = make_env.func
+    further = make.defaults_with(**make_env.keywords) if hasattr(make, "defaults_with") else {}
+    return {**getattr(make, "defaults", {}), **further}
+
+
 @contextmanager
 def starting() -> Iterator[None]:
     """Tell in one line why an environment cannot list or check its tasks."""

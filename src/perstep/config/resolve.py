@@ -10,7 +10,13 @@ from typing import Any, Generic, TypeVar
 import tomli_w
 from pydantic import ValidationError
 
-from perstep.config.environment import TASK_SETTINGS, environment_of, no_environment, starting
+from perstep.config.environment import (
+    TASK_SETTINGS,
+    defaults_of,
+    environment_of,
+    no_environment,
+    starting,
+)
 from perstep.config.flat import as_plain, flatten, take_prefixed
 from perstep.config.resume import is_free_on_resume, require_same
 from perstep.config.trained import as_trained
@@ -154,7 +160,7 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         env, make_env = dict[str, Any](), partial(no_environment)
     else:
         env, make_env = environment_of(values.pop("env", None), take_prefixed(values, "env."))
-    defaults = getattr(make_env.func, "defaults", {})
+    defaults = defaults_of(make_env)
     method, offered = None, dict[str, Setting]()
     if issubclass(kind, TrainSettings):
         method, names = pipeline_of(kind, values if on_log else defaults | values)

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from perstep.core.episode import canonical
 from perstep.core.episode import Feedback, Message
 from perstep.core.errors import explain
 from perstep.core.protocols import Action
@@ -19,13 +20,14 @@ from perstep.core.steps import REASONING
 from perstep.envs.base import Start
 from perstep.formats.records import Object
 from perstep.models.base import before_stop
+from perstep.models.usage import rough_tokens
 from perstep.rollout.echoes import news
 from perstep.rollout.environment import EnvError, Sampled, plain
 from perstep.rollout.remarks import Remark, entries
 from perstep.serve import hosts
-from perstep.serve.ask import Ask, Reply, RequestError
+from perstep.serve.ask import Ask, Envelope, Reply, RequestError
 from perstep.serve.delivery import deliver
-from perstep.serve.endpoint import Server, model_list
+from perstep.serve.endpoint import Server, model_list, token_count
 from perstep.serve.notes import Note, reply_key
 from perstep.serve.options import Options, Warnings
 
@@ -52,6 +54,8 @@ class Bridge(ABC):
 
     def __init__(self) -> None:
         self.seed = self.sample = 0
+        self.transcript: list[Message] = []  # the latest request that was answered, with its reply
+        self.is_over = False  # whether requests are refused, since a limit has ended play
         self._name = secrets.token_urlsafe(24)
         self._program: asyncio.Task[Any] | None = None
         self._calls: list[_Call] = []  # those that have not been delivered
@@ -60,7 +64,6 @@ class Bridge(ABC):
         self._steps = self._blanks = 0  # blank replies follow the steps, and are not recorded
         self._step_of: dict[str | None, int] = {}
         self._remarks: list[Remark] = []
-        self._is_over = False
 
     @abstractmethod
     async def play(self, task: Any, base_url: str) -> Any:
@@ -82,6 +85,7 @@ class Bridge(ABC):
         assert call
         call.replies.append(_reply(action, call.options.stop))
         call.steps.append(self._steps)
+        self.transcript = [*call.ask.messages, call.replies[-1].message]
         self._steps += 1
         if len(call.replies) == call.options.n:
             call.ready.set()
@@ -110,7 +114,7 @@ class Bridge(ABC):
 
     async def answer(self, ask: Ask, options: Options) -> list[Reply]:
         """Wait for the policy. A client that gave up and asks again gets the same replies."""
-        if self._is_over:
+        if self.is_over:
             raise RequestError(_OVER)
         same = (c for c in self._calls if (c.ask.body, c.ask.role) == (ask.body, ask.role))
         if not (call := next((call for call in same if not call.listener), None)):
@@ -150,7 +154,7 @@ class Bridge(ABC):
         return None
 
     def _refuse_more(self) -> None:
-        self._is_over = True
+        self.is_over = True
         for call in self._calls:
             call.ready.set()
 
@@ -241,7 +245,12 @@ class _Switchboard:
         )
         return await deliver(ask, MODEL, ignored, lambda _: episode.answer(ask, options))
 
-    async def models(self) -> Response:
+    async def count(self, ask: Ask) -> Response:
+        """An estimate, since the episode does not hold the policy's tokenizer."""
+        self._find(ask.episode)
+        return token_count(rough_tokens(canonical([ask.messages, ask.tools, ask.start])))
+
+    async def models(self, envelope: Envelope) -> Response:
         return model_list(MODEL)
 
     def note(self, episode: str | None, note: Note) -> Object:
