@@ -1,9 +1,9 @@
-"""A request for a reply, whichever of OpenAI's two APIs it came through."""
+"""A request for a reply, whichever API it came through."""
 
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -30,6 +30,8 @@ class Reply(NamedTuple):
     message: Message
     usage: tuple[int, int] = (0, 0)
     cut: bool = False
+    stop: str | None = None  # the stop string that ended it
+    logprobs: Sequence[Object] | None = None
 
 
 class Writer(Protocol):
@@ -40,7 +42,7 @@ class Writer(Protocol):
     def thought(self, choice: int, text: str) -> Iterator[str]:
         """Yield the events for more of a reply's reasoning."""
 
-    def piece(self, choice: int, text: str) -> Iterator[str]:
+    def piece(self, choice: int, text: str, logprobs: Sequence[Object] = ()) -> Iterator[str]:
         """Yield the events for more of a reply's text."""
 
     def end(self, replies: Sequence[Reply]) -> Iterator[str]:
@@ -55,6 +57,9 @@ class Dialect(Protocol):
 
     def messages(self, body: Object) -> list[Message]: ...
 
+    def options(self, body: Object) -> Object:
+        """Return a body with its options as Chat Completions names them, or refuse it."""
+
     def writer(self, ask: "Ask", model: str) -> Writer: ...
 
     def said(self, answer: Object) -> list[tuple[Message, str | None]]:
@@ -67,9 +72,19 @@ class Dialect(Protocol):
         """Return the answer that another server's events add up to, or None if they stop short."""
 
 
+class Envelope(NamedTuple):
+    """Those of a request's headers and query that say what it means. None is ever stored."""
+
+    headers: Mapping[str, str] = {}
+    query: Mapping[str, str] = {}
+
+
 @dataclass(eq=False)
 class Ask:
-    """`episode` and `role` come from the URL. `messages` and `tools` have the record's shape."""
+    """`episode` and `role` come from the URL. `messages` and `tools` have the record's shape.
+
+    `start` is a prefill: words that the reply goes on from. The reply's message includes them.
+    """
 
     dialect: Dialect
     body: Object
@@ -77,6 +92,8 @@ class Ask:
     role: str | None
     messages: list[Message]
     tools: list[Tool]
+    start: str = ""
+    envelope: Envelope = field(default_factory=Envelope)
     id: str = ""
     created: int = field(default_factory=lambda: int(time.time()))
 

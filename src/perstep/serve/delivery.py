@@ -1,6 +1,7 @@
 """Sending replies that are made here: at once, or as they are written."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeAlias
 
@@ -9,8 +10,9 @@ from fastapi.responses import StreamingResponse
 
 from perstep.core.episode import Message
 from perstep.core.steps import REASONING, reasoning_of
-from perstep.serve.ask import Ask, Reply, Writer, event
-from perstep.serve.endpoint import as_json, refusal
+from perstep.models.reply_format import LOGPROBS
+from perstep.serve.ask import Ask, Reply, Writer
+from perstep.serve.endpoint import as_json, error_event
 
 Show: TypeAlias = Callable[[int, Message], None]
 """Takes a choice's number, and as much of its reasoning and its words as is certain so far."""
@@ -38,14 +40,19 @@ async def deliver(
     except asyncio.CancelledError:
         work.cancel()
         raise
-    events = _events(writer, work, first, shown)
+    events = _events(ask, writer, work, first, shown)
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
 async def _events(
-    writer: Writer, work: asyncio.Task[list[Reply]], latest: _Shown, shown: asyncio.Queue[_Shown]
+    ask: Ask,
+    writer: Writer,
+    work: asyncio.Task[list[Reply]],
+    latest: _Shown,
+    shown: asyncio.Queue[_Shown],
 ) -> AsyncIterator[str]:
-    sent: dict[tuple[int, str], str] = {}
+    sent = {(0, "content"): ask.start}
+    entries_sent = Counter[int]()
 
     def unsent(choice: int, field: str, text: str) -> str:
         before = sent.get((choice, field), "")
@@ -59,8 +66,10 @@ async def _events(
         events: list[str] = []
         if thought := unsent(choice, REASONING, reasoning_of(so_far)):
             events += writer.thought(choice, thought)
-        if words := unsent(choice, "content", so_far["content"]):
-            events += writer.piece(choice, words)
+        entries = (so_far.get(LOGPROBS) or [])[entries_sent[choice] :]
+        entries_sent[choice] += len(entries)
+        if (words := unsent(choice, "content", so_far["content"])) or entries:
+            events += writer.piece(choice, words, entries)
         return "".join(events)
 
     try:
@@ -68,9 +77,9 @@ async def _events(
             yield more(*latest)
             latest = await shown.get()
         replies = work.result()
-        rest = [more(choice, reply.message) for choice, reply in enumerate(replies)]
+        rest = [more(n, one.message | {LOGPROBS: one.logprobs}) for n, one in enumerate(replies)]
         yield "".join([*rest, *writer.end(replies)])
     except Exception as error:
-        yield event({"error": refusal(error).error})
+        yield error_event(ask.dialect, error)
     finally:
         work.cancel()

@@ -19,10 +19,11 @@ from perstep.core.loading import describe
 from perstep.core.protocols import ContextOverflowError, ModelError
 from perstep.formats.conversation.messages import tool_schemas
 from perstep.formats.records import Object
+from perstep.formats.values import rest
 from perstep.models.usage import OverBudgetError
 from perstep.rollout.play import RefusedError
-from perstep.serve import completions, hosts, responses
-from perstep.serve.ask import Ask, Dialect, RequestError
+from perstep.serve import completions, hosts, messages, responses
+from perstep.serve.ask import Ask, Dialect, Envelope, RequestError, event
 from perstep.serve.notes import Note
 
 MOST_BYTES = 32 * 2**20
@@ -30,11 +31,21 @@ MOST_DEPTH = 64
 MOST_CONNECTIONS = 4096
 GRACE = 5  # seconds that requests get to finish when the server stops
 
-_DIALECTS: dict[str, Dialect] = {completions.PATH: completions, responses.PATH: responses}
-_PATH = re.compile(
-    r"(/episodes/(?P<episode>[^/]{1,200}))?/v1(/roles/(?P<role>[^/]{1,200}))?/+"
-    r"(?P<route>chat/completions|responses|feedback|models)/?"
+COUNT = f"{messages.PATH}/count_tokens"
+
+_DIALECTS: dict[str, Dialect] = {
+    completions.PATH: completions,
+    responses.PATH: responses,
+    messages.PATH: messages,
+    COUNT: messages,
+}
+_ROUTES = [*_DIALECTS, "feedback", "models"]
+_PATH = re.compile(  # OpenAI's clients want /v1 in the base URL, and Anthropic's add it to theirs
+    r"(/episodes/(?P<episode>[^/]{1,200}))?(/v1)?(/roles/(?P<role>[^/]{1,200}))?(/+v1)?/+"
+    rf"(?P<route>{'|'.join(_ROUTES)})/?"
 )
+_HEADERS = ("anthropic-version", "anthropic-beta")
+_QUERY = ("beta", "limit", "after_id", "before_id")
 _GONE = 499
 
 
@@ -44,7 +55,10 @@ class Backend(Protocol):
     async def answer(self, ask: Ask) -> Response:
         """Reply. This is cancelled if the client goes away."""
 
-    async def models(self) -> Response: ...
+    async def count(self, ask: Ask) -> Response:
+        """Say how many tokens a request has, as `token_count` does."""
+
+    async def models(self, envelope: Envelope) -> Response: ...
 
     def note(self, episode: str | None, note: Note) -> Object:
         """Take feedback, and say where it went."""
@@ -84,40 +98,47 @@ class Server(uvicorn.Server):
         yield
 
     async def _respond(self, request: Request) -> Response:
+        path = _PATH.fullmatch(request.scope["path"])
         try:
             self._admit(request)
-            return await self._route(request)
+            if not path:
+                raise RequestError(f"the routes are /v1/{{{','.join(_ROUTES)}}}", 404)
+            return await self._route(request, **path.groupdict())
         except ClientDisconnect:
             return Response(status_code=_GONE)
         except Exception as error:
             refused = refusal(error)
             retry = {"x-should-retry": "false"} if refused.status < 500 else {}
-            return as_json({"error": refused.error}, refused.status, retry)
+            usual: Dialect = messages if _HEADERS[0] in request.headers else completions
+            dialect = _DIALECTS.get(path["route"], usual) if path else usual
+            return as_json(_error(dialect, refused), refused.status, retry)
 
     def _admit(self, request: Request) -> None:
         """A page of another site cannot know the token, so with one any Host will do."""
         if self._token:
-            given = request.headers.get("authorization", "").encode()
-            if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+            keys = {"authorization": f"Bearer {self._token}", "x-api-key": self._token}
+            if not any(
+                hmac.compare_digest(request.headers.get(header, "").encode(), key.encode())
+                for header, key in keys.items()
+            ):
                 raise RequestError("give PERSTEP_TOKEN as the API key", 401, "invalid_api_key")
         elif reason := hosts.foreign(request.headers, self._host):
             raise RequestError(reason, 403)
 
-    async def _route(self, request: Request) -> Response:
-        if not (path := _PATH.fullmatch(request.scope["path"])):
-            raise RequestError(
-                "the routes are /v1/{chat/completions,responses,feedback,models}", 404
-            )
-        episode, role, route = path["episode"], path["role"], path["route"]
+    async def _route(
+        self, request: Request, route: str, episode: str | None, role: str | None
+    ) -> Response:
         if request.method != (method := "GET" if route == "models" else "POST"):
             raise RequestError(f"/v1/{route} takes {method}", 405)
         if route == "models":
-            return await self._backend.models()
+            return await self._backend.models(_envelope(request))
         body = await _body(request)
         if route == "feedback":
             return as_json(self._backend.note(episode, Note.of(body)))
         ask = _ask(_DIALECTS[route], body, episode, role)
-        return await _while_connected(request, self._backend.answer(ask))
+        ask.envelope = _envelope(request)
+        reply = self._backend.count if route == COUNT else self._backend.answer
+        return await _while_connected(request, reply(ask))
 
 
 def refusal(error: Exception) -> RequestError:
@@ -138,13 +159,38 @@ def refusal(error: Exception) -> RequestError:
     return RequestError(describe(error), 500)
 
 
+def error_event(dialect: Dialect, error: Exception) -> str:
+    """Return the event that ends a stream which has failed."""
+    body = _error(dialect, refusal(error))
+    return event(body, body.get("type"))
+
+
+def _error(dialect: Dialect, refused: RequestError) -> Object:
+    return messages.error(refused) if dialect is messages else {"error": refused.error}
+
+
 def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(json.dumps(value), status, headers, "application/json")
 
 
 def model_list(name: str) -> Response:
+    """Return a list that has both OpenAI's keys and Anthropic's."""
     model = {"id": name, "object": "model", "created": 0, "owned_by": "perstep"}
-    return as_json({"object": "list", "data": [model]})
+    model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    page = {"has_more": False, "first_id": name, "last_id": name}
+    return as_json({"object": "list", "data": [model | {"lifecycle": "active"}]} | page)
+
+
+def token_count(count: int) -> Response:
+    return as_json({"input_tokens": count})
+
+
+def _envelope(request: Request) -> Envelope:
+    headers = {name: ",".join(request.headers.getlist(name)) for name in _HEADERS}
+    if not all(value.isascii() for value in headers.values()):
+        raise RequestError(f"the headers {' and '.join(_HEADERS)} must be ASCII")
+    query = {name: request.query_params.get(name) for name in _QUERY}
+    return Envelope(rest(headers), rest(query))
 
 
 async def _body(request: Request) -> Object:
@@ -179,10 +225,11 @@ def _ask(dialect: Dialect, body: Object, episode: str | None, role: str | None) 
         tools = tool_schemas(body.get("tools") or body.get("functions"))
     except (ValueError, TypeError) as error:
         raise RequestError(str(error).partition(";")[0]) from error  # the rest is advice for logs
+    given, start = messages.split_prefill(given) if dialect is messages else (given, "")
     if not given:
         raise RequestError("the request has no messages")
-    messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]
-    return Ask(dialect, body, episode, role, messages, tools)
+    shown = [m | {"role": "system"} if m["role"] == "developer" else m for m in given]
+    return Ask(dialect, body, episode, role, shown, tools, start)
 
 
 async def _while_connected(request: Request, answer: Coroutine[Any, Any, Response]) -> Response:

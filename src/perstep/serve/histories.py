@@ -20,6 +20,9 @@ def history_keys(ask: Ask, messages: Sequence[Message]) -> list[str]:
         return []
     history = messages[: replies[-1] + 1]
     person = [ask.body.get("user"), ask.body.get("safety_identifier")]
+    match ask.body:
+        case {"metadata": {"user_id": user}} if ask.dialect.PATH == "messages":
+            person.append(user)
     said = _digest(canonical(person), *(gist(m) for m in history if m["role"] != "system"))
     instructions = canonical([content_of(m) for m in history if m["role"] == "system"])
     is_greeting = len(replies) == 1 and not history[-1].get("tool_calls")

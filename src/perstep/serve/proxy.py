@@ -9,7 +9,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from perstep.core.episode import Step
+from perstep.core.episode import Message, Step, content_of
 from perstep.core.errors import InputError, log
 from perstep.core.files import parse_json
 from perstep.core.loading import describe
@@ -20,12 +20,16 @@ from perstep.formats.values import usage
 from perstep.models.server import address
 from perstep.models.server.keys import key_for
 from perstep.models.usage import Call, Usage, cut_short, require_prices, spend, step_meta
-from perstep.serve import bounds, completions
-from perstep.serve.ask import DONE, Ask, RequestError, event
+from perstep.serve import bounds, completions, messages
+from perstep.serve.ask import DONE, Ask, Envelope, RequestError
+from perstep.serve.endpoint import COUNT, error_event
 from perstep.serve.notes import Note
 from perstep.serve.recorder import Recorder
 
-_RELAYED = ("content-type", "retry-after", "x-ratelimit-", "x-request-id", "x-should-retry")
+_RELAYED = (
+    *("content-type", "retry-after", "x-ratelimit-", "x-request-id", "x-should-retry"),
+    *("anthropic-ratelimit-", "request-id"),
+)
 _OPTIONS = {"key_env", "timeout", "input_price", "output_price", "api_version"}
 
 
@@ -48,7 +52,6 @@ class Proxy:
         self._usual_limit = settings.reply_tokens(thinks=True) if adds_limit else None
         self._client = httpx2.AsyncClient(
             base_url=self._url,
-            headers=self._key.headers,
             params=options.query,
             timeout=httpx2.Timeout(options.timeout, connect=10),
             limits=httpx2.Limits(max_connections=None),
@@ -57,12 +60,7 @@ class Proxy:
     async def answer(self, ask: Ask) -> Response:
         async with AsyncExitStack() as held:
             body, call = await self._admit(ask, held)
-            request = self._client.build_request(
-                "POST",
-                ask.dialect.PATH,
-                content=json.dumps(body),
-                headers={"content-type": "application/json"},
-            )
+            request = self._request(ask.dialect.PATH, ask.envelope, body)
             with self._reaching(call):
                 answer = await self._client.send(request, stream=True)
                 held.push_async_callback(answer.aclose)
@@ -77,19 +75,47 @@ class Proxy:
                 self._record(ask, call, lambda: parse_json(answer.content))
             return self._whole(answer)
 
-    async def models(self) -> Response:
-        with self._reaching():
-            return self._whole(await self._client.get("models"))
+    async def count(self, ask: Ask) -> Response:
+        return await self._free(self._request(COUNT, ask.envelope, self._body(ask)))
+
+    async def models(self, envelope: Envelope) -> Response:
+        return await self._free(self._request("models", envelope))
 
     def note(self, episode: str | None, note: Note) -> Object:
         return self._recorder.note(episode, note)
+
+    def _body(self, ask: Ask) -> Object:
+        return ask.body | ({"model": self._model} if self._model else {})
+
+    def _request(self, path: str, envelope: Envelope, body: Object | None = None) -> httpx2.Request:
+        """A server of Anthropic's API may want its key in either header, and may be named without
+        /v1, as its own clients name it.
+        """
+        headers, query = dict(self._key.headers), {}
+        if path.startswith(messages.PATH) or (path == "models" and envelope.headers):
+            key = {"x-api-key": self._key.value} if self._key.value else {}
+            headers |= messages.VERSION | dict(envelope.headers) | key
+            query = dict(envelope.query)
+            path = path if self._url.endswith("/v1") else f"v1/{path}"
+        if body is None:
+            return self._client.build_request("GET", path, params=query, headers=headers)
+        headers["content-type"] = "application/json"
+        content = json.dumps(body)
+        return self._client.build_request(
+            "POST", path, content=content, params=query, headers=headers
+        )
+
+    async def _free(self, request: httpx2.Request) -> Response:
+        """Relay a request that costs nothing, and is not recorded."""
+        with self._reaching():
+            return self._whole(await self._client.send(request))
 
     async def _admit(self, ask: Ask, held: AsyncExitStack) -> tuple[Object, Call]:
         """Return what to send, once it can be recorded and paid for."""
         if not (is_recalled := self._recorder.recall(ask)):
             log.warning("A request follows a response that is not open here: it lacks its history.")
         ask.tools = [tool if "function" in tool else masked(tool)[0] for tool in ask.tools]
-        body = ask.body | ({"model": self._model} if self._model else {})
+        body = self._body(ask)
         field = bounds.limit_field(ask, self._url)
         if adds_limit := bool(self._usual_limit) and not bounds.has_limit(ask):
             body[field] = self._usual_limit
@@ -132,7 +158,7 @@ class Proxy:
                     )
                 yield rest
         except RequestError as error:
-            yield "\n\n" + event({"error": error.error})
+            yield "\n\n" + error_event(ask.dialect, error)
         finally:
             if not is_recorded:
                 with suppress(RequestError):  # the server is stopping, and will say why
@@ -147,7 +173,7 @@ class Proxy:
                 call.usage = Usage(**counts["usage"])
             steps = [
                 Step(
-                    action=message,
+                    action=_with_start(message, ask.start),
                     meta=step_meta(None if number else call.usage, self._prices, ending),
                 )
                 for number, (message, ending) in enumerate(choices)
@@ -188,6 +214,10 @@ class _Stream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._held:
             await super().__call__(scope, receive, send)
+
+
+def _with_start(reply: Message, start: str) -> Message:
+    return reply | {"content": start + content_of(reply)} if start else reply
 
 
 def _headers(answer: httpx2.Response) -> dict[str, str]:

@@ -7,19 +7,23 @@ from urllib.parse import urlsplit
 from perstep.core.errors import InputError
 from perstep.models.server.address import Options
 
-_OPENAI, _AZURE = "OPENAI_API_KEY", "AZURE_OPENAI_API_KEY"
+_OPENAI, _AZURE, _ANTHROPIC = "OPENAI_API_KEY", "AZURE_OPENAI_API_KEY", "ANTHROPIC_API_KEY"
 _BY_DOMAIN = {
     "api.openai.com": (_OPENAI,),
     "openai.azure.com": (_AZURE,),
     "cognitiveservices.azure.com": (_AZURE,),
     "services.ai.azure.com": (_AZURE,),
-    "api.anthropic.com": ("ANTHROPIC_API_KEY",),
+    "api.anthropic.com": (_ANTHROPIC,),
     "generativelanguage.googleapis.com": ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
     "openrouter.ai": ("OPENROUTER_API_KEY",),
     "api.groq.com": ("GROQ_API_KEY",),
     "ollama.com": ("OLLAMA_API_KEY",),
 }
-_BY_SETTING = {"OPENAI_BASE_URL": _OPENAI, "AZURE_OPENAI_ENDPOINT": _AZURE}
+_BY_SETTING = {
+    "OPENAI_BASE_URL": _OPENAI,
+    "AZURE_OPENAI_ENDPOINT": _AZURE,
+    "ANTHROPIC_BASE_URL": _ANTHROPIC,
+}
 _OPENAI_ACCOUNT = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 
 
