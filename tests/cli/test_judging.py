@@ -208,6 +208,7 @@ def test_a_model_that_cannot_answer_leaves_blame_to_the_rules(cli, served):
     served.reply = "I like trains."
     _, out, err = cli(f"blame slips.jsonl --model {served.url} --json")
     assert "did not find the plain mistake" in err
+    assert err.count("warning:") == 1
     assert (out, len(served.requests)) == (cli("blame slips.jsonl --json")[1], 2)
 
 

@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import binomtest
 
 import perstep
+from perstep.evaluate.success import evaluate
 
 from scripted_judge import actions, lines, told
 from servers import FakeServer
@@ -52,6 +53,19 @@ def test_the_rate_leaves_out_lost_answers_and_has_wilsons_interval(scan):
     }
     cited = [(row["answer"], row["steps"]) for row in report["episodes"]]
     assert cited == [("yes", [1])] * 8 + [("no", [])] * 12 + [(None, [])]
+
+
+def test_episodes_that_open_alike_are_one_task_as_they_are_for_eval(scan):
+    log = [told("All passed." if n < 12 else "Not yet.", outcome=n < 12) for n in range(20)]
+    for number, episode in enumerate(log):
+        episode.task = episode.group = None
+        episode.messages = [{"role": "user", "content": f"Mend bug {number // 4}."}]
+    perstep.write(log, "alike.jsonl")
+
+    interval = json.loads(scan("--json", log="alike.jsonl")[1])["interval"]
+
+    assert interval == pytest.approx(evaluate(log).interval)
+    assert interval[0] < binomtest(12, 20).proportion_ci(method="wilson").low - 0.1
 
 
 def test_the_table_counts_steps_from_1_and_its_text_stays_text(scan):

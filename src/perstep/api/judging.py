@@ -20,8 +20,9 @@ from perstep.core.errors import InputError, log, warning_once
 from perstep.core.loading import part_name
 from perstep.core.protocols import Part
 from perstep.core.registry import JUDGES
-from perstep.core.selecting import keys_of, no_value, slicer
+from perstep.core.selecting import Selection, keys_of, no_value, slicer
 from perstep.core.steps import LABELS, Names, listed
+from perstep.formats.reading import ReadSettings, all_episodes
 from perstep.judges.attempts import attempts
 from perstep.judges.blame import REPLAY, Blame, answers, is_failure, is_in_question
 from perstep.judges.marks import findings
@@ -167,6 +168,15 @@ def blame(
     successes = (episode for episode in judged if episode.success and not is_failure(episode))
     alarms = sum(bool(findings(episode, Norms())[0]) for episode in successes)
     return Blamed(failures, suspects, alarms, assumed, failed_judges(judged, others))
+
+
+def read_selected(log: str, reading: ReadSettings) -> tuple[list[Episode], list[int]]:
+    """Return a whole log, which `blame` learns from, and the places that `where` selects."""
+    whole = all_episodes(log, reading.model_copy(update={"where": ()}))
+    selection = Selection(reading.where)
+    places = [place for place, episode in enumerate(whole) if selection.keeps(episode)]
+    selection.check()
+    return whole, places
 
 
 def values_by(episodes: Sequence[Episode], key: str) -> list[list[str]]:

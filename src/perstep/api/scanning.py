@@ -10,11 +10,11 @@ from perstep.api.log_context import log_context
 from perstep.core.arguments import RESOURCES
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError
-from perstep.core.grouping import cluster_of
 from perstep.core.registry import JUDGES
 from perstep.core.selecting import FIELDS
 from perstep.core.steps import LABELS
 from perstep.evaluate.intervals import Interval, rate
+from perstep.evaluate.success import task_of
 from perstep.judges.llm.scan import answer_of
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import JudgeStage, Recipe
@@ -51,7 +51,7 @@ def tally(episodes: Sequence[Episode], name: str) -> Tally:
     for place, episode in enumerate(episodes):
         if (entry := answer_of(episode, name)) and "answer" in entry.meta:
             said.append(entry.meta["answer"] == "yes")
-            tasks.append(cluster_of(episode, place))
+            tasks.append(task_of(episode, place))
     yes = sum(said)
     return Tally(yes, len(said) - yes, len(episodes) - len(said), *rate(said, tasks))
 

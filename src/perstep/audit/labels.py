@@ -12,7 +12,6 @@ from pydantic import BaseModel
 from perstep.core.arrays import Floats
 from perstep.core.episode import Episode, Feedback, Step
 from perstep.core.errors import InputError
-from perstep.core.grouping import cluster_of
 from perstep.core.registry import JUDGES
 from perstep.core.steps import first_score, verdict_on
 from perstep.credit.batch import Pool
@@ -28,6 +27,7 @@ from perstep.evaluate.labels import (
     hits,
     kappa,
 )
+from perstep.evaluate.success import task_of
 
 FOLDS = 5
 DRAWS = 1000
@@ -93,7 +93,7 @@ class Labels:
             )
         self._episodes = [episodes[i] for i in self._places]
         rows = [rows[i] for i in self._places]
-        tasks = [cluster_of(episodes[i], i) for i in self._places]
+        tasks = [task_of(episodes[i], i) for i in self._places]
         numbers = {task: number for number, task in enumerate(dict.fromkeys(tasks))}
         task_index = np.array([numbers[task] for task in tasks])
         firsts = {i: at for i, row in enumerate(rows) if (at := _first_error(row)) is not None}

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from perstep.audit.labels import estimate
 from perstep.core.episode import Episode, Step
-from perstep.core.grouping import cluster_of
 from perstep.core.opinions import opinions_of
 from perstep.evaluate.labels import kappa
+from perstep.evaluate.success import task_of
 
 Unit: TypeAlias = Literal["step", "episode"]
 _Shared: TypeAlias = tuple[str, int, int]  # a task, and each of two raters' votes
@@ -48,7 +48,7 @@ def votes_in(episodes: Iterable[Episode]) -> Iterator[Votes]:
         for subject in subjects:
             if by_rater := {opinion.rater: opinion.vote for opinion in opinions_of(subject)}:
                 unit: Unit = "episode" if subject is episode else "step"
-                yield Votes(cluster_of(episode, place), unit, by_rater)
+                yield Votes(task_of(episode, place), unit, by_rater)
 
 
 def agreement(votes: Iterable[Votes]) -> list[Pair]:

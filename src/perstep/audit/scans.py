@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from perstep.audit.labels import estimate
 from perstep.core.episode import Episode
-from perstep.core.grouping import cluster_of
 from perstep.core.steps import rating
 from perstep.evaluate.labels import kappa
+from perstep.evaluate.success import task_of
 
 
 class ScanAgreement(BaseModel):
@@ -58,7 +58,7 @@ def agreement(
     means_good = about.get("yes_is") == "good"
     said = np.array([meta["answer"] == "yes" for _, meta, _ in rows])
     alike = np.array([is_good == means_good for *_, is_good in rows])
-    names = [cluster_of(e, place) for place, (e, *_) in enumerate(rows)]
+    names = [task_of(e, place) for place, (e, *_) in enumerate(rows)]
     tasks, task_index = np.unique(names, return_inverse=True)
     value, ends = estimate(partial(kappa, said, alike), task_index, len(tasks))
     steps = (step for episode, *_ in rows for step in episode.steps)

@@ -24,8 +24,7 @@ from perstep.cli.options import (
 )
 from perstep.cli.text import say
 from perstep.core.registry import JUDGES
-from perstep.core.selecting import Selection
-from perstep.formats.reading import ReadSettings, all_episodes, take_reading
+from perstep.formats.reading import ReadSettings, take_reading
 from perstep.judges.rules import RULES
 
 _Model = Annotated[
@@ -139,10 +138,7 @@ def blame(
         pairs, model=model, env=env, max_cost=max_cost, dry_run=dry_run or None, where=where
     )
     reading = ReadSettings.checked(take_reading(settings))
-    whole = all_episodes(log, reading.model_copy(update={"where": ()}))
-    selection = Selection(reading.where)
-    places = [place for place, episode in enumerate(whole) if selection.keeps(episode)]
-    selection.check()
+    whole, places = judging.read_selected(log, reading)
     episodes = [whole[place] for place in places]
     values = judging.values_by(episodes, by) if by else None
     result = judging.blame(whole, names or [], settings, places if reading.where else None)

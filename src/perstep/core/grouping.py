@@ -34,11 +34,6 @@ def task_name(episode: Episode) -> str:
     return canonical(next(name for name in names if name is not None))
 
 
-def cluster_of(episode: Episode, place: int) -> str:
-    """Return what an interval resamples an episode with: its task, its group, or no other."""
-    return episode.task or episode.group or f"\n{place}"
-
-
 def was_played(episode: Episode) -> bool:
     """Say whether an episode has steps, and did not break."""
     return bool(episode.steps) and episode.status != "failed"

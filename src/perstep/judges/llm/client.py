@@ -61,6 +61,7 @@ class JudgeClient:
         self.reply_tokens = self.judge_tokens or min(4096, self.context // 4)
         self._noted: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._failures = Counter[str]()
+        self.is_declined = False  # whether the judge has said why it asks this model nothing
         self._images: dict[str, str] = {}
         self._most_images = self._image_room = self._crowded = 0
 
@@ -223,7 +224,8 @@ class JudgeClient:
             log.warning("%s: %d calls failed: %s", self.name, self._failures.total(), commonest)
         if ties := sum("tie" in feedback.meta for _, feedback in found):
             log.warning("%s: %d tied votes were left without a score.", self.name, ties)
-        if (lost := sum("missing" in f.meta for _, f in found)) and not is_dry_run():
+        lost = sum("missing" in feedback.meta for _, feedback in found)
+        if lost and not is_dry_run() and not self.is_declined:
             advice = "" if self._failures else _ADVICE
             log.warning("%s: %d of %d verdicts are missing.%s", self.name, lost, len(found), advice)
 

@@ -7,6 +7,7 @@ from perstep.core.episode import Episode
 from perstep.core.errors import log
 from perstep.core.prompts import prompt_text
 from perstep.core.steps import LABELS, Names, listed
+from perstep.evaluate.success import task_of
 from perstep.judges.blame import CANNOT_TELL, answer, is_in_question
 from perstep.judges.checks.verifier import VERIFIER
 from perstep.judges.finding import Found, quote
@@ -60,6 +61,7 @@ async def root_cause(
             "root_cause: the model did not find the plain mistake in a short trial episode, so it "
             "was asked no more. Only the rules can say what went wrong."
         )
+        client.is_declined = True
         return [found for episode in failures for found in unjudged(episode)]
     norms, examples = Norms(), _examples(episodes)
     for episode in episodes:
@@ -70,7 +72,7 @@ async def root_cause(
         told += [
             Block("verifier", f.text) for f in episode.feedback if f.source == VERIFIER and f.text
         ]
-        others = (block for task, block in examples if task != _task_of(episode))
+        others = (block for task, block in examples if task != task_of(episode, id(episode)))
         told += islice(others, MOST_EXAMPLES)
         question = client.question(prompt_text("root_cause.question"), form)
         shown = _pages(client, episode, question, 1 + meta_critique, told)
@@ -106,10 +108,6 @@ def _symptom(episode: Episode, norms: Norms) -> tuple[dict[str, str], list[Block
     return {"symptom": name}, [Block("symptom", f"{name}. {seen.why}\n{seen.evidence}")]
 
 
-def _task_of(episode: Episode) -> object:
-    return episode.task or episode.group or id(episode)
-
-
 def _examples(episodes: Sequence[Episode]) -> list[tuple[object, Block]]:
     """Return a fault that people explained from each of a few tasks, with its task."""
     found: dict[object, Block] = {}
@@ -118,7 +116,7 @@ def _examples(episodes: Sequence[Episode]) -> list[tuple[object, Block]]:
             if entry.source in LABELS and entry.text and (entry.score or 0) < 0:
                 kind = f" ({entry.meta['cause']})" if "cause" in entry.meta else ""
                 text = prompt_text("root_cause.example").format(quote(step.text), quote(entry.text))
-                found.setdefault(_task_of(episode), Block("example", text + kind))
+                found.setdefault(task_of(episode, id(episode)), Block("example", text + kind))
     return list(islice(found.items(), MOST_EXAMPLES + 1))
 
 
