@@ -15,6 +15,7 @@ from catalogue_page import catalogue, result
 from markup import WRITTEN, cell, page, table
 from pydantic_core import to_jsonable_python
 from stub import api_stub
+from terms_page import terms_page
 from typer.main import get_command
 
 import perstep
@@ -315,6 +316,7 @@ def shown(default):
 
 
 PAGES = {
+    "terms.md": terms_page,
     "reference/catalogue.md": catalogue,
     "reference/commands.md": commands,
     "reference/environments.md": environments,

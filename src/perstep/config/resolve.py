@@ -19,6 +19,7 @@ from perstep.config.environment import (
 )
 from perstep.config.flat import as_plain, flatten, take_prefixed
 from perstep.config.resume import is_free_on_resume, require_same
+from perstep.config.terms import refuse_foreign
 from perstep.config.trained import as_trained
 from perstep.core.arguments import DEVICE, Setting, settings_of
 from perstep.core.episode import canonical
@@ -133,10 +134,17 @@ class Config(Generic[S]):
         """Another process loads the parts by name. An environment that has none goes whole."""
         given, make = self._unmasked(), self.make_env
         name = self.env.get("name", "")
-        if make.func.__module__ == "__main__" or "<" in name or name == name_of(partial):
+        has_no_name = make.func.__module__ == "__main__" or "<" in name or name == name_of(partial)
+        if has_no_name or _holds_function(make.keywords):
             given = {k: v for k, v in given.items() if k not in {f"env.{n}" for n in make.keywords}}
             given["env"] = make
         return _arrived, (type(self.settings), given, self.unmasked_env, self.awaited)
+
+
+def _holds_function(value: Any) -> bool:
+    """Say whether a setting holds a function itself, whose name may be of no use elsewhere."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return callable(value) or any(map(_holds_function, items))
 
 
 def _arrived(
@@ -180,6 +188,8 @@ def resolve(kind: type[S], given: Mapping[str, Any]) -> Config[S]:
         values.setdefault("explore", "all")  # a bonus that is asked for is for all tokens
     values = _applicable(defaults, known) | trained | values
     if misspelt := values.keys() - known:
+        if issubclass(kind, TrainSettings):
+            refuse_foreign([key for key in values if key in misspelt], given, on_log=on_log)
         of_env = [f"env.{key}" for key in TASK_SETTINGS | settings_of(make_env)]
         of_compute = [f"compute.{key}" for key in Compute.model_fields]
         hint = "`perstep docs terms` maps TRL's and verl's names to ours." if method else ""
