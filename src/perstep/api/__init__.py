@@ -5,6 +5,7 @@ from perstep.api.judging import judge_log as judge
 from perstep.api.logs import assign_credit, read, write
 from perstep.api.losses import token_loss
 from perstep.api.optimizing import optimize
+from perstep.api.publishing import push
 from perstep.api.running import run
 from perstep.api.steering import steer
 from perstep.api.training import train
@@ -14,6 +15,7 @@ __all__ = [
     "compare",
     "judge",
     "optimize",
+    "push",
     "read",
     "run",
     "steer",

@@ -15,6 +15,7 @@ from perstep.core.steps import listed
 from perstep.models.server import is_server
 
 _NAMES_A_MODEL = re.compile(r"(.*[._])?model")
+_MARKS = ("config.json", "model_index.json", "adapter_config.json")  # of a model's folder
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")
 
 
@@ -60,7 +61,7 @@ def _weight_files(name: str) -> list[Path]:
 def _in_hub_cache(name: str) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
-    cached = (try_to_load_from_cache(name, file) for file in ("config.json", "model_index.json"))
+    cached = (try_to_load_from_cache(name, file) for file in _MARKS)
     return next((str(Path(file).parent) for file in cached if isinstance(file, str)), None)
 
 

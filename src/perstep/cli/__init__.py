@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+from itertools import pairwise
 
 from perstep.cli import (  # noqa: F401 (each adds its commands)
     audit,
@@ -15,6 +16,7 @@ from perstep.cli import (  # noqa: F401 (each adds its commands)
     judge,
     methods,
     optimize,
+    push,
     run,
     scan,
     serve,
@@ -22,6 +24,7 @@ from perstep.cli import (  # noqa: F401 (each adds its commands)
     view,
 )
 from perstep.cli.options import app
+from perstep.config.terms import refuse_foreign
 from perstep.core.console import stderr
 from perstep.core.errors import InputError, log
 
@@ -37,6 +40,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 must not crash us
     try:
+        _refuse_foreign_flags(sys.argv[1:])
         app(prog_name="perstep")
     except InputError as error:
         _stop(str(error), 2)
@@ -44,6 +48,17 @@ def main() -> None:
         _stop(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except FloatingPointError as error:
         _stop(str(error), 1)
+
+
+def _refuse_foreign_flags(words: list[str]) -> None:
+    """TRL's settings are flags, as `--num_generations 8`, and verl's are words, as `data.x=1`."""
+    if words[:1] == ["train"]:
+        names = (
+            word.lstrip("-+").partition("=")[0]
+            for before, word in pairwise(words)
+            if word.startswith("--") or ("=" in word and before != "--set")
+        )
+        refuse_foreign([name.replace("-", "_") for name in names], on_log="--data" in words)
 
 
 def _stop(cause: str, status: int) -> None:

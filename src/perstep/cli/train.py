@@ -7,7 +7,7 @@ import typer
 from rich.table import Column
 
 from perstep import api
-from perstep.cli import show
+from perstep.cli import show, show_model
 from perstep.cli.options import (
     Agent,
     Env,
@@ -23,7 +23,7 @@ from perstep.cli.options import (
     main_settings,
 )
 from perstep.cli.text import columns, counted, figure, say, stdout
-from perstep.core.settings import TrainSettings, find_reward
+from perstep.core.settings import TrainSettings
 from perstep.trainer.report import evaluations
 from perstep.trainer.run_folder import Fit, RunFolder, Summary, in_words
 
@@ -80,6 +80,7 @@ def train(
     (_show_fit if isinstance(summary.after, Fit) else show.training)(summary)
     if summary.failure:
         fail(summary.failure)
+    show_model.uses(summary.out)
 
 
 def _show_fit(summary: Summary) -> None:
@@ -95,7 +96,3 @@ def _show_fit(summary: Summary) -> None:
     say(f"\nOn {held_out}" + ", with 95% intervals. Chance is 0.5." * bool(first))
     stdout.print(table)
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
-    if not find_reward(summary.out):
-        return
-    say(f"To score a log: perstep judge LOG --judge {summary.out}")
-    say(f"To train a policy on it: perstep train --env ENV --judge {summary.out}")

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from threading import RLock
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from peft import PeftConfig, PeftModel
 from pydantic import ValidationError
 from safetensors import SafetensorError
@@ -24,6 +26,7 @@ from perstep.engine.head import ValueHead
 
 _HEAD = "head.safetensors"
 _ADAPTER, _PIPELINE = "adapter_config.json", "model_index.json"
+_OF_AN_ADAPTER = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 _loading = RLock()
 
 
@@ -152,7 +155,7 @@ def load_readout(name: str, width: int) -> tuple[Readout, ValueHead] | None:
 
 
 def locate(name: str) -> str:
-    """Return a hub name as it is, or else the folder that holds the weights."""
+    """Return the hub name of a whole model as it is, or else the folder that holds the weights."""
     if "://" in name:
         raise InputError(f"the model {name!r} is a server; give a hub name or a folder")
     path = Path(name)
@@ -162,13 +165,26 @@ def locate(name: str) -> str:
         beside = map(str, path.parent.iterdir()) if "/" in name and path.parent.is_dir() else ()
         if near := get_close_matches(name, list(beside), n=1, cutoff=0.8):
             warn_once(f"{name} is no folder, so the hub is asked. Did you mean {near[0]}?")
-        return name
+        return _hub_adapter(name) or name
     for folder in (path, path / "adapter", path / "model", path / "reward"):
         if any((folder / file).is_file() for file in (_ADAPTER, "config.json", _PIPELINE)):
             return str(folder.resolve())
     if (path / "config.toml").is_file():
         raise InputError(f"the run in {name} has no model yet: finish it with --resume")
     raise InputError(f"cannot load the model {name!r}: the folder has no config.json")
+
+
+@cache
+def _hub_adapter(name: str) -> str | None:
+    """Download a repository that holds an adapter, less any pickles, and return its folder."""
+    try:
+        if isinstance(try_to_load_from_cache(name, "config.json"), str):
+            return None
+        hf_hub_download(name, _ADAPTER)
+    except (OSError, ValueError, HfHubHTTPError, EntryNotFoundError):  # loading names the cause
+        return None
+    with explaining(f"cannot load the model {name!r}: "):
+        return snapshot_download(name, allow_patterns=_OF_AN_ADAPTER, ignore_patterns="*/*")
 
 
 def is_pipeline(name: str) -> bool:

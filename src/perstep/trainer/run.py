@@ -17,7 +17,7 @@ from perstep.evaluate.success import Evaluation
 from perstep.formats import native
 from perstep.formats.training_data import to_log
 from perstep.rollout.guidance import LEARNED
-from perstep.trainer import checkpoints, report
+from perstep.trainer import checkpoints, model_card, report
 from perstep.trainer.collapse import has_collapsed
 from perstep.trainer.learner import Learner
 from perstep.trainer.run_folder import Fit, RunFolder, Summary
@@ -103,6 +103,7 @@ class Run:
                 self.learners[POLICY].engine.merge(self.folder.adapter, draft)
         if LEARNED in self.memory:
             write_lines(self.folder.path / GUIDANCE, [json.dumps(self.memory[LEARNED], indent=1)])
+        model_card.write_cards(self.folder, summary)
         report.plot(self.folder, summary)
         write_lines(self.folder.summary, [summary.model_dump_json(indent=2, exclude={"memory"})])
         return summary

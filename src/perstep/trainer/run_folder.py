@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from perstep.core.errors import InputError
 from perstep.core.files import json_lines, replacing, write_lines
 from perstep.core.outputs import FOLDER_LOCK
+from perstep.core.settings import READOUT
 from perstep.evaluate.success import Evaluation
 from perstep.models.ledger import LEDGER
 
@@ -114,6 +115,16 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def results(self) -> list[Path]:
+        """The folders of the model that the run measures: the policy's, or a reward model's."""
+        policy = [folder for folder in (self.adapter, self.model) if folder.is_dir()]
+        return policy or [readout.parent for readout in sorted(self.path.glob(f"*/{READOUT}"))[:1]]
+
+    def writes_text(self, folder: Path) -> bool:
+        """Say whether one of the `results` is a language model."""
+        return folder in (self.adapter, self.model) and (folder / "tokenizer_config.json").is_file()
 
     def trained(self, name: str) -> Path:
         """Return where a model other than the policy is exported."""
