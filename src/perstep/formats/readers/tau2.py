@@ -12,8 +12,8 @@ from perstep.formats.spending import spending
 from perstep.formats.values import key, listed, mapping, number, rest, truth
 
 _GREETING = "Hi! How can I help you today?"  # the harness writes it, not the agent
-_LIMITS = ("max_steps", "too_many_errors", "timeout", "context_window_exceeded")
-_BROKEN = ("infrastructure_error", "unexpected_error", "user_error")
+LIMITS = ("max_steps", "too_many_errors", "timeout", "context_window_exceeded")
+BROKEN = ("infrastructure_error", "unexpected_error", "user_error")
 
 
 def matches(record: Object) -> bool:
@@ -38,7 +38,7 @@ def _episode(info: Object, tasks: Object, run: Object) -> Object:
     meta |= rest({name: task.get(name) for name in ("user_scenario", "ticket")})
     model, started = (info.get("agent_info") or {}).get("llm"), time_of(run.get("start_time"))
     meta |= spending(model=model, started=started, seconds=run.get("duration"))
-    said = _said(run["messages"])
+    said = conversation(run["messages"])
     time_messages(((one, one.meta.get("timestamp")) for one in said), started)
     said = system(run.get("policy") or world.get("policy")) + said
     episode = transcript(said, meta) | {
@@ -48,17 +48,17 @@ def _episode(info: Object, tasks: Object, run: Object) -> Object:
         "env": world.get("domain_name"),
         "seed": run.get("seed"),
         "tools": tool_schemas(_tools(world)),
-        "reference": _reference(_checked(run) or task.get("evaluation_criteria")),
+        "reference": reference(_checked(run) or task.get("evaluation_criteria")),
     }
-    if (ending := run.get("termination_reason")) in _BROKEN:
+    if (ending := run.get("termination_reason")) in BROKEN:
         return episode | {"status": "failed", "reason": ending}
-    if ending in _LIMITS:
+    if ending in LIMITS:
         episode |= {"status": "truncated", "reason": ending}
     reward = mapping(run.get("reward_info"), "reward_info").get("reward")
     return episode | {"outcome": number(reward, "reward_info.reward")}
 
 
-def _said(messages: object) -> list[Said]:
+def conversation(messages: object) -> list[Said]:
     """The user's own tool calls and their results are observations, with `requestor` "user"."""
     flat = [m for one in listed(messages, "messages") for m in one.get("tool_messages") or [one]]
     said = chat([_renamed(message) for message in flat])
@@ -99,7 +99,7 @@ def _checked(run: Object) -> Object | None:
     }
 
 
-def _reference(criteria: Object | None) -> Object | None:
+def reference(criteria: Object | None) -> Object | None:
     if not criteria:
         return None
     actions = [
