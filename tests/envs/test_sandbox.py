@@ -31,7 +31,7 @@ def python(code, **limits):
 def test_a_command_gets_its_input_and_files():
     command = ["bash", "-c", "cat - a/b.txt; echo é >&2; printf '\\xff' >&$NOTES_FD; exit 3"]
     run = Sandbox().run(command, stdin="in\n", files={"a/b.txt": "file"})
-    assert run == (3, "in\nfile", "é\n", "\ufffd", None, None)
+    assert run[:6] == (3, "in\nfile", "é\n", "\ufffd", None, None)
     assert run.shown == "in\nfile\né\nExit status 3."
 
 

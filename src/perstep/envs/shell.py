@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Self
 
@@ -14,17 +15,18 @@ from perstep.envs.sandbox import Kind, Megabytes, Run, Sandbox, Seconds
 from perstep.formats.values import nested
 
 BASH = TextTool("bash", "command", "Run a bash command and return what it prints.")
+LANGUAGES = ("bash", "sh", "shell", "")
 SYSTEM = (
     "You work in bash, with no network. {how} Files in the work folder and the current directory "
     "last from one command to the next; variables and background jobs do not."
 )
 _FENCED = "Reply with one command at a time, in a ```bash block."
-_CALLED = "Run commands with the bash tool, and reply without it when you are done."
+CALLED = "Run commands with the bash tool, and reply without it when you are done."
 _UNDONE = " Its changes to files were undone."
 # Standard input holds the directory, on a line of its own, and then the command.
 _SESSION = (
     "exec {_notes}>&$NOTES_FD; _work=$PWD; IFS= read -r _here; _command=$(cat);"
-    """trap 'printf %s "${PWD/#"$_work"/.}" >&$_notes' EXIT;"""
+    """trap 'printf %s "${PWD/#"${_work%/}"/.}" >&$_notes' EXIT;"""
     'cd -- "$_here" 2>/dev/null; exec 2>&1; eval "$_command"'
 )
 
@@ -55,6 +57,27 @@ class ShellTask(TaskRow):
     ] = Field(default_factory=dict)
     setup: str | None = None
     solution: str | None = Field(None, validation_alias=AliasChoices("solution", "gold"))
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """What lasts from one command to the next. No command changes it in place."""
+
+    folder: str | None
+    directory: str
+    state: str
+
+    def run(
+        self, command: str, sandbox: Sandbox, bash: Sequence[str] = ("bash",)
+    ) -> tuple[Self, Run, str]:
+        """Return the terminal after the command, how that went, and what the model is told."""
+        script = f"{self.directory}\n{command}"
+        run = sandbox.run([*bash, "-c", _SESSION], stdin=script, folder=self.folder, keep=True)
+        state = digest(self.state, command, run.shown)  # any command may change any file
+        if run.folder is None:
+            return replace(self, state=state), run, run.shown + _UNDONE
+        directory = _directory(run) or self.directory
+        return replace(self, folder=run.folder, directory=directory, state=state), run, run.shown
 
 
 class Shell:
@@ -92,17 +115,17 @@ class Shell:
         )
         if not setup.ok:
             raise InputError(f"the task's setup failed: {setup.shown}")
-        self.folder, self.directory, self.output = setup.folder, ".", ""
-        self.state = digest(task.prompt, task.files, task.setup)
+        self.terminal = Terminal(setup.folder, ".", digest(task.prompt, task.files, task.setup))
+        self.output = ""
         self.passed = self._checked()
         if self.passed == 1:
             raise InputError("the task's checks pass before anything is done")
         info = {
-            "system": SYSTEM.format(how=_CALLED if self.tool else _FENCED),
+            "system": SYSTEM.format(how=CALLED if self.tool else _FENCED),
             "tools": [BASH.schema] if self.tool else None,
             "reference": task.solution,
             "outcome": 0.0,
-            "state": self.state,
+            "state": self.terminal.state,
         }
         return task.prompt, info
 
@@ -115,7 +138,7 @@ class Shell:
         solved = self.passed == 1
         command = "\n".join(filter(None, commands))
         info = {"outcome": float(solved), "turn_score": self.passed, "command": command}
-        info["state"] = self.state
+        info["state"] = self.terminal.state
         reward = self.partial_credit * (self.passed - before)
         return seen, reward, solved or not commands, False, info | {"valid": None not in commands}
 
@@ -124,21 +147,14 @@ class Shell:
         return copy(self)
 
     def _run(self, command: str) -> str:
-        script = f"{self.directory}\n{command}"
-        run = self.sandbox.run(
-            ["bash", "-c", _SESSION], stdin=script, folder=self.folder, keep=True
-        )
+        self.terminal, run, shown = self.terminal.run(command, self.sandbox)
         self.output = run.stdout
-        self.state = digest(self.state, command, run.shown)  # any command may change any file
-        if run.folder is None:
-            return run.shown + _UNDONE
-        self.folder, self.directory = run.folder, _directory(run) or self.directory
-        return run.shown
+        return shown
 
     def _checked(self) -> float:
         """Return the share of the checks that pass. Each reads the last output on its input."""
         runs = [
-            self.sandbox.run(["bash", "-c", check], stdin=self.output, folder=self.folder)
+            self.sandbox.run(["bash", "-c", check], stdin=self.output, folder=self.terminal.folder)
             for check in self.task.check
         ]
         return sum(run.ok for run in runs) / len(runs)
@@ -146,7 +162,7 @@ class Shell:
 
 def command_in(reply: str) -> str:
     """Return the first fenced block of a reply, or else all of it."""
-    found = blocks(reply, ("bash", "sh", "shell", "")) or [said(reply)]
+    found = blocks(reply, LANGUAGES) or [said(reply)]
     command = found[0].text.strip()
     is_quoted = command.count("`") == 2 and command[0] == command[-1] == "`"
     return command[1:-1] if is_quoted else command

@@ -29,32 +29,57 @@ class Launch(NamedTuple):
     remove: list[str] | None = None
 
 
-def bubblewrap(disk: int) -> Launch:
+def bubblewrap(disk: int, as_machine: bool = False) -> Launch:
     """Show the system's programs and this Python with its packages, and nothing else.
 
     The limit on processes does not bind root. So for root an outer sandbox lays out the same
     view, which may lie in root's home, and starts the real one as the user `nobody`.
+
+    Args:
+        disk: The size of each writable folder, in bytes.
+        as_machine: Whether the work folder is `/` itself, and its user is called root.
     """
     python = os.path.realpath(sys.executable)
-    prefixes = ("/", "/usr", "/usr/local", os.path.realpath(sys.base_prefix))
-    programs = [str(Path(prefix, part)) for prefix in prefixes for part in _PROGRAMS]
-    view = _read_only(*programs, *_SYSTEM)
+    view = _read_only(*_system_folders())
     packages = sysconfig.get_path("purelib")
     as_user_site = sysconfig.get_path("purelib", "posix_user", {"userbase": _OWN})
     bwrap = shutil.which("bwrap") or "bwrap"
 
     command = [bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
     command += ["--die-with-parent", "--new-session", "--as-pid-1", "--clearenv"]
+    if as_machine:
+        command += ["--uid", "0", "--gid", "0", "--size", str(disk), "--tmpfs", "/"]
     command += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
-    for folder in (WORK, "/tmp", "/dev/shm"):
+    # A machine's files must not decide what later commands' programs are, or what they load.
+    sealed = [_OWN, "/etc/ld.so.preload"] if as_machine else []
+    for folder in ["/dev/shm", *(sealed or [WORK, "/tmp"])]:
         command += ["--size", str(disk), "--tmpfs", folder]
     command += [*view, "--ro-bind-try", packages, as_user_site]
     for name in ("python", "python3"):
         command += ["--symlink", python, f"{_OWN}/bin/{name}"]
-    command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", WORK, python]
+    for folder in ["/dev", *(sealed or ["/"])]:
+        command += ["--remount-ro", folder]
+    command += ["--chdir", "/" if as_machine else WORK, python]
     if _is_root():
         command = [bwrap, *_as_nobody(), *view, *_read_only(packages, bwrap), *_SETPRIV, *command]
-    return Launch(command, {"PATH": f"{_OWN}/bin:{_PATH}", "PYTHONUSERBASE": _OWN}, PROCESSES)
+    environment = {"PATH": search_path(), "PYTHONUSERBASE": _OWN}
+    return Launch(command, environment, 4 * PROCESSES if as_machine else PROCESSES)
+
+
+def search_path() -> str:
+    """Return the PATH in bubblewrap, all of whose folders are read-only."""
+    return ":".join([f"{_OWN}/bin", *filter(os.path.isdir, _PATH.split(":"))])
+
+
+def shows(path: Path) -> bool:
+    """Say whether a command in bubblewrap can see this path of the machine's."""
+    folders = [*_system_folders(), sysconfig.get_path("purelib")]
+    return any(path.resolve().is_relative_to(Path(folder).resolve()) for folder in folders)
+
+
+def _system_folders() -> list[str]:
+    prefixes = ("/", "/usr", "/usr/local", os.path.realpath(sys.base_prefix))
+    return [*(str(Path(prefix, part)) for prefix in prefixes for part in _PROGRAMS), *_SYSTEM]
 
 
 def _as_nobody() -> list[str]:

@@ -46,9 +46,12 @@ _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONHASHSEED": "0",
 }
-_ADVICE = (
+_ON_LINUX = (
     "On Linux, install bubblewrap 0.8 or later (`apt install bubblewrap`) and allow user "
-    f"namespaces. On macOS, start Docker or Podman and `docker pull {backends.IMAGE}`. "
+    "namespaces."
+)
+_ADVICE = (
+    f"{_ON_LINUX} On macOS, start Docker or Podman and `docker pull {backends.IMAGE}`. "
     "To run the model's code with all your own rights, as in a throwaway container: "
     "--set env.sandbox=none"
 )
@@ -70,6 +73,8 @@ class Run(NamedTuple):
     """A sentence on the limit that it passed, if any."""
     folder: str | None
     """The work folder that it left, if that was to be kept and fits. Only a sandbox opens it."""
+    seconds: float = 0.0
+    """Its time, as the limit counts it."""
 
     @property
     def ok(self) -> bool:
@@ -91,6 +96,12 @@ class Sandbox:
     seconds: float = 10.0
     memory_mb: int = 1024
     disk_mb: int = 64
+    as_machine: bool = False
+    """Whether the work folder is `/`, all but the system's programs. It needs bubblewrap."""
+
+    def __post_init__(self) -> None:
+        if self.as_machine and self.kind != "bubblewrap":
+            raise ValueError("only bubblewrap can make / the work folder")
 
     def run(
         self,
@@ -115,7 +126,7 @@ class Sandbox:
         try:
             trial = self.run(["bash", "-c", "python3 -c pass && exit"])
         except SandboxError as error:
-            raise InputError(f"{error}. {_ADVICE}") from error
+            raise InputError(f"{error}. {_ON_LINUX if self.as_machine else _ADVICE}") from error
         if not trial.ok:
             raise InputError(f"Python cannot start within the sandbox's limits: {trial.shown}")
         if self.kind == "none":
@@ -130,6 +141,7 @@ class Sandbox:
             "disk": self.disk_mb << 20,
             "output": OUTPUT_MB << 20,
             "processes": launch.processes,
+            "as_machine": self.as_machine,
         }
         report = _supervised(launch, job, _SLACK + 20 * self.seconds)
         limits = {
@@ -140,7 +152,9 @@ class Sandbox:
         }
         stopped = report["limit"] and f"Stopped at {limits[report['limit']]}."
         stdout, stderr, notes = report["texts"]
-        return Run(report["code"], stdout, stderr, notes, stopped, report["folder"])
+        return Run(
+            report["code"], stdout, stderr, notes, stopped, report["folder"], report["seconds"]
+        )
 
     def _launch(self) -> backends.Launch:
         kind, _, image = self.kind.partition(":")
@@ -151,7 +165,7 @@ class Sandbox:
         if found is None:
             raise SandboxError(f"the model's code needs a sandbox: found no {' or '.join(wanted)}")
         if found == "bubblewrap":
-            return backends.bubblewrap(self.disk_mb << 20)
+            return backends.bubblewrap(self.disk_mb << 20, self.as_machine)
         return backends.container(found, image, self.memory_mb << 20, self.disk_mb << 20)
 
 

@@ -39,8 +39,10 @@ def main() -> None:
         if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
             raise OSError("cannot close the supervisor's memory")
     job = json.load(sys.stdin)
+    if job["as_machine"]:
+        import tarfile  # noqa: F401  # the command may move the folder that it is loaded from
     if job["folder"]:
-        unpack(job["folder"])
+        unpack(job["folder"], job["as_machine"])
     for name, text in job["files"].items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(text.encode(errors="backslashreplace"))
@@ -62,7 +64,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         start_new_session=True,
         preexec_fn=lambda: restrict(job),
     )
-    limit = watch(process, outputs, job)
+    limit, seconds = watch(process, outputs, job)
     code = end(process)
     folder = pack(job["disk"]) if job["keep"] else None
     if written(outputs) > job["output"]:
@@ -70,7 +72,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     if job["keep"] and folder is None:
         limit = "disk"
     texts = [os.pread(file.fileno(), job["output"], 0).decode(errors="replace") for file in outputs]
-    return {"code": code, "limit": limit, "texts": texts, "folder": folder}
+    return {"code": code, "limit": limit, "texts": texts, "folder": folder, "seconds": seconds}
 
 
 def nameless() -> IO[bytes]:
@@ -83,7 +85,7 @@ def nameless() -> IO[bytes]:
 def restrict(job: dict[str, Any]) -> None:
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}
     limits[resource.RLIMIT_FSIZE] = max(job["disk"], job["output"] + 1)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not job["as_machine"]:  # Java and Go reserve more than they use
         limits[resource.RLIMIT_AS] = job["memory"]
     if job["processes"]:
         limits[resource.RLIMIT_NPROC] = job["processes"]
@@ -95,31 +97,33 @@ def restrict(job: dict[str, Any]) -> None:
 
 def watch(
     process: subprocess.Popen[bytes], outputs: Sequence[IO[bytes]], job: dict[str, Any]
-) -> str | None:
-    """Wait for the command to end, or return the limit that it passed.
+) -> tuple[str | None, float]:
+    """Wait for the command to end or pass a limit. Return that limit, if any, and its time.
 
     Its time is the CPU time of all its processes, plus the time in which all of them slept.
     Waiting for a core costs it nothing, so a busy machine makes no answer wrong.
     """
     running = asleep = 0.0
     pause, before = 0.002, time.monotonic()
-    while True:
+    limit = None
+    while limit is None:
         time.sleep(pause)
         if process.poll() is not None:
-            return None
+            break
         now, used = time.monotonic(), usage() if CONTAINED else Usage(0, 0, False)
         if not used.runnable:
             asleep += min(now - before, 2 * pause)  # any more is our own wait for a core
         running = max(running, used.cpu)
         before, pause = now, min(1.2 * pause, 0.02)
         if running + asleep > job["seconds"]:
-            return "time"
-        if used.memory > job["memory"]:
-            return "memory"
-        if written(outputs) > job["output"]:
-            return "output"
-        if CONTAINED and max(map(entries, (".", "/tmp", "/dev/shm"))) > job["disk"] // PAGE:
-            return "disk"
+            limit = "time"
+        elif used.memory > job["memory"]:
+            limit = "memory"
+        elif written(outputs) > job["output"]:
+            limit = "output"
+        elif CONTAINED and max(map(entries, (".", "/tmp", "/dev/shm"))) > job["disk"] // PAGE:
+            limit = "disk"
+    return limit, running + asleep
 
 
 def usage() -> Usage:
@@ -163,12 +167,14 @@ def end(process: subprocess.Popen[bytes]) -> int:
     return code
 
 
-def unpack(folder: str) -> None:
+def unpack(folder: str, as_machine: bool) -> None:
+    """Restore the work folder. The folders that hold a machine's programs stay as they are."""
     import tarfile
 
     with tarfile.open(fileobj=io.BytesIO(binascii.a2b_base64(folder))) as archive:
         archive.extraction_filter = lambda member, _: member  # `pack` made it
-        archive.extractall()
+        archive.errorlevel = 0 if as_machine else 1
+        archive.extractall(members=[one for one in archive if not os.path.lexists(one.name)])
 
 
 def pack(room: int) -> str | None:
@@ -176,13 +182,16 @@ def pack(room: int) -> str | None:
     import tarfile
 
     modes: dict[int, int] = {}
+    device = Path().stat().st_dev
 
-    def admit(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    def admit(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         nonlocal room
+        path = Path(member.name)
+        if CONTAINED and path.lstat().st_dev != device:
+            return None  # a mount
         room -= PAGE * max(1, -(-member.size // PAGE))  # sparse files count in full
         if room < 0 or member.name.count("/") > 100:
             raise OSError("no room")
-        path = Path(member.name)
         member.mode = modes.setdefault(path.lstat().st_ino, member.mode)
         if member.isdir() or member.isfile():
             path.chmod(stat.S_IRWXU)  # so that it can be read

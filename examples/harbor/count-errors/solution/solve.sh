@@ -1,0 +1,2 @@
+#!/bin/bash
+awk '$3 >= 500' access.log | wc -l > count.txt

@@ -1,0 +1,1 @@
+"""Harbor's task folders, played in the sandbox without their images."""
