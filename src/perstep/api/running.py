@@ -29,6 +29,7 @@ from perstep.models.base import Model
 from perstep.models.usage import StopError, metered, require_prices
 from perstep.pipeline.searches import search_settings
 from perstep.rollout import journal
+from perstep.rollout.group_scores import scores_groups
 from perstep.rollout.groups import episode_ids
 from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task, Tasks, numbered
@@ -159,6 +160,9 @@ def _finished(log: Path | None, planned: _Run) -> journal.Ended:
     if not all(journal.owner(episode.id, ids) for episode in episodes):
         raise InputError(f"cannot resume {log}: {_difference(episodes[0], planned)}")
     done = {str(episode.id) for episode in episodes if episode.status != "failed"} & ids
+    if scores_groups(planned.config.make_env.func):  # part of a group would get other scores
+        unfinished = {name.rpartition("/")[0] for name in ids - done}
+        done = {name for name in done if name.rpartition("/")[0] not in unfinished}
     return {episode.id: episode for episode in episodes if journal.owner(episode.id, done)}
 
 

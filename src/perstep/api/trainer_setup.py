@@ -36,6 +36,7 @@ from perstep.models.usage import metered
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import ModelSpec
 from perstep.pipeline.stages import data_for
+from perstep.rollout.data import recall_rows, save_rows
 from perstep.rollout.tasks import Task, Tasks, marked, numbered, split, unseen
 from perstep.trainer import checkpoints
 from perstep.trainer.context import Context, run_stages
@@ -83,6 +84,7 @@ def train(
         if not resumed:
             folder.require_free()  # again: another process may have taken it since
         write_lines(folder.config, [text])
+        written = [folder.config, *save_rows(config.data.values(), folder.path)]
         stderr.print(f"Training {settings.model} with {settings.method}, in {folder.path}")
         try:
             return run()
@@ -90,7 +92,8 @@ def train(
             if folder.checkpoint.exists() and isinstance(error, KeyboardInterrupt | OSError):
                 stderr.print(f"Stopped. To continue: perstep train --resume --out {folder.path}")
             elif not resumed and not folder.held_out(0).exists():
-                remove(folder.config)  # nothing was made, so the name stays free
+                for path in written:  # nothing was made, so the name stays free
+                    remove(path)
             raise
 
 
@@ -118,6 +121,7 @@ def _as_learner(
     from perstep.engine import team
     from perstep.engine.sharding import ShardedEngine
 
+    recall_rows(folder.path)
     load = ShardedEngine.load_part if config.settings.compute.shard else Engine.load
     learners = learners_of(config, load)
     engines = {name: learner.engine for name, learner in learners.items()}

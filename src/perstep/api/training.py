@@ -24,6 +24,7 @@ from perstep.models.ledger import LEDGER
 from perstep.models.server import require_local
 from perstep.models.usage import metered
 from perstep.pipeline.recipe import LearnStage
+from perstep.rollout.data import recall_rows
 from perstep.rollout.tasks import Tasks, split
 from perstep.trainer.context import Context, run_stages
 from perstep.trainer.offline import OfflineDataset, with_tasks
@@ -76,7 +77,9 @@ def train(
     folder = RunFolder(Path(out)) if out else None
     stored = folder.config if folder and resume and folder.config.exists() else None
     saved = upgraded(gather(stored, {}))
-    if folder and not saved:
+    if folder and saved:
+        recall_rows(folder.path)
+    elif folder:
         folder.require_free()
         if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")

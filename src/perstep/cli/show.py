@@ -41,6 +41,8 @@ def training(summary: Summary) -> None:
         say(
             f"  best    {summary.best}, after update {summary.best_update}: this is the run's model"
         )
+    for name, mean in summary.after.rewards.items():
+        say(f"  {name}: {figure(summary.before.rewards.get(name))} to {figure(mean)}")
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
 
 
@@ -54,6 +56,8 @@ def played(log: Sequence[Episode], out: Path | None) -> None:
         say(f"mean return {result}")
     else:
         say(f"success {result}, mean return {figure(result.score)}")
+    for name, mean in result.rewards.items():
+        say(f"  {name}: {figure(mean)}")
     if spent := spent_by(gather(episodes)):
         say(f"search: {spent}; {len(log) - len(episodes):,} other nodes")
     say(f"Wrote {out}" if out else "Give --out FILE to keep the episodes.")

@@ -20,7 +20,7 @@ FEW_TASKS = 20
 
 def summary(report: Report, settings: EvalSettings, checks: Sequence[Check]) -> None:
     """Print one log's figures, leaving out whatever the log cannot tell."""
-    sections = _success(report), _trials(report), _by_turn(report), _cost(report)
+    sections = _success(report), _rewards(report), _trials(report), _by_turn(report), _cost(report)
     print_sections(
         *sections,
         _searches(report),
@@ -74,6 +74,16 @@ def _success(report: Report) -> Iterator[Line]:
     if most > 1:
         counts = report.tasks_always, report.tasks_sometimes, report.tasks_never
         yield "Tasks", "{:,} always solved, {:,} sometimes, {:,} never".format(*counts)
+
+
+def _rewards(report: Report) -> Iterator[Line]:
+    if not report.rewards:
+        return
+    table = _grid("before weights", "mean", "95% interval", "episodes")
+    for name, one in report.rewards.items():
+        ends = "{:.3f} to {:.3f}".format(*one.interval)
+        table.add_row(excerpt(name), f"{one.mean:.3f}", ends, f"{one.episodes:,}")
+    yield "Rewards", table
 
 
 def _trials(report: Report) -> Iterator[Line]:

@@ -9,16 +9,17 @@ from typing import Any, NoReturn, TypeAlias
 from perstep.config.flat import as_plain
 from perstep.core.arguments import Setting, choose, settings_of
 from perstep.core.errors import InputError, needs_extras
-from perstep.core.loading import Location, describe, load, name_of
+from perstep.core.loading import describe, load, name_of
 from perstep.core.protocols import Env, Part
 from perstep.core.registry import ENVIRONMENTS
 from perstep.core.settings import TrainSettings
+from perstep.rollout.data import TaskSource
 from perstep.rollout.environment import EnvError
 
 EnvGiven: TypeAlias = str | Callable[..., Env] | Mapping[str, Any] | None
 TASK_SETTINGS = {
-    "data": Setting(Location, None),
-    "eval_data": Setting(Location, None),
+    "data": Setting(TaskSource, None),
+    "eval_data": Setting(TaskSource, None),
     "columns": Setting(dict[str, str], None),
 }
 

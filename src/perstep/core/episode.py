@@ -26,6 +26,7 @@ Tool: TypeAlias = dict[str, Any]
 
 HUMAN = "human"  # the source of a person's feedback
 EDIT_SCORE = "edit_score"  # in the meta of a person's feedback: what they thought of their edit
+WEIGHT = "weight"  # in the meta of an episode's feedback: its score is this part of the return
 
 
 def canonical(value: Any) -> str:
@@ -302,13 +303,22 @@ class Episode(_WithMeta):
         """Whether the outcome is 1 or more. Rewards alone must be a final verdict, or a win.
 
         A verdict is 1, 0 or -1 with no other reward. A win is 1 or more, after nothing but costs.
+        Weighted rewards have no natural 1, so they must be a verdict, and from one reward alone.
         """
         if self.outcome is None:
             return None
         rewards = [step.reward for step in self.steps]
         is_verdict = self.outcome in (-1, 0, 1) and not any(rewards)
+        if weights := [part.meta[WEIGHT] for part in self.reward_parts]:
+            is_alone = [weight for weight in weights if weight] == [1]
+            return self.outcome == 1 if is_verdict and is_alone and self.rewards_only else None
         is_win = self.outcome >= 1 and max(rewards, default=0) <= 0
         return self.outcome >= 1 if is_verdict or is_win or not self.rewards_only else None
+
+    @property
+    def reward_parts(self) -> list[Feedback]:
+        """The score of each reward, before its weight. One of weight 0 is only logged."""
+        return [entry for entry in self.feedback if WEIGHT in entry.meta]
 
     @property
     def shared(self) -> int:

@@ -1,5 +1,6 @@
 """Loading a user's part, model or data by its name."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
@@ -14,8 +15,9 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator
 
-from perstep.core.errors import InputError, needs_extras, unknown
+from perstep.core.errors import InputError, log, needs_extras, unknown
 from perstep.core.protocols import Part
+from perstep.core.scripts import without_training
 
 _SECRET = re.compile(r"(?i)https?://([^/#]*@|.*[?&#,][\w-]*(key|token|secret|password)=)")
 _given: dict[str, Part] = {}
@@ -23,12 +25,25 @@ _given: dict[str, Part] = {}
 
 def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part:
     """Return the part called `file.py:name`, `package.module:name`, or one of `builtin`."""
+    part: Part = find(name, kind, builtin)
+    if not callable(part):
+        raise InputError(f"the {kind} {name} is not a class or a function")
+    return part
+
+
+def find(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Any:
+    """As `load`, for a value of any type."""
     if name in _given:
         return _given[name]
     builtin = builtin or {}
     source, _, attribute = builtin.get(name, name).rpartition(":")
     if not source:
         raise unknown(kind, name, builtin, "Name your own as file.py:name or package.module:name.")
+    if attribute.endswith(">") or "<locals>" in attribute:
+        raise InputError(
+            f"the {kind} {attribute} was made in Python, and has no name to load it by. "
+            "To resume its run, call perstep.train as before, with resume=True."
+        )
     try:
         with needs_extras():
             is_file = source.endswith(".py")
@@ -41,10 +56,7 @@ def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part
         if not hasattr(part, word):
             raise unknown(f"name in {source}:", word, (n for n in dir(part) if n[0] != "_"))
         part = getattr(part, word)
-    if not callable(part):
-        raise InputError(f"the {kind} {name} is not a class or a function")
-    loaded: Part = part
-    return loaded
+    return part
 
 
 def name_of(part: str | Part) -> str:
@@ -97,7 +109,10 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 
 def import_file(path: Path) -> ModuleType:
-    """Run a file once per content, with its folder importable as for `python file.py`."""
+    """Run a file once per content, with its folder importable as for `python file.py`.
+
+    A script that would start a training is run only as far as that.
+    """
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     path = path.resolve()
@@ -105,12 +120,14 @@ def import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        assert spec.loader is not None
+        script, line = without_training(ast.parse(path.read_bytes(), str(path)))
+        if line:
+            log.warning(f"{path.name} starts a training at line {line}, which is not run.")
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            exec(compile(script, str(path), "exec"), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise

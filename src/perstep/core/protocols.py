@@ -1,9 +1,9 @@
 """The protocols that environments, judges and other parts fit."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
-from perstep.core.episode import Episode, Feedback, Step
+from perstep.core.episode import Episode, Feedback, Message, Step
 
 Part: TypeAlias = Callable[..., Any]
 Metrics: TypeAlias = dict[str, float]
@@ -15,13 +15,14 @@ class Action(str):
     Each call is `{"id", "type", "function": {"name", "arguments"}}`, the arguments a JSON string.
     `images` has the `data:` URL of each image that the policy made. `reasoning` is what the model
     thought first, which is no part of the text. A reply that `has_unreadable_call` has that call
-    in its text, and makes none.
+    in its text, and makes none. `transcript` has the episode's messages, up to and with this reply.
     """
 
     tool_calls: list[dict[str, Any]]
     images: Sequence[str] = ()
     reasoning: str = ""
     has_unreadable_call: bool = False
+    transcript: Sequence[Message] = ()
 
     def __new__(cls, text: str, tool_calls: Sequence[dict[str, Any]] = ()) -> Self:
         action = super().__new__(cls, text)
@@ -36,6 +37,7 @@ class Env(Protocol):
     whose copy draws all later chance from `seed`. It may have `preflight(tasks)`, which is called
     once before a run with the rows of `env.data`, and raises if they or its settings will not do.
     It may have `load_tasks()`, which returns its own rows to train on, and those to hold out.
+    It may have `score_group(group)`, which returns an `info` for each of a `Group` that has ended.
     It may list as `provides` what it gives a method only now and then, such as "comments".
     """
 
@@ -44,6 +46,29 @@ class Env(Protocol):
 
     def step(self, action: Action) -> Any:
         """Return `observation, reward, terminated, truncated, info`."""
+
+
+class Ended(NamedTuple):
+    """An episode that has ended, and the environment that played it."""
+
+    episode: Episode
+    env: Any
+
+
+class Group(NamedTuple):
+    """Episodes of one task, to be scored together.
+
+    Attributes:
+        earlier: The group's first episodes, which have their scores, if `ended` are branches.
+        update: How many of the run's `updates` came before. For held-out tasks, all of them.
+        tokenizer: The policy's, unless it is a server's.
+    """
+
+    ended: Sequence[Ended]
+    earlier: Sequence[Ended] = ()
+    update: int = 0
+    updates: int = 1
+    tokenizer: Any = None
 
 
 class ContextOverflowError(Exception):

@@ -80,6 +80,15 @@ async def on_caller(function: Callable[[], T]) -> T:
     return await _caller.get().call(partial(copy_context().run, function))
 
 
+host: ContextVar[Inbox | None] = ContextVar("host", default=None)
+"""The inbox of the thread that started the work, where `run` is called on another."""
+
+
+async def on_main(function: Callable[[], T]) -> T:
+    """Call `function` on the thread that started the work, which alone can set signal handlers."""
+    return await (host.get() or _caller.get()).call(partial(copy_context().run, function))
+
+
 _is_aside = ContextVar("is_aside", default=False)
 
 

@@ -1,12 +1,15 @@
 """What a check returns, and the built-in checks of a reply against a task's answer."""
 
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from statistics import fmean
 from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from perstep.core.episode import Message
 from perstep.core.errors import InputError, explain
 from perstep.core.protocols import Part
 from perstep.envs import answers, hooks, leaks, replies
@@ -58,6 +61,16 @@ class Mark(BaseModel):
 
 def find(check: str | Part) -> Part:
     return hooks.loaded(check, "check", BUILTIN)
+
+
+def bound(
+    check: Part, row: Any, transcript: Sequence[Message], **offered: Any
+) -> Callable[[], Any]:
+    """Give a check what it names: what is offered, the `transcript`, the `task` or its columns."""
+    is_a_column = isinstance(row, dict) and "transcript" in row
+    if "transcript" in inspect.signature(check).parameters and not is_a_column:
+        offered["transcript"] = deepcopy(list(transcript))
+    return hooks.by_name(check, row, **offered)
 
 
 def require(check: Part) -> None:

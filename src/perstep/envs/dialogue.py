@@ -55,7 +55,7 @@ class Dialogue:
                 )
             self._user.preflight(row, task.goal)
             if self._check:
-                hooks.by_name(self._check, row, reply="", messages=[], goal="")
+                checks.bound(self._check, row, [], reply="", messages=[], goal="")
 
     async def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self._row, task = options["task"], Scenario.of(options["task"])
@@ -75,7 +75,9 @@ class Dialogue:
         outcome, notes = user.facts["satisfaction"], []
         if self._check:
             offered = {"reply": reply, "messages": deepcopy(heard), "goal": self._goal}
-            check = hooks.by_name(self._check, self._row, **offered)
+            check = checks.bound(
+                self._check, self._row, getattr(action, "transcript", ()), **offered
+            )
             mark = checks.Mark.of(await hooks.call(check))
             outcome, notes = mark.score, [mark.text] if mark.text else []
         met = outcome is not None and outcome >= 1

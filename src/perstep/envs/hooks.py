@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from perstep.core.errors import InputError
 from perstep.core.loading import PartName, load
 from perstep.core.protocols import Part
-from perstep.core.threads import Worker
+from perstep.core.threads import Worker, on_main
 
 Hook: TypeAlias = PartName | Callable[..., Any]
 """The type of a setting that is a function, or names one."""
@@ -38,7 +38,7 @@ def by_name(function: Part, task: Any, **offered: Any) -> Callable[[], Any]:
                 f"{getattr(function, '__name__', function)} takes {name!r}, but its parameters "
                 f"must be named among: {', '.join(map(str, offered | row))}"
             )
-    if _takes_everything(function):
+    if takes_everything(function):
         rest = {name: value for name, value in row.items() if name not in given}
         given = deepcopy(rest) | offered | given
     return partial(function, **given)
@@ -46,10 +46,10 @@ def by_name(function: Part, task: Any, **offered: Any) -> Callable[[], Any]:
 
 def takes(function: Part, name: str) -> bool:
     """Say whether `by_name` gives the function what is offered under this name."""
-    return name in inspect.signature(function).parameters or _takes_everything(function)
+    return name in inspect.signature(function).parameters or takes_everything(function)
 
 
-def _takes_everything(function: Part) -> bool:
+def takes_everything(function: Part) -> bool:
     kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
     return inspect.Parameter.VAR_KEYWORD in kinds and not inspect.isclass(function)
 
@@ -88,6 +88,12 @@ async def call(function: Callable[[], Any]) -> Any:
         return await caller(function)
     finally:
         await caller.finish()
+
+
+async def call_on_main(function: Callable[[], Any]) -> Any:
+    """Make one call, on the main thread if it is a plain one. Nothing can interrupt it there."""
+    result = await on_main(partial(_carried, function))
+    return await result if inspect.isawaitable(result) else result
 
 
 def _carried(function: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """One turn of a logged conversation, scored against the turn that was really taken."""
 
 import json
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from statistics import fmean
 from typing import Annotated, Any, Self
@@ -53,7 +54,7 @@ class NextTurn:
     def preflight(self, tasks: list[Any]) -> None:
         LoggedTurn.all(tasks)
         for task in tasks if self._check else ():
-            self._bound(task, {})
+            self._bound(task, {}, [])
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         self._row, task = options["task"], LoggedTurn.of(options["task"])
@@ -67,16 +68,17 @@ class NextTurn:
     async def step(self, action: Action) -> Result:
         reply = {"content": str(action), "tool_calls": list(getattr(action, "tool_calls", ()))}
         if self._check:
-            mark = checks.Mark.of(await hooks.call(self._bound(self._row, reply)))
+            check = self._bound(self._row, reply, getattr(action, "transcript", ()))
+            mark = checks.Mark.of(await hooks.call(check))
         else:
             is_readable = not replies.is_garbled(action)
             mark = checks.Mark(score=likeness(reply, self._logged) if is_readable else 0)
         return None, 0.0, True, False, {"outcome": mark.score, "feedback": mark.text}
 
-    def _bound(self, row: Any, reply: Message) -> Any:
+    def _bound(self, row: Any, reply: Message, transcript: Sequence[Message]) -> Any:
         assert self._check
         made = [call._asdict() for call in calls(reply)]
-        return hooks.by_name(self._check, row, reply=replies.words(reply), calls=made)
+        return checks.bound(self._check, row, transcript, reply=replies.words(reply), calls=made)
 
 
 def likeness(reply: Message, logged: Message) -> float:

@@ -135,7 +135,7 @@ class Retry:
         for kind in self._kinds:
             text = await self._said(kind, action, tried, golds)
             safe = _without(secrets, text, known)
-            if kind == "model" and safe and await self._would_pass(safe):
+            if kind == "model" and safe and await self._would_pass(safe, action):
                 safe = ""
             shown.append(safe)
             leaked |= safe != text
@@ -171,9 +171,11 @@ class Retry:
             raise ModelError("the feedback model said nothing")
         return words(reply)
 
-    async def _would_pass(self, text: str) -> bool:
-        """Hand the feedback in as an attempt, which finds the answer in other spellings."""
-        return (await self._single.attempt(self._posed, Action(text))).success
+    async def _would_pass(self, text: str, action: Action) -> bool:
+        """Hand the feedback in as the attempt, which finds the answer in other spellings."""
+        attempt, before = Action(text), getattr(action, "transcript", ())[:-1]
+        attempt.transcript = [*before, {"role": "assistant", "content": text}]
+        return (await self._single.attempt(self._posed, attempt)).success
 
 
 def _prompting(said: list[str]) -> str:

@@ -63,14 +63,14 @@ class Checked:
         self._row.all(tasks)
         checks.require(self._check)
         for task in tasks:
-            self._bound(task, "")
+            self._bound(task, Action(""))
 
     async def pose(self, seed: int, options: dict[str, Any]) -> Posed:
         task = self._row.of(options["task"])
         return Posed(task.prompt, {"system": task.system, "reference": task.answer}, seed, options)
 
     async def attempt(self, posed: Posed, action: Action) -> Tried:
-        check = self._bound(posed.options["task"], replies.words(action))
+        check = self._bound(posed.options["task"], action)
         mark = checks.Mark.of(await hooks.call(check))
         info: dict[str, Any] = {"feedback": mark.text, "turn_score": mark.score}
         info |= {} if mark.answer is None else {"answer": mark.answer}
@@ -81,8 +81,9 @@ class Checked:
         """A row's answer may be a worked solution, whose result is a secret of its own."""
         return [*golds, *map(answers.gold_answer, golds)]
 
-    def _bound(self, row: Any, reply: str) -> Any:
-        return hooks.by_name(self._check, row, reply=reply, prompt=self._row.of(row).prompt)
+    def _bound(self, row: Any, action: Action) -> Any:
+        offered = {"reply": replies.words(action), "prompt": self._row.of(row).prompt}
+        return checks.bound(self._check, row, getattr(action, "transcript", ()), **offered)
 
 
 def _made(given: str | Part | Mapping[str, Any]) -> tuple[Any, Part, dict[str, Any]]:
@@ -91,6 +92,8 @@ def _made(given: str | Part | Mapping[str, Any]) -> tuple[Any, Part, dict[str, A
     if not (name := settings.pop("name", None)):
         raise InputError('env.inner needs a name, as in {name="math"}')
     make = hooks.loaded(name, "environment", ENVIRONMENTS)
+    if hasattr(make, "score_group"):
+        raise InputError(f"{name} scores whole groups, so it cannot be env.inner")
     chosen = choose(settings_of(make), settings, "env.inner.")
     return name, make, {key: chosen[key] for key in settings}
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from perstep.core import threads
-from perstep.core.episode import Messages, canonical, text_of
+from perstep.core.episode import Message, Messages, canonical, text_of
 from perstep.core.errors import InputError, log, unknown
 from perstep.core.loading import located, name_of
 from perstep.core.protocols import Action, Part
@@ -133,7 +133,7 @@ class Tools:
         self._expected = [wanted.completed(self._box) for wanted in task.actions or ()]
         self._made: tuple[Made, ...] = ()
         self._unsaid, self._replies = task.outputs or [], 0
-        self._last_reply = ""
+        self._last_reply, self._transcript = "", list[Message]()
         opening = task.prompt
         if self._user:
             first = await self._user.begin(self._row, task.goal, *self._draws, task.asked)
@@ -148,6 +148,7 @@ class Tools:
 
     async def step(self, action: Action) -> Result:
         wanted = calls({"tool_calls": action.tool_calls})
+        self._transcript = list(getattr(action, "transcript", ()))
         is_garbled = replies.is_garbled(action)
         reply = replies.words(action)
         if not is_garbled:
@@ -159,6 +160,9 @@ class Tools:
         before = len(tally(self._expected, self._made).missing)
         self._made += (made := await self._run_all(wanted))
         matched = before - len(tally(self._expected, self._made).missing)
+        for call, done in zip(wanted, made, strict=True):  # in case a limit ends the episode here
+            result = {"role": "tool", "tool_call_id": call.id, "content": done.result}
+            self._transcript.append(result)
         shown = [call.result for call in made] + [UNREADABLE] * is_garbled
         info = {"state": await self._state(), "valid": not is_garbled and all(c.ok for c in made)}
         return shown, matched / max(len(self._expected), 1), False, False, info
@@ -194,7 +198,7 @@ class Tools:
                 raise InputError("it has follow_ups, which cannot go with env.user")
             self._user.preflight(row, task.goal)
         if self._check:
-            hooks.by_name(self._check, row, reply="", calls=[], tools=None)
+            checks.bound(self._check, row, [], reply="", calls=[], tools=None)
 
     def _is_checked(self, task: ToolsTask) -> bool:
         return bool(self._check or task.answer or task.outputs or task.actions is not None)
@@ -243,8 +247,8 @@ class Tools:
         task, box = self._task, self._box
         if self._check:
             made = [call._asdict() for call in self._made]
-            check = hooks.by_name(
-                self._check, self._row, reply=reply, calls=made, tools=box.subject
+            check = checks.bound(
+                self._check, self._row, self._transcript, reply=reply, calls=made, tools=box.subject
             )
             return checks.Mark.of(await box.caller(check))
         faults = [f"It never said {output!r}." for output in self._unsaid]
@@ -272,4 +276,5 @@ class Tools:
     def _check_sees_calls(self) -> bool:
         """The tools themselves may keep count of calls, whatever their `state()` says."""
         check = self._check
-        return check is not None and (hooks.takes(check, "calls") or hooks.takes(check, "tools"))
+        names = ("calls", "tools", "transcript")
+        return check is not None and any(hooks.takes(check, name) for name in names)

@@ -22,6 +22,7 @@ from perstep.evaluate.success import (
     is_dense,
     is_stated,
     opening_digests,
+    parts_of,
     results,
     return_leads,
     searched,
@@ -50,6 +51,8 @@ class Facts:
     signals: dict[str, "array[float]"] = field(default_factory=dict)
     costs: "array[float]" = field(default_factory=lambda: array("d"))
     """Of each episode that has steps of its own or a cost, with those that a search dropped."""
+    parts: dict[str, "array[float]"] = field(default_factory=dict)
+    """For each reward, the number of a task and a score, in turn."""
     scores: list[Scores] = field(default_factory=list)
     slices: list[list[str]] = field(default_factory=list)
     compared: list[Compared] = field(default_factory=list)
@@ -129,6 +132,8 @@ def gather(
             if note:
                 note(facts, episode)
             row = _row(episode, place, facts, solved)
+            for name, score in parts_of(episode).items():
+                facts.parts.setdefault(name, array("d")).extend((row["task"], score))
             yield tuple(math.nan if row[name] is None else row[name] for name in _NUMBERS + _COUNTS)
 
     facts.rows = np.fromiter(rows(), _ROW)

@@ -77,6 +77,14 @@ class Spread(BaseModel):
     episodes: int
 
 
+class RewardMean(BaseModel):
+    """One of several rewards, before its weight, over the episodes to which it applied."""
+
+    mean: float
+    interval: Interval
+    episodes: int
+
+
 class Recovery(BaseModel):
     """What follows an error: the next attempt, and the end of the episode."""
 
@@ -118,6 +126,7 @@ class Report(BaseModel):
     graded: bool
     mean_return: float | None
     mean_return_interval: Interval | None
+    rewards: dict[str, RewardMean]
     outcome: Spread | None
     trials: tuple[int, int]
     tasks_always: int
@@ -203,6 +212,7 @@ def report(facts: Facts, settings: EvalSettings) -> Report:
         branches=np.count_nonzero(facts["shared"]),
         success=success.value,
         success_interval=success.interval,
+        rewards={name: _reward_mean(np.asarray(own)) for name, own in facts.parts.items()},
         outcome=_spread(facts["outcome"]),
         **_returns(facts),
         **_by_trial(facts, settings.k),
@@ -245,6 +255,11 @@ def _returns(facts: Facts) -> dict[str, Any]:
         "mean_return": task_mean(known["return"], known["task"]),
         "mean_return_interval": interval,
     }
+
+
+def _reward_mean(pairs: Floats) -> RewardMean:
+    found = mean(pairs[1::2], pairs[::2].astype(int))
+    return RewardMean(mean=found.value, interval=found.interval, episodes=len(pairs) // 2)
 
 
 def _by_trial(facts: Facts, ks: Iterable[int]) -> dict[str, Any]:

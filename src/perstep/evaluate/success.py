@@ -26,6 +26,7 @@ class Evaluation(BaseModel):
     score: float | None = None
     failed: int = 0
     unscored: int = 0
+    rewards: dict[str, float] = {}  # the mean of each part of the return, before its weight
 
     @property
     def by_return(self) -> bool:
@@ -59,17 +60,20 @@ class Evaluation(BaseModel):
 class Result(NamedTuple):
     """All that `evaluate` needs of an episode, for a caller that cannot hold the episodes."""
 
-    task: str | int
+    task: str
     success: bool | None
     score: float | None
     is_failed: bool
     is_dense: bool
     is_stated: bool
+    parts: dict[str, float]
 
     @classmethod
     def of(cls, episode: Episode, place: int) -> "Result":
         kinds = episode.status == "failed", is_dense(episode), is_stated(episode)
-        return cls(task_of(episode, place), verdict(episode), episode.score, *kinds)
+        return cls(
+            task_of(episode, place), verdict(episode), episode.score, *kinds, parts_of(episode)
+        )
 
 
 def evaluate(episodes: Sequence[Episode]) -> Evaluation:
@@ -93,7 +97,22 @@ def evaluate_results(given: Sequence[Result]) -> Evaluation:
         score=task_mean(scores, _task_numbers(with_score)),
         failed=failed,
         unscored=len(given) - len(scored) - failed,
+        rewards=_part_means(given),
     )
+
+
+def parts_of(episode: Episode) -> dict[str, float]:
+    """Return the score of each reward that applied to an episode, by its name."""
+    parts = () if episode.status == "failed" else episode.reward_parts
+    return {part.source: part.score for part in parts if part.score is not None}
+
+
+def _part_means(given: Sequence[Result]) -> dict[str, float]:
+    means = {}
+    for name in dict.fromkeys(name for result in given for name in result.parts):
+        having = [result for result in given if name in result.parts]
+        means[name] = task_mean([r.parts[name] for r in having], _task_numbers(having)) or 0.0
+    return means
 
 
 def is_dense(episode: Episode) -> bool:
@@ -135,12 +154,15 @@ def verdict(episode: Episode) -> bool | None:
     return None if episode.status == "failed" else episode.success
 
 
-def task_of(episode: Episode, place: int) -> str | int:
-    """Return the episode's task, or its group, or a name for how it opens, or else its `place`."""
+def task_of(episode: Episode, place: int) -> str:
+    """Return what an interval samples an episode with: its task, its group, or how it opens.
+
+    One that has none of these is alone, under its `place`.
+    """
     if (name := episode.group if episode.task is None else episode.task) is not None:
         return name
     whole, request = opening_digests(episode)
-    return f"task-{whole:012x}" if request else place
+    return f"task-{whole:012x}" if request else f"\n{place}"
 
 
 def opening_digests(episode: Episode) -> tuple[int, int]:

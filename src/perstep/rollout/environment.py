@@ -18,8 +18,9 @@ from perstep.core import media
 from perstep.core.episode import Message, Messages, Tool, canonical, valid_text
 from perstep.core.errors import explain, warn_of_slips
 from perstep.core.loading import describe
-from perstep.core.protocols import Action, Env
+from perstep.core.protocols import Action, Env, Group
 from perstep.core.threads import Worker
+from perstep.models.reply_format import Entry, ReplyFormat
 from perstep.rollout.remarks import Entries, Remark
 from perstep.rollout.tasks import Task
 
@@ -31,6 +32,7 @@ _RETURNS = {
     "step": _STEP,
     "transitions": _STEP,
     "wrap_up": ("info",),
+    "score_group": ("info",),
 }
 
 
@@ -45,6 +47,7 @@ class Sampled(Action):
 
     usage: tuple[int, int] = (0, 0)
     is_cut: bool = False
+    logprobs: list[Entry] | None = None  # if the reply's format asked for them
 
 
 class Info(BaseModel):
@@ -63,6 +66,7 @@ class Info(BaseModel):
     context: Messages | None = None
     agent: str | None = None
     reply_limit: PositiveInt | None = None
+    reply_format: ReplyFormat | None = None
     remarks: list[Remark] = []
 
     def model_post_init(self, _: Any) -> None:
@@ -123,6 +127,10 @@ class Guarded:
         return [checked("wrap_up", [await self._call("wrap_up", self._env.wrap_up)], Action(""))]
 
     @property
+    def instance(self) -> Any:
+        return self._env
+
+    @property
     def forks(self) -> bool:
         return callable(getattr(self._env, "fork", None))
 
@@ -177,6 +185,16 @@ class Guarded:
                 f"{name} hung for over {self._timeout:g} s; "
                 "if it is only slow, raise step_timeout or lower concurrency"
             ) from error
+
+
+async def score_group(group: Group, timeout: float) -> list[Info]:
+    """Return the verdict on each episode that has ended, from the environment of the first."""
+    env = group.ended[0].env
+    async with Guarded(lambda: env, timeout) as guard:
+        infos = await guard._call("scoring", lambda: env.score_group(group))
+    if not isinstance(infos, list) or len(infos) != len(group.ended):
+        raise EnvError(f"score_group must return an info for each episode, not {infos!r:.80}")
+    return [checked("score_group", [info], Action("")).info for info in infos]
 
 
 def _takes_seed(env: Any) -> bool:

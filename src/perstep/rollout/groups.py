@@ -22,12 +22,13 @@ from perstep.core import threads
 from perstep.core.console import progress
 from perstep.core.episode import Episode, valid_text
 from perstep.core.errors import InputError, log
-from perstep.core.protocols import Env, Metrics, ModelError
+from perstep.core.protocols import Ended, Env, Metrics, ModelError
 from perstep.core.settings import RunSettings
 from perstep.models.base import Policy
 from perstep.models.usage import StopError, raise_if_stopped, wave
 from perstep.rollout.branches import Branch, led_by, sprout
 from perstep.rollout.environment import Answer, EnvError, Guarded
+from perstep.rollout.group_scores import Waiting, score, unscored
 from perstep.rollout.guidance import note_of
 from perstep.rollout.play import begin, past, play
 from perstep.rollout.restore import REPLAY, DivergedError, Snapshot, Snapshots, replay, sample_of
@@ -169,21 +170,26 @@ class Rollouts:
 
         A wave waits for all its replays before it acts, or else how long they take would decide
         what the engine batches together, and with that its rounding. After a `StopError` no episode
-        starts, and those in play go as far as they can.
+        starts, and those in play go as far as they can. An episode that is scored with its group
+        goes to `ended` only once that is done.
         """
         width = self.settings.concurrency
         replays = any(job.point and not self._snapshot(job.point) for job in jobs)
         stops: list[StopError] = []
+        waiting = Waiting(job.episode for job in jobs)
 
         async def work(queue: Iterator[Job], start: asyncio.Barrier) -> None:
             for job in queue:
                 try:
-                    await self._play(job, start)
+                    ready, group = waiting.add(job.episode, await self._play(job, start))
+                    if group:
+                        await self._score(group, are_branches=bool(job.point))
                 except StopError as stop:
                     stops.append(stop)
                     return
                 if ended:
-                    ended(job.episode)
+                    for episode in ready:
+                        ended(episode)
                 advance()
                 if stops:
                     return
@@ -219,7 +225,15 @@ class Rollouts:
                 "step_timeout; a method that blocks must be a plain one"
             ) from error
 
-    async def _play(self, job: Job, start: asyncio.Barrier) -> None:
+    async def _score(self, group: list[Ended], are_branches: bool) -> None:
+        """Branches are compared with the group that they left, so they are scored beside it."""
+        name, kept = group[0].episode.group, self._snapshots.groups
+        await score(group, kept.get(name, []) if are_branches else [], self.policy, self.settings)
+        if self._snapshots.wanted and not are_branches:
+            kept[name] = group
+
+    async def _play(self, job: Job, start: asyncio.Barrier) -> list[Ended]:
+        """Fill in the job's episode, and return it if it has yet to be scored with its group."""
         episode, _, point, keeps = job
         seed, chance = self.seeds(episode.id)
         pause_at = point.shared + point.steps if point and point.steps else None
@@ -231,14 +245,13 @@ class Rollouts:
             if keeps:
                 await self._snapshots.take(episode, env, answers)
 
-        redrawn = False
+        redrawn, guarded = False, Guarded(self.make_env, self.settings.step_timeout)
         try:
             async with AsyncExitStack() as stack:
                 async with _then_waiting(start):
                     turns = past(episode, self.settings.history)
                     act = stack.enter_context(self.policy.conversation(seed, turns))
                     act = led_by(point, act, seed) if point else act
-                    guarded = Guarded(self.make_env, self.settings.step_timeout)
                     env = await stack.enter_async_context(guarded)
                     answers, redrawn = await self._enter(job, env, chance)
                 begin(episode, answers[0])
@@ -251,6 +264,7 @@ class Rollouts:
             log.warning("An episode failed, and is counted but not scored: %s", episode.reason)
         if redrawn and episode.own_steps:
             episode.own_steps[0].meta[REPLAY] = {"seed": chance}
+        return unscored(episode, guarded.instance)
 
     async def _enter(self, job: Job, env: Guarded, chance: int) -> tuple[list[Answer], bool]:
         """Bring `env` to where play starts. Return its answers, and whether chance was redrawn."""

@@ -18,6 +18,7 @@ from perstep.core.steps import (
 )
 from perstep.models.base import Act, Turn
 from perstep.models.limits import requesting_tokens
+from perstep.models.reply_format import LOGPROBS, requesting_format
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, EnvError, Guarded, Sampled
 from perstep.rollout.guidance import NOTE, described, instructed, noted, recalled
@@ -131,11 +132,19 @@ def action_of(step: Step) -> Sampled:
     action = Sampled(content_of(message), message.get("tool_calls") or ())
     action.images, action.reasoning = list(media.images_in(message)), reasoning_of(message)
     action.has_unreadable_call = step.meta.get(UNREADABLE_CALL) is True
-    action.is_cut = is_cut(step)
+    action.is_cut, action.logprobs = is_cut(step), step.meta.get(LOGPROBS)
     if step.tokens:
         action.usage = len(step.tokens.context), len(step.tokens.action)
     elif isinstance(usage := step.meta.get("usage"), dict):
         action.usage = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
+    return action
+
+
+def action_at(episode: Episode, number: int) -> Sampled:
+    """Return the action of a step, counted from 1, with the transcript that leads to it."""
+    *before, step = episode.steps[:number]
+    action = action_of(step)
+    action.transcript = [*episode.messages, *_messages(before), action_message(step)]
     return action
 
 
@@ -165,7 +174,8 @@ async def _take_step(
     context = context and instructed(context, noted(episode))
     messages = _shown(episode.messages, episode.steps, history, context)
     messages = instructed(messages, lessons := recalled(settings.guidance, messages))
-    with requesting_tokens(answers[-1].info.reply_limit):
+    info = answers[-1].info
+    with requesting_tokens(info.reply_limit), requesting_format(info.reply_format):
         step = await act(messages, tools, choices)
     if lessons:
         step.meta = step.meta | {NOTE: {"system": lessons}}
@@ -174,7 +184,7 @@ async def _take_step(
     if isinstance(history, int) and len(episode.steps) > history + 1:  # `past` assumes a window
         step.context = step.context or messages
 
-    answers.append(answer := await env.step(action_of(step)))
+    answers.append(answer := await env.step(action_at(episode, len(episode.steps))))
     step.observation, step.feedback = answer.observation, step.feedback + answer.info.feedback
     step.meta = step.meta | (answer.info.model_extra or {})
 

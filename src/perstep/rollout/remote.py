@@ -14,7 +14,7 @@ from perstep.core.console import progress, quiet
 from perstep.core.episode import Episode
 from perstep.core.errors import log
 from perstep.core.settings import RunSettings
-from perstep.core.threads import Worker
+from perstep.core.threads import Inbox, Worker, host
 from perstep.models.base import Policy
 from perstep.rollout.groups import Job, Rollouts
 from perstep.rollout.tasks import Task
@@ -50,11 +50,17 @@ class RolloutWorker:
                 self._snapshots.enter_context(rollouts.snapshots())
             self._kept = kept
         places = {id(job.episode): place for place, job in enumerate(jobs)}
-        ended, thread = SimpleQueue[Episode | None](), Worker()
-        playing = thread.submit(lambda: _quietly(rollouts.play, jobs, "", ended.put))
-        playing.add_done_callback(lambda _: ended.put(None))
+        ended, inbox, thread = SimpleQueue[Episode | None](), Inbox(), Worker()
+
+        def report(episode: Episode | None) -> None:
+            ended.put(episode)
+            inbox.close()  # which ends one `serve`
+
+        thread.submit(lambda: host.set(inbox))
+        playing = thread.submit(lambda: _quietly(rollouts.play, jobs, "", report))
+        playing.add_done_callback(lambda _: report(None))
         thread.close()
-        for episode in iter(ended.get, None):
+        while inbox.serve() and (episode := ended.get()):
             before, self._counted = self._counted, self._computed()
             yield places[id(episode)], (episode, self._counted - before)
         playing.result()

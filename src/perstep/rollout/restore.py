@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perstep.core.episode import Episode, Step, text_of
-from perstep.core.protocols import Env
+from perstep.core.protocols import Ended, Env
 from perstep.core.steps import contexts, observation_messages, with_advice
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.environment import Answer, Guarded
 from perstep.rollout.guidance import instructed, noted
-from perstep.rollout.play import ADVICE, action_of, opening
+from perstep.rollout.play import ADVICE, action_at, opening
 from perstep.rollout.tasks import Task
 
 REPLAY = "replay"
@@ -43,6 +43,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self.wanted = False
+        self.groups: dict[str | None, list[Ended]] = {}  # those with which branches are scored
         self._by_episode: dict[str | None, dict[int, Snapshot]] = {}
         self._taken: list[Snapshot] = []
 
@@ -66,6 +67,7 @@ class Snapshots:
     def drain(self) -> list[Env]:
         """Forget every snapshot, and return their environments, which the caller must close."""
         taken, self._taken, self._by_episode = self._taken, [], {}
+        self.groups.clear()
         return [snapshot.env for snapshot in taken]
 
 
@@ -87,7 +89,7 @@ async def replay(episode: Episode, steps: int, task: Task, env: Guarded) -> list
             break
         if (seed := _noted(step, "seed")) is not None:
             await env.redraw(seed)
-        answers.append(answer := await env.step(action_of(step)))
+        answers.append(answer := await env.step(action_at(episode, number)))
         seen = observation_messages(step)
         _require_same(f"the observation of step {number}", seen, answer.observation)
         if episode.status != "failed" and answer.reward is not None:  # else it may lack rewards

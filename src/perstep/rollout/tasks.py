@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perstep.core.episode import canonical, valid_text
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, log
 
 HELD_OUT_SHARE = 0.2
 _SEEDS = 2**30  # held-out tasks have seeds below this, and training tasks the next as many
@@ -92,6 +92,9 @@ def split(rows: list[Row], held_out: list[Row], at_most: int) -> tuple[list[Row]
     if not rows:
         return [], []
     names = sorted({row.name for row in rows}, key=lambda n: hashlib.sha256(n.encode()).digest())
+    if len(names) == 1 < len(rows):  # TRL's way to let an environment draw its own tasks
+        log.warning("The rows of env.data are all alike, so only seeds are held out.")
+        return rows, rows[:1]
     if len(names) < 2:
         raise InputError("env.data needs two different tasks or more, so one can be held out")
     held = set(names[: min(at_most, max(1, round(HELD_OUT_SHARE * len(names))))])

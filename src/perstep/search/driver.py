@@ -12,7 +12,7 @@ from perstep.core.episode import Episode, Parent
 from perstep.core.errors import InputError, log, needs_extras
 from perstep.core.loading import describe, located
 from perstep.core.prompts import replacing_prompts
-from perstep.core.protocols import ModelError
+from perstep.core.protocols import Ended, ModelError
 from perstep.core.settings import PolicySettings
 from perstep.core.threads import on_caller
 from perstep.engine.budget import Budget
@@ -65,23 +65,25 @@ class Searches(Rollouts):
         self.add_spent(cost)
         return [episode for tree in trees for episode in tree]
 
-    async def _play(self, job: Job, start: asyncio.Barrier) -> None:
+    async def _play(self, job: Job, start: asyncio.Barrier) -> list[Ended]:
         if job.point:
             return await super()._play(job, start)
         results: list[Result] = []
         if self.search.settings.level == "episode":
-            tree = await self._by_episode(job, results)
+            tree, ended = await self._by_episode(job, results)
         else:
             steered = Steered(self.search, str(job.episode.id), results.append)
-            await Rollouts._play(replace(self, policy=steered), job, start)
+            ended = await Rollouts._play(replace(self, policy=steered), job, start)
             tree = [n for turn, r in enumerate(results) for n in _drafts(job.episode, turn, r)]
         spent = {key: round(sum(result.report[key] for result in results), 3) for key in SPENT}
         job.episode.meta[SEARCH] = job.episode.meta.get(SEARCH, {}) | {"chosen": True} | spent
         self._trees[job.episode.id] = tree
-        return None
+        return ended
 
-    async def _by_episode(self, job: Job, results: list[Result]) -> list[Episode]:
-        """Write the chosen node into the job's episode, and return the others."""
+    async def _by_episode(
+        self, job: Job, results: list[Result]
+    ) -> tuple[list[Episode], list[Ended]]:
+        """Write the chosen node into the job's episode. Return the others, and all to be scored."""
         episode, name = job.episode, job.episode.id
         level = Episodes(self, episode, job.task, self.search.settings.reveal)
         try:
@@ -104,7 +106,12 @@ class Searches(Rollouts):
             for node in nodes:
                 if node.parent and node.parent.episode == chosen.id:
                     node.parent = Parent(episode=str(name), shared=node.shared)
-        return [node for node in nodes if node is not chosen]
+        ended = [
+            Ended(episode if node is chosen else node, level.ended[node.id].env)
+            for node in nodes
+            if node.id in level.ended
+        ]
+        return [node for node in nodes if node is not chosen], ended
 
 
 def _drafts(played: Episode, turn: int, result: Result) -> list[Episode]:

@@ -6,11 +6,13 @@ from functools import partial
 
 from perstep.core.episode import Episode, Message, Step, Tool, valid_text
 from perstep.core.errors import InputError
-from perstep.core.protocols import ModelError
+from perstep.core.protocols import Ended, ModelError
 from perstep.engine.budget import OutOfBudgetError
 from perstep.models.base import Request
+from perstep.models.reply_format import requested_format
 from perstep.rollout.branches import Branch, sprout
 from perstep.rollout.environment import EnvError, Guarded
+from perstep.rollout.group_scores import score, unscored
 from perstep.rollout.groups import Rollouts
 from perstep.rollout.play import begin, past, play
 from perstep.rollout.restore import REPLAY, Snapshots, replay, sample_of
@@ -41,6 +43,7 @@ class Episodes:
         self._rollouts, self._task, self._reveal = rollouts, task, reveal
         self._records, self._snapshots = {blank.id: blank}, Snapshots()
         self.root = blank
+        self.ended: dict[str | None, Ended] = {}  # the nodes that are scored with their group
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -86,7 +89,7 @@ class Episodes:
             messages: list[Message], tools: list[Tool], choices: Sequence[str] | None
         ) -> Step:
             is_first, turns = not episode.own_steps, past(episode, settings.history)
-            prompt = Request(messages, tools, choices, order.seed, turns)
+            prompt = Request(messages, tools, choices, order.seed, turns, format=requested_format())
             step = await order.write(begun(prompt, order.start * is_first), is_first)
             step.meta |= {REPLAY: {"seed": chance}} if is_first and redrawn else {}
             return step
@@ -105,6 +108,10 @@ class Episodes:
             except OutOfBudgetError:
                 await play(episode, answers, env, act, settings, len(episode.steps), keep)
                 raise
+        if ended := unscored(episode, env.instance):
+            if self._reveal != "nothing":  # the search cannot wait for the whole group
+                await score(ended, list(self.ended.values()), self._rollouts.policy, settings)
+            self.ended[episode.id] = ended[0]
 
     def _guarded(self) -> Guarded:
         return Guarded(self._rollouts.make_env, self._rollouts.settings.step_timeout)
@@ -113,6 +120,6 @@ class Episodes:
 def begun(prompt: Request, start: str) -> Request:
     """Make a reply begin with `start`. Among choices, that leaves those that do, if any does."""
     if not prompt.choices:
-        return prompt._replace(start=start)
+        return prompt if prompt.format.constrains else prompt._replace(start=start)
     fitting = [choice for choice in prompt.choices if choice.startswith(start)]
     return prompt._replace(choices=fitting or prompt.choices)

@@ -57,6 +57,7 @@ class RolloutReport:
             "learn_seconds": perf_counter() - self._started - sampling,
         }
         row = {"update": plan.update, "success": result.success, "score": result.score}
+        row |= {f"rewards/{name}": mean for name, mean in result.rewards.items()}
         return row | spent | measured | cost
 
 

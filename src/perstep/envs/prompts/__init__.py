@@ -1,0 +1,1 @@
+"""A data set of prompts and reward functions, as TRL and verl take them."""
