@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ _FOLDER = Path(__file__).parents[1] / "methods"
 
 def builtin() -> list[Recipe]:
     """Return the recipes that come with perstep."""
-    return [_read(path) for path in sorted(_FOLDER.glob("*.toml"))]
+    return [_read_built_in(path) for path in _paths().values()]
 
 
 def is_built_in(recipe: Recipe) -> bool:
     """Say whether this very recipe comes with perstep, and not just one of its name."""
-    return (path := _FOLDER / f"{recipe.name}.toml").is_file() and _read(path) == recipe
+    return _spelling(recipe.name) in _paths() and find(recipe.name) == recipe
 
 
 def find(name: str) -> Recipe:
@@ -33,16 +34,26 @@ def find(name: str) -> Recipe:
         return _read(Path(name))
     if ":" in name:
         return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
-    paths = {path.stem: path for path in _FOLDER.glob("*.toml")}
-    for stem, path in paths.items():
-        if _spelling(stem) == _spelling(name):
-            return _read(path)
+    if path := _paths().get(_spelling(name)):
+        return _read_built_in(path)
     others = {other: r for r in builtin() for other in (*r.aliases, *r.covers)}
     for other, recipe in others.items():
         if _spelling(other) == _spelling(name):
             return recipe
     near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
-    raise unknown("method", name, [*paths, *near], "`perstep methods` describes them.")
+    names = [path.stem for path in _paths().values()]
+    raise unknown("method", name, [*names, *near], "`perstep methods` describes them.")
+
+
+@cache
+def _paths() -> dict[str, Path]:
+    """Return the file of each built-in recipe, by the spelling of its name."""
+    return {_spelling(path.stem): path for path in sorted(_FOLDER.glob("*.toml"))}
+
+
+@cache
+def _read_built_in(path: Path) -> Recipe:
+    return _read(path)
 
 
 def _spelling(name: str) -> str:
