@@ -1,20 +1,46 @@
+import gc
 import os
+import re
 import shlex
 import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import perstep
 from perstep.cli import main
+from perstep.trainer import report
 
 from helpers import episode
 from loopback import is_isolated
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer otherwise
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+untimed = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("seeded", derandomize=True, database=None, **untimed)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Where `-m "not (slow or ...)"` leaves a whole file out, spare the time of its imports."""
+    left_out = re.fullmatch(r"not \(([\w ]+)\)", config.option.markexpr)
+    if left_out and collection_path.match("test_*.py"):
+        marks = left_out[1].replace(" or ", "|")
+        whole_file = rf"(?m)^pytestmark = \[?\s*pytest\.mark\.({marks})\b"
+        return bool(re.search(whole_file, collection_path.read_text("utf-8"))) or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide what is imported from the garbage collector, which takes a second to walk it all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +48,22 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs a network of loopback alone: run pytest under tests/loopback.py")
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spared():
+    """Spare each tiny run its picture and its waits for the disk, which are most of its time."""
+    plot = report.plot
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "plot", lambda *_: None)
+        patch.setattr(os, "fsync", os.fstat)
+        yield plot
+
+
+@pytest.fixture
+def picture(spared, monkeypatch):
+    """Have training draw its curve."""
+    monkeypatch.setattr(report, "plot", spared)
 
 
 @pytest.fixture(scope="session")

@@ -96,8 +96,7 @@ def test_docs_lists_its_pages_and_names_the_nearest(cli):
     assert "Did you mean 'training'?" in cli("docs trainin")[2]
 
 
-def test_the_training_guide_runs(cli, tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_the_training_guide_runs(cli, tmp_path, model_folder):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for line in "".join(blocks("docs/training.md", "sh")[:2]).splitlines():
         tiny = f" --model {model_folder}" * ("--env" in line and "--model" not in line)

@@ -19,8 +19,7 @@ COINS = f"{ROOT}/tests/games.py:ForkedCoins"
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def train(model_folder, tmp_path):
 
     def run(method, **settings):
         small = {"updates": 1, "tasks": 3, "eval_episodes": 1, "out": tmp_path / "run"}

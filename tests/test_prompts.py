@@ -18,7 +18,6 @@ MINE = '[stepwise]\nquestion = "Is this {fine}?"\n[judge]\nrole = "Be strict."\n
 def model(monkeypatch):
     scripted = Scripted()
     monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: scripted)
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     return scripted
 
 

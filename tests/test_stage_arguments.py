@@ -84,10 +84,7 @@ def test_a_wrong_argument_is_named(recipe, stage, given, cause):
         thresholds(recipe(stage), **given)
 
 
-def test_a_run_saves_each_stages_value_and_resumes_with_them(
-    recipe, model_folder, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_a_run_saves_each_stages_value_and_resumes_with_them(recipe, model_folder, tmp_path):
     (config := tmp_path / "run.toml").write_text("[high]\nthreshold = 5")
     small = {"updates": 1, "tasks": 2, "eval_episodes": 1, "out": (out := tmp_path / "run")}
     coins = f"{ROOT}/tests/games.py:Coins"
@@ -101,8 +98,7 @@ def test_a_run_saves_each_stages_value_and_resumes_with_them(
     assert [entry.score for entry in first.feedback] == [1, 5]
 
 
-def test_one_stages_setting_cannot_change_on_resuming(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_one_stages_setting_cannot_change_on_resuming(model_folder, tmp_path):
     small = {"updates": 0, "eval_episodes": 1, "out": (out := tmp_path / "run")}
     perstep.train(env=f"{ROOT}/tests/games.py:Coins", model=model_folder, method="grpo", **small)
     for changed in ({"grpo.use_std": False}, {"grpo": {"use_std": False}}, {"kl.kl": 0.5}):

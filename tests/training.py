@@ -20,7 +20,6 @@ def trainer(model_folder, tmp_path, monkeypatch):
         return learn(self, data, objectives)
 
     monkeypatch.setattr(Learner, "learn", spy)
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def train(method, chat=None, log=None, **changes):
         out, start = tmp_path / f"{method}-{len(learned)}", len(learned)

@@ -18,11 +18,6 @@ from helpers import ROOT
 SMALL = {"tasks": 2, "eval_episodes": 4, "dtype": "float32"}
 
 
-@pytest.fixture(autouse=True)
-def no_run_plots(monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
-
-
 @pytest.fixture
 def command(model_folder):
     sets = " ".join(f"--set {key}={value}" for key, value in SMALL.items())

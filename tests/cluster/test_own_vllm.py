@@ -1,4 +1,4 @@
-"""Training that starts its own vLLM. `samplers.py` stands in for the command."""
+"""Training that starts its own vLLM. `vllm_stand_in.py` stands in for the command."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm_stand_in
 
 import perstep
 from perstep.config.resolve import resolve
@@ -18,10 +19,10 @@ from perstep.core.settings import Compute, TrainSettings
 from perstep.engine.core import Engine
 from perstep.models.server import own_vllm, vllm_command
 
-import samplers
 import tiny
 from games import Coins
 from processes import server_of, usual_signals
+from samplers import Sampler
 from servers import quick  # noqa: F401
 
 pytestmark = [
@@ -33,19 +34,39 @@ SMALL = {"updates": 2, "tasks": 2, "eval_episodes": 2, "learning_rate": 0.01, "m
 FAILS = "echo 'ValueError: too little memory'; exit 1"
 
 
-def installed(home, script=None):
-    """Return an environment whose `vllm` is this script, or else the stand-in."""
-    path = shlex.quote(os.pathsep.join(sys.path))
-    stand_in = f'PYTHONPATH={path} exec {shlex.join([sys.executable, samplers.__file__])} "$@"'
-    (home / "bin").mkdir(parents=True, exist_ok=True)
-    (home / "bin" / "vllm").write_text(f"#!/bin/sh\n{script or stand_in}\n")
-    (home / "bin" / "vllm").chmod(0o700)
-    return home
+class Behind(Sampler):
+    """Samples for the stand-in, and begins afresh each time that it starts."""
+
+    def answer(self, route, body):
+        if route != "/start":
+            return super().answer(route, body)
+        with self._lock:
+            self.folder, self.takes_adapters = body["model"], not body["no_adapters"]
+            length = body["max_model_len"]
+            self.max_context, self.is_asleep = int(length) if length.isdigit() else None, False
+            self.restart()
+        return 200, ""
+
+
+@pytest.fixture
+def installed(model_folder):
+    """Makes an environment whose `vllm` is the script that is given, or else the stand-in."""
+
+    def install(home, script=None):
+        stand_in = shlex.join([sys.executable, "-S", vllm_stand_in.__file__, sampler.url])
+        script = script or f'exec {stand_in} "$@"'
+        (home / "bin").mkdir(parents=True, exist_ok=True)
+        (home / "bin" / "vllm").write_text(f"#!/bin/sh\n{script}\n")
+        (home / "bin" / "vllm").chmod(0o700)
+        return home
+
+    with Behind(model_folder, "vllm") as sampler:
+        yield install
 
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+    monkeypatch.setattr("perstep.models.server.vllm_process.POLL_SECONDS", 0.02)
 
     def run(**given):
         env = {"name": "games:Coins", "free": True}
@@ -65,7 +86,9 @@ def on_a_gpu(monkeypatch, tmp_path):
     return tmp_path / "env"
 
 
-def test_a_server_that_dies_is_restarted_and_the_run_resumes_without_it(train, tmp_path, caplog):
+def test_a_server_that_dies_is_restarted_and_the_run_resumes_without_it(
+    train, installed, tmp_path, caplog
+):
     compute = {"vllm": installed(tmp_path / "env"), "vllm_args": ["--die-after", 45]}
     rows = train(compute=compute)
     assert max(row["logprob_gap"] for row in rows) < 1e-4
@@ -78,7 +101,7 @@ def test_a_server_that_dies_is_restarted_and_the_run_resumes_without_it(train, t
 
 
 def test_by_default_a_gpu_gets_a_server_that_sleeps_between_batches(
-    train, on_a_gpu, tmp_path, capsys
+    train, installed, on_a_gpu, tmp_path, capsys
 ):
     installed(on_a_gpu)
     rows = train()
@@ -90,7 +113,7 @@ def test_by_default_a_gpu_gets_a_server_that_sleeps_between_batches(
     assert "compute" not in tomllib.loads((tmp_path / "run" / "config.toml").read_text())
 
 
-def test_with_staleness_it_stays_awake(train, on_a_gpu, tmp_path):
+def test_with_staleness_it_stays_awake(train, installed, on_a_gpu, tmp_path):
     installed(on_a_gpu)
     rows = train(compute={"vllm": True, "staleness": 1})
     assert [row.get("staleness", 0) for row in rows] == [0, 1]
@@ -107,7 +130,7 @@ def test_with_staleness_it_stays_awake(train, on_a_gpu, tmp_path):
     ids=["dies", "refuses the adapter", "is cramped"],
 )
 def test_by_default_the_engine_samples_if_vllm_cannot(
-    train, on_a_gpu, tmp_path, caplog, script, args, cause
+    train, installed, on_a_gpu, tmp_path, caplog, script, args, cause
 ):
     installed(on_a_gpu, script)
     assert len(train(compute={"vllm_args": args})) == 2
@@ -116,7 +139,7 @@ def test_by_default_the_engine_samples_if_vllm_cannot(
     assert server_of(os.getpid()) is None
 
 
-def test_one_that_was_asked_for_must_start_and_the_name_stays_free(train, tmp_path):
+def test_one_that_was_asked_for_must_start_and_the_name_stays_free(train, installed, tmp_path):
     with pytest.raises(InputError, match="did not start: ValueError: too little memory") as error:
         train(compute={"vllm": installed(tmp_path / "env", FAILS)})
     output = Path(str(error.value).rpartition(" is in ")[2])
@@ -126,7 +149,9 @@ def test_one_that_was_asked_for_must_start_and_the_name_stays_free(train, tmp_pa
 
 
 @pytest.mark.parametrize(("name", "ending"), [("INT", KeyboardInterrupt), ("TERM", SystemExit)])
-def test_a_run_that_is_stopped_while_it_loads_leaves_nothing(train, tmp_path, name, ending):
+def test_a_run_that_is_stopped_while_it_loads_leaves_nothing(
+    train, installed, tmp_path, name, ending
+):
     home = installed(tmp_path / "env", f"kill -{name} $PPID; sleep 600; true")
     with usual_signals(), pytest.raises(ending):
         train(compute={"vllm": home})

@@ -25,7 +25,6 @@ FREE = partial(Coins, free=True)
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     monkeypatch.setattr("perstep.models.server.sampler_client.POLL_SECONDS", 0.001)
 
     def run(name="run", env=Coins, **given):
@@ -110,19 +109,26 @@ def texts(batches):
     return [[step.text for step in steps] for steps in batches]
 
 
+@pytest.fixture(scope="module")
+def unbroken():
+    """What a run writes where nothing goes wrong, by LoRA rank. It is the same on any server."""
+    return {}
+
+
 @pytest.mark.parametrize("owner", ["vllm", "sglang"])
 @pytest.mark.parametrize("lora_rank", [4, 0])
 @pytest.mark.parametrize("dropped", [0, 40], ids=["unseen", "after an outage"])
 def test_a_restart_of_the_server_changes_nothing(
-    train, model_folder, caplog, owner, lora_rank, dropped
+    train, model_folder, caplog, unbroken, owner, lora_rank, dropped
 ):
     with Sampler(model_folder, owner) as server:
         given = {"env": FREE, "compute": {"sampler": server.url}, "lora_rank": lora_rank}
-        _, expected = train("unbroken", **given)
+        if lora_rank not in unbroken:
+            unbroken[lora_rank] = texts(train("unbroken", **given)[1])
         outage = iter([DOWN] * dropped)
         at_sample(server, 60, lambda: next(outage, None) or server.restart())
         rows, batches = train(**given)
-    assert texts(batches) == texts(expected)
+    assert texts(batches) == unbroken[lora_rank]
     assert max(row["logprob_gap"] for row in rows) < 1e-4
     assert "has lost the weights in training" in caplog.text
     assert (list(server.models), has_its_own_weights(server)) == (["base"], True)

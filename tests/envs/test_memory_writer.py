@@ -57,8 +57,7 @@ def test_a_last_reward_that_stands_for_the_outcome_counts_once(monkeypatch):
     assert (episode.steps[0].reward, episode.success) == (0.75, True)
 
 
-def test_memopilot_trains_the_writer_for_a_real_player(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_memopilot_trains_the_writer_for_a_real_player(model_folder, tmp_path):
     game = {"inner": f"{ROOT}/tests/envs/test_memory_writer.py:Paper", "player": model_folder}
     env = {"name": MemoryWriter, "memories": 2, "memory_tokens": 4} | game
     few = {"updates": 1, "tasks": 1, "samples": 2, "eval_episodes": 1}

@@ -63,7 +63,6 @@ class Versatile(Scripted):
 def _scripted():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("perstep.models.loading._open_local", lambda *_: Versatile())
-        patch.setattr("perstep.trainer.report.plot", lambda *_: None)
         patch.setattr("perstep.audit.labels.DRAWS", 2)
         yield
 

@@ -80,8 +80,7 @@ def test_steps_that_are_no_attempts_are_refused():
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def train(model_folder, tmp_path):
     (tmp_path / "check.py").write_text(CHECK)
     (tmp_path / "tasks.json").write_text(json.dumps([{"prompt": f"Pick {n}"} for n in range(5)]))
     env = {"name": "retry", "data": tmp_path / "tasks.json", "check": f"{tmp_path}/check.py:check"}
@@ -138,10 +137,7 @@ def test_regeneration_opens_the_replies_of_a_failed_group_with_the_feedback(trai
     assert len(again) + len(data.pairs) == 2 * mended
 
 
-def test_among_choices_the_feedback_of_a_regeneration_is_advice(
-    model_folder, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_among_choices_the_feedback_of_a_regeneration_is_advice(model_folder, tmp_path):
     small = {"updates": 1, "tasks": 8, "samples": 2, "eval_episodes": 1}
     perstep.train(env=Redial, model=model_folder, method="regenerate", out=tmp_path, **small)
     again = [e for e in recorded(RunFolder(tmp_path)).episodes if "regenerated" in e.id]

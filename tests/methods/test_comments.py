@@ -114,8 +114,7 @@ def test_nothing_is_learned_from_broken_runs_copies_context_or_words_on_an_obser
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def train(model_folder, tmp_path):
 
     def train(method, **settings):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "model": model_folder}

@@ -131,7 +131,6 @@ def test_the_kind_of_feedback_goes_by_the_perplexity_of_the_answer(engine):
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     monkeypatch.setattr("perstep.pipeline.slots.open_model", lambda _: Scripted(write, believe))
     perstep.write(asking(*(f"Pick {n}" for n in range(8))), log := tmp_path / "log.jsonl")
     small = {"updates": 1, "tasks": 3, "max_tokens": 4, "model": model_folder, "data": log}

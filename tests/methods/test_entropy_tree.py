@@ -42,8 +42,7 @@ def test_the_first_fork_takes_the_runner_up_where_entropy_is_highest(model_folde
     assert len(other.ids) <= 8
 
 
-def test_the_recipe_learns_from_each_fragment_of_its_trees(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_the_recipe_learns_from_each_fragment_of_its_trees(model_folder, tmp_path):
     rows = [json.dumps({"prompt": f"Say {word}.", "answer": word}) for word in ("this", "that")]
     (data := tmp_path / "tasks.jsonl").write_text("\n".join(rows))
     env = {"name": "retry", "attempts": 1, "data": data}

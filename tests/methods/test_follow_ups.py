@@ -61,7 +61,6 @@ def test_the_objective_reads_logged_probabilities_and_the_choices_that_were_allo
 def test_each_learner_goes_by_the_reactions_and_not_by_the_outcome(
     method, used, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     monkeypatch.setattr("perstep.pipeline.slots.open_model", lambda _: Reader())
     steps = [{"action": f"reply {n}", "observation": said} for n, said in enumerate(ODDS)]
     chats = ([{"role": "user", "content": f"Hi {n}"}] for n in range(5))

@@ -12,7 +12,6 @@ from scripted_judge import Scripted, told
 def made(monkeypatch, model_folder, tmp_path):
     """Train on a task whose outcomes are the opposite of its grades, and return what was made."""
     monkeypatch.setattr("perstep.models.loading._open_local", lambda *_: Scripted())
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     said = {"left": 0, "right": 0, "oops": 1}
     log = [told(text, task=task, outcome=won) for task in "abcde" for text, won in said.items()]
     perstep.write(log, data := tmp_path / "log.jsonl")

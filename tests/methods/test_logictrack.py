@@ -67,7 +67,7 @@ def test_only_the_traces_of_successes_are_imitated():
     assert [taught.text for taught in example.episode.steps] == [step.meta[TRACE]]
 
 
-def test_a_recipe_learns_from_the_traces_in_a_log(model_folder, tmp_path, monkeypatch):
+def test_a_recipe_learns_from_the_traces_in_a_log(model_folder, tmp_path):
     stages = (
         '{ transform = "perstep.methods.logictrack:traces" }, '
         '{ learn = "policy", objectives = { likelihood = 1.0 } }'
@@ -77,7 +77,6 @@ def test_a_recipe_learns_from_the_traces_in_a_log(model_folder, tmp_path, monkey
     asked = [{"role": "user", "content": "Add 1."}]
     log = [perstep.Episode(task=n, messages=asked, steps=[step], outcome=1) for n in range(4)]
     perstep.write(log, data := tmp_path / "log.jsonl")
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     run = perstep.train(
         data=data, model=model_folder, method=str(recipe), out=tmp_path / "r", updates=1
     )

@@ -37,7 +37,6 @@ def doubting(prompt):
 
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     monkeypatch.setattr(
         "perstep.models.loading._open_local", lambda *_: Scripted(answering, doubting)
     )

@@ -23,7 +23,6 @@ SMALL = {"updates": 1, "tasks": 2, "samples": 4, "minibatches": 2, "eval_episode
 @pytest.fixture
 def train(model_folder, tmp_path, monkeypatch):
     """Return the last update's metrics and data. Helper models are scripted, by name."""
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def run(method, out="run", chats=None, **settings):
         monkeypatch.setattr(

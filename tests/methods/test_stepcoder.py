@@ -64,8 +64,7 @@ def test_only_the_tokens_of_lines_that_never_ran_lose_their_advantage(model_fold
 
 
 @needs_bubblewrap
-def test_the_recipe_goes_on_from_a_programs_opening(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_the_recipe_goes_on_from_a_programs_opening(model_folder, tmp_path):
     row = {"prompt": "Write sign.", "tests": ["assert sign(2) == 1"], "solution": PROGRAM}
     other = row | {"prompt": "Write it."}
     (data := tmp_path / "tasks.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(other)}")

@@ -39,11 +39,6 @@ def small(model_folder, tmp_path_factory):
     }
 
 
-@pytest.fixture(autouse=True)
-def _no_picture(monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)  # most of a tiny run's time
-
-
 @pytest.fixture(scope="module")
 def trained(small, tmp_path_factory):
     @cache

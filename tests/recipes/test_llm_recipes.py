@@ -17,9 +17,8 @@ TRAINING = """capo coach criticsearch gigppo mapo mosaic ppr rubric-rl
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
+def train(model_folder, tmp_path):
     """One update on a game that pays nothing, so that any credit comes from the judge."""
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
 
     def one_update(method, **settings):
         game = {"name": f"{ROOT}/tests/games.py:Coins", "pay": 0, "prize": 0}

@@ -18,8 +18,7 @@ FIRST_WORD = f"{ROOT}/tests/planted.py:FirstWord"
 
 
 @pytest.fixture
-def small(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def small(model_folder, tmp_path):
     return {"model": model_folder, "out": tmp_path / "run", "updates": 1, "learning_rate": 0.003}
 
 

@@ -31,8 +31,7 @@ class Words:
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def train(model_folder, tmp_path):
 
     def trained(name="run", env=Words, **changes):
         small = {"updates": 1, "tasks": 2, "eval_episodes": 2, "max_tokens": 3, "dtype": "float32"}

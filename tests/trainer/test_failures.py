@@ -18,8 +18,7 @@ PLAY = {"env": f"{ROOT}/tests/games.py:Echo", "max_tokens": 2}
 
 
 @pytest.fixture
-def base(cli, model_folder, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def base(cli, model_folder):
     return shutil.copytree(model_folder, Path("base").resolve())
 
 

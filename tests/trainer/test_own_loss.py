@@ -13,8 +13,7 @@ RECIPE = 'stages = [{ credit = "grpo" }, { learn = "policy", objectives = { "%s"
 
 
 @pytest.fixture
-def train(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def train(model_folder, tmp_path):
 
     def train(code, recipe=RECIPE % "mine.py:mine", **settings):
         (tmp_path / "mine.py").write_text(code)

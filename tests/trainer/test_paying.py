@@ -109,8 +109,7 @@ def test_a_recipe_lends_its_judges_and_their_settings_and_none_runs_twice():
     assert "signal" not in resolve(TrainSettings, {"env": COINS, "judge": "mapo"}).flat()
 
 
-def test_from_the_command_line_to_a_resumed_run(cli, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def test_from_the_command_line_to_a_resumed_run(cli, model_folder, tmp_path):
     (mine := tmp_path / "mine.py").write_text(
         "def left(episodes):\n"
         "    return [(s, float(s.text == 'left')) for e in episodes for s in e.steps]\n"

@@ -14,7 +14,7 @@ class Quarters:
 """
 
 
-def test_the_return_leads_in_training_and_in_play(cli, model_folder):
+def test_the_return_leads_in_training_and_in_play(cli, model_folder, picture):
     Path("dense.py").write_text(DENSE)
     given = f"--env dense.py:Quarters --model {model_folder}"
     few = "--updates 1 --set tasks=1 --set eval_episodes=2 --out run"

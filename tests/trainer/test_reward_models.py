@@ -29,12 +29,6 @@ SILENT = {"reward.reasoning_tokens": 0}
 COINS = f"{ROOT}/tests/games.py:ForkedCoins"
 
 
-@pytest.fixture(autouse=True)
-def _no_picture(monkeypatch, request):
-    if "cli" not in request.fixturenames:
-        monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
-
-
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
@@ -224,7 +218,7 @@ def test_a_policy_is_paid_the_weighted_scores_of_several_reward_models(trained):
     assert given == pytest.approx(paid, abs=1e-3)  # values start at 0
 
 
-def test_the_commands_from_a_log_to_blame(cli, logs, model_folder, tmp_path):
+def test_the_commands_from_a_log_to_blame(cli, logs, model_folder, tmp_path, picture):
     sets = "--updates 20 --set tasks=4 --set reward.learning_rate=0.005 --set checkpoint_every=20"
     status, out, _ = cli(f"train --data {logs['corrected']} --model {model_folder} {sets}")
     assert (status, "step AUC" in out) == (0, True)

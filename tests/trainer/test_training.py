@@ -43,6 +43,11 @@ def small(model_folder):
     }
 
 
+@pytest.fixture(scope="module")
+def whole(small, tmp_path_factory):
+    return perstep.train(**small, out=tmp_path_factory.mktemp("whole"))
+
+
 def result(out):
     """Fingerprints of all that a run made, but for its timings."""
     weights = load_file(out / "checkpoints" / "latest.safetensors")
@@ -59,6 +64,7 @@ def assert_sampled_by(stock, episodes):
         assert tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["graph", "grpo", "gigpo"])
 def test_each_method_learns(small, tmp_path, method):
     larger = {"updates": 25, "tasks": 8, "eval_episodes": 60, "eval_every": 25}
@@ -66,7 +72,7 @@ def test_each_method_learns(small, tmp_path, method):
     assert summary.after.interval[0] > summary.before.interval[1]
 
 
-def test_the_run_folder(small, tmp_path):
+def test_the_run_folder(small, tmp_path, picture):
     perstep.train(**small, out=tmp_path, merge=True)
     names = "adapter checkpoints config.toml curve.png episodes held-out metrics.jsonl model"
     assert sorted(path.name for path in tmp_path.glob("[a-z]*")) == [*names.split(), "summary.json"]
@@ -124,14 +130,13 @@ def test_every_way_of_training_resumes_exactly(small, tmp_path, changes):
 
 
 @pytest.mark.parametrize("stop", [1, 2])
-def test_resuming_inside_or_at_the_end_of_a_pass_over_the_tasks(small, tmp_path, stop):
+def test_resuming_inside_or_at_the_end_of_a_pass_over_the_tasks(small, tmp_path, cli, stop):
     """Pitfall: a run resumed at an epoch's boundary trains on nothing."""
     (file := tmp_path / "tasks.jsonl").write_text("\n".join("12345"))
     settings = small | {"env.data": file, "eval_every": 1}
     perstep.train(**settings, out=tmp_path / "whole")
     perstep.train(**settings | {"updates": stop}, out=tmp_path / "parts")
-    command = ["train", "--resume", "--out", tmp_path / "parts", "--updates", "4"]
-    subprocess.run([sys.executable, "-m", "perstep", *command], check=True, capture_output=True)
+    assert cli("train --resume --out parts --updates 4")[0] == 0
     assert result(tmp_path / "parts") == result(tmp_path / "whole")
     trained = [episode.meta["given"] for episode in perstep.read(tmp_path / "parts")[::4]]
     [held] = {episode.meta["given"] for episode in perstep.read(tmp_path / "parts" / "held-out")}
@@ -168,7 +173,10 @@ def test_a_crash_at_any_change_to_the_folder_resumes_exactly(small, tmp_path, mo
 
 
 def test_kill_9_then_resume_gives_the_same_weights(small, tmp_path):
-    perstep.train(**small | {"updates": 12, "env.free": True}, out=tmp_path / "whole")
+    """Two processes make one run, so neither the tasks' order nor their digest may differ."""
+    (file := tmp_path / "tasks.jsonl").write_text("\n".join(f'"{name}"' for name in "abcde"))
+    changes = {"updates": 12, "env.free": True, "env.data": file}
+    perstep.train(**small | changes, out=tmp_path / "whole")
     command = [
         sys.executable,
         "-m",
@@ -196,9 +204,8 @@ def test_only_the_newest_checkpoints_are_kept_and_any_of_them_resumes(small, tmp
 
 
 @pytest.mark.parametrize("share", [0.01, 0.6])
-def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, cli, share):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(small, whole, tmp_path, cli, share):
     """The kernel refuses to let a file grow: at the next log, or in mid-checkpoint."""
-    perstep.train(**small, out=tmp_path / "whole")
     perstep.train(**small | {"updates": 2}, out=(folder := RunFolder(tmp_path / "full")).path)
     saved, limits = folder.checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * len(saved)), limits[1]))
@@ -209,7 +216,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(small, tmp_path, cli, shar
     assert (status, "To continue" in error, "too large" in error) == (2, True, True)
     assert (folder.checkpoint.read_bytes(), list(folder.path.rglob("*.new"))) == (saved, [])
     perstep.train(out=folder.path, resume=True, updates=4)
-    assert result(folder.path) == result(tmp_path / "whole")
+    assert result(folder.path) == result(Path(whole.out))
 
 
 def test_ctrl_c_goes_back_to_the_checkpoint_and_leaves_a_usable_model(small, tmp_path, monkeypatch):
@@ -257,10 +264,9 @@ def test_an_environment_that_never_works_stops_the_run_and_leaves_the_name_free(
     assert perstep.train(**small | {"updates": 0}, out=tmp_path).updates == 0
 
 
-def test_training_goes_on_from_an_earlier_run(small, tmp_path):
-    first = perstep.train(**small, out=tmp_path / "a")
-    second = perstep.train(**small | {"model": tmp_path / "a"}, out=tmp_path / "b")
-    assert second.before == first.after
+def test_training_goes_on_from_an_earlier_run(small, whole, tmp_path):
+    second = perstep.train(**small | {"model": whole.out}, out=tmp_path / "b")
+    assert second.before == whole.after
     assert next(row["kl"] for row in RunFolder(tmp_path / "b").rows() if "kl" in row) == 0
 
 

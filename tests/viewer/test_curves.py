@@ -126,7 +126,6 @@ def test_a_real_training_is_followed_resumed_and_averaged_as_compare_does(
 ):
     from matplotlib.figure import Figure
 
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
     given = {"env": Echo, "model": model_folder, "method": "grpo", "updates": 3, "tasks": 2}
     given |= {"eval_episodes": 7, "eval_every": 1, "learning_rate": 0.01, "dtype": "float32"}
     out, append = tmp_path / "runs" / "seed-0", RunFolder.append

@@ -41,8 +41,7 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture
-def small(made, tmp_path, monkeypatch):
-    monkeypatch.setattr("perstep.trainer.report.plot", lambda *_: None)
+def small(made, tmp_path):
     given = {"env": "diffusion", "env.steps": 3, "model": made()[0], "dtype": "float32"}
     return given | {"out": tmp_path / "run", "updates": 2, "eval_episodes": 2, "samples": 4}
 
