@@ -66,6 +66,7 @@ def test_a_run_plays_the_tasks_that_can_be_scored_and_names_the_rest(tmp_path, c
     assert "skipping 1 of 2 tasks:\n  set/gpu: it needs an accelerator" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_example_can_be_played():
     [row], _ = Harbor(ROOT / "examples/harbor").load_tasks()
     assert row["id"] == "count-errors"
@@ -109,6 +110,7 @@ def test_a_fork_has_its_own_files_and_the_tool_ends_at_a_plain_reply(tmp_path):
     assert [one.step(called())[4]["outcome"] for one in (env, twin)] == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_agents_time_limit_ends_the_episode_which_is_still_scored(tmp_path):
     row = task(tmp_path, {"task.toml": "[agent]\ntimeout_sec = 0.4"})
     episode = play(row, f"{SORT}; sleep 60", "rm names")
@@ -119,7 +121,7 @@ def test_named_rewards_are_logged_apart(tmp_path):
     row = task(tmp_path, {TEST: f"""echo '{{"style": 1, "exact": 0.25}}' > {REWARD}.json"""})
     episode = play(row, reward="exact")
     assert (episode.outcome, episode.success) == (0.25, False)
-    assert {entry.source: entry.score for entry in episode.feedback[1:]} == {
+    assert {entry.source: entry.score for entry in episode.feedback} == {
         "style": 1,
         "exact": 0.25,
     }
@@ -188,6 +190,7 @@ def test_the_last_matching_rule_of_dockerignore_wins():
     assert list(filter(is_ignored, paths)) == ["a.md", "data/x/y", "log1"]
 
 
+@pytest.mark.slow
 def test_a_separate_verifier_gets_the_artifacts_alone(tmp_path):
     changes = {
         "task.toml": 'artifacts = ["/app/names"]\n[verifier]\nenvironment_mode = "separate"',
@@ -212,6 +215,7 @@ def test_a_verifier_that_installs_pytest_by_uv_runs_this_machines(tmp_path):
     assert play(row, "printf '[pytest]\\naddopts = --collect-only' > /pytest.ini").outcome == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -231,6 +235,7 @@ def test_a_verifier_that_installs_pytest_by_uv_runs_this_machines(tmp_path):
             {DOCKERFILE: f"{BASE}RUN apt-get install no-deb >/dev/null\nRUN pip install no-wheel"},
             "lacks the system package no-deb, the Python package no-wheel",
         ),
+        ({DOCKERFILE: f"{BASE}RUN pip uninstall -y pytest"}, "lacks the command `pip uninstall`"),
         ({TEST: f"uvx no-tool; echo 0 > {REWARD}.txt"}, "lacks the Python package no-tool"),
         ({TEST: f"no-runner; echo 0 > {REWARD}.txt"}, "scores 0 here: .*no-runner: command not"),
         ({TEST: f"echo 1 > {REWARD}.txt"}, "doing nothing scores 1"),
@@ -244,6 +249,7 @@ def test_a_task_that_cannot_be_scored_is_refused_with_the_cause(tmp_path, change
         Harbor(tmp_path).load_tasks()
 
 
+@pytest.mark.slow
 def test_tasks_without_solutions_are_played_on_request_if_nothing_seems_amiss(tmp_path, caplog):
     row = task(tmp_path / "plain", {SOLVE: None})
     task(tmp_path / "image", {SOLVE: None, DOCKERFILE: "FROM shop/repo:1"})

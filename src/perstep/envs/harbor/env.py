@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
+from perstep.core.console import printable, progress
 from perstep.core.episode import WEIGHT
 from perstep.core.errors import InputError, log
 from perstep.core.loading import Location
@@ -100,7 +101,9 @@ class Harbor:
 
     def wrap_up(self) -> dict[str, Any]:
         rewards, score, output = self._verified()
-        feedback: list[dict[str, Any]] = [{"source": "verifier", "text": clipped(output.strip())}]
+        feedback: list[dict[str, Any]] = []
+        if output.strip():
+            feedback.append({"source": "verifier", "text": clipped(output.strip())})
         if len(rewards) > 1:
             feedback += [
                 {"source": name, "score": value, "meta": {WEIGHT: float(name == self.reward)}}
@@ -134,9 +137,11 @@ class Harbor:
             raise InputError(f"{data} is not a folder with a task.toml in it, or under it")
         top = root.parent if folders == [root] else root
         names = [folder.relative_to(top).as_posix() for folder in folders]
-        log.info("Trying the tasks of %s in the sandbox: %d to go.", data, len(folders))
-        with ThreadPool(cores()) as pool:
-            obstacles = dict(zip(names, pool.map(self._obstacle, folders, 1), strict=True))
+        obstacles = {}
+        with ThreadPool(cores()) as pool, progress("trying tasks", len(folders)) as advance:
+            for name, obstacle in zip(names, pool.imap(self._obstacle, folders), strict=True):
+                obstacles[name] = obstacle
+                advance()
         rows = [{"id": name, "folder": str(top / name)} for name in names if not obstacles[name]]
         if not rows:
             raise InputError(f"no task of {data} can be played here:\n{_by_cause(obstacles)}")
@@ -169,4 +174,4 @@ def _by_cause(obstacles: Mapping[str, str | None]) -> str:
     for cause, names in sorted(tasks.items(), key=lambda item: -len(item[1])):
         more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
         lines.append(f"  {', '.join(names[:_NAMES_SHOWN])}{more}: {cause}")
-    return "\n".join(lines)
+    return printable("\n".join(lines))

@@ -160,4 +160,7 @@ def require_nothing_lacking(log: str) -> None:
 
 
 def last_line(output: str) -> str:
-    return output.strip().rpartition("\n")[2][:200] or "no output"
+    """Return the last line, or pytest's last on a test that failed."""
+    lines = output.strip().splitlines() or ["no output"]
+    failures = [line for line in lines if line.startswith(("FAILED ", "ERROR "))]
+    return (failures or lines)[-1][:200]

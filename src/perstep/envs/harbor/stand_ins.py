@@ -16,6 +16,7 @@ from typing import Any
 INSTALLERS = ("apt", "apt-get", "pip", "pip3", "uv", "uvx")
 
 _PYTHON_ITSELF = re.compile(r"python(-is-python3|3[\d.]*(-(pip|venv|dev|full|setuptools|wheel))?)")
+_UPKEEP = ("", "autoclean", "autoremove", "cache", "clean", "config", "update", "upgrade")
 _PACKAGING = ("pip", "setuptools", "uv", "wheel")
 _WITH_VALUE = re.compile(
     r"-[cfiop]|--(constraint|(extra-)?index(-url)?|find-links|python|retries|trusted-host"
@@ -24,20 +25,27 @@ _WITH_VALUE = re.compile(
 
 
 def main(name: str, words: list[str]) -> Any:
-    if name == "uvx":
-        return uvx(words)
-    if name == "uv" and words[:1] != ["pip"]:
-        return report([f"the command `uv {' '.join(words[:1])}`"])
     if name not in INSTALLERS:
         sys.argv = [name, *words]
         return metadata.entry_points(group="console_scripts")[name].load()()
-    if "install" in words:
-        wanted = operands(words[words.index("install") + 1 :])
-        failure = report(list(lacking_debian(wanted) if "apt" in name else lacking_python(wanted)))
-        return 0 if "LACKING_LOG" in os.environ else failure  # so that a build lists all it lacks
-    if "pip" in name and {"list", "freeze"} & set(words):
+    try:
+        return uvx(words) if name == "uvx" else installer(name, words)
+    except (IndexError, OSError) as error:
+        return f"{name}: {error if isinstance(error, OSError) else 'an argument is missing'}"
+
+
+def installer(name: str, words: list[str]) -> str | None:
+    given = operands(words)
+    action = next(given, "")
+    if (name, action) == ("uv", "pip"):
+        name, action = "uv pip", next(given, "")
+    if action == "install":
+        failure = report(list(lacking_debian(given) if "apt" in name else lacking_python(given)))
+        return None if "LACKING_LOG" in os.environ else failure  # a build goes on, to list them all
+    if "pip" in name and action in ("list", "freeze"):
         sys.stdout.writelines(f"{one.name}=={one.version}\n" for one in metadata.distributions())
-    return 0
+        return None
+    return None if action in _UPKEEP else report([f"the command `{name} {action}`"])
 
 
 def uvx(words: list[str]) -> str | None:
@@ -58,11 +66,11 @@ def uvx(words: list[str]) -> str | None:
 
 
 def operands(words: list[str]) -> Iterator[str]:
-    """Yield the packages among an installer's arguments, and in the files that they name."""
+    """Yield an installer's arguments less its options, and the packages in files that they name."""
     rest = iter(words)
     for word in rest:
         if word in ("-r", "--requirement"):
-            lines = Path(next(rest)).read_text(encoding="utf-8").splitlines()
+            lines = Path(next(rest, "")).read_text(encoding="utf-8").splitlines()
             for line in filter(None, (line.partition("#")[0].strip() for line in lines)):
                 yield from operands(line.split() if line.startswith("-") else [line])
         elif _WITH_VALUE.fullmatch(word):
@@ -75,7 +83,7 @@ def lacking_python(requirements: Iterable[str]) -> Iterator[str]:
     for requirement in requirements:
         name = re.split(r"[\s<>=!~;@\[]", requirement)[0]
         if name not in _PACKAGING and not (name and any(metadata.distributions(name=name))):
-            yield f"the Python package {name or requirement}"
+            yield f"the Python package {name}" if name[:1].isalnum() else f"a build of `{name}`"
 
 
 def lacking_debian(packages: Iterable[str]) -> Iterator[str]:
