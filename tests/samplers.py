@@ -2,15 +2,9 @@
 
 As the real ones do, it keeps answering from what it computed under an adapter's name, or for its
 own weights, until it is told to forget.
-
-`python samplers.py serve MODEL --uds PATH` stands in for the `vllm` command.
 """
 
-import argparse
 import json
-import os
-import socket
-import socketserver
 import threading
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -119,7 +113,8 @@ class Sampler:
     @in_turn()
     def _load(self, body):
         base = AutoModelForCausalLM.from_pretrained(self.folder)
-        self.models[body["lora_name"]] = PeftModel.from_pretrained(base, body["lora_path"])
+        adapted = PeftModel.from_pretrained(base, body["lora_path"])
+        self.models[body["lora_name"]] = adapted.merge_and_unload()
         self.loaded.append(body["lora_name"])
         self.most = max(self.most, len(self.models) - 1)
         return "Success" if self.owner == "vllm" else {"success": True}
@@ -149,8 +144,12 @@ class Sampler:
         generator, ids = torch.Generator().manual_seed(seed), tuple(ids)
         for _ in range(most):
             if (name, ids) not in self.cache:
-                self.cache[name, ids] = self.models[name](torch.tensor([ids])).logits[0, -1]
-            logprobs = (self.cache[name, ids] / asked["temperature"]).log_softmax(0)
+                output = self.models[name](torch.tensor([ids]), use_cache=False)
+                self.cache[name, ids] = output.logits[0, -1]
+            logits = self.cache[name, ids].clone()
+            for token, bias in asked.get("logit_bias", {}).items():
+                logits[int(token)] += bias
+            logprobs = (logits / asked["temperature"]).log_softmax(0)
             ids += (logprobs.exp().multinomial(1, generator=generator).item(),)
             yield ids[-1], logprobs.tolist()
             if ids[-1] in asked.get("stop_token_ids", ()):
@@ -180,11 +179,6 @@ class _Http(ThreadingHTTPServer):
     request_queue_size = 1024
 
 
-class _OnSocket(_Http):
-    address_family = socket.AF_UNIX
-    server_bind = socketserver.TCPServer.server_bind
-
-
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
@@ -202,30 +196,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def main():
-    """Serve as `vllm serve` does, and print each request's route."""
-    parser = argparse.ArgumentParser()
-    for name in ("command", "model", "--uds", "--max-model-len"):
-        parser.add_argument(name)
-    parser.add_argument("--die-after", type=int, help="so many completions")
-    parser.add_argument("--no-adapters", action="store_true")
-    given = parser.parse_known_args()[0]
-    sampler, routes = Sampler(given.model, "vllm", not given.no_adapters), []
-    sampler.max_context = int(given.max_model_len) if given.max_model_len.isdigit() else None
-
-    def before(route, _):
-        print(route, flush=True)
-        routes.append(route)
-        if given.die_after is not None and routes.count("/v1/completions") > given.die_after:
-            print("RuntimeError: the engine has died", flush=True)
-            os._exit(1)
-
-    http = _OnSocket(given.uds, _Handler)
-    sampler.before, http.sampler = before, sampler
-    http.serve_forever()
-
-
-if __name__ == "__main__":
-    main()

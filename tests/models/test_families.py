@@ -253,16 +253,12 @@ def test_no_text_from_outside_becomes_a_control_token(family):
 
 
 @pytest.mark.parametrize("family", EVERY)
-def test_a_forced_call_or_a_choice_begins_where_an_answer_belongs(family):
+def test_a_choice_begins_where_an_answer_belongs(family):
     own = renderer(family)
     prompt = own.render(ASKED, TOOLS)
     assert own.parse(own.answer_lead(ASKED, TOOLS) + "left", prompt, TOOLS).message == saying(
         "left"
     )
-    for name in (None, "order_part"):
-        lead = own.call_lead(name, ASKED, TOOLS)
-        assert own.written(calling(TYPED), ASKED, TOOLS).startswith(lead)
-        assert ("order_part" in lead) == bool(name)
 
 
 @pytest.mark.parametrize("family", EVERY)

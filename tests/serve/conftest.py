@@ -3,6 +3,7 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import count
+from unittest.mock import AsyncMock
 
 import httpx
 import openai
@@ -17,14 +18,15 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "true"  # or the Agents SDK upload
 
 @pytest.fixture(autouse=True)
 def no_secrets(monkeypatch):
-    for name in ("OPENAI_API_KEY", hosts.TOKEN):
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", hosts.TOKEN):
         monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
 def says(monkeypatch):
-    """Make the tiny model write these replies in turn, each given as text or as ids."""
+    """Make the tiny model write these replies in turn, as text or ids, whatever their format."""
     from perstep.engine import sampling
+    from perstep.models.token_model import TokenModel
 
     import tiny
 
@@ -33,6 +35,7 @@ def says(monkeypatch):
         spelled = (encode(reply) if isinstance(reply, str) else reply for reply in replies)
         left = [token for ids in spelled for token in [*ids, tiny.END]]
         monkeypatch.setattr(sampling, "_draw_free", lambda *_: [left.pop(0)])
+        monkeypatch.setattr(TokenModel, "_matcher", AsyncMock(return_value=None))
 
     return script
 

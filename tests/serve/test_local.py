@@ -9,6 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
+from schemas import closed, tool
 
 from perstep.engine import sampling
 from perstep.engine.scheduler import Sampler
@@ -105,21 +106,19 @@ def test_a_stream_adds_up_to_the_whole_reply(served, says, written, options, tex
     assert served.stop()[0].steps[0].action["content"] == text
 
 
-def test_a_forced_call_is_begun_for_the_model_and_is_not_trained_on(served, says):
-    says(rest := ' {"q":1}}</tool_call>', "done")
+def test_a_forced_call_shows_one_tool_and_keeps_its_ids_in_the_next_turn(served):
+    tools = [tool("find", closed(["q"], q={"enum": [1]})), TOOLS[1]]
     choice = {"type": "function", "function": {"name": "find"}}
-    [reply] = served.chat("hi", tools=TOOLS, tool_choice=choice).choices
+    [reply] = served.chat("hi", tools=tools, tool_choice=choice).choices
     [call] = reply.message.tool_calls
     assert (reply.finish_reason, call.function.arguments) == ("tool_calls", '{"q": 1}')
     result = {"role": "tool", "tool_call_id": call.id, "content": "7"}
     served.client().chat.completions.create(
-        model="m", messages=[*HI["messages"], reply.message, result], tools=TOOLS[:1]
+        model="m", messages=[*HI["messages"], reply.message, result], tools=tools[:1]
     )
     first, second = (step.tokens for step in served.stop()[0].steps)
     shown = tiny.tokenizer().decode(first.context)
-    assert shown.endswith('<tool_call>{"name": "find", "arguments":')
     assert "idle" not in shown
-    assert first.action == [*encode(rest), tiny.END]
     assert second.context[: len(first.context + first.action)] == first.context + first.action
 
 

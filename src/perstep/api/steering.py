@@ -102,9 +102,6 @@ class Steering(Model):
 
         return replace(self, plan=replace(self.plan, models=changed))
 
-    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
-        return self.policy.call_lead(name, messages, tools)
-
     async def generate(self, request: Request) -> Step:
         """Nothing is shown to `watch`, since no draft is certain before the search has ended."""
         turns = request.past or _turns(request.messages, list(request.tools))

@@ -17,9 +17,14 @@ LABELS = (HUMAN, "label")
 """The sources of people's ratings: those made in the viewer, and those that came with a log."""
 
 REASONING = "reasoning_content"  # the key of a reply's thought, which is no part of the action
+VERBATIM = "verbatim"  # in a lone message: the model goes on from its text, with no chat template
+GRAMMAR = "grammar"  # in a step's meta: it was sampled under one, and is no choice
+STOP = "stop_string"  # in a step's meta: the one that ended its reply
 UNREADABLE_CALL = "unreadable_call"  # in a step's meta: its reply has a call that is malformed
 
-_ERROR = re.compile(r'\s*(error\b|exception\b|traceback \(|\{\s*"error"\s*:\s*["{])', re.IGNORECASE)
+_ERROR = re.compile(
+    r"""\s*(error\b|exception\b|traceback \(|\{\s*["']error["']\s*:\s*["'{])""", re.IGNORECASE
+)
 
 
 class Call(NamedTuple):
@@ -191,6 +196,12 @@ def reasoning_apart(message: Message) -> Message:
     thought, _, words = content.lstrip().removeprefix("<think>").partition("</think>")
     reasoning = "\n".join(filter(None, [reasoning_of(message), thought.strip()]))
     return message | {"content": words.lstrip()} | ({REASONING: reasoning} if reasoning else {})
+
+
+def is_choice(step: Step) -> bool:
+    """Say whether a step's tokens were drawn among an environment's `choices`."""
+    allowed = step.tokens and step.tokens.allowed
+    return bool(allowed and all(allowed)) and GRAMMAR not in step.meta
 
 
 def is_cut(step: Step) -> bool:

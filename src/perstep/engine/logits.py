@@ -13,7 +13,7 @@ from perstep.engine.recompute import recomputed
 from perstep.engine.tree import Ids
 
 CHUNK = 128  # rows of logits that exist at once
-_COLDEST = 1e-4  # stands in for a temperature of 0
+COLDEST = 1e-4  # stands in for a temperature of 0
 NEVER = -1e30  # finite, so that 0 * log 0 is 0
 
 Logits: TypeAlias = Callable[[list[int], list[int] | None], Tensor]
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
     def logprobs(self, logits: Logits) -> Tensor:
         """Return log softmax(logits / temperature) over each read's allowed ids, in float32."""
         scores = logits([read.slot for read in self.reads], self.columns).float()
-        temperatures = [max(read.temperature, _COLDEST) for read in self.reads]
+        temperatures = [max(read.temperature, COLDEST) for read in self.reads]
         if set(temperatures) != {1.0}:
             scores = scores / scores.new_tensor(temperatures)[:, None]
         if self.columns:

@@ -14,6 +14,7 @@ from perstep.engine.tree import Ids, Paths, Tree, batches, packs
 class ScoreRequest(NamedTuple):
     """An action to score after a context. `allowed` has the permitted ids at each of its tokens.
 
+    A token for which it has none is scored over the whole vocabulary.
     `among` has, for each of its decisions, other ids whose log-probs are wanted too.
     """
 
@@ -38,7 +39,7 @@ class ScoreRequest(NamedTuple):
 
     def decisions(self) -> list[int]:
         """Return where in the action the model had a choice. Other tokens have log-prob 0."""
-        return [i for i in range(len(self.action)) if not self.allowed or len(self.allowed[i]) > 1]
+        return [i for i in range(len(self.action)) if not self.allowed or len(self.allowed[i]) != 1]
 
 
 class ValueRequest(ScoreRequest):
@@ -96,7 +97,7 @@ def cut(requests: Sequence[ScoreRequest], limits: Limits) -> Iterator[Pack]:
                 value_places += range(starts[member], starts[member + 1])
                 continue
             for n, (i, slot) in enumerate(zip(decisions[member], slots, strict=True)):
-                pack.reads.append(Read(slot, allowed[i] if allowed else None, temperature))
+                pack.reads.append(Read(slot, allowed[i] or None if allowed else None, temperature))
                 pack.tokens.append((action[i], *(among[n] if among else ())))
             pack.places.extend(range(starts[member], starts[member + 1]))
         pack.places.extend(value_places)

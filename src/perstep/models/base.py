@@ -7,10 +7,11 @@ from copy import copy
 from itertools import count
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
-from perstep.core.episode import Message, Step, Tool
+from perstep.core.episode import Message, Step, Tool, canonical
 from perstep.core.errors import InputError
 from perstep.core.settings import PolicySettings
 from perstep.core.steps import action_message
+from perstep.models.reply_format import FREE, ReplyFormat, requested_format
 from perstep.models.usage import rough_tokens
 
 Act: TypeAlias = Callable[[list[Message], list[Tool], Sequence[str] | None], Awaitable[Step]]
@@ -36,6 +37,7 @@ class Request(NamedTuple):
         pause: Ends the reply early once it holds for the text so far, if the model can do that.
         watch: Is given as much of the reply as is certain, after each token of a local model.
         draw: Tells apart the requests that share a seed. By default, the number of past turns.
+        format: What the reply must be, where it has no `choices`.
     """
 
     messages: list[Message]
@@ -48,6 +50,7 @@ class Request(NamedTuple):
     pause: Callable[[str], bool] | None = None
     watch: Callable[[Message], None] | None = None
     draw: int | None = None
+    format: ReplyFormat = FREE
 
     @property
     def opening(self) -> str:
@@ -96,7 +99,7 @@ class Model(ABC):
         """Open an episode in which `past` has happened. Its randomness comes from `seed` alone."""
         draws = count(len(past))
         yield lambda messages, tools, choices: self.generate(
-            Request(messages, tools, choices, seed, draw=next(draws))
+            Request(messages, tools, choices, seed, draw=next(draws), format=requested_format())
         )
 
     async def reply(
@@ -134,9 +137,9 @@ class Model(ABC):
         """Return how many tokens a text has, or a cautious estimate."""
         return rough_tokens(text)
 
-    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
-        """Return a `start` that makes a reply call this tool, or with None any tool."""
-        raise InputError("only a local model can be made to call a tool")
+    def count_prompt(self, messages: list[Message], tools: Sequence[Tool], start: str = "") -> int:
+        """Return how many tokens a reply would follow, or a cautious estimate."""
+        return self.count(canonical([messages, tools, start]))
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:

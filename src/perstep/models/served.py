@@ -1,6 +1,7 @@
 """A model in training that servers sample from. The template and the ids are still ours."""
 
 import asyncio
+import math
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,16 +20,19 @@ from perstep.core.files import remove
 from perstep.core.protocols import ModelError
 from perstep.core.settings import PolicySettings
 from perstep.engine.core import Engine
+from perstep.engine.logits import COLDEST
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
 from perstep.models.rendering.renderer import Renderer
+from perstep.models.reply_format import FormatError
 from perstep.models.server.replica import Published, Replica
 from perstep.models.server.sampling import LABEL, Draw
 from perstep.models.server.token_choices import AT_ONCE
 from perstep.models.token_model import TokenModel, Write
 from perstep.models.usage import StopError
 
-_COLDEST = 1e-4  # stands in for a temperature of 0
+_AHEAD = 64  # tokens that a server writes at once under a grammar, which may refuse the first
+_MOST_REFUSED = 256
 
 
 class ServedModel(TokenModel):
@@ -61,13 +65,36 @@ class ServedModel(TokenModel):
             if allowed := sample.next_ids():
                 sample.choose(await self._among(replica, ids, allowed, sample.temperature))
                 continue
-            left, seed = sample.max_tokens - len(sample.action), int(sample.rng.integers(2**31))
-            stop = () if self.renderer.thinks else self._settings.stop  # it would end a thought
-            draw = Draw(left, sample.temperature, seed, self.stop_ids, stop, sample.top_p)
+            await self._write_freely(replica, sample)
+
+    async def _write_freely(self, replica: Replica, sample: Sample) -> None:
+        """Keep what the server writes while any grammar allows it, and has many ids to choose from.
+
+        A token that the grammar refuses is drawn again without it, which is a draw under the mask.
+        """
+        ids, grammar = sample.context + sample.action, sample.grammar
+        stop = () if self.renderer.thinks else self._settings.stop  # it would end a thought
+        left, refused, kept = sample.max_tokens - len(sample.action), list[int](), 0.0
+        while len(refused) < _MOST_REFUSED:
+            most = min(left, 1 if refused else _AHEAD) if grammar else left
+            seed = int(sample.rng.integers(2**31))
+            draw = Draw(most, sample.temperature, seed, self.stop_ids, stop, sample.top_p, refused)
             request = partial(replica.server.write, self._weights.adapter, ids, draw)
             for token, logprob in await replica.sample(self._weights, request):
-                if not sample.done:
-                    sample.append(token, logprob)
+                if sample.done or sample.next_ids():
+                    return
+                if grammar and not grammar.allows(token):
+                    ids = sample.context + sample.action
+                    refused = [*refused, token]
+                    kept += math.log(max(-math.expm1(logprob), 1e-30))
+                    break
+                length = len(sample.action)
+                sample.append(token, logprob + kept)
+                if len(sample.action) > length + 1:  # forced tokens have followed it
+                    return
+            else:
+                return
+        raise FormatError(f"the model put {_MOST_REFUSED} tokens first that its format forbids")
 
     async def _among(
         self, replica: Replica, ids: Ids, allowed: Ids, temperature: float
@@ -81,7 +108,7 @@ class ServedModel(TokenModel):
         if not found.keys() >= set(allowed):
             url = replica.client.url
             raise ModelError(f"{url} gave no log-probs for the choices: update it")
-        scores = np.array([found[token] for token in allowed]) / max(temperature, _COLDEST)
+        scores = np.array([found[token] for token in allowed]) / max(temperature, COLDEST)
         return dict(zip(allowed, (scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
 
 

@@ -1,5 +1,6 @@
 """A model that works in ids: it writes the context by the template, and records each draw."""
 
+import asyncio
 import sys
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
@@ -12,15 +13,27 @@ from perstep.core.episode import Message, Step, Tokens, Tool
 from perstep.core.errors import InputError
 from perstep.core.protocols import ContextOverflowError
 from perstep.core.settings import THINKING_TOKENS, PolicySettings
-from perstep.core.steps import UNREADABLE_CALL
+from perstep.core.steps import GRAMMAR, STOP, UNREADABLE_CALL
 from perstep.engine import budget
+from perstep.engine.grammar import Matcher
 from perstep.engine.sampling import Sample
 from perstep.engine.tree import Ids
 from perstep.models.base import Act, Model, Request, Turn, before_stop
 from perstep.models.limits import requested_tokens
+from perstep.models.logprobs import Logprobs
+from perstep.models.rendering.grammar import grammar
 from perstep.models.rendering.parsing import Parsed
 from perstep.models.rendering.renderer import Renderer
 from perstep.models.rendering.transcript import Transcript
+from perstep.models.reply_format import (
+    FREE,
+    LOGPROBS,
+    Entry,
+    FormatError,
+    ReplyFormat,
+    brief,
+    requested_format,
+)
 
 GIVEN = "given_tokens"  # in a step's meta: how many ids of its reply end its context
 
@@ -59,8 +72,9 @@ class TokenModel(Model):
         usual = requested_tokens() or self._settings.reply_tokens(self.renderer.thinks)
         return self._settings.max_tokens or budget.reply_share(usual)
 
-    def call_lead(self, name: str | None, messages: list[Message], tools: list[Tool]) -> str:
-        return self.renderer.call_lead(name, messages, tools)
+    def count_prompt(self, messages: list[Message], tools: Sequence[Tool], start: str = "") -> int:
+        prompt = self.renderer.render(messages, tools)
+        return len(self.renderer.encode(prompt + start, start=True))
 
     @property
     def thinking_room(self) -> int:
@@ -71,7 +85,13 @@ class TokenModel(Model):
         """The episode keeps its transcript, so that no turn encodes the earlier ones again."""
         transcript, turns = self._transcript(past), count(len(past))
         with self._seat() as write:
-            yield lambda *prompt: self._act(transcript, write, (seed, next(turns)), *prompt)
+            yield lambda messages, tools, choices: self._act(
+                transcript,
+                write,
+                Request(
+                    messages, tools, choices, seed, draw=next(turns), format=requested_format()
+                ),
+            )
 
     async def generate(self, request: Request) -> Step:
         """Go on from the very ids of the pieces that have begun, within one `max_tokens`."""
@@ -80,12 +100,9 @@ class TokenModel(Model):
         if given and not written and not request.tools:  # words that were put in its mouth
             given = self.renderer.encode(self.renderer.answer_lead(request.messages)) + given
         model = self.with_sampling(max_tokens=max(1, self.max_tokens - written))
-        pause = request.pause
-        watch = (lambda so_far: pause(so_far["content"])) if pause else request.watch
-        asked = request.messages, list(request.tools), request.choices
         transcript = self._transcript(request.past)
         with self._seat() as write:
-            return await model._act(transcript, write, request.seeds, *asked, given, watch)
+            return await model._act(transcript, write, request, given)
 
     def _begun(self, pieces: Sequence[Step]) -> tuple[Ids, int]:
         """Return the ids of a reply so far, and how many of them were sampled."""
@@ -114,41 +131,54 @@ class TokenModel(Model):
         return action[:-1] if action[-1] in self.stop_ids else action
 
     async def _act(
-        self,
-        transcript: Transcript,
-        write: Write,
-        seed: tuple[int, int],
-        messages: list[Message],
-        tools: list[Tool],
-        choices: Sequence[str] | None,
-        given: Ids = (),
-        watch: Watch | None = None,
+        self, transcript: Transcript, write: Write, request: Request, given: Ids = ()
     ) -> Step:
-        context = transcript.context(messages, tools)
+        messages, tools, choices = request.messages, list(request.tools), request.choices
+        context, wanted = transcript.context(messages, tools), FREE if choices else request.format
         prompt, spelled = transcript.prompt, self._spell(tuple(choices)) if choices else {}
-        if choices and not given:
+        if (choices or wanted.start) and not given:
             given = self.renderer.encode(self.renderer.answer_lead(messages, tools))
+            given += self.renderer.encode_words(wanted.start)
         context += given
         room = self.max_context - len(context)
         if room < max(map(len, spelled), default=1):
             most = 2 * self.renderer.room  # past that, a text is not encoded whole
             size = f"over {most}" if len(context) > most else len(context)
             raise ContextOverflowError(f"{size} tokens, of at most {self.max_context}")
-        sample = Sample(
-            context,
-            seed,
-            max_tokens=min(self.max_tokens, room),
-            temperature=self._settings.temperature,
-            top_p=self._settings.top_p,
-            ends=lambda action: call.is_late or self._ends(given + action, prompt, tools, watch),
-            choices=list(spelled) or None,
-        )
-        async with budget.writing(self._model, context, sample.max_tokens) as call:
+        matcher = await self._matcher(wanted, prompt, tools, given) if wanted.constrains else None
+        logprobs, most_tokens = Logprobs(self.renderer, prompt), min(self.max_tokens, room)
+
+        def asked(reply: Message) -> dict[str, list[Entry]]:
+            return {} if wanted.top_logprobs is None else {LOGPROBS: logprobs.of(reply["content"])}
+
+        def watch(so_far: Message) -> bool | None:
+            if request.pause:
+                return request.pause(so_far["content"])
+            return request.watch(so_far | asked(so_far)) if request.watch else None
+
+        watching = watch if request.pause or request.watch else None
+        longest = max(map(len, spelled), default=most_tokens)
+        async with budget.writing(self._model, context, longest) as call:
+            sample = Sample(
+                context,
+                request.seeds,
+                max_tokens=most_tokens,
+                temperature=self._settings.temperature,
+                top_p=self._settings.top_p,
+                ends=lambda ids: call.is_late or self._ends(given + ids, prompt, tools, watching),
+                choices=list(spelled) or None,
+                grammar=matcher,
+                top=wanted.top_logprobs,
+                odds=logprobs.odds,
+            )
             await write(sample)
             call.wrote = sample.action
-        body, id_prefix = given + self._body(sample.action), f"call_{seed[1]}_"
+        _require_sound(matcher)
+        body, id_prefix = given + self._body(sample.action), f"call_{request.seeds[1]}_"
+        stop = None
         if not spelled:
-            text = self._before_stop(self.renderer.decode(body), prompt)
+            text = self._before_stop(whole := self.renderer.decode(body), prompt)
+            stop = next((one for one in self._settings.stop if whole.startswith(text + one)), None)
             parsed = self.renderer.parse(text, prompt, tools, id_prefix)
         elif tools:
             parsed = self.renderer.parse(spelled[sample.action], "", tools, id_prefix)
@@ -156,16 +186,29 @@ class TokenModel(Model):
             parsed = Parsed({"role": "assistant", "content": spelled[sample.action]})
         transcript.add_reply(parsed.message, body)
         notes = {GIVEN: len(given), UNREADABLE_CALL: parsed.has_unreadable_call}
+        notes |= {GRAMMAR: bool(matcher), STOP: stop}
         step = Step(tokens=self._tokens(sample), meta={k: v for k, v in notes.items() if v})
+        step.meta |= asked(parsed.message)
         step.action = parsed.message  # validating would copy it, and it is known by identity
         return step
+
+    async def _matcher(
+        self, wanted: ReplyFormat, prompt: str, tools: list[Tool], given: Ids
+    ) -> Matcher:
+        """A large grammar takes a while to compile, which must not hold up the batch."""
+        lark = grammar(self.renderer, wanted, prompt, tools)
+        matcher = await asyncio.to_thread(self.renderer.vocabulary.matcher, lark)
+        if given:
+            matcher.advance(given)
+        _require_sound(matcher)
+        return matcher
 
     def _tokens(self, sample: Sample) -> Tokens:
         return Tokens.of(
             sample.context,
             sample.action,
             logprobs=sample.logprobs,
-            allowed=[list(ids) for ids in sample.allowed] or None,
+            allowed=[list(ids) for ids in sample.allowed] if any(sample.allowed) else None,
             temperature=sample.temperature,
             version=self.version,
             cut=sample.cut,
@@ -200,3 +243,8 @@ class TokenModel(Model):
         open_ended = {(), *(a for a, b in pairwise(ordered) if b[: len(a)] == a)}
         end = (self.renderer.end_of_turn,)
         return {ids + end if ids in open_ended else ids: text for ids, text in spelled.items()}
+
+
+def _require_sound(matcher: Matcher | None) -> None:
+    if matcher and matcher.error:
+        raise FormatError(f"the reply's format cannot be enforced: {brief(matcher.error)}")

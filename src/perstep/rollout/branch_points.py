@@ -10,12 +10,12 @@ from perstep.rollout.branches import Branch
 
 
 def uncertainty(step: Step) -> float:
-    """H = -mean log p over the step's sampled tokens, less those that `choices` forced."""
+    """H = -mean log p over the step's sampled tokens, less those that were forced."""
     tokens = step.tokens
     if tokens is None or tokens.logprobs is None:
         raise InputError("uncertainty needs the log-probs of sampled tokens, and a step has none")
     allowed = tokens.allowed
-    drawn = [p for i, p in enumerate(tokens.logprobs) if not allowed or len(allowed[i]) > 1]
+    drawn = [p for i, p in enumerate(tokens.logprobs) if not allowed or len(allowed[i]) != 1]
     return -fmean(drawn) if drawn else 0.0
 
 

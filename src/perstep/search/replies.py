@@ -15,6 +15,7 @@ from perstep.core.steps import action_message
 from perstep.engine.budget import OutOfBudgetError
 from perstep.evaluate.success import SEARCH
 from perstep.models.base import Act, Request, Turn
+from perstep.models.reply_format import FREE, requested_format, requesting_format
 from perstep.rollout.branches import copy_of
 from perstep.rollout.echoes import news
 from perstep.rollout.play import RefusedError, append, unadvised
@@ -41,7 +42,8 @@ class Replies:
     executes = False
 
     def __init__(self, prompt: Request, name: str, settings: SearchSettings) -> None:
-        self._cuts = None if prompt.tools or prompt.choices else _CUTS.get(settings.pieces)
+        is_whole = prompt.tools or prompt.choices or prompt.format != FREE
+        self._cuts = None if is_whole else _CUTS.get(settings.pieces)
         self._prompt, tools = prompt, list(prompt.tools)
         self.root = Episode(id=name, group=name, tools=tools, steps=[], status="open")
         self.root.messages = unadvised(prompt.past[0]) if prompt.past else prompt.messages
@@ -194,8 +196,10 @@ class Steered:
         ) -> Step:
             own_seed = Random(f"{seed}/{len(turns)}").getrandbits(63)
             prompt = Request(messages, tools, choices, own_seed, tuple(turns))
+            prompt = prompt._replace(format=requested_format())
             name = f"{self._name}/{len(turns) + 1}"
-            step, result = await reply(self._plan, prompt, name)
+            with requesting_format(None):  # it is not for the judges
+                step, result = await reply(self._plan, prompt, name)
             self._searched(result)
             if not step:
                 raise failure(result)

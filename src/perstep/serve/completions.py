@@ -19,6 +19,10 @@ def messages(body: Object) -> list[Message]:
     return [one.whole() for one in chat(body.get("messages"))]
 
 
+def options(body: Object) -> Object:
+    return body
+
+
 def said(answer: Object) -> list[tuple[Message, str | None]]:
     return [
         (chat([choice["message"] | {"role": "assistant"}])[0].message, choice.get("finish_reason"))
@@ -72,6 +76,7 @@ class _Writer:
     def whole(self, replies: Sequence[Reply]) -> Object:
         choices = [
             {"index": index, "message": _public(reply), "finish_reason": _reason(reply)}
+            | _logprobs(reply.logprobs)
             for index, reply in enumerate(replies)
         ]
         return self._head("chat.completion") | {"choices": choices, "usage": _usage(replies)}
@@ -79,8 +84,8 @@ class _Writer:
     def thought(self, choice: int, text: str) -> Iterator[str]:
         yield self._chunk(choice, {REASONING: text})
 
-    def piece(self, choice: int, text: str) -> Iterator[str]:
-        yield self._chunk(choice, {"content": text})
+    def piece(self, choice: int, text: str, logprobs: Sequence[Object] = ()) -> Iterator[str]:
+        yield self._chunk(choice, {"content": text}, logprobs=logprobs)
 
     def end(self, replies: Sequence[Reply]) -> Iterator[str]:
         for choice, reply in enumerate(replies):
@@ -91,11 +96,13 @@ class _Writer:
             yield event(self._head() | {"choices": [], "usage": _usage(replies)})
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, choice: int, delta: Object, reason: str | None = None) -> str:
+    def _chunk(
+        self, choice: int, delta: Object, reason: str | None = None, logprobs: Sequence[Object] = ()
+    ) -> str:
         role = {} if choice in self.begun else {"role": "assistant"}
         self.begun.add(choice)
-        choices = [{"index": choice, "delta": role | delta, "finish_reason": reason}]
-        return event(self._head() | {"choices": choices})
+        part = {"index": choice, "delta": role | delta, "finish_reason": reason}
+        return event(self._head() | {"choices": [part | _logprobs(logprobs or None)]})
 
     def _head(self, kind: str = "chat.completion.chunk") -> Object:
         return {"id": self.ask.id, "object": kind, "created": self.ask.created, "model": self.model}
@@ -107,6 +114,10 @@ writer = _Writer
 def _public(reply: Reply) -> Message:
     is_calls_alone = reply.message.get("tool_calls") and not reply.message["content"]
     return reply.message | {"content": None} if is_calls_alone else reply.message
+
+
+def _logprobs(entries: Sequence[Object] | None) -> Object:
+    return {} if entries is None else {"logprobs": {"content": list(entries), "refusal": None}}
 
 
 def _reason(reply: Reply) -> str:

@@ -9,14 +9,16 @@ from functools import partial
 from fastapi import Response
 
 from perstep.core.episode import Message, Step
-from perstep.core.steps import REASONING, action_message, is_cut, reasoning_of
+from perstep.core.steps import REASONING, STOP, action_message, is_cut, reasoning_of
 from perstep.formats.records import Object
 from perstep.models.base import Model, Request
+from perstep.models.concurrent import gather_or_cancel
+from perstep.models.reply_format import LOGPROBS, FormatError
 from perstep.rollout.echoes import as_sampled
 from perstep.rollout.play import action_of, past
-from perstep.serve.ask import Ask, Reply, RequestError
+from perstep.serve.ask import Ask, Envelope, Reply, RequestError
 from perstep.serve.delivery import Show, deliver
-from perstep.serve.endpoint import model_list
+from perstep.serve.endpoint import model_list, token_count
 from perstep.serve.notes import Note
 from perstep.serve.options import Options, Warnings
 from perstep.serve.recorder import Recorder
@@ -34,11 +36,15 @@ class Local:
         options = Options.of(ask)
         if not self._recorder.recall(ask):
             raise RequestError("previous_response_id is not of an open episode", 404)
-        options.shape(ask)
+        await asyncio.to_thread(options.shape, ask)  # a large schema takes a while to check
         ignored = self._warnings.ignoring(options)
         return await deliver(ask, self._model, ignored, partial(self._replies, ask, options))
 
-    async def models(self) -> Response:
+    async def count(self, ask: Ask) -> Response:
+        Options.of(ask).shape(ask)
+        return token_count(self._policy.count_prompt(ask.messages, ask.tools, ask.start))
+
+    async def models(self, envelope: Envelope) -> Response:
         return model_list(self._model)
 
     def note(self, episode: str | None, note: Note) -> Object:
@@ -56,21 +62,24 @@ class Local:
         in_view = set(map(id, shown))
         turns = [turn for turn in past(episode) if id(turn.step.action) in in_view]
 
-        start = policy.call_lead(options.function, shown, ask.tools) if options.forces_call else ""
-
         def watch(choice: int, so_far: Message) -> None:
             thought, words = _certain(reasoning_of(so_far), ()), _certain(so_far["content"], stop)
-            loop.call_soon_threadsafe(show, choice, {REASONING: thought, "content": words})
+            entries = so_far.get(LOGPROBS) if words == so_far["content"] else None
+            certain = {REASONING: thought, "content": words, LOGPROBS: entries}
+            loop.call_soon_threadsafe(show, choice, certain)
 
-        request = Request(shown, ask.tools, seed=seed, past=turns, start=start)
+        request = Request(shown, ask.tools, seed=seed, past=turns, format=options.reply_format(ask))
         draws = [
             policy.generate(
                 request._replace(draw=n, watch=partial(watch, n) if ask.streams else None)
             )
             for n in range(options.n)
         ]
-        with self._recorder.watching_ledger():
-            steps = await asyncio.gather(*draws)
+        try:
+            with self._recorder.watching_ledger():
+                steps = await gather_or_cancel(draws)
+        except FormatError as error:
+            raise RequestError(str(error), code="invalid_json_schema") from error
         replies = list(map(_reply, steps))
         self._recorder.add(ask, steps, ask.id)
         return replies
@@ -80,7 +89,9 @@ def _reply(step: Step) -> Reply:
     """Return a step as a reply, having given its calls ids that no other request's calls have."""
     for call in action_message(step).get("tool_calls", ()):
         call["id"] = f"call_{secrets.token_hex(8)}"
-    return Reply(action_message(step), action_of(step).usage, is_cut(step))
+    logprobs = step.meta.pop(LOGPROBS, None)  # the log has the tokens' own
+    usage, stop = action_of(step).usage, step.meta.get(STOP)
+    return Reply(action_message(step), usage, is_cut(step), stop, logprobs)
 
 
 def _certain(text: str, stop: Sequence[str]) -> str:

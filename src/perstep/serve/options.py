@@ -15,9 +15,18 @@ from pydantic import (
     ValidationError,
 )
 
-from perstep.core.episode import Message, text_of
+from perstep.core.episode import Message, Tool, text_of
 from perstep.core.errors import explain, log
 from perstep.formats.records import Object
+from perstep.models.reply_format import (
+    ANY_OBJECT,
+    FormatError,
+    ReplyFormat,
+    Schema,
+    fault_of,
+    is_strict,
+    require_enforceable,
+)
 from perstep.serve import responses
 from perstep.serve.ask import Ask, RequestError
 
@@ -31,9 +40,6 @@ _OF_NO_EFFECT = {  # on the reply
 _NEUTRAL = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
-    "logprobs": False,
-    "top_logprobs": 0,
-    "parallel_tool_calls": True,
     "background": False,
     "truncation": "disabled",
 }
@@ -49,21 +55,45 @@ def _rounded(temperature: float) -> float:
     return temperature if temperature >= 1e-5 else 0.0
 
 
-def _named(choice: Any) -> Any:
-    return choice.get("function", choice) if isinstance(choice, dict) else choice
+def _function(tool: Any) -> Any:
+    return tool.get("function", tool) if isinstance(tool, dict) else tool
+
+
+def _as_choice(given: Any) -> Any:
+    """The chat API nests a named function, and `allowed_tools`, a level deeper than the other."""
+    if not isinstance(given, dict):
+        return {"mode": given}
+    if given.get("type") == "allowed_tools":
+        return given.get("allowed_tools", given)
+    return {"mode": "required", "tools": [given], "is_named": True}
 
 
 class _Function(BaseModel):
     name: str
 
 
+class _Choice(BaseModel):
+    """Whether a tool must be called, and which may be, if not all."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    tools: list[Annotated[_Function, BeforeValidator(_function)]] | None = None
+    is_named: bool = False
+
+
 class _Format(BaseModel):
     """The form of a reply. The chat API nests the schema one level deeper than the other."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    layout: Any = Field(
+    layout: Schema | None = Field(
         None, validation_alias=AliasChoices("schema", AliasPath("json_schema", "schema"))
     )
+    strict: bool | None = Field(
+        None, validation_alias=AliasChoices("strict", AliasPath("json_schema", "strict"))
+    )
+
+    @property
+    def json_schema(self) -> Schema | None:
+        return None if self.type == "text" else self.layout or ANY_OBJECT
 
     @property
     def instruction(self) -> str:
@@ -86,19 +116,17 @@ class Options(BaseModel):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
     seed: int | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
-    tool_choice: Annotated[
-        Literal["auto", "none", "required"] | _Function, BeforeValidator(_named)
-    ] = "auto"
+    tool_choice: Annotated[_Choice, BeforeValidator(_as_choice)] = _Choice()
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
     stream_options: Object = {}
     previous_response_id: str | None = None
     response_format: _Format = _Format()
 
     @classmethod
     def of(cls, ask: Ask) -> Self:
-        body = dict(ask.body)
-        if isinstance(text := body.get("text"), dict):  # as the Responses API has them
-            body |= {"text": None, "response_format": text.get("format")}
-            body["verbosity"] = text.get("verbosity")
+        body = ask.dialect.options(ask.body)
         given = {
             key: value
             for key, value in body.items()
@@ -112,23 +140,51 @@ class Options(BaseModel):
             raise RequestError(f"perstep cannot give {wanted}", code="unsupported_parameter")
         return options
 
-    @property
-    def forces_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-    @property
-    def function(self) -> str | None:
-        """The name of the tool that must be called."""
-        return self.tool_choice.name if isinstance(self.tool_choice, _Function) else None
-
     def shape(self, ask: Ask) -> None:
-        """Leave a request the tools that the model is shown, and ask in words for any JSON."""
-        chosen = [tool for tool in ask.tools if self.function in (None, tool["function"]["name"])]
-        if self.forces_call and not chosen:
+        """Leave a request the tools that may be called, and show the model any schema."""
+        choice = self.tool_choice
+        offered = {tool["function"]["name"] for tool in ask.tools}
+        names = offered if choice.tools is None else {tool.name for tool in choice.tools}
+        if names - offered or (choice.mode == "required" and not names):
             raise RequestError("tool_choice asks for a tool that is not among the tools")
-        ask.tools = [] if self.tool_choice == "none" else chosen
+        kept = [] if choice.mode == "none" else ask.tools
+        ask.tools = _marked([tool for tool in kept if tool["function"]["name"] in names], ask.body)
         if self.response_format.type != "text":
             ask.messages = _instructed(ask.messages, self.response_format.instruction)
+        try:
+            require_enforceable(self.reply_format(ask), ask.tools)
+        except FormatError as error:
+            raise RequestError(str(error), code="invalid_json_schema") from error
+
+    def reply_format(self, ask: Ask) -> ReplyFormat:
+        """Return what the replies to a request must be, once it has been shaped."""
+        choice, schema = self.tool_choice, self.response_format.json_schema
+        is_required = choice.mode == "required"
+        if ask.start and (is_required or schema):
+            raise RequestError("a prefill cannot go with a required call or a schema")
+        is_single = choice.is_named or not self.parallel_tool_calls
+        is_held = bool(ask.tools) and (
+            is_single or choice.tools is not None or any(map(is_strict, ask.tools))
+        )
+        return ReplyFormat(
+            json_schema=schema,
+            strict=bool(self.response_format.strict),
+            tool_choice="required" if is_required else "auto" if is_held else None,
+            parallel_tool_calls=not (is_held and is_single),
+            start=ask.start,
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+        )
+
+
+def _marked(tools: list[Tool], body: Object) -> list[Tool]:
+    """Give `strict` back to the tools of an API whose shape is not the record's."""
+    given = (tool for tool in body.get("tools") or () if isinstance(tool, dict))
+    strict = {str(tool.get("name")) for tool in given if tool.get("strict") is True}
+    return [
+        tool | {"function": function | {"strict": True}} if function["name"] in strict else tool
+        for tool in tools
+        for function in [tool["function"]]
+    ]
 
 
 def _instructed(messages: list[Message], instruction: str) -> list[Message]:
@@ -145,7 +201,9 @@ def _impossible(ask: Ask, options: Options) -> str | None:
     if stored := extras.keys() & {"conversation", "prompt", "background"}:
         return f"{min(stored)}: send the whole conversation"
     for tool in ask.tools:
-        if not isinstance(function := tool.get("function"), dict) or "name" not in function:
+        if not isinstance(function := tool.get("function"), dict) or not isinstance(
+            function.get("name"), str
+        ):
             return f"the tool {tool.get('type')!r:.40}: only functions with a name are supported"
     if ask.dialect is responses:
         given = ask.body.get("input")
@@ -169,8 +227,9 @@ class Warnings:
         names = sorted(ascii(name)[1:-1][:40] for name in [*(options.model_extra or ()), *also])
         for name in names:
             self._once(f"The request option {name} is ignored: {self._why}.")
-        if options.response_format.type != "text":
-            self._once("Structured output is asked for in the system prompt, and is not enforced.")
+        wanted = options.response_format
+        if wanted.layout and (fault := fault_of(wanted.layout, strict=True)):
+            self._once(f"Part of a schema that is not strict is not enforced: {fault}.")
         return names[:20]
 
     def _once(self, warning: str) -> None:

@@ -22,6 +22,16 @@ def messages(body: Object) -> list[Message]:
     return [one.whole() for one in opening + rest]
 
 
+def options(body: Object) -> Object:
+    body = dict(body)
+    if isinstance(text := body.get("text"), dict):
+        body |= {"text": None, "response_format": text.get("format")}
+        body["verbosity"] = text.get("verbosity")
+    if isinstance(wanted := body.get("include"), list) and "message.output_text.logprobs" in wanted:
+        body["logprobs"] = True
+    return body
+
+
 def said(answer: Object) -> list[tuple[Message, str | None]]:
     """The results of tools that the server ran itself are left out."""
     made = [item for item in answer["output"] if not item["type"].endswith("_output")]
@@ -46,9 +56,11 @@ class _Writer:
     reasoning: str = ""
 
     def whole(self, replies: Sequence[Reply]) -> Object:
-        [(message, (read, written), cut)] = replies
+        [reply] = replies
+        message, (read, written), cut = reply.message, reply.usage, reply.cut
         calls = message.get("tool_calls", ())
-        text = [self._message(message["content"])] if message["content"] or not calls else []
+        words = self._message(message["content"], reply.logprobs)
+        text = [words] if message["content"] or not calls else []
         return self._head("incomplete" if cut else "completed") | {
             "output": [*self._reasoning(reasoning_of(message)), *text, *map(_call, calls)],
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
@@ -72,14 +84,14 @@ class _Writer:
         place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
         yield self._event("reasoning_text.delta", **place, delta=text)
 
-    def piece(self, choice: int, text: str) -> Iterator[str]:
+    def piece(self, choice: int, text: str, logprobs: Sequence[Object] = ()) -> Iterator[str]:
         yield from self._begin()
         if self.text is None:
             blank = self._message("") | {"status": "in_progress", "content": []}
             yield self._event("output_item.added", output_index=self._text_index, item=blank)
             yield self._of_text("content_part.added", part=_part(""))
         self.text = (self.text or "") + text
-        yield self._of_text("output_text.delta", delta=text, logprobs=[])
+        yield self._of_text("output_text.delta", delta=text, logprobs=list(logprobs))
 
     def end(self, replies: Sequence[Reply]) -> Iterator[str]:
         yield from self._begin()
@@ -88,7 +100,8 @@ class _Writer:
             if item["type"] == "message":
                 yield from self.piece(0, "") if self.text is None else ()
                 [part] = item["content"]
-                yield self._of_text("output_text.done", text=part["text"], logprobs=[])
+                logprobs = part.get("logprobs", [])
+                yield self._of_text("output_text.done", text=part["text"], logprobs=logprobs)
                 yield self._of_text("content_part.done", part=part)
             elif item["type"] == "function_call":
                 blank = item | {"status": "in_progress", "arguments": ""}
@@ -131,12 +144,13 @@ class _Writer:
             "output": [],
             "tools": body.get("tools") or [],
             "tool_choice": body.get("tool_choice") or "auto",
-            "parallel_tool_calls": True,
+            "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         }
 
-    def _message(self, text: str) -> Object:
+    def _message(self, text: str, logprobs: Sequence[Object] | None = None) -> Object:
         item = {"id": self.ask.id.replace(ID, "msg_"), "type": "message", "role": "assistant"}
-        return item | {"status": "completed", "content": [_part(text)]}
+        part = _part(text) if logprobs is None else _part(text) | {"logprobs": list(logprobs)}
+        return item | {"status": "completed", "content": [part]}
 
 
 writer = _Writer

@@ -13,6 +13,7 @@ from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.protocols import Metrics
 from perstep.core.settings import TrainSettings
+from perstep.core.steps import is_choice
 from perstep.engine.core import Engine
 from perstep.engine.packing import ValueRequest
 from perstep.engine.scoring import Scores
@@ -29,8 +30,8 @@ def learning_rate(settings: TrainSettings, episodes: Sequence[Episode]) -> float
     """
     if settings.learning_rate is not None:
         return settings.learning_rate
-    credited = (s.tokens for e in episodes for s in e.own_steps if s.advantage is not None)
-    is_free_text = any(tokens and not tokens.allowed for tokens in credited)
+    credited = (s for e in episodes for s in e.own_steps if s.advantage is not None)
+    is_free_text = any(step.tokens and not is_choice(step) for step in credited)
     usual = 1.2e-4 if settings.lora_rank else 1e-5
     return usual * FREE_TEXT_SHARE if is_free_text else usual
 

@@ -10,16 +10,18 @@ from weakref import WeakKeyDictionary
 from jinja2 import TemplateError
 from transformers.utils.chat_parsing import ResponseParser
 
-from perstep.core.episode import Message, Tool, valid_text
+from perstep.core.episode import Message, Tool, text_of, valid_text
 from perstep.core.errors import InputError, log
 from perstep.core.files import read_json, read_text
 from perstep.core.loading import load
 from perstep.core.sequences import shared_length
 from perstep.core.settings import FormatSettings
-from perstep.core.steps import reasoning_apart, reasoning_of
+from perstep.core.steps import VERBATIM, reasoning_apart, reasoning_of
+from perstep.engine.grammar import Vocabulary
 from perstep.models import tools as plain
 from perstep.models.rendering import probing, shaping
 from perstep.models.rendering.codec import Codec
+from perstep.models.rendering.grammar import Spelling, spellings
 from perstep.models.rendering.parsing import Parsed
 from perstep.models.rendering.probing import ANSWER, QUESTION
 from perstep.models.rendering.syntaxes import HERMES, PLAIN, THINK
@@ -87,6 +89,8 @@ class Renderer:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """Return the prompt for the assistant's next turn."""
+        if messages and messages[-1].get(VERBATIM):
+            return "\n\n".join(map(text_of, messages))
         prompt = self._text(messages, tools, add_generation_prompt=True)
         if self.settings.thinking is False and self.abilities.parser.leaves_thought_open(prompt):
             return prompt + self._thought_closed("")  # the template has no switch
@@ -132,17 +136,6 @@ class Renderer:
             return ""
         return f"{thought.open}{thought.gap}{self._thought_closed('')}"
 
-    def call_lead(
-        self, name: str | None, messages: Sequence[Message], tools: Sequence[Tool]
-    ) -> str:
-        """Return how a reply begins that calls the tool of this name, or with None any tool."""
-        calls = probing.call("a"), probing.call("b")
-        if name:
-            calls = probing.call(name), probing.call(name, text="a")
-        first, second = (self.written(call, messages, tools) for call in calls)
-        lead = first[: shared_length(first, second)]
-        return lead.rstrip("</ {") if name else lead.rstrip(' "')  # these begin the next token
-
     def closing(self, following: Sequence[Message], reply: Message = ANSWER) -> str:
         """Return what closes the assistant's turn, says these messages, and opens its next."""
         if not (self.abilities.calls and (calls := reply.get("tool_calls"))):
@@ -173,6 +166,20 @@ class Renderer:
     def abilities(self) -> probing.Abilities:
         template = getattr(self.tokenizer, "response_template", None)
         return probing.probe(self.apply, " ".join([self._source, *self._codec.added]), template)
+
+    @cached_property
+    def spellings(self) -> list[Spelling]:
+        """The ways in which a grammar lets calls be written."""
+        return spellings(self)
+
+    @cached_property
+    def words_lead(self) -> str:
+        """The markup with which words begin after any thought. Most formats have none."""
+        return self.answer_lead().rpartition(self.abilities.parser.thought.close)[2].strip()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.stop_ids)
 
     @cached_property
     def thinks(self) -> bool:

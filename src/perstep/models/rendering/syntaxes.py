@@ -27,12 +27,14 @@ class CallSyntax(NamedTuple):
         field: The response template's `tool_calls`.
         frame: A pattern for the markup around words and calls, which is dropped.
         end: The token that ends a turn with calls, where that is not the usual one.
+        also: Ways in which models write a call, though their template does not.
     """
 
     opener: str
     field: dict[str, Any]
     frame: str | None = None
     end: str | None = None
+    also: tuple[str, ...] = ()
 
 
 THINK = ThoughtSyntax("<think>", "</think>", "\n")
@@ -47,6 +49,7 @@ _NAME = r"(?P<name>[\w.-]+)"
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 _NAMED_AND_CLOSED = _NAMED | {"closed": "{closed}"}  # one that was cut short lacks arguments
 _FIRST = r"(?<=(?:\A|</think>)\s*)"
+BARE_CALL = r'\s*\{\s*("type":\s*"function",\s*)?"name":'  # how a call without an opener begins
 _HEAD = rf'\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"{_NAME}",\s*"(?:parameters|arguments)":'
 
 
@@ -76,6 +79,7 @@ HERMES = CallSyntax("<tool_call>", _json("<tool_call>", "</tool_call>", {"functi
 PLAIN = CallSyntax(
     "<tool_call>",
     _json(rf"<tool_call>|{_FIRST}(?={_HEAD})", "</tool_call>", {"function": "{content}"}),
+    also=('{"name": "NAME", "arguments": ARGUMENTS}',),
 )
 """For a template that has no syntax. A model that never learned the tags may leave them out."""
 
@@ -102,6 +106,10 @@ CALLS = (
     CallSyntax(  # Llama 3
         "<|python_tag|>",
         _json(rf"(?:<\|python_tag\|>\s*|{_FIRST}|(?<=\}});\s*){_HEAD}", r"\}\s*(?=;\s*\{|\Z)"),
+        also=(
+            '<|python_tag|>{"name": "NAME", "parameters": ARGUMENTS}',
+            '{"type": "function", "name": "NAME", "parameters": ARGUMENTS}',
+        ),
     ),
     CallSyntax(  # Mistral
         "[TOOL_CALLS]",
@@ -155,6 +163,7 @@ CALLS = (
         frame=r"(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)"
         r"(?:<\|constrain\|>|[\w ])*<\|message\|>|<\|end\|>",
         end="<|call|>",
+        also=("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",),
     ),
 )
 

@@ -22,6 +22,8 @@ from perstep.models.server.token_choices import Speller
 from perstep.models.server.wire import UNCUT, Completion, Entry, Shape
 from perstep.models.usage import Usage
 
+_MASKING = {"tools", "response_format"}  # with these, a server may sample under a grammar
+
 
 class Sampled(NamedTuple):
     completion: Completion
@@ -82,7 +84,7 @@ class _Vllm(Dialect):
         body = self.uncut | body | self.asks | constraint | {"logprobs": True}
         completion = await ask(self.server, body)
         context, action, logprobs = self.read(completion)
-        is_sure = body["temperature"] == body["top_p"] == 1 and "tools" not in body
+        is_sure = body["temperature"] == body["top_p"] == 1 and not body.keys() & _MASKING
         is_sure &= not self.server.options.extra_body
         return _sampled(completion, body, context, action, logprobs if is_sure else None)
 
@@ -118,7 +120,7 @@ class _MetaInfo(Shape):
 class _LlamaCpp(Dialect):
     """Its chat route loses the ids of stop strings and of split characters; its own has them all.
 
-    So the chat route serves only for what that one alone can parse: tool calls and images.
+    So the chat route serves only for what that one alone can parse: tool calls, formats and images.
     """
 
     gives_tokens = True
@@ -136,8 +138,9 @@ class _LlamaCpp(Dialect):
         if any(isinstance(message.get("content"), list) for message in body["messages"]):
             return Sampled(await ask(self.server, body))
         prompt, context = await self._context(body)
-        if "tools" in body:
-            completion = await ask(self.server, body | {"logprobs": True, "top_logprobs": 1})
+        if body.keys() & {*_MASKING, "logprobs"}:
+            asks = {"logprobs": True, "top_logprobs": body.get("top_logprobs") or 1}
+            completion = await ask(self.server, body | asks)
             action = [entry.id for entry in completion.choices[0].entries]
             return _sampled(completion, body, context, action, None)
         fields = {key: value for key, value in body.items() if key != "messages"}

@@ -12,11 +12,17 @@ from perstep.engine import budget
 from perstep.models.base import Model, Request, before_stop
 from perstep.models.concurrent import gather_or_cancel
 from perstep.models.limits import requested_tokens
+from perstep.models.reply_format import LOGPROBS
 from perstep.models.server import choices as picking
 from perstep.models.server.client import Server
 from perstep.models.server.dialects import Dialect, Sampled, dialect_of
 from perstep.models.server.queries import Queries
-from perstep.models.server.requests import request_body, require_answer, require_own_format
+from perstep.models.server.requests import (
+    format_fields,
+    request_body,
+    require_answer,
+    require_own_format,
+)
 from perstep.models.usage import Usage, is_dry_run, step_meta
 
 CHOICE_TRIES = 3
@@ -72,6 +78,8 @@ class ServerModel(Model):
         seed = int.from_bytes(hashlib.sha256(f"{base}/{turn}".encode()).digest()[:4])
         if request.choices:
             return await self._choose(request.messages, request.choices, seed)
+        if not request.opening:
+            request = request._replace(start=request.format.start)
         sampled = await self._write(request, seed)
         if not request.opening:
             require_answer(self.server, sampled.completion)
@@ -80,6 +88,9 @@ class ServerModel(Model):
         message = sampled.completion.choices[0].said(f"call_{turn}_")
         said = before_stop(message["content"], self._settings.stop)  # not every server heeds them
         step = self._step(message | {"content": request.opening + said}, [sampled])
+        entries = sampled.completion.choices[0].entries
+        if entries and request.format.top_logprobs is not None:
+            step.meta[LOGPROBS] = [entry.model_dump(exclude_unset=True) for entry in entries]
         return step.model_copy(update={"tokens": None}) if request.opening else step
 
     async def reply(
@@ -102,7 +113,7 @@ class ServerModel(Model):
 
     async def _write(self, prompt: Request, seed: int) -> Sampled:
         settings, prefill = self._settings, self._dialect.prefill if prompt.opening else {}
-        if prefill is None:
+        if prefill is None and not prompt.format.start:  # an agent's own prefill is sent as it is
             raise InputError(
                 f"this search goes on from the middle of a reply, which {self.server.model} cannot "
                 "do. A local model can, and so can vLLM, SGLang and llama.cpp."
@@ -119,7 +130,8 @@ class ServerModel(Model):
             top_p=settings.top_p,
             chat_format=self.chat_format,
         )
-        return await self._dialect.sample(body | prefill, {})
+        body = format_fields(prompt.format, prompt.tools) | body
+        return await self._dialect.sample(body | (prefill or {}), {})
 
     async def _choose(self, messages: list[Message], choices: Sequence[str], seed: int) -> Step:
         """Have the server enforce the choices, or else list them, and ask again after a miss.

@@ -7,7 +7,10 @@ from typing import Any
 from perstep.core.errors import log
 from perstep.models.server.errors import RejectedError, ceiling
 
-_DISPENSABLE = ("logprobs", "seed", "stop", "temperature", "top_p")
+_DISPENSABLE = (
+    *("logprobs", "seed", "stop", "temperature", "top_p"),
+    *("response_format", "parallel_tool_calls", "tool_choice"),
+)
 _OF_EVERY_MESSAGE = {"role", "content", "tool_calls", "tool_call_id"}
 _REFUSAL = re.compile(
     r"unsupported|not support|unknown|unrecognized|unexpected|not (permitted|allowed|enabled)"

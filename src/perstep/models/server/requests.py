@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from perstep.core.episode import Message, Tool
 from perstep.core.errors import InputError
 from perstep.core.settings import FormatSettings
+from perstep.models.reply_format import ANY_OBJECT, ReplyFormat
 from perstep.models.server import responses
 from perstep.models.server.client import Body, Server
 from perstep.models.server.errors import (
@@ -46,6 +47,23 @@ def request_body(
         body["chat_template_kwargs"] = chat_format.template_kwargs
     body |= {key: list(value) for key, value in (("tools", tools), ("stop", stop)) if value}
     return body | server.options.extra_body
+
+
+def format_fields(wanted: ReplyFormat, tools: Sequence[Tool]) -> Body:
+    """Return the fields that ask a server for a reply's format."""
+    body: Body = {}
+    if wanted.json_schema == ANY_OBJECT:
+        body["response_format"] = {"type": "json_object"}
+    elif wanted.json_schema is not None:
+        schema = {"name": "answer", "schema": wanted.json_schema, "strict": wanted.strict}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if tools and wanted.tool_choice == "required":
+        body["tool_choice"] = "required"
+    if tools and not wanted.parallel_tool_calls:
+        body["parallel_tool_calls"] = False
+    if wanted.top_logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": wanted.top_logprobs}
+    return body
 
 
 def require_own_format(server: Server, settings: FormatSettings) -> None:

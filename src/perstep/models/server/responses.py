@@ -25,6 +25,9 @@ async def ask(server: Server, chat: Body) -> Completion:
     if "tools" in body:
         usual = {"type": "function", "strict": False, "parameters": None}
         body["tools"] = [usual | tool["function"] for tool in body["tools"]]
+    if wanted := body.pop("response_format", None):
+        flattened = {"type": wanted["type"]} | wanted.get("json_schema", {})
+        body["text"] = body.get("text", {}) | {"format": flattened}
     for flat, (table, key) in _NESTED.items():
         if flat in body:
             body[table] = body.get(table, {}) | {key: body.pop(flat)}

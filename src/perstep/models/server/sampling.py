@@ -26,6 +26,7 @@ class Draw(NamedTuple):
     stop_ids: Collection[int] = ()
     stop: Sequence[str] = ()
     top_p: float = 1.0
+    banned: Collection[int] = ()
 
 
 class Vllm:
@@ -153,7 +154,8 @@ def sampler_of(client: SamplerClient) -> Vllm:
 def _sampling(draw: Draw) -> Body:
     """Send every field, since gaps are filled from the model's generation defaults."""
     stops = {"stop_token_ids": sorted(draw.stop_ids), "stop": list(draw.stop)}
-    return UNCUT | stops | {"temperature": draw.temperature, "top_p": draw.top_p}
+    bias = {"logit_bias": dict.fromkeys(map(str, draw.banned), -100)} if draw.banned else {}
+    return UNCUT | stops | bias | {"temperature": draw.temperature, "top_p": draw.top_p}
 
 
 class _Info(Shape):

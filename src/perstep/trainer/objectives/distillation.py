@@ -129,7 +129,7 @@ def _with_likeliest(requests: Sequence[ScoreRequest], engine: Engine, k: int) ->
     """Ask for the `k` likeliest ids at each decision. Few allowed ids need no pass to find them."""
     if not k:
         return list(requests)
-    is_few = [bool(r.allowed) and max(map(len, r.allowed or ())) <= k for r in requests]
+    is_few = [all(0 < len(ids) <= k for ids in r.allowed or [()]) for r in requests]
     free = [request for request, few in zip(requests, is_few, strict=True) if not few]
     found = iter(engine.scorer.likeliest(free, k))
     return [

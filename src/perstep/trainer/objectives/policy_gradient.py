@@ -11,6 +11,7 @@ from torch import Tensor
 from perstep.core.data import Data
 from perstep.core.episode import Episode, Step, Tokens
 from perstep.core.errors import InputError
+from perstep.core.steps import is_choice
 from perstep.credit.operations import Positive
 from perstep.engine.core import Engine
 from perstep.engine.scoring import Scores
@@ -99,7 +100,7 @@ def entropy(
     strength = fading(engine.version, explore_updates)
     vocabulary = getattr(engine.network.config, "vocab_size", math.inf)  # a Gaussian has no most
     options = batch.column(
-        lambda _, tokens, i: len(tokens.allowed[i]) if tokens.allowed else vocabulary
+        lambda _, tokens, i: len(tokens.allowed[i] if tokens.allowed else ()) or vocabulary
     )
 
     def share(scores: Scores) -> Measured:
@@ -157,7 +158,7 @@ def fading(done: int, updates: int) -> float:
 
 
 def _chose(_: Episode, step: Step) -> bool:
-    return bool(step.tokens and step.tokens.allowed)
+    return is_choice(step)
 
 
 def _in_credited(episodes: list[Episode]) -> Callable[[Episode, Step], bool]:
