@@ -4,13 +4,21 @@ import os
 import socket
 import sys
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import uvicorn
-from mcp.server.fastmcp import Context, FastMCP, Image
 from mcp.types import ToolAnnotations
 
-server = FastMCP("counter", host="127.0.0.1", log_level="ERROR")
+if version("mcp").startswith("1."):
+    from mcp.server.fastmcp import Context, Image
+    from mcp.server.fastmcp import FastMCP as MCPServer
+    from mcp.server.fastmcp.exceptions import ToolError
+else:
+    from mcp.server.mcpserver import Context, Image, MCPServer
+    from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("counter", log_level="ERROR")
 total = 0
 
 
@@ -19,7 +27,7 @@ def add(n: int, times: int = 1) -> int:
     """Add to the total."""
     global total
     if n < 0:
-        raise ValueError("it only counts up")
+        raise ToolError("it only counts up")
     total += n * times
     return total
 

@@ -62,7 +62,7 @@ def test_each_episode_has_a_server_of_its_own(command):
 
 def test_a_check_can_ask_the_server_which_gets_only_the_named_variables(command, monkeypatch):
     async def check(tools):
-        return (await tools.call_tool("look")).structuredContent == {"result": 3}
+        return (await tools.call_tool("look")).content[0].text == "3"
 
     monkeypatch.setenv("TRIAL_A", "1")
     monkeypatch.setenv("TRIAL_B", "1")

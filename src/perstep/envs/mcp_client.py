@@ -8,12 +8,14 @@ import shlex
 import tempfile
 from collections.abc import Awaitable, Sequence
 from contextlib import AsyncExitStack, suppress
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from threading import Event
 from typing import IO, Annotated, Any, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel
 
 from perstep.core.errors import InputError, needs_extras
 from perstep.envs.base import schema
@@ -85,16 +87,15 @@ class Server(Toolbox):
         await self._ask(self.subject.initialize())
         params = None
         while True:
-            page = await self._ask(self.subject.list_tools(params=params))
-            for tool in page.tools:
-                self.schemas[tool.name] = schema(
-                    tool.name, tool.description or "", tool.inputSchema
-                )
-                if tool.annotations and tool.annotations.readOnlyHint:
-                    self.read_only.add(tool.name)
-            if not page.nextCursor:
+            page = _as_sent(await self._ask(self.subject.list_tools(params=params)))
+            for tool in page["tools"]:
+                name = tool["name"]
+                self.schemas[name] = schema(name, tool["description"] or "", tool["inputSchema"])
+                if tool["annotations"] and tool["annotations"]["readOnlyHint"]:
+                    self.read_only.add(name)
+            if not page["nextCursor"]:
                 return
-            params = PaginatedRequestParams(cursor=page.nextCursor)
+            params = PaginatedRequestParams(cursor=page["nextCursor"])
 
     def completed(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         properties = self.schemas[name]["function"]["parameters"].get("properties", {})
@@ -104,11 +105,11 @@ class Server(Toolbox):
         } | arguments
 
     async def run(self, name: str, arguments: dict[str, Any]) -> str:
-        result = await self._ask(self._call(name, arguments))
-        text = "\n".join(map(_text, result.content))
-        if not text and result.structuredContent is not None:
-            text = json.dumps(result.structuredContent, ensure_ascii=False)
-        if result.isError:
+        result = _as_sent(await self._ask(self._call(name, arguments)))
+        text = "\n".join(map(_text, result["content"]))
+        if not text and result["structuredContent"] is not None:
+            text = json.dumps(result["structuredContent"], ensure_ascii=False)
+        if result["isError"]:
             raise RefusalError(text)
         return text or "Done."
 
@@ -119,14 +120,13 @@ class Server(Toolbox):
             await asyncio.wait([self._holder])  # which goes on, should this wait be cancelled
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
-        from mcp import McpError
         from mcp.types import INVALID_PARAMS
 
         pinging = asyncio.create_task(self._ping())
         try:
             return await self.subject.call_tool(name, arguments)
-        except McpError as error:
-            if error.error.code == INVALID_PARAMS:
+        except Exception as error:  # an McpError, which mcp 2 spells MCPError
+            if getattr(getattr(error, "error", None), "code", None) == INVALID_PARAMS:
                 raise RefusalError(str(error)) from error
             raise
         finally:
@@ -175,11 +175,11 @@ class Server(Toolbox):
                 self._closed.set()
 
     async def _connect(self, stack: AsyncExitStack, errors: Any) -> Any:
-        import httpx
         from mcp import StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
 
         if isinstance(self._address, str):
+            httpx = import_module("httpx" if version("mcp").startswith("1.") else "httpx2")
             key = os.environ.get(TOKEN)
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             client = httpx.AsyncClient(headers=headers, timeout=httpx.Timeout(30, read=None))
@@ -203,10 +203,15 @@ def _stop_all() -> None:
     all(server._closed.wait(GRACE) for server in left)
 
 
-def _text(block: Any) -> str:
+def _as_sent(answer: BaseModel) -> dict[str, Any]:
+    """Return an answer under the protocol's names, which only mcp 1 gives to its attributes."""
+    return answer.model_dump(by_alias=True)
+
+
+def _text(block: dict[str, Any]) -> str:
     """Return a result's block as text. One that has none is named, not dropped."""
-    text = getattr(getattr(block, "resource", block), "text", None)
-    return text if isinstance(text, str) else f"[{getattr(block, 'uri', block.type)}: not text]"
+    text = block.get("resource", block).get("text")
+    return text if isinstance(text, str) else f"[{block.get('uri', block['type'])}: not text]"
 
 
 def _first(error: BaseException) -> str:
