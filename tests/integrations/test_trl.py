@@ -293,6 +293,7 @@ def test_a_group_that_spans_processes_is_gathered(tmp_path):
         ({"config": {"multi_objective_aggregation": "normalize_then_sum"}}, "weighted sum"),
         ({"rollout_func": partial(rollout, step_rewards=[[0]] * 8)}, "a rollout has 3 turns"),
         ({"rollout_func": partial(rollout, step_rewards=[[0]])}, "each of 8 rollouts"),
+        ({"rollout_func": partial(rollout, env_mask=[[1]] * 8)}, "a 0 or a 1 for each token"),
         ({"on_episode": lambda *_: [1.0]}, "in place"),
         ({"on_episode": lambda e, *_: setattr(e.steps[0], "reward", "x")}, r"steps\[0\].reward"),
     ],
@@ -302,12 +303,63 @@ def test_what_cannot_work_is_refused(tmp_path, given, message):
         build(tmp_path, **given).train()
 
 
-def test_another_version_of_trl_is_warned_of(tmp_path, monkeypatch, caplog):
-    build(tmp_path)
+def test_an_untested_trl_is_warned_of_and_its_checks_change_nothing(tmp_path, monkeypatch, caplog):
+    unchecked, _ = train(build(tmp_path))
     assert "tested with" not in caplog.text
-    monkeypatch.setattr(trl, "__version__", "1.21.0")
-    build(tmp_path)
-    assert "This is TRL 1.21.0" in caplog.text
+    monkeypatch.setattr(trl, "__version__", "1.100.0.dev0")
+    assert torch.equal(train(build(tmp_path))[0], unchecked)
+    assert "This is TRL 1.100.0.dev0" in caplog.text
+
+
+def after(change):
+    return lambda stock: lambda *args, **kwargs: change(stock(*args, **kwargs))
+
+
+def before_loss(change):
+    return lambda stock: lambda self, model, inputs, **_: stock(self, model, change(inputs))
+
+
+def changing(key, change):
+    return lambda batch: batch | {key: change(batch[key])}
+
+
+def without(key):
+    return lambda batch: {name: value for name, value in batch.items() if name != key}
+
+
+SCORE = "_generate_and_score_completions"
+CHANGES = {  # what a later TRL might do to a method, by the fault that is then named
+    "_generate has other results": ("_generate", after(lambda out: (*out[:2], *out[3:]))),
+    "another shape": ("_calculate_rewards", after(lambda rewards: rewards.sum(1))),
+    "lacks ..advantages": (SCORE, after(without("advantages"))),
+    "is not the rollouts": (SCORE, after(changing("completion_ids", lambda ids: ids.flip(0)))),
+    "not those that were credited": (
+        "_prepare_inputs",
+        after(changing("completion_ids", lambda ids: ids.roll(1, 1))),
+    ),
+    "an advantage and a mask": (
+        "compute_loss",
+        before_loss(changing("advantages", lambda each: each.mean(1))),
+    ),
+    "a mask for each token": ("compute_loss", before_loss(without("tool_mask"))),
+}
+
+
+@pytest.mark.parametrize("fault", CHANGES)
+def test_a_changed_private_method_is_refused_before_a_weight_moves(tmp_path, monkeypatch, fault):
+    name, change = CHANGES[fault]
+    monkeypatch.setattr(trl, "__version__", "2.0.0")
+    monkeypatch.setattr(trl.GRPOTrainer, name, change(getattr(trl.GRPOTrainer, name)))
+    trainer = build(tmp_path)
+    with pytest.raises(InputError, match=f"TRL 2.0.0 cannot be used: .*{fault}.* 1.9 to"):
+        trainer.train()
+    assert all(map(torch.equal, trainer.model.parameters(), tiny.model().parameters()))
+
+
+def test_a_private_method_that_is_gone_is_named(tmp_path, monkeypatch):
+    monkeypatch.delattr(trl.GRPOTrainer, "_calculate_rewards")
+    with pytest.raises(InputError, match="it has no _calculate_rewards"):
+        build(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from perstep.integrations.rows import RowCredit, turns
 
 __all__ = ["GRPOTrainer"]
 
-TESTED = "1.20.0"
+OLDEST, NEWEST = (1, 9), (1, 21)  # the releases of TRL that the tests run on
+_HOOKS = "_generate", "_calculate_rewards", "_generate_and_score_completions"
+_BATCH_KEYS = {"advantages", "completion_ids", "completion_mask", "num_items_in_batch"}
 _STEP_KEYS = {"step_rewards": "reward", "step_states": "state"}
 
 
@@ -47,11 +49,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
         on_episode: Callable[[Episode, dict[str, Any], Any], None] | None = None,
         **kwargs: Any,
     ) -> None:
-        if trl.__version__ != TESTED:
-            log.warning(
-                f"perstep overrides private methods of TRL, and is tested with TRL {TESTED} "
-                f"only. This is TRL {trl.__version__}."
-            )
+        for hook in _HOOKS:
+            _expect(hasattr(super(), hook), f"it has no {hook}")
+        self._is_tested = OLDEST <= tuple(map(int, trl.__version__.split(".")[:2])) <= NEWEST
+        if not self._is_tested:
+            log.warning(f"{_tested_with()} This is TRL {trl.__version__}, so each step is checked.")
         of_trl = inspect.signature(trl.GRPOTrainer).parameters  # type: ignore[attr-defined]
         self._credit = RowCredit(method, {k: v for k, v in kwargs.items() if k not in of_trl})
         self._on_episode = on_episode
@@ -64,13 +66,31 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """TRL trims a micro-batch's padding from everything but the advantages."""
-        advantages = inputs["advantages"][:, : inputs["completion_ids"].shape[1]]
-        return super().compute_loss(model, inputs | {"advantages": advantages}, *args, **kwargs)
+        ids, credited = inputs["completion_ids"], inputs.get("credited_ids")
+        _expect(
+            credited is not None and torch.equal(ids, credited[:, : ids.shape[1]]),
+            "the tokens that reach its loss are not those that were credited",
+        )
+        is_checked = torch.is_grad_enabled() and not self._is_tested
+        advantages = inputs["advantages"][:, : ids.shape[1]].detach().requires_grad_(is_checked)
+        loss = super().compute_loss(model, inputs | {"advantages": advantages}, *args, **kwargs)
+        if is_checked:
+            (pull,) = torch.autograd.grad(loss, advantages, retain_graph=True, allow_unused=True)
+            _expect(
+                pull is not None and not pull[inputs["tool_mask"] == 0].any(),
+                "its loss does not take an advantage and a mask for each token",
+            )
+        return loss
 
     def _generate(self, prompts: list[Any]) -> Any:
         """Note the turns now, as `mask_truncated_completions` later clears their mask."""
         generated = super()._generate(prompts)
-        _, ids, masks, completions, _, _, extra, *_ = generated
+        extras = [value for value in generated if isinstance(value, dict)]  # its place varies
+        _expect(len(generated) > 4 and len(extras) == 1, "_generate has other results")
+        (_, ids, masks, completions, *_), extra = generated, extras[0]
+        if masks and list(map(len, masks)) != list(map(len, ids)):
+            _expect(self._is_tested, "_generate has other results, or env_mask another length")
+            raise InputError("env_mask must have a 0 or a 1 for each token of completion_ids")
         warn_of_slips(extra, _STEP_KEYS, "rollout_func")
         for key in extra.keys() & _STEP_KEYS:
             if not isinstance(extra[key], list) or len(extra[key]) != len(ids):
@@ -91,6 +111,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
     def _calculate_rewards(self, inputs: Any, prompts: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Make this process's episodes, while its environments are as their rollouts left them."""
         rewards: Tensor = super()._calculate_rewards(inputs, prompts, *args, **kwargs)
+        everyone = len(prompts) * self.accelerator.num_processes, len(self.reward_weights)
+        _expect(len(self._rollouts) == len(inputs), "it scores without calling _generate")
+        _expect(getattr(rewards, "shape", None) == everyone, "_calculate_rewards has another shape")
         outcomes = (rewards * self.reward_weights.to(rewards.device)).nansum(1)
         outcomes[rewards.isnan().all(1)] = torch.nan
         size = self.num_generations if self.model.training else self.num_generations_eval
@@ -116,7 +139,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         """Replace TRL's advantages. Every process credits the whole batch, and keeps its rows."""
+        self._rollouts, self._episodes = [], []
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        _expect(
+            batch.keys() >= _BATCH_KEYS, f"its batch lacks {sorted(_BATCH_KEYS - batch.keys())}"
+        )
+        _expect(bool(self._episodes), "it scores without calling _calculate_rewards")
+        _expect(_holds(batch, self._rollouts), "its batch is not the rollouts, padded on the right")
         rows, width = batch["completion_ids"].shape
         spans = gather_object([rollout.spans for rollout in self._rollouts])
         widest = max(gather_object([width]))
@@ -128,6 +157,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
         learned = batch["completion_mask"] * ~advantages.isnan()
         return batch | {
             "advantages": advantages.nan_to_num(),
+            "credited_ids": batch["completion_ids"],
             "tool_mask": learned,  # `completion_mask` is for attention too, and has to stay
             "num_items_in_batch": self.accelerator.gather(learned.sum()).sum(),
         }
@@ -141,7 +171,30 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
             table[-back] = means[-back]
 
 
+def _tested_with() -> str:
+    oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+    return f"perstep overrides private methods of TRL, and is tested with {oldest} to {newest}."
+
+
+def _expect(holds: bool, fault: str) -> None:
+    """Refuse a TRL whose private methods have changed, before a wrong advantage is learned from."""
+    if not holds:
+        raise InputError(f"TRL {trl.__version__} cannot be used: {fault}. {_tested_with()}")
+
+
+def _holds(batch: Mapping[str, Tensor], rollouts: Sequence[_Rollout]) -> bool:
+    rows = batch["completion_ids"].tolist()
+    return len(rows) == len(rollouts) and all(
+        row[: len(rollout.ids)] == rollout.ids for row, rollout in zip(rows, rollouts, strict=True)
+    )
+
+
 def _require_compatible(args: Any) -> None:
+    if args.use_liger_kernel and hasattr(trl.GRPOTrainer, "compute_liger_loss"):  # type: ignore[attr-defined]
+        raise InputError(
+            f"use_liger_kernel must be off in TRL {trl.__version__}, whose fused loss "
+            "has not been tested with an advantage for each token"
+        )
     if args.importance_sampling_level != "token":
         raise InputError(
             "importance_sampling_level must be 'token': TRL differentiates a sequence's ratio "
