@@ -1,31 +1,62 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+UV := $(BIN)/uv pip install --system-certs
+OURS := $(UV) --python .venv --constraint constraints.txt --editable
+
+# `make test` and `make demo` compile no bytecode ahead, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-extras test-oldest test-vllm gpu docs lint format
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+# torch comes by pip, whose configuration may choose a CPU build. uv installs the rest far faster.
+.venv/.started: constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train,envs,judges,ray,vision,diffusion,dev]'
+	$(BIN)/python -m pip install --no-deps --no-compile --constraint $< torch uv
 	touch $@
 
-.venv/.trains: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[train]'
+.venv/.trains: .venv/.started pyproject.toml
+	$(OURS) '.[train]'
 	touch $@
+
+.venv/.tests: .venv/.started pyproject.toml
+	$(OURS) '.[test]'
+	touch .venv/.trains $@
+
+.venv/.installed: .venv/.started pyproject.toml
+	$(OURS) '.[dev]' --compile-bytecode
+	touch .venv/.trains .venv/.tests $@
 
 demo: .venv/.trains
 	$(BIN)/perstep train --env examples/clinic.py:Clinic --model ibm-granite/granite-4.0-350m
 
-.venv/verl/.installed: tests/integrations/verl.txt | install
-	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/verl --requirement $<
+# tests/serve/NAME.txt lists another project's packages, which get an environment in .venv/NAME.
+THEIRS := $(patsubst tests/serve/%.txt,.venv/%/.installed,$(wildcard tests/serve/*.txt))
+
+$(THEIRS): .venv/%/.installed: tests/serve/%.txt | .venv/.started
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV) --python $(@D) --compile-bytecode --requirement $<
+	touch $@
+
+# tests/integrations/NAME.txt lists packages that stand in for ours once .venv/NAME is on the path.
+OVERLAYS := .venv/verl/.installed .venv/versions/.installed
+
+$(OVERLAYS): .venv/%/.installed: tests/integrations/%.txt | .venv/.started
+	$(UV) --python .venv --target $(@D) --no-deps --requirement $<
+	touch $@
+
+# Harbor needs Python 3.12 or later, so `make test-slow` uses this only where it has been made.
+.venv/harbor/.installed: | .venv/.started
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV) --python $(@D) --no-deps harbor==0.26.0
+	$(UV) --python $(@D) filelock httpx pathspec platformdirs pydantic python-dotenv pyyaml rich shortuuid tenacity toml
 	touch $@
 
 # Apart from the rest, since PEFT would import it in every process.
-.venv/bitsandbytes/.installed: | install
-	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .venv/bitsandbytes bitsandbytes==0.50.2
+.venv/bitsandbytes/.installed: | .venv/.started
+	$(UV) --python .venv --target $(@D) --no-deps bitsandbytes==0.50.2
 	touch $@
 
 # The oldest torch that pyproject.toml admits. On the path, it stands in for the installed one.
@@ -33,11 +64,13 @@ demo: .venv/.trains
 	$(BIN)/python -m pip install --no-compile --upgrade --target .venv/oldest torch==2.11.0
 	touch $@
 
-test: install .venv/bitsandbytes/.installed
+test: .venv/.tests .venv/bitsandbytes/.installed
 	$(PYTEST) -m "not (slow or real or isolated or vllm)"
 
-test-slow: install .venv/verl/.installed .venv/bitsandbytes/.installed
+test-slow: install $(THEIRS) $(OVERLAYS) .venv/bitsandbytes/.installed
 	$(PYTEST) -m "(slow or real) and not (isolated or extras)"
+	PYTHONPATH=$(CURDIR)/.venv/versions $(PYTEST) \
+		tests/envs/test_mcp.py tests/integrations/test_trl.py tests/models/test_grammar.py
 	$(BIN)/python tests/loopback.py $(BIN)/pytest -m isolated tests/cluster
 
 test-extras: install

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
+from perstep.core.errors import needs_extras
 from perstep.formats.plain_keys import PLAIN_KEYS
 from perstep.formats.records import Object
 from perstep.formats.storage import delimited
@@ -21,8 +22,9 @@ class NotALog(ValueError):
 
 
 def parquet_rows(file: IO[bytes]) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
+    with needs_extras():
+        import pyarrow
+        import pyarrow.parquet
 
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(256, use_threads=False)
