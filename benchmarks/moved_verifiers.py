@@ -141,7 +141,7 @@ def their_v0(id, python, args, url, count):
 
 def compare(id, python, args, count):
     """Return how far the two differ, in the reward and in each of its parts."""
-    env = {"id": id, "python": python, "args": args, "limit": count}
+    env = {"id": id, "python": executable(python), "args": args, "limit": count}
     train, held_out = Verifiers(**env).load_tasks()
     rows = held_out or train  # as `vf-eval` chooses
     env |= {"name": "verifiers", "split": "eval" if held_out else "train"}

@@ -8,8 +8,11 @@ from urllib.parse import urlsplit
 
 from pydantic import PositiveInt
 
-from perstep.core.errors import InputError
+from perstep.core.episode import WEIGHT
+from perstep.core.errors import InputError, unknown
+from perstep.core.protocols import Group
 from perstep.formats.records import Object
+from perstep.rollout.environment import EnvError
 from perstep.serve.bridge import Bridge
 from perstep.serve.interpreter import Python, call, call_now
 from perstep.serve.notes import Note
@@ -32,12 +35,13 @@ class Verifiers(Bridge):
         split: Literal["train", "eval"] = "train",
         eval_taskset: dict[str, Any] | None = None,
         limit: PositiveInt | None = None,
+        success: str | None = None,
         allow_hosted: bool = False,
     ) -> None:
         super().__init__()
         self._id, self._args, self._python = id, args or {}, python
         self._split, self._eval_taskset, self._limit = split, eval_taskset, limit
-        self._allow_hosted = allow_hosted
+        self._success, self._allow_hosted = success, allow_hosted
 
     def load_tasks(self) -> tuple[list[Object], list[Object]]:
         train, held_out = self._ask("tasks", self._eval_taskset, self._limit)
@@ -55,13 +59,13 @@ class Verifiers(Bridge):
         return (apart, held_out) if apart else (train or held_out, [])
 
     def preflight(self, tasks: Sequence[Any]) -> None:
-        named = json.dumps(self._args)
+        named = json.dumps(self._args).replace('/"', '"')
         for service in self._ask("services", tasks[0]):
-            is_chosen = self._allow_hosted or service.rstrip("/") in named
+            is_chosen = self._allow_hosted or json.dumps(service.rstrip("/")) in named
             if not is_chosen and urlsplit(service).hostname not in _LOOPBACK:
                 raise InputError(
-                    f"{self._id} would use {service}, which may be billed. Name a server of your "
-                    "own in env.args, or set env.allow_hosted=true."
+                    f"{self._id} would use {service}, which may be billed. Name what it should "
+                    "use in env.args, or set env.allow_hosted=true."
                 )
 
     async def play(self, task: Any, base_url: str) -> Object:
@@ -73,17 +77,39 @@ class Verifiers(Bridge):
         for completion, score in played["steps"].items():
             self.note(Note(completion=completion, source="step_reward", score=score))
         answer = task.get("answer")
-        return {
-            "outcome": played["reward"],
-            "feedback": [{"source": name, "score": x} for name, x in played["parts"].items()],
-            "reference": None if answer in (None, "") else {"answer": answer},
-        }
+        verdict = {"reference": None if answer in (None, "") else {"answer": answer}}
+        if played["scores"] is None:  # only such an environment makes episodes wait for a group
+            self.score_group = self._score_group
+            return verdict
+        return verdict | self._verdict(**played["scores"])
 
     async def wrap_up(self) -> Object:
         """Have a trace stop as at a limit of its own, so that it is scored as far as it got."""
         if self._runner == _V1:
             await call(self._python, f"{_V1}:stop", self._base_url)
         return await super().wrap_up()
+
+    async def _score_group(self, group: Group) -> list[Object]:
+        if group.earlier:
+            raise EnvError(f"{self._id} scores a group once, so it cannot be branched or searched")
+        urls = [ended.env._base_url for ended in group.ended]
+        scored = await call(self._python, f"{_V0}:score_group", self._id, self._args, urls)
+        verdicts = [self._verdict(**scores) for scores in scored]
+        return [{"remarks": [{"feedback": one.pop("feedback")}]} | one for one in verdicts]
+
+    def _verdict(self, reward: float, parts: dict[str, tuple[float | None, float]]) -> Object:
+        """A sum of several rewards does not say whether it succeeded, but one of them can."""
+        weighted = [name for name, (_, weight) in parts.items() if weight]
+        decides = self._success or (weighted[0] if len(weighted) == 1 else None)
+        if decides and decides not in parts:
+            raise EnvError(f"env.success: {unknown('reward', decides, parts)}")
+        deciding = parts[decides][0] if decides else None
+        feedback = [
+            {"source": name, "score": score, "meta": {WEIGHT: weight}}
+            for name, (score, weight) in parts.items()
+        ]
+        success = None if deciding is None else deciding >= 1
+        return {"outcome": reward, "success": success, "feedback": feedback}
 
     def _ask(self, function: str, *arguments: Any) -> Any:
         runner = _V0 if call_now(self._python, f"{_V0}:is_v0", self._id) else _V1

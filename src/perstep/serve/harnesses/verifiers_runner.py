@@ -66,7 +66,7 @@ def services(id: str, args: dict[str, Any], row: Any) -> list[str]:
 
 
 async def play(id: str, args: dict[str, Any], row: Any, base_url: str) -> dict[str, Any]:
-    """Play one episode, and return its reward and each reward function's and metric's score."""
+    """Play one episode, and return its reward, and each part's score and weight."""
     env = _environment(id, json.dumps(args))
     await _start(env)
     client = vf.EvalClientConfig(base_url=base_url, api_key_var="PERSTEP_NO_KEY")
@@ -87,8 +87,9 @@ async def play(id: str, args: dict[str, Any], row: Any, base_url: str) -> dict[s
         raise ValueError(f"the policy plays {trace.agent.name}, which {id} does not train")
     if unscored := [name for name, reward in trace.rewards.items() if reward is None]:
         raise RuntimeError(f"{unscored[0]} gave no score: {trace.stop_condition}")
-    scores = {name: reward.score for name, reward in trace.rewards.items()}
-    return {"reward": trace.reward, "parts": trace.metrics | scores, "steps": {}}
+    parts = {name: (score, 0) for name, score in trace.metrics.items()}
+    parts |= {name: (reward.score, reward.weight) for name, reward in trace.rewards.items()}
+    return {"scores": {"reward": trace.reward, "parts": parts}, "steps": {}}
 
 
 async def stop(base_url: str) -> None:
@@ -106,14 +107,16 @@ def _environment(id: str, args: str) -> Any:
     if len(free) != 1 or seats[free[0]].model:
         raise ValueError(
             f"the policy takes one seat of {id}, which has {', '.join(seats)}. Give each other "
-            "seat an env.args.SEAT.model and env.args.SEAT.client.base_url, and that one neither."
+            "seat, and not that one, a server: "
+            'env.args.SEAT={model="NAME", client={type="eval", base_url="URL"}}'
         )
     for name, seat in seats.items():
         local: dict[str, Any] = {}
         if "runtime" not in seat.model_fields_set:  # or it would be a hosted sandbox
             local["runtime"] = vf.SubprocessConfig()
-            if seat.harness is None and loaders.default_harness_id(id) == "bash":
-                local["harness"] = loaders.harness_config_type("null")(id="null")
+        is_bare = local.get("runtime", seat.runtime).type == "subprocess"
+        if is_bare and seat.harness is None and loaders.default_harness_id(id) == "bash":
+            local["harness"] = loaders.harness_config_type("null")(id="null")  # which has no shell
         if name in free:  # a second attempt's steps would join those of the first
             local["retries"] = vf.RetryConfig()
         setattr(config, name, seat.model_copy(update=local))
@@ -142,7 +145,8 @@ def _services(config: Any) -> Iterator[str]:
             yield from _services(item)
     elif isinstance(config, BaseModel):
         for name, value in config:
-            if name == "runtime" and not vf.runtimes.runtime_is_local(value):
+            is_runtime = name == "runtime" and isinstance(value, BaseModel)
+            if is_runtime and not vf.runtimes.runtime_is_local(value):
                 yield value.type
             yield from _services(value)
 

@@ -5,6 +5,7 @@ import gc
 import importlib
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -12,18 +13,21 @@ from typing import Any
 import verifiers as vf
 
 _MODEL_CLIENTS = {"OpenAI", "AsyncOpenAI", "Anthropic", "AsyncAnthropic"}
-_raised: ContextVar[list[str]] = ContextVar("raised")
+_REWARD_ERROR = re.compile(r"Error calling (?:group )?reward function (.+?): (.*)", re.DOTALL)
+_unscored: dict[str, Any] = {}  # the state of each episode that has ended, by its base URL
+_taken: set[int] = set()  # the clients that earlier environments made for themselves
+_raised: ContextVar[dict[str, str]] = ContextVar("raised")  # in this episode, by function
 
 
 class _RewardErrors(logging.Handler):
     """A rubric scores a function that raises as 0, and says so only in its log."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage().startswith("Error calling reward function"):
-            _raised.get([]).append(record.getMessage())
+        if found := _REWARD_ERROR.match(record.getMessage()):
+            _raised.get({})[found[1]] = found[2]
 
 
-logging.getLogger("verifiers.rubrics").addHandler(_RewardErrors())
+logging.getLogger("verifiers").addHandler(_RewardErrors())
 
 
 def is_v0(id: str) -> bool:
@@ -57,68 +61,90 @@ async def tasks(
 
 
 async def services(id: str, args: dict[str, Any], row: Any) -> list[str]:
-    """Refuse what would be scored wrongly, and return the servers that it has clients for."""
+    """Refuse what cannot be played, and return the servers that it has clients for."""
     env, used = _environment(id, json.dumps(args))
     if env.message_type != "chat":
         raise ValueError(f"{id} completes plain text, and perstep plays only chats")
-    for rubric in _rubrics(env.rubric):
-        kind = type(rubric)
-        names = [function.__name__ for function in rubric._get_group_reward_funcs()]
-        if (
-            kind.score_rollout is vf.Rubric.score_rollout
-            and kind.score_group is not vf.Rubric.score_group
-        ):
-            names.append(f"{kind.__name__}.score_group")
-        if names:
-            raise ValueError(
-                f"{names[0]} scores a group of episodes together, and perstep has verifiers score "
-                "each alone. Take it out of the rubric, and write it as a judge."
-            )
     return used
 
 
 async def play(id: str, args: dict[str, Any], row: Any, base_url: str) -> dict[str, Any]:
-    """Play one episode, and return its reward, each function's score, and steps' own rewards."""
+    """Play one episode. Return its steps' own rewards, and its scores unless they need a group."""
     env, _ = _environment(id, json.dumps(args))
     config = vf.ClientConfig(api_base_url=base_url, api_key_var="PERSTEP_NO_KEY")
     client = vf.clients.resolve_client(config)
-    _raised.set(raised := [])
     try:
         state = await env.rollout(row, client, "policy", dict(env.sampling_args))
+        # An empty reply, or a call that the environment stops at, is the policy's doing.
+        error = state["error"]
+        if error and not isinstance(error, vf.EmptyModelResponseError | vf.ToolError):
+            await _clean_up(env, state)
+            raise RuntimeError(f"{type(error).__name__}: {error.__cause__ or error}")
+        # Scoring gives every step that has no reward the episode's, so they are read first.
         rewarded = (step for step in state["trajectory"] if step["reward"] is not None)
         steps = {step["response"].id: step["reward"] for step in rewarded}
-        await env.rubric.score_group([state])  # which gives the other steps the episode's reward
-        if hasattr(env.rubric, "cleanup"):
-            await env.rubric.cleanup(state)
+        _unscored[base_url] = state
+        is_grouped = any(map(_scores_groups, _rubrics(env.rubric)))
+        [scores] = [None] if is_grouped else await score_group(id, args, [base_url])
+        return {"scores": scores, "steps": steps}
     finally:
         await client.close()
-    # An empty reply and a call that the environment stops at are the policy's doing, and count.
-    error = state["error"]
-    if error and not isinstance(error, vf.EmptyModelResponseError | vf.ToolError):
-        raise RuntimeError(f"{type(error).__name__}: {error.__cause__ or error}")
-    for rubric in _rubrics(env.rubric):
-        for function, weight in zip(rubric.funcs, rubric.weights, strict=True):
-            said = (text for text in raised if f" {function.__name__}: " in text)
-            if text := next(said, None):
-                state["metrics"].pop(function.__name__, None)
-                if weight:
-                    raise RuntimeError(text)
-    return {"reward": state["reward"], "parts": state["metrics"], "steps": steps}
+
+
+async def score_group(id: str, args: dict[str, Any], base_urls: list[str]) -> list[dict[str, Any]]:
+    """Return the reward of each of these episodes, and each part's score and weight."""
+    env, _ = _environment(id, json.dumps(args))
+    states = [_unscored.pop(url) for url in base_urls]
+    raised: dict[str, str] = {}
+    _raised.set(raised)
+    try:
+        await env.rubric.score_group(states)
+    finally:
+        for state in states:
+            await _clean_up(env, state)
+    weights = {
+        function.__name__: weight
+        for rubric in _rubrics(env.rubric)
+        for function, weight in zip(rubric.funcs, rubric.weights, strict=True)
+    }
+    for name, cause in raised.items():
+        if weights.get(name):
+            raise RuntimeError(f"the reward function {name} raised: {cause}")
+
+    def parts(state: Any) -> dict[str, Any]:
+        scores = state["metrics"] | dict.fromkeys(raised)
+        return {name: (score, weights.get(name, 0)) for name, score in scores.items()}
+
+    return [{"reward": state["reward"], "parts": parts(state)} for state in states]
+
+
+async def _clean_up(env: Any, state: Any) -> None:
+    if hasattr(env.rubric, "cleanup"):  # which early releases lack
+        await env.rubric.cleanup(state)
+
+
+def _scores_groups(rubric: Any) -> bool:
+    is_its_own = not type(rubric).score_group.__module__.startswith("verifiers.")
+    return is_its_own or bool(rubric._get_group_reward_funcs())
 
 
 @functools.cache
 def _environment(id: str, args: str) -> tuple[Any, list[str]]:
     """Load it, on the main thread since it handles signals, and list the services that it uses."""
-    return vf.load_environment(id, **json.loads(args)), sorted(set(_clients()))
+    before = dict(_clients())
+    env = vf.load_environment(id, **json.loads(args))
+    ours = {key: service for key, service in _clients() if key not in _taken}
+    _taken.update(ours.keys() - before.keys())
+    return env, sorted(set(ours.values()))
 
 
-def _clients() -> Iterator[str]:
-    """Name what this process has clients for. A judge's is often held only by a closure."""
+def _clients() -> Iterator[tuple[int, str]]:
+    """Yield each client in this process and its service. Only a closure may hold a judge's."""
     for thing in gc.get_objects():
         if type(thing).__name__ in _MODEL_CLIENTS:
-            yield str(thing.base_url)
+            yield id(thing), str(thing.base_url)
         elif type(thing).__name__.endswith("SandboxClient"):
-            yield "Prime's sandboxes"
+            yield id(thing), "Prime's sandboxes"
 
 
 def _rubrics(rubric: Any) -> Iterator[Any]:
