@@ -26,6 +26,7 @@ STAND_INS = "/opt/stand-ins"
 LACKING = f"{STAND_INS}/lacking.txt"
 UNPACK = "base64 -d | tar -xi --no-same-owner -C /"  # any number of archives, from standard input
 
+_OFFLINE = {"PIP_NO_INDEX": "1", "npm_config_offline": "true"}  # or they retry for a minute
 _PLAIN_BASE = re.compile(
     r"(.*/library/)?(ubuntu|debian|python|buildpack-deps)([:@].*)?"
     r"|ghcr\.io/laude-institute/t-bench/(ubuntu|python)-.*"
@@ -52,9 +53,7 @@ class Image:
     @classmethod
     def build(cls, folder: Path, context: str, config: Environment, sandbox: Sandbox) -> Self:
         """Follow the Dockerfile in a part of a task's folder."""
-        build = Build(
-            {"PATH": f"{STAND_INS}:{search_path()}", "HOME": "/root", "PIP_NO_INDEX": "1"}
-        )
+        build = Build({"PATH": f"{STAND_INS}:{search_path()}", "HOME": "/root"} | _OFFLINE)
         if (folder / context / "Dockerfile").is_file() or not config.docker_image:
             build.read(text_in(folder, f"{context}/Dockerfile"))
         else:  # Harbor uploads the folder to the image's working directory
