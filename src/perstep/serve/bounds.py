@@ -54,7 +54,7 @@ def choices(body: Object) -> int:
 
 def _added_by_anthropic(ask: Ask) -> Iterator[str]:
     """Yield what makes Anthropic read more than a request holds, or answer it more than once."""
-    yield from (name for name in (*messages.HELD_BY_ANTHROPIC, "fallbacks") if ask.body.get(name))
+    yield from filter(ask.body.get, (*messages.HELD_BY_ANTHROPIC, "fallbacks", "resumption"))
     for kind in messages.builtin_tools(ask.body):
         if not kind.startswith(_RUN_BY_CLIENT):
             yield "a tool that the server runs"

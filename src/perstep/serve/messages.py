@@ -18,11 +18,12 @@ from perstep.serve.ask import Ask, Reply, RequestError, event
 PATH = "messages"
 ID = "msg_"
 VERSION = {"anthropic-version": "2023-06-01"}
-HELD_BY_ANTHROPIC = ("container", "mcp_servers", "thread", "compaction", "resumption")
+HELD_BY_ANTHROPIC = ("container", "mcp_servers", "compaction")
 """Options under which Anthropic's servers add to a conversation, or keep part of it."""
 
 _TRANSLATED = "system stop_sequences tool_choice thinking output_config output_format".split()
-_OF_NO_EFFECT = "cache_control diagnostics inference_geo speed".split()
+_OF_NO_EFFECT = "cache_control diagnostics inference_geo speed thread".split()
+_NO_THREAD = "thread_not_found"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ENDINGS = {
     "max_tokens": "length",
@@ -44,7 +45,12 @@ _DELTAS = {  # the key of its block that each adds to
 
 
 def messages(body: Object) -> list[Message]:
-    """A last message of the assistant's is a prefill, which `split_prefill` takes off."""
+    """A last message of the assistant's is a prefill, which `split_prefill` takes off.
+
+    A client whose thread is not found sends its whole conversation, which the record needs.
+    """
+    if mapping(body.get("thread"), "thread").get("type") == "continue":
+        raise RequestError("perstep keeps no threads: send the whole conversation", 404, _NO_THREAD)
     system = chat([{"role": "system", "content": body["system"]}]) if body.get("system") else []
     given = chat(_turns(listed(body.get("messages"), "messages")))
     return [one.whole() for one in system + given] if given else []
@@ -70,11 +76,12 @@ def options(body: Object) -> Object:
     kind = str(choice.get("type", "auto"))
     if kind not in _TOOL_CHOICES and not (kind == "tool" and choice.get("name")):
         raise RequestError("tool_choice has the type auto, any or none, or is a tool with its name")
+    shape = output.get("format") or body.get("output_format")
     return rest(body, *_TRANSLATED, *_OF_NO_EFFECT) | {
         "stop": body.get("stop_sequences"),
         "tool_choice": _TOOL_CHOICES.get(kind) or {"name": choice["name"]},
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-        "response_format": output.get("format") or body.get("output_format"),
+        "response_format": shape | {"strict": True} if isinstance(shape, dict) else shape,
         "output_config.effort": output.get("effort"),
         "thinking.budget_tokens": thinking.get("budget_tokens"),
     }
@@ -121,7 +128,8 @@ def error(refused: RequestError) -> Object:
     usual = "invalid_request_error" if refused.status < 500 else "api_error"
     opening = "prompt is too long: " if refused.error["code"] == "context_length_exceeded" else ""
     about = {"type": _ERRORS.get(refused.status, usual), "message": f"{opening}{refused}"}
-    return {"type": "error", "error": about}
+    details = {"details": {"error_code": _NO_THREAD}} if refused.error["code"] == _NO_THREAD else {}
+    return {"type": "error", "error": about | details}
 
 
 def _impossible(body: Object) -> str | None:
