@@ -13,7 +13,7 @@ from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from perstep.core.episode import canonical
-from perstep.core.episode import Feedback, Message
+from perstep.core.episode import WEIGHT, Feedback, Message
 from perstep.core.errors import explain
 from perstep.core.protocols import Action
 from perstep.core.steps import REASONING
@@ -161,7 +161,9 @@ class Bridge(ABC):
     def _info(self, call: _Call) -> Object:
         ask = call.ask
         shown = {"context": ask.messages, "tools": ask.tools, "agent": ask.role}
-        return self._said() | shown | {"reply_limit": call.options.max_tokens}
+        wanted = call.options.reply_format(ask).model_dump()
+        asked = {"reply_limit": call.options.max_tokens, "reply_format": wanted}
+        return self._said() | shown | asked
 
     def _said(self) -> Object:
         """Return what was posted since the last answer. No reward stands in for an outcome."""
@@ -175,6 +177,9 @@ class Bridge(ABC):
         except EnvError as error:
             error.remarks = self._remarks
             raise
+        if verdict.success is None and any(WEIGHT in part.meta for part in verdict.feedback):
+            self._remarks.append(Remark(feedback=verdict.feedback))  # a sum implies no success
+            return self._said() | {"outcome": verdict.outcome, "reference": verdict.reference}
         self._remarks.append(Remark(**verdict.model_dump(exclude={"reference"})))
         return self._said() | {"reference": verdict.reference}
 
@@ -213,9 +218,11 @@ def _reply(action: Action, stop: Sequence[str]) -> Reply:
     calls = {"tool_calls": action.tool_calls} if action.tool_calls else {}
     thought = {REASONING: action.reasoning} if action.reasoning else {}
     message = {"role": "assistant", "content": text} | thought | calls
+    ending = next((one for one in stop if action.startswith(text + one)), None)
     if not isinstance(action, Sampled):
-        return Reply(message)
-    return Reply(message, action.usage, action.is_cut and text == action)
+        return Reply(message, stop=ending)
+    cut = action.is_cut and text == action
+    return Reply(message, action.usage, cut, ending, action.logprobs)
 
 
 class _Switchboard:
@@ -240,9 +247,7 @@ class _Switchboard:
             raise RequestError("previous_response_id is not kept in a run: send the whole input")
         options.shape(ask)
         overridden = options.model_fields_set & {"temperature", "top_p", "seed", "stop"}
-        ignored = self._warnings.ignoring(
-            options, overridden | ({"tool_choice"} if options.forces_call else set())
-        )
+        ignored = self._warnings.ignoring(options, overridden)
         return await deliver(ask, MODEL, ignored, lambda _: episode.answer(ask, options))
 
     async def count(self, ask: Ask) -> Response:

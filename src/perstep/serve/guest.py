@@ -5,6 +5,7 @@ result. When its input closes, it ends with every process that it started.
 """
 
 import asyncio
+import atexit
 import functools
 import importlib
 import importlib.util
@@ -89,11 +90,11 @@ async def _serve(read: Callable[[], str], replies: TextIO) -> None:
             calls[number] = asyncio.create_task(_answer(number, name, arguments, replies))
         elif number in calls:
             calls[number].cancel()
-    for call in calls.values():
-        call.cancel()
-    if calls:
-        await asyncio.wait(calls.values(), timeout=GRACE)
-    os.killpg(0, signal.SIGKILL)
+    # On the way out every task is cancelled and exit handlers run, which stops what a package
+    # started in other process groups, or rented.
+    deadline = threading.Timer(GRACE, os.killpg, (0, signal.SIGKILL))
+    deadline.daemon = True
+    deadline.start()
 
 
 if __name__ == "__main__":
@@ -101,4 +102,5 @@ if __name__ == "__main__":
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what a function prints is no reply
+    atexit.register(os.killpg, 0, signal.SIGKILL)  # the first handler runs last
     asyncio.run(_serve(requests.readline, replies))
