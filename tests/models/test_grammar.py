@@ -33,14 +33,31 @@ from servers import FakeServer, completion, error, quick  # noqa: F401
 
 ASKED = [{"role": "user", "content": "Order bolts."}]
 ONE_OF_EACH_SYNTAX = """qwen3 qwen3_5_think glm4_7 llama3_1 mistral_medium_3_5 deepseekv3
-    deepseekv3_v5 deepseekv4_1_flash gemma4 gptoss smollm2""".split()
+    deepseekv3_v5 deepseekv4_1_flash gemma4 gptoss smollm2 mistral_list own""".split()
+TEMPLATE = (
+    "{{ tools | tojson }}{% for m in messages %}{% if m.role != 'assistant' %}"
+    "[INST]{{ m.content }}[/INST]{% else %}{{ m.content }}{% for c in m.tool_calls or [] %}CALLS"
+    "{% endfor %}</s>{% endif %}{% endfor %}"
+)
+CALLS = {
+    "mistral_list": "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}{{ c.function | tojson }}"
+    "{{ ']' if loop.last }}",
+    "own": "RUN {{ c.function | tojson }};",
+}
 REQUIRED, AUTO = ReplyFormat(tool_choice="required"), ReplyFormat(tool_choice="auto")
 IN_JSON = ReplyFormat(json_schema=ANSWER)
 
 
 @cache
 def renderer(family):
-    return Renderer(families.tokenizer(family))
+    if family not in CALLS:
+        return Renderer(families.tokenizer(family))
+    made = families.tokenizer("mistral", TEMPLATE.replace("CALLS", CALLS[family]))
+    if family == "own":
+        calls = {"open": "RUN ", "close": ";", "content": "json", "repeats": True}
+        fields = {"content": {}, "tool_calls": calls | {"transform": {"function": "{content}"}}}
+        made.response_template = {"start_anchor": "[/INST]", "fields": fields}
+    return Renderer(made)
 
 
 def matcher(family, wanted, tools=TOOLS):

@@ -10,7 +10,7 @@ from itertools import count, pairwise
 from typing import TypeAlias
 
 from perstep.core.episode import Message, Step, Tokens, Tool
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, warn_once
 from perstep.core.protocols import ContextOverflowError
 from perstep.core.settings import THINKING_TOKENS, PolicySettings
 from perstep.core.steps import GRAMMAR, STOP, UNREADABLE_CALL
@@ -194,9 +194,15 @@ class TokenModel(Model):
 
     async def _matcher(
         self, wanted: ReplyFormat, prompt: str, tools: list[Tool], given: Ids
-    ) -> Matcher:
+    ) -> Matcher | None:
         """A large grammar takes a while to compile, which must not hold up the batch."""
-        lark = grammar(self.renderer, wanted, prompt, tools)
+        try:
+            lark = grammar(self.renderer, wanted, prompt, tools)
+        except InputError as error:
+            if wanted.tool_choice == "required":
+                raise
+            warn_once(f"Replies are not held to their format: {error}")
+            return None
         matcher = await asyncio.to_thread(self.renderer.vocabulary.matcher, lark)
         if given:
             matcher.advance(given)

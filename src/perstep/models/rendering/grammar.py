@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from perstep.core.episode import Tool
+from perstep.core.errors import InputError
 from perstep.models.rendering import probing
-from perstep.models.rendering.syntaxes import BARE_CALL
+from perstep.models.rendering.parsing import Parser
+from perstep.models.rendering.syntaxes import BARE_CALL, PLAIN
 from perstep.models.reply_format import (
     ANY_OBJECT,
     MOST_CHARACTERS,
@@ -82,11 +84,14 @@ def spellings(renderer: "Renderer") -> list[Spelling]:
     def ending(rest: Sequence[str]) -> tuple[str, str]:
         return rest[0] if len(rest) > 1 else "", rest[-1]
 
-    text, syntax = written(_ARGUMENTS), renderer.abilities.parser.calls
+    text, parser = written(_ARGUMENTS), renderer.abilities.parser
+    if parser.template and not renderer.abilities.calls:  # it would not read what we write
+        return []
     if re.search(_AS_JSON, text):
         lead, head, *rest = re.split(f"{_NAME}|{_AS_JSON}", text)
         again, end = ending(rest)
-        others = (Spelling(*re.split("NAME|ARGUMENTS", other)) for other in syntax.also)
+        also = () if _is_unknown(parser) else parser.calls.also
+        others = (Spelling(*re.split("NAME|ARGUMENTS", other)) for other in also)
         return [Spelling(lead, head, end, again), *others]
     parts = re.split(_MARKS, text)
     if len(parts) not in (8, 15) or not (found := re.match(r"\s*<[^>]*>|.", parts[3])):
@@ -114,7 +119,7 @@ def grammar(renderer: "Renderer", wanted: ReplyFormat, prompt: str, tools: Seque
     writer = _Writer(renderer)
     is_required = wanted.tool_choice == "required"
     if tools and not renderer.spellings:
-        raise FormatError("this chat template writes calls in a way that cannot be enforced")
+        raise InputError("this model's syntax for tool calls is not one that can be enforced")
     if is_required and not tools:
         raise FormatError("a call is required, but no tool is offered")
     offered = [(t.get("function", t)["name"], *_enforced(t, is_required)) for t in tools]
@@ -202,7 +207,7 @@ class _Writer:
 
     def words(self) -> str:
         """Text in which the parser finds no call."""
-        opener = _quoted(self._parser.calls.opener)
+        opener = _quoted(self._opener)
         return self.rule(f"{self._prose} & ~({_ANY} {opener} {_ANY})", "TEXT")
 
     def calls(
@@ -234,12 +239,18 @@ class _Writer:
         return f"{self._lead(spelling.lead, has_words)} {before} {last}"
 
     def _lead(self, lead: str, has_words: bool) -> str:
-        opener, bare = self._parser.calls.opener, lead.lstrip("\n")
+        opener, bare = self._opener, lead.lstrip("\n")
         if has_words and opener in bare and not self._renderer.words_lead:
             return self.until(bare, opener, self._prose)
         if not has_words and bare.startswith("{"):  # in the lexemes of an answer in JSON
             return " ".join(map(_quoted, re.findall(r'"\w+"|: |.', bare)))
         return f"{_NEWLINES if bare != lead else ''} {self.literal(bare)}"
+
+    @property
+    def _opener(self) -> str:
+        if _is_unknown(self._parser) and (own := self._renderer.spellings):
+            return own[0].lead.partition("{")[0].lstrip() or self._parser.calls.opener
+        return self._parser.calls.opener
 
     @property
     def _prose(self) -> str:
@@ -361,6 +372,11 @@ class _Arguments:
             moved = json.dumps(schema | {"$defs": {"root": self._root}})
             schema = json.loads(moved.replace(_REFERENCE, f"{_REFERENCE}/$defs/root"))
         return self._writer.rule(json_rule(schema, self._strict))
+
+
+def _is_unknown(parser: Parser) -> bool:
+    """Say whether calls are in a syntax that only a response template knows."""
+    return parser.calls is PLAIN and bool(parser.template)
 
 
 def _either(ways: Iterable[str]) -> str:
