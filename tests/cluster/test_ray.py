@@ -246,3 +246,17 @@ def test_a_comparison_on_workers_equals_one_in_this_process(model_folder, tmp_pa
     for name, result in here.methods.items():
         own, spread = (r.curves[0] for r in (result, there.methods[name]))
         assert [point[:3] for point in own] == [point[:3] for point in spread]
+
+
+def test_workers_score_whole_groups_by_rewards_that_have_no_name(cluster, train):
+    scale = 0.1
+
+    def longer(completions, trainer_state, **_):
+        assert threading.current_thread() is threading.main_thread()
+        shortest = min(map(len, completions))
+        return [scale * (len(text) - shortest) + trainer_state.global_step for text in completions]
+
+    rows = [{"prompt": f"Say {number}."} for number in range(10)]
+    given = {"env": {"name": "prompts", "data": rows, "rewards": [longer]}, "max_tokens": 6}
+    compute = {"address": cluster.address, "rollout_workers": 2}
+    assert_same(train("spread", compute=compute, **given), train("alone", **given))

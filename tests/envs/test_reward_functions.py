@@ -19,6 +19,7 @@ from perstep.core.steps import tool_errors
 from perstep.evaluate.success import evaluate, parts_of, results
 from perstep.rollout.branches import Branch
 from perstep.rollout.remote import RemoteRollouts, RolloutWorker
+from perstep.rollout.tasks import Row, split
 
 from acting import Script, call, one, played, prepared, seen
 from servers import FakeServer
@@ -155,6 +156,22 @@ def test_all_that_searches_try_is_scored_as_one_group(reveal):
     assert [len(episode.feedback) for episode in results(tried)] == [1, 1]
 
 
+def test_a_server_gives_thinking_back_as_text_and_no_ids():
+    def thought(completions, **_):
+        return [text == "<think>\nHm.\n</think>\n\ntea" for text in completions]
+
+    with FakeServer({"role": "assistant", "content": "tea", "reasoning_content": "Hm."}) as server:
+        [episode] = perstep.run(env=prompts(thought, data=[ROW]), model=server.url)
+        assert episode.score == 1
+        with pytest.raises(InputError, match="only a local model"):
+            perstep.run(env=prompts(lambda completion_ids: [0], data=[ROW]), model=server.url)
+
+
+def test_rows_that_are_all_alike_are_held_out_by_seed():
+    rows = [Row("a", ROW)] * 3
+    assert split(rows, [], 200) == (rows, rows[:1])
+
+
 @pytest.mark.parametrize(
     ("returned", "cause"),
     [(1.0, "a list of 2 scores"), ([1], "a list of 2"), (["1", 1], "finite number"), (0, "Zero")],
@@ -246,6 +263,7 @@ def test_our_reward_may_score_each_step_even_where_a_limit_ends_play():
         (prompts(length, reward_weights=[1, 2]), ROW, "2 reward_weights for 1"),
         (prompts(length, success="size"), ROW, "env.success: unknown reward 'size'"),
         (prompts("rewards.py"), ROW, "name a function in it"),
+        (prompts(lambda environments: []), ROW, "give env.environment_factory"),
         (prompts("exat"), ROW, "Did you mean"),
         (prompts(lambda solution_str, ground_truth: 1), ROW, "ground_truth is missing"),
         (prompts(environment_factory={"dice": Dice}), ROW, "The column environment"),
@@ -311,6 +329,16 @@ def test_only_an_unguarded_main_cuts_a_script_short(call, score, tmp_path):
     lines = ["N = 1", "def main(): GRPOTrainer().train()", call, "N = 2", "def n(reply): return N"]
     (file := tmp_path / "train.py").write_text("\n".join(lines))
     assert one(prompts(f"{file}:n"), ROW, "tea").score == score
+    for env in (prompts(f"{file}:main"), prompts("exact", data=f"{file}:main")):
+        with pytest.raises(InputError, match="would start a training"):
+            one(env, None if "data" in env else ROW, "tea")
+
+
+def test_a_file_in_a_package_may_import_its_neighbours(tmp_path):
+    (folder := tmp_path / "moved_project").mkdir()
+    (folder / "__init__.py").write_text("BONUS = 3")
+    (folder / "pay.py").write_text("from . import BONUS\nALL = [lambda reply: BONUS] * 2")
+    assert one(prompts(f"{folder}/pay.py:ALL"), ROW, "tea").score == 6
 
 
 def test_a_worker_gets_rewards_that_have_no_name():

@@ -77,9 +77,9 @@ def train(
     folder = RunFolder(Path(out)) if out else None
     stored = folder.config if folder and resume and folder.config.exists() else None
     saved = upgraded(gather(stored, {}))
-    if folder and saved:
-        recall_rows(folder.path)
-    elif folder:
+    if file := stored or config:
+        recall_rows(Path(file).parent)
+    if folder and not saved:
         folder.require_free()
         if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")

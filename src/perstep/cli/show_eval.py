@@ -239,7 +239,7 @@ def _arena(report: Report, settings: EvalSettings) -> Iterator[Line]:
 
 def _caveats(report: Report) -> Iterator[str]:
     yield from _left_out(report)
-    if report.outcome and report.outcome.max > 1 and not report.by_return:
+    if report.outcome and report.outcome.max > 1 and not (report.by_return or report.rewards):
         yield (
             f"Outcomes reach {figure(report.outcome.max)}. Unless the log says which succeeded "
             "(--set fields.success=PATH), 1 or more is a success."

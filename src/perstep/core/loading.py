@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, TypeAlias
@@ -126,12 +127,23 @@ def import_file(path: Path) -> ModuleType:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         sys.modules[name] = importlib.util.module_from_spec(spec)
+        if any(isinstance(node, ast.ImportFrom) and node.level for node in script.body):
+            _join_package(sys.modules[name], path)
         try:
             exec(compile(script, str(path), "exec"), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _join_package(module: ModuleType, path: Path) -> None:
+    """Let a file's relative imports find the package that it lies in."""
+    folders = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    if folders:
+        sys.path.append(str(folders[-1].parent))
+        module.__package__ = ".".join(folder.name for folder in reversed(folders))
+        module.__spec__ = None  # Python warns if it disagrees with `__package__`
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """Importing a training script for its functions and data, without starting its training."""
 
 import ast
+import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
+
+from perstep.core.errors import InputError
 
 _TRAINS = re.compile(
     r"(\w+\.)*(\w*(GRPO|RLOO|PPO|DPO|KTO|SFT)\w*Trainer\w*|Trainer|\w*[tT]rainer\.train)"
@@ -18,7 +22,7 @@ def without_training(script: ast.Module) -> tuple[ast.Module, int | None]:
     From that line on, only definitions are kept. Before it, the trainer's model, tokenizer and
     arguments are left out unless something else reads them: they may need a GPU, or an older TRL.
     """
-    functions = {s.name: s for s in script.body if isinstance(s, _DEFINITIONS[:2])}
+    functions = _functions(script)
     for place, statement in enumerate(script.body):
         if trainer := next(_trainings(statement, dict(functions)), None):
             later = [s for s in script.body[place:] if isinstance(s, _DEFINITIONS)]
@@ -27,9 +31,23 @@ def without_training(script: ast.Module) -> tuple[ast.Module, int | None]:
     return script, None
 
 
-def _trainings(
-    statement: ast.stmt, functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]
-) -> Iterator[ast.Call]:
+def require_no_training(function: object) -> None:
+    """Refuse a script's function, such as its `main`, if calling it would start a training."""
+    if not inspect.isfunction(function) or not (path := Path(inspect.getfile(function))).is_file():
+        return
+    call = ast.Expr(ast.Call(ast.Name(function.__qualname__), [], []))
+    if any(_trainings(call, _functions(ast.parse(path.read_bytes())))):
+        raise InputError(
+            f"{function.__name__} in {path.name} would start a training. To use what it builds, "
+            "call perstep.train there in place of the trainer: see `perstep docs moving`."
+        )
+
+
+def _functions(script: ast.Module) -> dict[str, ast.FunctionDef]:
+    return {s.name: s for s in script.body if isinstance(s, ast.FunctionDef)}
+
+
+def _trainings(statement: ast.stmt, functions: dict[str, ast.FunctionDef]) -> Iterator[ast.Call]:
     """Yield the calls that make or start a trainer, following each of `functions` once."""
     for call in (node for node in _run_by(statement) if isinstance(node, ast.Call)):
         if _TRAINS.fullmatch(name := ast.unparse(call.func)):

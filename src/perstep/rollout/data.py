@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 from pydantic import BeforeValidator
 from pydantic_core import to_jsonable_python
@@ -13,9 +13,11 @@ from perstep.core.episode import canonical
 from perstep.core.errors import InputError, unknown
 from perstep.core.files import write_lines
 from perstep.core.loading import find, located, name_of, naming_errors
+from perstep.core.scripts import require_no_training
 from perstep.formats.storage.rows import values_in
 from perstep.rollout.tasks import Row, content_name
 
+_SAVED = f"tasks-{12 * '[0-9a-f]'}.jsonl"
 _held: dict[str, list[Any]] = {}  # rows given in Python, by the name of their file in a run folder
 
 
@@ -43,7 +45,7 @@ def save_rows(names: Iterable[Any], folder: Path) -> list[Path]:
 
 def recall_rows(folder: Path) -> None:
     """Make the data that `save_rows` wrote known by its name again."""
-    _held.update({path.name: list(values_in(path)) for path in folder.glob("tasks-*.jsonl")})
+    _held.update({path.name: list(values_in(path)) for path in folder.glob(_SAVED)})
 
 
 def read_rows(source: str | Path, columns: Mapping[str, str] | None = None) -> list[Row]:
@@ -81,6 +83,7 @@ def _values_at(source: str) -> Iterable[Any]:
 
 def _values_of(data: Any) -> list[Any]:
     """Return the rows of a data set, of a list or of what a function returns, as JSON values."""
+    require_no_training(data)
     data = data() if callable(data) else data
     if isinstance(data, Mapping):
         raise InputError(f"give one of the data's splits, not all of {', '.join(map(str, data))}")
@@ -89,7 +92,8 @@ def _values_of(data: Any) -> list[Any]:
             f"tasks must be a data set or a list of rows, not {type(data).__name__}. "
             "Of a stream, give list(stream.take(N))."
         )
-    rows = data.to_dict("records") if hasattr(data, "iloc") else list(data)  # a pandas frame
+    is_pandas = hasattr(data, "iloc")
+    rows = cast("Any", data).to_dict("records") if is_pandas else list(data)
     return list(to_jsonable_python(rows, bytes_mode="base64", fallback=_listed))
 
 

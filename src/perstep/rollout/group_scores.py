@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perstep.core.episode import Episode, valid_text
-from perstep.core.errors import log
+from perstep.core.errors import InputError, log
 from perstep.core.protocols import Ended, Group
 from perstep.core.settings import RunSettings
 from perstep.models.base import Policy
@@ -58,9 +58,10 @@ async def score(
         verdicts = await score_group(group, settings.step_timeout)
     except EnvError as error:
         raise_if_stopped()
-        log.warning("A group failed, and is counted but not scored: %s", error)
+        cause = error.__cause__ if isinstance(error.__cause__, InputError) else error
+        log.warning("A group failed, and is counted but not scored: %s", cause)
         for episode, _ in ended:
-            episode.status, episode.reason = "failed", valid_text(str(error))
+            episode.status, episode.reason = "failed", valid_text(str(cause))
             episode.outcome = episode.success = None
         return
     for (episode, _), verdict in zip(ended, verdicts, strict=True):

@@ -1,6 +1,7 @@
 """A data set of prompts, scored by reward functions that were written for TRL, verl or perstep."""
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from pydantic import BeforeValidator
@@ -73,12 +74,12 @@ class Prompts:
             if not (rewards := self._rewards(row, session)):
                 raise InputError(
                     "give env.rewards: file.py:name, or exact or math to compare the reply with "
-                    "the column answer"
+                    "the column answer. For verl's data, installing verl brings its scorers."
                 )
             for reward in rewards:
-                reward.preflight(rows)
+                reward.preflight(rows, has_environments=bool(factory))
         names = [reward.name for reward in rewards]
-        if self._success not in (None, *names) and not ground_truth(row):  # verl's may be a key
+        if self._success not in (None, *names) and ground_truth(row) is None:  # or a key of verl's
             raise InputError(f"env.success: {unknown('reward', str(self._success), names)}")
 
     async def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
@@ -97,7 +98,8 @@ class Prompts:
             shown = [{"role": "user", "content": self._prompt}]
             shown[0] |= {VERBATIM: True} if self._verbatim else {}
         known = (ground_truth(row), row.get("answer"), row.get("solution"))
-        info = {"system": row.get("system"), "tools": self._session.schemas or None}
+        system = row.get("system") if isinstance(self._prompt, str) else None
+        info = {"system": system, "tools": self._session.schemas or None}
         return shown, info | {"reference": next((k for k in known if k is not None), None)}
 
     async def step(self, action: Action) -> tuple[list[Message], None, bool, bool, dict[str, Any]]:
@@ -145,8 +147,10 @@ class Prompts:
 
     def _rewards(self, row: dict[str, Any], session: Session) -> list[Reward]:
         """verl's data has verl's own scorers by default, and an environment adds its own reward."""
-        is_verls = "data_source" in row and not self._factories
-        functions = loading.functions_of(self._entries or ["verl"] * is_verls, "reward")
+        entries = self._entries
+        if not (entries or self._factories) and "data_source" in row and find_spec("verl"):
+            entries = ["verl"]
+        functions = loading.functions_of(entries, "reward")
         weights = self._weights or [1.0] * len(functions)
         if len(weights) != len(functions):
             raise InputError(

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.loading import describe, find, located, name_of
 from perstep.core.protocols import Part
+from perstep.core.scripts import require_no_training
 from perstep.envs import checks
 from perstep.envs.prompts.signatures import makes_reward
 
@@ -25,7 +26,7 @@ class Unnamed:
     def __init__(self, held: Part) -> None:
         self.held, self.__qualname__ = held, f"<{reward_name(held)}>"
 
-    def __call__(self) -> Part:
+    def __call__(self) -> Part:  # what is callable is saved by its `__qualname__`
         return self.held
 
 
@@ -53,7 +54,7 @@ def saved(entry: Any, as_table: bool = True) -> Any:
 
 def _placed(name: str) -> str:
     if name.endswith(".py"):
-        raise ValueError(f"name a function in it, as in {name}:compute_score")
+        raise ValueError(f"name a function in it, as in {name}:NAME")
     return name_of(name) if ":" in name or name in BUILTIN else located(name)
 
 
@@ -84,12 +85,13 @@ def _made(entry: Any, kind: str) -> list[Part]:
     """A table's other keys go to the reward at each call, or once to what makes the reward."""
     arguments = dict(entry) if isinstance(entry, dict) else {"name": entry}
     if isinstance(part := arguments.pop("name"), Unnamed):
-        part = part.held
+        part = part()
     elif isinstance(part, str) and kind == "reward" and ":" not in part and "/" in part:
         return [RewardModel(part)]
     elif isinstance(part, str):
         part = find(part, kind, BUILTIN if kind == "reward" else None)
     if kind == "reward" and callable(part) and makes_reward(part, arguments):
+        require_no_training(part)
         try:
             part = part(**arguments)
         except Exception as error:

@@ -12,7 +12,7 @@ from perstep.core.loading import describe
 from perstep.core.protocols import Group, Part
 from perstep.envs.prompts.completions import Completion
 from perstep.envs.prompts.loading import reward_name
-from perstep.envs.prompts.signatures import Score, signature_of
+from perstep.envs.prompts.signatures import Score, required, signature_of
 
 
 class Reward(NamedTuple):
@@ -20,8 +20,10 @@ class Reward(NamedTuple):
     function: Part
     weight: float
 
-    def preflight(self, rows: Sequence[dict[str, Any]]) -> None:
+    def preflight(self, rows: Sequence[dict[str, Any]], has_environments: bool) -> None:
         try:
+            if "environments" in required(self.function) and not has_environments:
+                raise InputError("it takes environments, so give env.environment_factory")
             signature_of(self.function).preflight(self.function, rows)
         except InputError as error:
             raise InputError(f"the reward {self.name}: {error}") from error

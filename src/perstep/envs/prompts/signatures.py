@@ -71,10 +71,11 @@ def makes_reward(part: Part, arguments: Collection[str]) -> bool:
         return True
     named = inspect.signature(part).parameters
     is_reward = named.keys() & {*_TRLS, *_OURS, "solution_str", "solution_strs"}
-    return not (is_reward or hooks.takes_everything(part) or _required(part) - {*arguments})
+    return not (is_reward or hooks.takes_everything(part) or required(part) - {*arguments})
 
 
-def _required(function: Part) -> set[str]:
+def required(function: Part) -> set[str]:
+    """Return the parameters that have no default."""
     return {
         name
         for name, p in inspect.signature(function).parameters.items()
@@ -88,7 +89,7 @@ def _given(function: Part, offered: Mapping[str, Any]) -> Callable[[], Any]:
 
 def _require_columns(function: Part, rows: Sequence[dict[str, Any]]) -> None:
     columns = dict.fromkeys(column for row in rows for column in row)
-    if missing := _required(function) - {*_TRLS, *_TRLS_OTHERS, *columns}:
+    if missing := required(function) - {*_TRLS, *_TRLS_OTHERS, *columns}:
         raise InputError(lacking(min(missing), columns))
 
 
@@ -96,9 +97,9 @@ async def _trl(function: Part, batch: Sequence[Completion], group: Group) -> lis
     metrics: dict[str, float] = {}
     extras: dict[str, Sequence[Any]] = {}
     has_ids = all(one.ids for one in batch)
-    if not has_ids and "completion_ids" in _required(function):
+    if not has_ids and "completion_ids" in required(function):
         raise InputError("it takes completion_ids, which only a local model gives")
-    absent = dict.fromkeys(_required(function) - {*_TRLS, *_TRLS_OTHERS})  # other rows have them
+    absent = dict.fromkeys(required(function) - {*_TRLS, *_TRLS_OTHERS})  # other rows have them
     columns = (absent | batch[0].row).keys() - {"prompt", "completion"}
     offered: dict[str, Any] = {name: [one.row.get(name) for one in batch] for name in columns}
     offered["prompts"] = [one.prompt for one in batch]
@@ -120,7 +121,7 @@ async def _trl(function: Part, batch: Sequence[Completion], group: Group) -> lis
 
 
 def _require_verls_columns(function: Part, rows: Sequence[dict[str, Any]]) -> None:
-    if missing := _required(function) - {*_VERLS, *(f"{name}s" for name in _VERLS)}:
+    if missing := required(function) - {*_VERLS, *(f"{name}s" for name in _VERLS)}:
         raise InputError(f'give {min(missing)} in a table: {{name="...", {min(missing)}=...}}')
     for row in rows:
         if not row.keys() & {"reward_model", "ground_truth"}:

@@ -83,7 +83,7 @@ def _schema(function: Callable[..., Any], is_method: bool) -> Tool:
         raise InputError(f"the tool {function.__name__} has no schema: {error}") from error
 
 
-def own_reward(kind: type) -> Part:
+def own_reward(kind: Any) -> Part:
     """Return an environment's `get_reward` as a reward, which goes by the name of its class."""
 
     async def reward(environments: list[Any]) -> list[Any]:
