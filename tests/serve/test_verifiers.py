@@ -2,6 +2,7 @@
 
 import os
 import time
+import venv
 from pathlib import Path
 
 import psutil
@@ -217,3 +218,9 @@ def test_an_environment_that_this_python_cannot_run_says_what_to_install(id, cau
     env = {"name": "verifiers", "id": id, "python": V1}
     with FakeServer() as server, pytest.raises(InputError, match=cause):
         perstep.run(env=env, model=server.url)
+
+
+def test_a_python_without_verifiers_says_so(tmp_path):
+    venv.create(tmp_path)
+    with pytest.raises(InputError, match=r"not installed\. Set env\.python"):
+        Verifiers("capitals", python=tmp_path).load_tasks()

@@ -98,19 +98,26 @@ class Verifiers(Bridge):
         return [{"remarks": [{"feedback": one.pop("feedback")}]} | one for one in verdicts]
 
     def _verdict(self, reward: float, parts: dict[str, tuple[float | None, float]]) -> Object:
-        """A sum of several rewards does not say whether it succeeded, but one of them can."""
-        weighted = [name for name, (_, weight) in parts.items() if weight]
-        decides = self._success or (weighted[0] if len(weighted) == 1 else None)
-        if decides and decides not in parts:
-            raise EnvError(f"env.success: {unknown('reward', decides, parts)}")
-        deciding = parts[decides][0] if decides else None
         feedback = [
             {"source": name, "score": score, "meta": {WEIGHT: weight}}
             for name, (score, weight) in parts.items()
         ]
-        success = None if deciding is None else deciding >= 1
-        return {"outcome": reward, "success": success, "feedback": feedback}
+        verdict = {"outcome": reward, "feedback": feedback}
+        if not self._success:
+            return verdict
+        if self._success not in parts:
+            raise EnvError(f"env.success: {unknown('reward', self._success, parts)}")
+        score, _ = parts[self._success]
+        return verdict | {"success": None if score is None else score >= 1}
 
     def _ask(self, function: str, *arguments: Any) -> Any:
-        runner = _V0 if call_now(self._python, f"{_V0}:is_v0", self._id) else _V1
+        try:
+            runner = _V0 if call_now(self._python, f"{_V0}:is_v0", self._id) else _V1
+        except EnvError as error:
+            if "No module named 'verifiers'" not in str(error):
+                raise
+            raise InputError(
+                "verifiers is not installed. Set env.python to a virtual environment that has "
+                f"it and {self._id}."
+            ) from error
         return call_now(self._python, f"{runner}:{function}", self._id, self._args, *arguments)

@@ -65,6 +65,8 @@ async def services(id: str, args: dict[str, Any], row: Any) -> list[str]:
     env, used = _environment(id, json.dumps(args))
     if env.message_type != "chat":
         raise ValueError(f"{id} completes plain text, and perstep plays only chats")
+    if any(kind.__module__.startswith("verifiers.v1") for kind in type(env).__mro__):
+        raise ValueError(f"{id} uses a draft of verifiers.v1, and perstep plays that of 0.4")
     return used
 
 
