@@ -9,11 +9,13 @@ import pytest
 
 import perstep
 from perstep.core.errors import InputError
+from perstep.core.threads import on_caller
 from perstep.judges.blame import blame
+from perstep.models.base import Model
 from perstep.models.usage import OverBudgetError, StopError
 from perstep.rollout.environment import EnvError
 from perstep.serve import interpreter
-from perstep.serve.harnesses import tau2_runner
+from perstep.serve.harnesses import tau2, tau2_runner
 from perstep.serve.harnesses.tau2 import Tau2
 
 from servers import FakeServer, error
@@ -109,7 +111,9 @@ class TestWithoutThePackage:
         ]
         factors = {"DB": 1.0, "COMMUNICATE": 0.0}
         self.run["score"] = {"reward": 0, "reward_breakdown": factors, "communicate_checks": checks}
-        said = [(f.source, f.score, f.text) for f in play(["Done."], ["Finish it."]).feedback]
+        episode = play(["Done."], ["Finish it."])
+        assert episode.success is False
+        said = [(part.source, part.score, part.text) for part in episode.reward_parts]
         assert said == [("database", 1, None), ("communication", 0, "Never said 8.")]
 
     @pytest.mark.parametrize(
@@ -141,6 +145,14 @@ class TestWithoutThePackage:
     def test_a_user_whose_key_is_refused_stops_the_run(self, play):
         with pytest.raises(StopError):
             play(["Done."], [error(401)])
+
+    def test_a_local_user_plays_in_one_run_after_another(self, play, monkeypatch):
+        class Local(Model):
+            async def generate(self, request):
+                return await on_caller(lambda: perstep.Step(action="Finish it."))
+
+        monkeypatch.setattr(tau2, "open_model", lambda _: Local())
+        assert [play(["Done."], "local", step_timeout=30).outcome for _ in range(2)] == [1, 1]
 
     def test_no_model_is_a_default(self, serve):
         with pytest.raises(InputError, match=r"env\.user"):

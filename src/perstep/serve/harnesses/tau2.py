@@ -1,11 +1,13 @@
 """tau2-bench, with its own prompts, tools, simulated user, orchestrator and scoring."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from perstep.core.episode import Message, canonical
+from perstep.core.episode import WEIGHT, Message, canonical
 from perstep.core.errors import InputError
 from perstep.core.loading import Location
 from perstep.core.protocols import Action, ContextOverflowError, ModelError
@@ -75,7 +77,7 @@ class Tau2(Bridge):
         self._call_now("check", tasks)
 
     async def play(self, task: Any, base_url: str) -> Object:
-        simulate = f"{_RUNNER}:simulate"
+        self._context, simulate = copy_context(), f"{_RUNNER}:simulate"
         run = await interpreter.call(self._python, simulate, self._settings, task, base_url)
         self._news, self._termination = run["news"], run["ending"]
         for note in _expected_calls(run["matches"]):
@@ -88,6 +90,7 @@ class Tau2(Bridge):
             self.note(Note(step=-1, source="protocol", score=-1, text=_REFUSED))
         return {
             "outcome": run["score"]["reward"],
+            "success": run["score"]["reward"] >= 1,
             "feedback": list(_parts(run["score"])),
             "reference": reference(task.get("evaluation_criteria")),
         }
@@ -99,8 +102,9 @@ class Tau2(Bridge):
             return await super().answer(ask, options)
         seed = seed_of(self.seed, self.sample)
         request = Request(ask.messages, ask.tools, seed=seed, draw=len(ask.messages))
-        try:
-            step = await self._models[ask.role].with_sampling(temperature=0.0).generate(request)
+        reply = self._models[ask.role].with_sampling(temperature=0.0).generate(request)
+        try:  # a local model needs this episode's context, and the endpoint's is an earlier one's
+            step = await asyncio.create_task(reply, context=self._context.copy())
         except (ModelError, ContextOverflowError) as error:
             raise RequestError(f"env.{ask.role} failed: {error}", 502) from error
         return [Reply(action_message(step))]
@@ -135,7 +139,7 @@ def _expected_calls(matches: list[list[str]]) -> Iterator[Note]:
 
 
 def _parts(score: Object) -> Iterator[Object]:
-    """Yield the factors of the reward, each with what fell short."""
+    """Yield the factors of the reward, each with what fell short. None is a term of a sum."""
 
     def unmet(checks: str, key: str = "met") -> list[Object]:
         return [check for check in score.get(checks) or () if not check[key]]
@@ -160,4 +164,5 @@ def _parts(score: Object) -> Iterator[Object]:
     }
     for part, value in (score.get("reward_breakdown") or {}).items():
         source, faults = said[part]
-        yield {"source": source, "score": value, "text": "\n".join(faults) if value < 1 else None}
+        text = "\n".join(faults) if value < 1 else None
+        yield {"source": source, "score": value, "text": text, "meta": {WEIGHT: 0}}
