@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from perstep.core.episode import Episode, Message, text_of, valid_text
 from perstep.evaluate.intervals import mean, rate, task_mean
@@ -27,6 +27,10 @@ class Evaluation(BaseModel):
     failed: int = 0
     unscored: int = 0
     rewards: dict[str, float] = {}  # the mean of each part of the return, before its weight
+
+    @model_serializer(mode="wrap")
+    def _without_empty_rewards(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key != "rewards" or value}
 
     @property
     def by_return(self) -> bool:
