@@ -55,7 +55,8 @@ class FakeServer:
 
     A list is answered in turn, and its last entry from then on. `requests` holds the bodies,
     `headers` and `times` what came with them, and `most` how many were once open together.
-    `routes` has what answers a path that ends otherwise, and `paths` all that were asked for.
+    `routes` has what answers a path that ends otherwise, and `paths` all that were asked for,
+    with `all_headers` beside them.
     """
 
     def __init__(self, reply="ok", models=("fake",), key=None, routes=None, **card):
@@ -63,7 +64,7 @@ class FakeServer:
         self.models = Raw(200, {"data": [{"id": name} | card for name in models or ()]})
         if models is None:
             self.models = error(404, "no such route")
-        self.requests, self.headers, self.times = [], [], []
+        self.requests, self.headers, self.times, self.all_headers = [], [], [], []
         self.most = self._open = 0
         self._lock, self.closing = threading.Lock(), threading.Event()
 
@@ -118,6 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _routed(self, body):
         fake = self.server.fake
         fake.paths.append(self.path)
+        fake.all_headers.append(self.headers)
         self.path = self.path.partition("?")[0]
         for route, answer in fake.routes.items():
             if self.path.endswith(route) and not self.path.endswith("/chat/completions"):

@@ -298,6 +298,10 @@ def test_a_stream_is_relayed_as_it_is_and_recorded_only_if_it_ends(serve):
         upstream.reply = events(*begun, {"type": "error", "error": {"type": "overloaded_error"}})
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
             ask(served.url, streams=True)
+        upstream.reply = events(*begun)
+        upstream.reply.headers["Content-Length"] = "9999"
+        with pytest.raises(anthropic.APIStatusError, match="no answer from"):
+            ask(served.url, streams=True)
     [episode] = served.stop()
     [step] = episode.steps
     assert step.action["tool_calls"][0]["function"] == {"name": "find", "arguments": '{"q": 1}'}

@@ -193,7 +193,8 @@ class _Writer:
     def whole(self, replies: Sequence[Reply]) -> Object:
         [reply] = replies
         thought = reasoning_of(reply.message) if self._shows_thought else ""
-        text, uses = reply.message["content"].removeprefix(self.ask.start), _uses(reply)
+        words, start, uses = reply.message["content"], self.ask.start, _uses(reply)
+        text = words.removeprefix(start if words.startswith(start) else start.lstrip())
         content = [_thinking(thought)] if thought else []
         if text or not uses:
             content.append(blocks.text(text))
