@@ -203,7 +203,7 @@ def _score(episode: Episode, rewards: list[float | None], answers: Sequence[Answ
 def _decide_success(episode: Episode, answers: Sequence[Answer]) -> None:
     """Where neither `info` nor a remark has said whether it succeeded, go by what it earned."""
     if episode.success is None and episode.outcome is not None:
-        episode.rewards_only = not _gives_outcome(answers)
+        episode.rewards_only = bool(episode.reward_parts) or not _gives_outcome(answers)
         episode.success = episode.implied_success
 
 
