@@ -228,6 +228,11 @@ def save(folder, of=None):
 def stock_logprobs(stock, context, action, allowed=None, temperature=1.0):
     """The independent truth: one whole sequence through stock `transformers`."""
     logits = stock(torch.tensor([[*context, *action]]), use_cache=False).logits[0]
+    return logprobs_in(logits, context, action, allowed, temperature)
+
+
+def logprobs_in(logits, context, action, allowed=None, temperature=1.0):
+    """The action's log-probs, from the logits at every place of its sequence."""
     logits = logits[len(context) - 1 : -1].float() / temperature
     if allowed:
         banned = torch.tensor([[i not in ids for i in range(logits.shape[1])] for ids in allowed])

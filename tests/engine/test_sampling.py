@@ -25,6 +25,11 @@ def varied():
     return [*free, Sample((5, 6, 7), (9,), 1, choices=[(3, 4, 5), (3, 4, 6, 7), (8,)])]
 
 
+@torch.no_grad()
+def logits_of(stock, ids):
+    return stock(torch.tensor([ids]), use_cache=False).logits[0]
+
+
 def with_logits(*first):
     """A model whose logits are always these, and far lower for all other tokens."""
     model = tiny.model("gpt2", tie_word_embeddings=False)
@@ -43,10 +48,11 @@ def test_each_token_is_drawn_from_the_stock_models_distribution(kind, changes):
     samples, stock = varied(), tiny.model(kind, **changes)
     write(tiny.engine(tiny.model(kind, **changes), pack_tokens=4), samples[:3], samples[3:])
     for sample in samples:
-        for i, logprob in enumerate(sample.logprobs):
-            if "rope_parameters" in changes:  # these remember the longest sequence so far
-                stock = tiny.model(kind, **changes)
-            logits = stock(torch.tensor([sample.context + sample.action[:i]])).logits[0, -1]
+        rows = logits_of(stock, sample.context + sample.action)[len(sample.context) - 1 :]
+        for i, (logprob, logits) in enumerate(zip(sample.logprobs, rows, strict=False)):
+            if "rope_parameters" in changes:  # these depend on the longest sequence so far
+                fresh = tiny.model(kind, **changes)
+                logits = logits_of(fresh, sample.context + sample.action[:i])[-1]
             ids = list(sample.allowed[i]) if sample.choices else list(range(tiny.VOCABULARY))
             expected = (logits[ids] / sample.temperature).log_softmax(-1)[
                 ids.index(sample.action[i])

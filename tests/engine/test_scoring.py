@@ -1,4 +1,4 @@
-"""Values and gradients on the tree, against stock `transformers` one sequence at a time."""
+"""Values and gradients on the tree, against stock `transformers` on whole sequences."""
 
 from functools import cache
 
@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
 
 from perstep.engine import blocks, causal, layers, matrices, support, trunks
 from perstep.engine.network import Network
@@ -52,9 +53,20 @@ def gradient(model):
     return flat
 
 
+def in_one_batch(stock, requests):
+    """Run the stock model once for all the requests. No token sees the padding that follows it."""
+    sequences = [torch.tensor(request.context + request.action) for request in requests]
+    logits = stock(pad_sequence(sequences, batch_first=True), use_cache=False).logits
+    return [row[: len(ids)] for row, ids in zip(logits, sequences, strict=True)]
+
+
 def assert_equal_to_stock(network, stock, requests, budget):
-    rows = [tiny.stock_logprobs(stock, *request[:4])[request.decisions()] for request in requests]
-    expected = torch.cat(rows)
+    if network.obstacle:  # its rotations may depend on the length
+        rows = [tiny.stock_logprobs(stock, *request[:4]) for request in requests]
+    else:
+        both = zip(in_one_batch(stock, requests), requests, strict=True)
+        rows = [tiny.logprobs_in(logits, *request[:4]) for logits, request in both]
+    expected = torch.cat([row[r.decisions()] for row, r in zip(rows, requests, strict=True)])
     weights = torch.linspace(-1, 2, len(expected))
     (weights * expected).sum().backward()
 

@@ -1,5 +1,7 @@
 """Packs that start alike, against stock `transformers` one sequence at a time."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
@@ -40,6 +42,19 @@ def stock_logprobs(stock):
     return torch.cat([tiny.stock_logprobs(stock, *request[:2]) for request in episodes()])
 
 
+def gradient(model):
+    return torch.cat([w.grad.flatten() for w in model.parameters() if w.grad is not None])
+
+
+@cache
+def of_stock(kind):
+    """The log-probs, a weight for each, and the gradient of their weighted sum."""
+    logprobs = stock_logprobs(stock := tiny.model(kind, **tiny.TREE[kind]))
+    weights = torch.linspace(-1, 2, len(logprobs))
+    (weights * logprobs).sum().backward()
+    return logprobs.detach(), weights, gradient(stock)
+
+
 KINDS = ["llama", "qwen3", "gpt_oss", "gemma4_text", "qwen3_5_text", "granitemoehybrid"]
 
 
@@ -51,10 +66,7 @@ def test_every_token_is_computed_once_and_the_gradient_is_whole(
 ):
     """A piece that was cut off runs once more, in the backward pass."""
     monkeypatch.setattr(scoring, "PACK", 1)
-    stock, ours = (tiny.model(kind, **tiny.TREE[kind]) for _ in range(2))
-    wanted = stock_logprobs(stock)
-    weights = torch.linspace(-1, 2, len(wanted))
-    (weights * wanted).sum().backward()
+    ours, (wanted, weights, want) = tiny.model(kind, **tiny.TREE[kind]), of_stock(kind)
     scorer, passed, count = Scorer(Network(ours), 70 if cuts else None, checkpointing), [], 0
     ours.model.embed_tokens.register_forward_hook(lambda _, x, y: passed.append(y.shape[1]))
     for scores in scorer.packs(episodes()):
@@ -68,11 +80,7 @@ def test_every_token_is_computed_once_and_the_gradient_is_whole(
         assert scorer.computed < sum(passed) < 2 * scorer.computed
     else:
         assert sum(passed) == scorer.computed
-    got, want = (
-        torch.cat([w.grad.flatten() for w in m.parameters() if w.grad is not None])
-        for m in (ours, stock)
-    )
-    assert (got - want).norm() < 1e-5 * want.norm()
+    assert (gradient(ours) - want).norm() < 1e-5 * want.norm()
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -84,7 +92,7 @@ def test_flex_attention_sees_a_trunk(monkeypatch):
     network = Network(tiny.model(kind, **tiny.TREE[kind]))
     network.fuses_scoring = True
     got = Scorer(network, 1).logprobs(episodes())
-    assert (got - stock_logprobs(tiny.model(kind, **tiny.TREE[kind]))).abs().max() < 1e-5
+    assert (got - of_stock(kind)[0]).abs().max() < 1e-5
     assert len(calls) >= 2 * 5
 
 
