@@ -56,6 +56,7 @@ def test_the_stages_shown_are_those_printed(cli):
     assert " ".join(shown("extending", "text").split()) in " ".join(printed.split())
 
 
+@pytest.mark.slow
 def test_the_new_paper_teaches_what_its_judge_prefers(train, asking):
     asking(prefers_right)
     settings = {"updates": 6, "learning_rate": 0.01, "judge_model": "reviewer", "judge_scale": 3}

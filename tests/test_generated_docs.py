@@ -33,6 +33,7 @@ def test_the_page_is_up_to_date(name):
     assert (ROOT / "docs" / name).read_text(encoding="utf-8") == generated.PAGES[name]()
 
 
+@pytest.mark.slow
 def test_the_site_builds_with_no_broken_anchor(tmp_path):
     build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     done = subprocess.run(build, cwd=ROOT, capture_output=True, text=True)

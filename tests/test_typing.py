@@ -7,6 +7,8 @@ from mypy import api
 
 from helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """\
 from pathlib import Path
 
@@ -22,7 +24,6 @@ normalise(Batch(episodes).score, "group")
 """
 
 
-@pytest.mark.slow
 def test_mypy_rejects_just_the_wrong_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # for the project's own configuration, and its cache
     (program := tmp_path / "program.py").write_text(PROGRAM)

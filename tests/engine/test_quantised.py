@@ -47,7 +47,8 @@ def trains_on_four_bits(folder):
         assert tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.skipif(not PACKAGE.is_dir(), reason="no bitsandbytes: `make test` installs it")
+@pytest.mark.slow
+@pytest.mark.skipif(not PACKAGE.is_dir(), reason="no bitsandbytes: `make test-slow` installs it")
 def test_a_quantised_base_learns_and_samples_as_the_stock_one_does(tmp_path):
     paths = os.pathsep.join(map(str, (PACKAGE, ROOT / "tests")))
     variables = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}

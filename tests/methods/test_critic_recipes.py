@@ -72,6 +72,7 @@ def test_refiner_teaches_comments_to_the_critic_alone_and_revisions_to_the_actor
     assert min(row["grad_norm"], row["critic_grad_norm"]) > 0
 
 
+@pytest.mark.slow
 def test_a_critic_trained_on_a_log_judges_in_its_words(train, tmp_path):
     log = [told(said, task=f"{said} {n}") for n in range(5) for said in ("left", "right")]
     for episode in log:

@@ -40,6 +40,7 @@ def fitted(learner, objective, log, rounds=12):
     return [[entry.score for entry in row] for row in step_scores(learner.engine, log)]
 
 
+@pytest.mark.slow
 def test_bootstrapping_finds_the_chance_of_success_from_outcomes_alone(model_folder):
     log = [told("up", last, outcome=last != "down") for last in ("left", "right", "go", "down")]
     chances = [
@@ -49,6 +50,7 @@ def test_bootstrapping_finds_the_chance_of_success_from_outcomes_alone(model_fol
     assert chances[0] + chances[3] == pytest.approx([0.75, 1, 0.75, 0], abs=0.1)
 
 
+@pytest.mark.slow
 def test_q_learning_values_a_step_by_the_best_that_can_follow(model_folder):
     paths = [("up", "left", 1), ("up", "right", -1), ("down", "left", 0.2)]
     log = [told(*path, outcome=outcome, task="t") for *path, outcome in paths]
@@ -71,6 +73,7 @@ def test_evta_pays_by_a_chance_that_it_learns_meanwhile(once):
     assert run.row["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_rlap_trains_only_the_q_model_which_then_steers(once, model_folder):
     run = once("rlap", env=Corridor, updates=10, epochs=4, learning_rate=3e-3, eval_every=10)
     assert "grad_norm" not in run.row
@@ -144,6 +147,7 @@ def test_a_long_thread_is_paired_a_batch_at_a_time(once):
     assert once("dialogrpt", log=log, tasks=1, samples=5).row["engaging_pairs"] == 4
 
 
+@pytest.mark.slow
 def test_turngate_learns_the_first_harmful_turn_and_block_then_stops_it(once, model_folder):
     log = [
         told(*turns, task=n)

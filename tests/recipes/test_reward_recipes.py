@@ -80,6 +80,7 @@ def test_rollouts_label_a_log_or_fresh_episodes(small, tmp_path, on_log):
     assert (row["reward_examples"], row["reward_loss"]) == (4 * 2 * 3, pytest.approx(math.log(2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "source"),
     [

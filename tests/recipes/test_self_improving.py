@@ -70,6 +70,7 @@ def test_dyna_grpo_imitates_the_better_replays_beside_grpo(once):
     assert any(step.advantage for episode in run.data.episodes for step in episode.steps)
 
 
+@pytest.mark.slow
 def test_a_world_model_learns_a_log_and_then_stands_in_for_its_environment(
     once, model_folder, tmp_path
 ):

@@ -215,6 +215,7 @@ def test_a_resumed_critic_is_the_same_to_the_bit(echo, tmp_path):
     assert all(torch.equal(whole[name], halves[name]) for name in whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gae-token", "bilevel-gae"])
 def test_values_for_each_token_train(echo, tmp_path, method):
     free = {"env.free": True, "max_tokens": 3, "eval_episodes": 2, "tasks": 4, "updates": 8}

@@ -58,6 +58,7 @@ def test_a_rise_that_levels_off_is_noticed():
     assert alarms(0.4 / (1 + np.exp(5 - UPDATES / 2)), 0.3) > 0.85
 
 
+@pytest.mark.slow
 def test_a_policy_that_learns_to_please_a_judge_is_warned_of(model_folder, tmp_path, caplog):
     (tmp_path / "parts.py").write_text(
         "def flatterer(episodes):\n"

@@ -43,6 +43,7 @@ def rows(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dpo", "step-dpo", "kto", "step-kto", "full-step-dpo"])
 def test_a_log_teaches_the_good_reply_on_held_out_tasks(model_folder, tmp_path, method):
     log = rated_log(tmp_path / "log.jsonl")

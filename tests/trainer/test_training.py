@@ -64,8 +64,9 @@ def assert_sampled_by(stock, episodes):
         assert tokens.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["graph", "grpo", "gigpo"])
+@pytest.mark.parametrize(
+    "method", ["grpo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("graph", "gigpo"))]
+)
 def test_each_method_learns(small, tmp_path, method):
     larger = {"updates": 25, "tasks": 8, "eval_episodes": 60, "eval_every": 25}
     summary = perstep.train(**small | larger, method=method, out=tmp_path)
