@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 import perstep
+from perstep.api.running import estimate
 from perstep.core.errors import InputError
 from perstep.core.threads import on_caller
 from perstep.judges.blame import blame
@@ -250,6 +251,12 @@ class TestWithThePackage:
     def test_its_own_splits(self, serve, domain, split, sizes):
         env = Tau2(domain, serve("Hello.").url, split=split, python=PYTHON)
         assert list(map(len, env.load_tasks())) == sizes
+
+    def test_a_dry_run_asks_no_model(self, serve):
+        server = serve("Hello.")
+        env = {"name": "tau2", "domain": "mock", "user": server.url, "python": PYTHON}
+        assert estimate(env=env, model=server.url, tasks=1).episodes == 1
+        assert not server.requests
 
     def test_bad_input_is_refused_before_any_call(self, play):
         with pytest.raises(InputError, match="must be one of mock, airline, retail"):

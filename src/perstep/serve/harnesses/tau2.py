@@ -17,6 +17,7 @@ from perstep.formats.readers.tau2 import BROKEN, LIMITS, conversation, reference
 from perstep.formats.records import Object
 from perstep.models.base import Request
 from perstep.models.loading import open_model
+from perstep.models.usage import is_dry_run
 from perstep.rollout.environment import EnvError
 from perstep.serve import interpreter
 from perstep.serve.ask import Ask, Reply, RequestError
@@ -58,7 +59,7 @@ class Tau2(Bridge):
         python: interpreter.Python | None = None,
     ) -> None:
         super().__init__()
-        self._settings: Object = {"domain": domain, **(options or {})}
+        self._settings = dict[str, Any]((options or {}).items(), domain=domain)
         if domain == "banking_knowledge" and not self._settings.get("retrieval_config"):
             raise InputError(
                 "by default banking_knowledge pays OpenAI for embeddings, outside max_cost. Name "
@@ -100,6 +101,8 @@ class Tau2(Bridge):
         if ask.role not in self._models:
             self._news = ask.body["metadata"]["news"]
             return await super().answer(ask, options)
+        if is_dry_run():  # a server's reply would be empty, which tau2 refuses
+            return [Reply({"role": "assistant", "content": "Hello."})]
         seed = seed_of(self.seed, self.sample)
         request = Request(ask.messages, ask.tools, seed=seed, draw=len(ask.messages))
         reply = self._models[ask.role].with_sampling(temperature=0.0).generate(request)
