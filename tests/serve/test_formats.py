@@ -163,6 +163,17 @@ def test_the_responses_api_has_logprobs_too(served, says):
     assert streamed.logprob == pytest.approx(entry.logprob, abs=1e-5)
 
 
+def longest(episodes):
+    return [(episode, len(episode.steps[-1].text)) for episode in episodes]
+
+
+def test_a_search_keeps_to_the_format(serve, model_folder):
+    served = serve(model_folder, search="best-of-n", judge=f"{__file__}:longest", branches=2)
+    [choice] = served.chat("hi", response_format=FORMAT, logprobs=True).choices
+    valid_answer(choice.message.content)
+    assert choice.logprobs.content
+
+
 def test_an_agent_in_a_run_gets_the_same():
     def run(task, url):
         client = openai.OpenAI(base_url=url, api_key="unused")

@@ -102,7 +102,13 @@ class TokenModel(Model):
         model = self.with_sampling(max_tokens=max(1, self.max_tokens - written))
         transcript = self._transcript(request.past)
         with self._seat() as write:
-            return await model._act(transcript, write, request, given)
+            step = await model._act(transcript, write, request, given)
+        if self._settings.stop and not request.choices:
+            whole = self.renderer.decode(self._begun([step])[0])
+            kept = self._before_stop(whole, transcript.prompt)
+            if found := [stop for stop in self._settings.stop if whole.startswith(kept + stop)]:
+                step.meta[STOP] = found[0]
+        return step
 
     def _begun(self, pieces: Sequence[Step]) -> tuple[Ids, int]:
         """Return the ids of a reply so far, and how many of them were sampled."""
@@ -175,10 +181,8 @@ class TokenModel(Model):
             call.wrote = sample.action
         _require_sound(matcher)
         body, id_prefix = given + self._body(sample.action), f"call_{request.seeds[1]}_"
-        stop = None
         if not spelled:
-            text = self._before_stop(whole := self.renderer.decode(body), prompt)
-            stop = next((one for one in self._settings.stop if whole.startswith(text + one)), None)
+            text = self._before_stop(self.renderer.decode(body), prompt)
             parsed = self.renderer.parse(text, prompt, tools, id_prefix)
         elif tools:
             parsed = self.renderer.parse(spelled[sample.action], "", tools, id_prefix)
@@ -186,7 +190,7 @@ class TokenModel(Model):
             parsed = Parsed({"role": "assistant", "content": spelled[sample.action]})
         transcript.add_reply(parsed.message, body)
         notes = {GIVEN: len(given), UNREADABLE_CALL: parsed.has_unreadable_call}
-        notes |= {GRAMMAR: bool(matcher), STOP: stop}
+        notes |= {GRAMMAR: bool(matcher)}
         step = Step(tokens=self._tokens(sample), meta={k: v for k, v in notes.items() if v})
         step.meta |= asked(parsed.message)
         step.action = parsed.message  # validating would copy it, and it is known by identity

@@ -91,8 +91,8 @@ def spellings(renderer: "Renderer") -> list[Spelling]:
         lead, head, *rest = re.split(f"{_NAME}|{_AS_JSON}", text)
         again, end = ending(rest)
         also = () if _is_unknown(parser) else parser.calls.also
-        others = (Spelling(*re.split("NAME|ARGUMENTS", other)) for other in also)
-        return [Spelling(lead, head, end, again), *others]
+        others = (re.split("NAME|ARGUMENTS", other) for other in also)
+        return [Spelling(lead, head, end, again), *(Spelling(a, b, c) for a, b, c in others)]
     parts = re.split(_MARKS, text)
     if len(parts) not in (8, 15) or not (found := re.match(r"\s*<[^>]*>|.", parts[3])):
         return []
