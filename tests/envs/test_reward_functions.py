@@ -16,6 +16,7 @@ from perstep.config.resolve import resolve
 from perstep.core.errors import InputError
 from perstep.core.settings import RunSettings
 from perstep.core.steps import tool_errors
+from perstep.envs.prompts.env import Prompts
 from perstep.evaluate.success import evaluate, parts_of, results
 from perstep.rollout.branches import Branch
 from perstep.rollout.remote import RemoteRollouts, RolloutWorker
@@ -184,6 +185,12 @@ def test_a_broken_reward_fails_its_group_and_is_named(returned, cause):
     assert [(episode.status, episode.score) for episode in episodes] == [("failed", None)] * 2
     assert "the reward broken" in episodes[0].reason
     assert cause in episodes[0].reason
+
+
+def test_verls_scorers_of_code_are_not_run_unasked():
+    row = {"data_source": "taco", "prompt": "Sort it.", "reward_model": {"ground_truth": "{}"}}
+    with pytest.raises(InputError, match="with no sandbox"):
+        Prompts().preflight([row])
 
 
 def test_verls_parquet_and_function_need_no_mapping(tmp_path):

@@ -5,6 +5,7 @@ import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, ClassVar
@@ -12,8 +13,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from perstep.core.episode import canonical
-from perstep.core.episode import WEIGHT, Feedback, Message
+from perstep.core.episode import WEIGHT, Feedback, Message, canonical
 from perstep.core.errors import explain
 from perstep.core.protocols import Action
 from perstep.core.steps import REASONING
@@ -26,7 +26,7 @@ from perstep.rollout.environment import EnvError, Sampled, plain
 from perstep.rollout.remarks import Remark, entries
 from perstep.serve import hosts
 from perstep.serve.ask import Ask, Envelope, Reply, RequestError
-from perstep.serve.delivery import deliver
+from perstep.serve.delivery import Show, deliver
 from perstep.serve.endpoint import Server, model_list, token_count
 from perstep.serve.notes import Note, reply_key
 from perstep.serve.options import Options, Warnings
@@ -229,26 +229,31 @@ class _Switchboard:
     """The one loopback endpoint of all running episodes, which finds each by its secret name."""
 
     def __init__(self) -> None:
-        self._episodes: dict[str | None, Bridge] = {}
+        self._episodes: dict[str | None, tuple[Bridge, Context]] = {}
         self._warnings = Warnings("the run's own settings decide how the policy samples")
         self._server = Server(self, hosts.listen("127.0.0.1", 0), "127.0.0.1")
         self._listening = asyncio.create_task(self._server.listen())
 
     def connect(self, name: str, episode: Bridge) -> str:
-        self._episodes[name] = episode
+        """Return an episode's base URL. It answers in the present context, where its run is."""
+        self._episodes[name] = episode, copy_context()
         return f"{self._server.url}episodes/{name}/v1"
 
     def disconnect(self, name: str) -> None:
         self._episodes.pop(name, None)
 
     async def answer(self, ask: Ask) -> Response:
-        episode, options = self._find(ask.episode), Options.of(ask)
+        (episode, context), options = self._find(ask.episode), Options.of(ask)
         if options.previous_response_id:
             raise RequestError("previous_response_id is not kept in a run: send the whole input")
         options.shape(ask)
         overridden = options.model_fields_set & {"temperature", "top_p", "seed", "stop"}
         ignored = self._warnings.ignoring(options, overridden)
-        return await deliver(ask, MODEL, ignored, lambda _: episode.answer(ask, options))
+
+        async def replies(_: Show) -> list[Reply]:
+            return await asyncio.create_task(episode.answer(ask, options), context=context.copy())
+
+        return await deliver(ask, MODEL, ignored, replies)
 
     async def count(self, ask: Ask) -> Response:
         """An estimate, since the episode does not hold the policy's tokenizer."""
@@ -259,9 +264,9 @@ class _Switchboard:
         return model_list(MODEL)
 
     def note(self, episode: str | None, note: Note) -> Object:
-        return self._find(episode).note(note)
+        return self._find(episode)[0].note(note)
 
-    def _find(self, name: str | None) -> Bridge:
+    def _find(self, name: str | None) -> tuple[Bridge, Context]:
         if name not in self._episodes:
             raise RequestError("no episode is being played at this URL", 404)
         return self._episodes[name]

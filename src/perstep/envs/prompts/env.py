@@ -20,6 +20,8 @@ from perstep.envs.prompts.signatures import ground_truth
 from perstep.envs.prompts.trl_tools import Session
 from perstep.envs.single import Prompted
 
+_VERLS_CODE = ("apps", "codecontests", "codeforces", "taco")  # values of `data_source`
+
 
 def _factories(given: Any) -> Any:
     if isinstance(given, dict):
@@ -132,6 +134,11 @@ class Prompts:
     def _inspect(self, row: dict[str, Any]) -> None:
         if row.get("image") or row.get("images"):
             raise InputError("images in a column are not read: put them in the prompt's messages")
+        if not (self._entries or self._factories) and row.get("data_source") in _VERLS_CODE:
+            raise InputError(
+                f"verl's scorer for {row['data_source']} runs the model's programs with no "
+                "sandbox. Use --env code, or ask for it with --set env.rewards=verl."
+            )
         if isinstance(prompt := row.get("prompt"), str) and "<|" in prompt and not self._verbatim:
             log.warning("If the prompts hold a chat template already, set env.verbatim=true.")
 

@@ -1,9 +1,7 @@
 """tau2-bench, with its own prompts, tools, simulated user, orchestrator and scoring."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextvars import copy_context
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -78,7 +76,7 @@ class Tau2(Bridge):
         self._call_now("check", tasks)
 
     async def play(self, task: Any, base_url: str) -> Object:
-        self._context, simulate = copy_context(), f"{_RUNNER}:simulate"
+        simulate = f"{_RUNNER}:simulate"
         run = await interpreter.call(self._python, simulate, self._settings, task, base_url)
         self._news, self._termination = run["news"], run["ending"]
         for note in _expected_calls(run["matches"]):
@@ -106,8 +104,8 @@ class Tau2(Bridge):
         seed = seed_of(self.seed, self.sample)
         request = Request(ask.messages, ask.tools, seed=seed, draw=len(ask.messages))
         reply = self._models[ask.role].with_sampling(temperature=0.0).generate(request)
-        try:  # a local model needs this episode's context, and the endpoint's is an earlier one's
-            step = await asyncio.create_task(reply, context=self._context.copy())
+        try:
+            step = await reply
         except (ModelError, ContextOverflowError) as error:
             raise RequestError(f"env.{ask.role} failed: {error}", 502) from error
         return [Reply(action_message(step))]
