@@ -12,9 +12,9 @@ validation:
 nav:
   - index.md
   - Logs: [logs.md, evaluation.md, blame.md, judges.md, viewer.md]
-  - Playing: [environments.md, tools.md, servers.md, steering.md]
+  - Playing: [environments.md, tools.md, harbor.md, servers.md, steering.md]
   - Training: [training.md, methods.md, credit.md, comparing.md, feedback.md, scaling.md]
-  - Other trainers: [integrations.md, terms.md]
+  - Other trainers: [moving.md, integrations.md, terms.md]
   - extending.md
   - Reference:
       - reference/commands.md

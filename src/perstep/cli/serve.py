@@ -37,7 +37,7 @@ def serve(
     max_cost: MaxCost = None,
     pairs: Set = None,
 ) -> None:
-    """Answer as an OpenAI endpoint, and record the episodes and the feedback on them."""
+    """Answer OpenAI's and Anthropic's clients, and record the episodes and their feedback."""
     from perstep.api import serving
 
     def announce(server: "Server") -> None:
