@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
-from perstep.config.flat import as_plain
+from perstep.config.flat import as_plain, nested
 from perstep.core.arguments import Setting, choose, settings_of
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.loading import describe, load, name_of
@@ -44,6 +44,7 @@ def environment_of(
     if not isinstance(getattr(make, "defaults", {}), dict):
         raise InputError("the environment's `defaults` must be a dict of perstep's settings")
     own = settings_of(make)
+    given = nested(given, TASK_SETTINGS | own)
     if misplaced := (given.keys() & TrainSettings.model_fields) - {*own, *TASK_SETTINGS}:
         raise InputError(
             f"unknown setting 'env.{min(misplaced)}'. {min(misplaced)} is a setting of the run, "

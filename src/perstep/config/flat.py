@@ -1,6 +1,6 @@
 """Settings as flat keys, as `--set` spells them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -60,3 +60,19 @@ def take_prefixed(values: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Remove the keys that have this prefix, and return them without it."""
     keys = [key for key in values if key.startswith(prefix)]
     return {key.removeprefix(prefix): values.pop(key) for key in keys}
+
+
+def nested(values: Mapping[str, Any], tables: Container[str]) -> dict[str, Any]:
+    """Move each key such as `args.a.b` into the table that it starts with, if that is one."""
+
+    def put(table: Any, path: list[str], value: Any, key: str) -> dict[str, Any]:
+        if not isinstance(table, Mapping):
+            raise InputError(f"{key} cannot be set, since {table!r:.60} is not a table")
+        first, *rest = path
+        return {**table, first: put(table.get(first, {}), rest, value, key) if rest else value}
+
+    dotted = [key for key in values if "." in key and key.partition(".")[0] in tables]
+    result = {key: value for key, value in values.items() if key not in dotted}
+    for key in dotted:
+        result = put(result, key.split("."), values[key], key)
+    return result
