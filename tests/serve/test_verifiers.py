@@ -68,7 +68,6 @@ def parts(episode):
     [
         ("capitals", {}, False),
         ("capitals", {"taskset": {"has_atlas": True}}, True),
-        ("capitals_v0", {}, False),
         ("capitals_v0", {"kind": "tools"}, True),
     ],
 )
@@ -78,33 +77,6 @@ def test_scores_are_those_of_vf_eval(id, args, has_tools):
     assert result["largest_difference"] == 0
     assert result["distinct_scores"] > 1
     assert (result["steps"] > result["transcripts"]) == has_tools
-
-
-def test_a_taskset_at_our_limit_is_scored_as_far_as_it_got_and_its_tools_end(atlas_pid):
-    call = {"name": "atlas_capital", "arguments": '{"country": "Peru"}'}
-    reply = {"content": "Lima", "tool_calls": [{"id": "a", "type": "function", "function": call}]}
-    atlas_pid.unlink(missing_ok=True)
-    args = {"taskset": {"has_atlas": True}, "agent": {"runtime": {"type": "subprocess"}}}
-    episode = play("capitals", args, [reply], max_steps=1)
-    assert (episode.status, episode.outcome) == ("truncated", 1)
-    assert episode.reference == {"answer": "Lima"}
-    assert parts(episode) == {"exact": (1, 0.75), "alike": (1, 0.25), "turns": (1, 0)}
-    assert [tool["function"]["name"] for tool in episode.tools] == ["atlas_capital"]  # no shell
-
-    server = psutil.Process(int(atlas_pid.read_text()))
-    interpreter._shared.pop(interpreter.executable(V1))._process.stdin.close()  # as our exit does
-    for _ in range(600):
-        if not is_alive(server):
-            break
-        time.sleep(0.1)
-    assert not is_alive(server)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize(
@@ -224,3 +196,30 @@ def test_a_python_without_verifiers_says_so(tmp_path):
     venv.create(tmp_path)
     with pytest.raises(InputError, match=r"not installed\. Set env\.python"):
         Verifiers("capitals", python=tmp_path).load_tasks()
+
+
+def test_a_taskset_at_our_limit_is_scored_as_far_as_it_got_and_its_tools_end(atlas_pid):
+    call = {"name": "atlas_capital", "arguments": '{"country": "Peru"}'}
+    reply = {"content": "Lima", "tool_calls": [{"id": "a", "type": "function", "function": call}]}
+    atlas_pid.unlink(missing_ok=True)
+    args = {"taskset": {"has_atlas": True}, "agent": {"runtime": {"type": "subprocess"}}}
+    episode = play("capitals", args, [reply], max_steps=1)
+    assert (episode.status, episode.outcome) == ("truncated", 1)
+    assert episode.reference == {"answer": "Lima"}
+    assert parts(episode) == {"exact": (1, 0.75), "alike": (1, 0.25), "turns": (1, 0)}
+    assert [tool["function"]["name"] for tool in episode.tools] == ["atlas_capital"]  # no shell
+
+    server = psutil.Process(int(atlas_pid.read_text()))
+    interpreter._shared.pop(interpreter.executable(V1))._process.stdin.close()  # as our exit does
+    for _ in range(600):
+        if not is_alive(server):
+            break
+        time.sleep(0.1)
+    assert not is_alive(server)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

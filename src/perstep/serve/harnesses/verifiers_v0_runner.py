@@ -41,7 +41,7 @@ def is_v0(id: str) -> bool:
         if "'verifiers" not in str(error) or "verifiers.v1" in str(error):
             raise
         is_written_so = True
-    if is_written_so and not hasattr(vf, "ClientConfig"):
+    if is_written_so and not hasattr(vf, "Client"):
         raise ValueError(
             f"{id} is written for the load_environment API, for which perstep needs "
             f"'verifiers>=0.1.11,<0.4', and this is {vf.__version__}"
