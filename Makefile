@@ -41,7 +41,7 @@ $(THEIRS): .venv/%/.installed: tests/serve/%.txt | .venv/.started
 	touch $@
 
 # tests/integrations/NAME.txt lists packages that stand in for ours once .venv/NAME is on the path.
-OVERLAYS := .venv/verl/.installed .venv/versions/.installed
+OVERLAYS := .venv/verl/.installed .venv/beside-vllm/.installed .venv/oldest-trl/.installed
 
 $(OVERLAYS): .venv/%/.installed: tests/integrations/%.txt | .venv/.started
 	$(UV) --python .venv --target $(@D) --no-deps --requirement $<
@@ -69,8 +69,8 @@ test: .venv/.tests .venv/bitsandbytes/.installed
 
 test-slow: install $(THEIRS) $(OVERLAYS) .venv/bitsandbytes/.installed
 	$(PYTEST) -m "(slow or real) and not (isolated or extras)"
-	PYTHONPATH=$(CURDIR)/.venv/versions $(PYTEST) \
-		tests/envs/test_mcp.py tests/integrations/test_trl.py tests/models/test_grammar.py
+	PYTHONPATH=$(CURDIR)/.venv/beside-vllm $(PYTEST) tests/envs/test_mcp.py tests/models/test_grammar.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest-trl $(PYTEST) tests/integrations/test_trl.py
 	$(BIN)/python tests/loopback.py $(BIN)/pytest -m isolated tests/cluster
 
 test-extras: install

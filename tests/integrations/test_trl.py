@@ -214,7 +214,8 @@ def test_turns_of_trls_own_tool_loop_get_rewards_from_their_environment(tmp_path
     episodes = []
 
     def scripted(*_, **__):
-        return [tokenizer.encode(text + "<|im_end|>") for text in next(rounds)], None, None
+        ids = [tokenizer.encode(text + "<|im_end|>") for text in next(rounds)]
+        return (ids, None) if trl.__version__.startswith("1.9.") else (ids, None, None)
 
     def annotate(episode, row, environment):
         for step, gain in zip(episode.steps, environment.gains, strict=False):
@@ -272,7 +273,8 @@ def in_one_of_two_processes(folder):
 def test_a_group_that_spans_processes_is_gathered(tmp_path):
     code = f"import test_trl; test_trl.in_one_of_two_processes({str(tmp_path)!r})"
     shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/integrations", "OMP_NUM_THREADS": "1"}
+    path = f"{ROOT}/tests:{ROOT}/tests/integrations:{os.environ.get('PYTHONPATH', '')}"
+    shared |= {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     start = partial(subprocess.Popen, [sys.executable, "-c", code], stdout=subprocess.PIPE)
     workers = [start(env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     try:
