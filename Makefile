@@ -26,7 +26,8 @@ install: .venv/.installed
 	touch .venv/.trains $@
 
 .venv/.installed: .venv/.started pyproject.toml
-	$(OURS) '.[dev]' --compile-bytecode
+	$(OURS) '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true  # some packages ship files that do not parse
 	touch .venv/.trains .venv/.tests $@
 
 demo: .venv/.trains
@@ -64,7 +65,7 @@ $(OVERLAYS): .venv/%/.installed: tests/integrations/%.txt | .venv/.started
 	$(BIN)/python -m pip install --no-compile --upgrade --target .venv/oldest torch==2.11.0
 	touch $@
 
-test: .venv/.tests .venv/bitsandbytes/.installed
+test: .venv/.tests
 	$(PYTEST) -m "not (slow or real or isolated or vllm)"
 
 test-slow: install $(THEIRS) $(OVERLAYS) .venv/bitsandbytes/.installed
