@@ -93,14 +93,14 @@ def test_a_pass_that_runs_out_of_memory_is_tried_again_smaller(caplog):
 
 
 def test_the_cache_follows_the_free_memory_and_gives_it_back():
-    with simulated("Qwen3-8B", num_hidden_layers=8) as (network, device):
+    with simulated("Qwen3-8B", num_hidden_layers=2, num_key_value_heads=32) as (network, device):
         before, cache = device.taken, PagedCache(network, None, 2048)
         device.total = before + 4e9
         with device, torch.inference_mode():
-            for task in range(6):
+            for task in range(8):
                 cache.read([path := cache.hold(random_ids(12_000, task))])
                 cache.release(path)
-        assert 2e9 < cache.nbytes < 2.5e9
+        assert 2.4e9 < cache.nbytes < 2.9e9 < 8 * 12_000 * network.sizes.token
         gc.disable()
         cache.clear()
         gc.enable()

@@ -251,7 +251,7 @@ def test_what_cannot_work_is_named(small, changes, cause):
 
 def test_other_models_are_refused(small, model_folder, tmp_path):
     with pytest.raises(perstep.InputError, match="needs a diffusers model"):
-        perstep.run(env="diffusion", model=model_folder, tasks=1, samples=1)
+        perstep.run(env="diffusion", model=model_folder, tasks=1, samples=1, max_tokens=1)
     (other := tmp_path / "other").mkdir()
     (other / "model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
     with pytest.raises(perstep.InputError, match="it is a FluxPipeline"):
