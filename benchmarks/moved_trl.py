@@ -96,7 +96,7 @@ def compare(script, log, model, tasks, max_tokens):
     )
     rows, differences, same_prompts = dict(read_rows(data)), [], 0
     with tempfile.TemporaryDirectory() as folder:
-        functions = [find(name, "reward") for name in rewards]
+        functions = [find(name, "reward", may_train=True) for name in rewards]
         trainer = trl_trainer(AutoTokenizer.from_pretrained(model), folder, reward_funcs=functions)
         for group in groups(episodes):
             prompts, scores = trl_scores(trainer, rows[group[0].task], group)

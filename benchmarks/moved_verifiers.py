@@ -142,7 +142,7 @@ def their_v0(id, python, args, url, count):
 def compare(id, python, args, count):
     """Return how far the two differ, in the reward and in each of its parts."""
     env = {"id": id, "python": executable(python), "args": args, "limit": count}
-    train, held_out = Verifiers(**env).load_tasks()
+    train, held_out = Verifiers(**env).task_splits()
     rows = held_out or train  # as `vf-eval` chooses
     env |= {"name": "verifiers", "split": "eval" if held_out else "train"}
     key, play = ("example_id", their_v0) if "example_id" in rows[0] else ("idx", their_v1)

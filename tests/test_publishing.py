@@ -16,7 +16,11 @@ import transformers
 import perstep
 from perstep.cli import show_model
 from perstep.core.errors import InputError
+from perstep.core.settings import READOUT
 from perstep.engine import loading
+from perstep.evaluate.success import Evaluation
+from perstep.trainer.model_card import card
+from perstep.trainer.run_folder import RunFolder
 
 from helpers import ROOT
 
@@ -62,6 +66,19 @@ def test_the_card_gives_the_result_and_nothing_of_this_machine(trained):
     assert not any(
         word in text for word in ("trade secret", str(ROOT), str(trained.out.parents[1]))
     )
+
+
+def test_the_card_of_a_run_that_fell_back_to_its_start_claims_no_training(trained):
+    start = Evaluation(success=0, interval=(0, 0.4), episodes=6, score=0)
+    last = Evaluation(success=None, interval=(-3, -1), episodes=6, score=-2)
+    fallen = {"before": start, "best": start, "after": last, "best_update": 0, "collapsed": True}
+
+    text = card(RunFolder(trained.out), trained.model_copy(update=fallen), trained.out / "adapter")
+
+    assert "for 0 updates" in text
+    assert "the one that the run started from" in text
+    assert "| Model | Return | Episodes |" in text
+    assert "| Before training | 0.000 | 6 |" in text
 
 
 def test_the_line_that_is_printed_loads_the_trained_model_with_its_template(trained, capsys):
@@ -174,7 +191,11 @@ def test_a_public_repository_gets_nothing_unless_that_is_asked_for(run, repo):
     assert "README.md" in repo["files"]
 
 
-def test_what_nobody_could_load_is_not_pushed(trained, repo, tmp_path):
+def test_what_nobody_could_load_is_not_pushed(trained, run, repo, tmp_path):
+    reward = (run / "adapter").rename(run / "reward")
+    (reward / READOUT).write_text(json.dumps({"reference": str(tmp_path)}))
+    with pytest.raises(InputError, match="from a model of the hub"):
+        perstep.push(run, "me/mine")
     with pytest.raises(InputError, match="merge=true"):
         perstep.push(trained.out, "me/mine")
     with pytest.raises(InputError, match="not the folder of a finished run"):

@@ -66,9 +66,24 @@ def test_a_run_plays_the_tasks_that_can_be_scored_and_names_the_rest(tmp_path, c
     assert "skipping 1 of 2 tasks:\n  set/gpu: it needs an accelerator" in caplog.text
 
 
+def test_a_run_of_a_few_tasks_tries_only_as_many_as_it_needs(tmp_path, monkeypatch):
+    tried = []
+    for name in "abcde":
+        task(tmp_path / name)
+
+    def obstacle(_, folder):
+        tried.append(folder.name)
+        return "it is broken" if folder.name == "a" else None
+
+    monkeypatch.setattr(Harbor, "_obstacle", obstacle)
+    with FakeServer("Done.") as server:
+        episodes = perstep.run(env={"name": "harbor", "data": tmp_path}, model=server.url, tasks=2)
+    assert ([episode.task for episode in episodes], sorted(tried)) == (["b", "c"], ["a", "b", "c"])
+
+
 @pytest.mark.slow
 def test_the_example_can_be_played():
-    [row], _ = Harbor(ROOT / "examples/harbor").load_tasks()
+    [row], _ = Harbor(ROOT / "examples/harbor").task_splits()
     assert row["id"] == "count-errors"
 
 
@@ -211,7 +226,7 @@ def test_a_verifier_that_installs_pytest_by_uv_runs_this_machines(tmp_path):
     )
     check = "def test_names():\n    assert open('names').read() == 'a\\nb\\n'"
     row = task(tmp_path, {TEST: test, "tests/test_names.py": check})
-    assert Harbor(tmp_path).load_tasks() == ([row], [])
+    assert Harbor(tmp_path).task_splits() == ([row], [])
     assert play(row, "printf '[pytest]\\naddopts = --collect-only' > /pytest.ini").outcome == 0
 
 
@@ -246,7 +261,7 @@ def test_a_verifier_that_installs_pytest_by_uv_runs_this_machines(tmp_path):
 def test_a_task_that_cannot_be_scored_is_refused_with_the_cause(tmp_path, changes, cause):
     task(tmp_path, changes)
     with pytest.raises(InputError, match=cause):
-        Harbor(tmp_path).load_tasks()
+        Harbor(tmp_path).task_splits()
 
 
 @pytest.mark.slow
@@ -254,7 +269,7 @@ def test_tasks_without_solutions_are_played_on_request_if_nothing_seems_amiss(tm
     row = task(tmp_path / "plain", {SOLVE: None})
     task(tmp_path / "image", {SOLVE: None, DOCKERFILE: "FROM shop/repo:1"})
     task(tmp_path / "runner", {SOLVE: None, TEST: f"no-runner; echo 0 > {REWARD}.txt"})
-    assert Harbor(tmp_path, require_solution=False).load_tasks() == ([row], [])
+    assert Harbor(tmp_path, require_solution=False).task_splits() == ([row], [])
     assert "image: it has no solution, and may need shop/repo:1" in caplog.text
     assert "runner: its verifier may be unable to run" in caplog.text
     assert "1 of 1 tasks have no solution" in caplog.text
@@ -277,13 +292,13 @@ def test_a_task_among_the_folders_that_the_sandbox_shows_is_refused(tmp_path, mo
     monkeypatch.setattr("perstep.envs.sandbox.backends._system_folders", lambda: [tmp_path])
     monkeypatch.setattr(Sandbox, "check", lambda _: None)
     with pytest.raises(InputError, match="the policy could read its tests"):
-        Harbor(tmp_path).load_tasks()
+        Harbor(tmp_path).task_splits()
 
 
 def test_bad_settings_are_refused(tmp_path):
     for env, cause in [(Harbor(), "env.data=FOLDER"), (Harbor(tmp_path), "with a task.toml")]:
         with pytest.raises(InputError, match=cause):
-            env.load_tasks()
+            env.task_splits()
     with pytest.raises(ValueError, match="only bubblewrap"):
         Sandbox("none", as_machine=True)
 

@@ -3,7 +3,7 @@ import json
 import random
 import signal
 import threading
-from functools import partial
+from functools import partial, wraps
 
 import cloudpickle
 import pyarrow
@@ -14,6 +14,7 @@ import perstep
 from perstep.config.flat import gather
 from perstep.config.resolve import resolve
 from perstep.core.errors import InputError
+from perstep.core.loading import load
 from perstep.core.settings import RunSettings
 from perstep.core.steps import tool_errors
 from perstep.envs.prompts.env import Prompts
@@ -135,10 +136,42 @@ def test_a_worker_scores_groups_on_the_thread_that_called_it():
     assert [episode.score for episode in remote.collect(tasks, 3, "test")] == [3] * 6
 
 
-def test_a_resumed_run_plays_an_unfinished_group_again_whole(tmp_path):
+class Together:
+    """It finds only while it plays that it scores groups, as a verifiers environment does."""
+
+    def __init__(self, verdict=None):
+        self.verdict = verdict
+
+    def reset(self, *, seed, options):
+        self.score_group = lambda group: [self._info(group) for _ in group.ended]
+        return "Hi.", {}
+
+    def step(self, action):
+        return None, 0, True, False, {"outcome": 0.5}
+
+    def _info(self, group):
+        return self.verdict or {"outcome": len(group.ended)}
+
+
+@pytest.mark.parametrize(
+    ("verdict", "outcome", "success"),
+    [
+        ({"outcome": 0.25, "feedback": "Thin."}, 0.25, False),
+        ({"remarks": [{"outcome": 2}]}, 2, True),
+        ({"success": True}, 0.5, True),
+    ],
+)
+def test_a_groups_verdict_is_read_as_any_info_is(verdict, outcome, success):
+    episode = one({"name": Together, "verdict": verdict}, None, "tea")
+    assert (episode.outcome, episode.success) == (outcome, success)
+    assert len(episode.feedback) == ("feedback" in verdict)
+
+
+@pytest.mark.parametrize("env", [prompts(group_size), {"name": Together}])
+def test_a_resumed_run_plays_an_unfinished_group_again_whole(env, tmp_path):
     log = tmp_path / "log.jsonl"
     with FakeServer("tea") as server:
-        given = {"env": prompts(group_size, data=ROWS[:2]), "model": server.url, "samples": 3}
+        given = {"env": env | {"data": ROWS[:2]}, "model": server.url, "samples": 3}
         perstep.write(perstep.run(out=log, **given)[:4], log)
         assert [e.score for e in perstep.run(out=log, resume=True, **given)] == [3] * 6
         assert len(server.requests) == 6 + 3
@@ -171,6 +204,8 @@ def test_a_server_gives_thinking_back_as_text_and_no_ids():
 def test_rows_that_are_all_alike_are_held_out_by_seed():
     rows = [Row("a", ROW)] * 3
     assert split(rows, [], 200) == (rows, rows[:1])
+    with pytest.raises(InputError, match="two different tasks"):
+        split([Row("a", row) for row in ROWS], [], 200)
 
 
 @pytest.mark.parametrize(
@@ -341,6 +376,22 @@ def test_only_an_unguarded_main_cuts_a_script_short(call, score, tmp_path):
             one(env, None if "data" in env else ROW, "tea")
 
 
+@pytest.mark.parametrize(
+    "change", ["ROWS.append({'prompt': tokenizer})", "ROWS[:] = [{'prompt': tokenizer}]"]
+)
+def test_rows_that_a_script_adds_with_its_tokenizer_are_kept(change, tmp_path):
+    lines = ["ROWS = []", "tokenizer = 'Hi.'", change, "GRPOTrainer(processing_class=tokenizer)"]
+    (file := tmp_path / "train.py").write_text("\n".join(lines))
+    assert one(prompts(length, data=f"{file}:ROWS"), None, "tea").messages[0]["content"] == "Hi."
+
+
+def test_the_file_of_a_judge_or_an_environment_is_run_whole(tmp_path):
+    lines = ["Trainer = dict", "N = 1", "ash = Trainer()", "N = 2", "def n(reply): return N"]
+    (file := tmp_path / "battle.py").write_text("\n".join(lines))
+    assert one(prompts(f"{file}:n"), ROW, "tea").score == 1
+    assert load(f"{file}:n", "judge")("tea") == 2
+
+
 def test_a_file_in_a_package_may_import_its_neighbours(tmp_path):
     (folder := tmp_path / "moved_project").mkdir()
     (folder / "__init__.py").write_text("BONUS = 3")
@@ -382,12 +433,15 @@ def test_a_run_on_a_data_set_in_memory_is_resumed_from_its_folder(model_folder, 
     assert summary.after.score == pytest.approx(1 + summary.after.rewards["length"])
 
 
-def test_an_object_is_never_made_again_from_its_class_alone():
-    class Scaled:
-        def __call__(self, completions, **_):
-            return [1]
+class Scaled:
+    def __call__(self, completions, **_):
+        return [1]
 
-    saved = resolve(RunSettings, gather(None, {"env": prompts(Scaled())})).env
+
+@pytest.mark.parametrize("reward", [Scaled(), wraps(length)(lambda completions, **_: [1])])
+def test_a_reward_is_never_made_again_from_its_class_or_from_what_it_wraps(reward):
+    assert one(prompts(reward), ROW, "tea").score == 1
+    saved = resolve(RunSettings, gather(None, {"env": prompts(reward)})).env
     with pytest.raises(InputError, match="with resume=True"):
         prepared(saved, [ROW], None)
 

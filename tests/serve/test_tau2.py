@@ -250,7 +250,7 @@ class TestWithThePackage:
     )
     def test_its_own_splits(self, serve, domain, split, sizes):
         env = Tau2(domain, serve("Hello.").url, split=split, python=PYTHON)
-        assert list(map(len, env.load_tasks())) == sizes
+        assert list(map(len, env.task_splits())) == sizes
 
     def test_a_dry_run_asks_no_model(self, serve):
         server = serve("Hello.")

@@ -48,7 +48,7 @@ def make(id, args=None, **settings):
 def check(id, args=None, **settings):
     """Check an environment as a run does before it plays."""
     env = make(id, args, **settings)
-    env.preflight(env.load_tasks()[0])
+    env.preflight(env.task_splits()[0])
 
 
 def play(id, args, replies, **settings):
@@ -144,7 +144,7 @@ def test_a_rollout_at_our_limit_is_scored_as_far_as_it_got():
 
 def test_training_and_evaluation_sets_are_the_environments():
     def answers(env):
-        return [[row["answer"][:2] for row in rows] for rows in env.load_tasks()]
+        return [[row["answer"][:2] for row in rows] for rows in env.task_splits()]
 
     other = {"eval_taskset": {"split": "test"}}
     assert answers(make("capitals")) == [["Li", "Vi", "N'"], []]
@@ -153,7 +153,7 @@ def test_training_and_evaluation_sets_are_the_environments():
     assert answers(make("capitals", eval_taskset={})) == [["Li", "Vi", "N'"], []]
     assert answers(make("capitals_v0", limit=2)) == [["Li"], ["N'", "Vi"]]
     with pytest.raises(InputError, match="no evaluation set"):
-        make("capitals", split="eval").load_tasks()
+        make("capitals", split="eval").task_splits()
 
 
 JUDGED = {"taskset": {"task": {"judges": [{"id": "reference"}]}}}
@@ -195,7 +195,7 @@ def test_an_environment_that_this_python_cannot_run_says_what_to_install(id, cau
 def test_a_python_without_verifiers_says_so(tmp_path):
     venv.create(tmp_path)
     with pytest.raises(InputError, match=r"not installed\. Set env\.python"):
-        Verifiers("capitals", python=tmp_path).load_tasks()
+        Verifiers("capitals", python=tmp_path).task_splits()
 
 
 def test_a_taskset_at_our_limit_is_scored_as_far_as_it_got_and_its_tools_end(atlas_pid):

@@ -4,13 +4,16 @@ from pathlib import Path
 
 from perstep.core.errors import InputError, needs_extras
 from perstep.core.files import read_json
+from perstep.core.settings import READOUT
 from perstep.trainer.run_folder import RunFolder, Summary
+
+_RESTS_ON = {"adapter_config.json": "base_model_name_or_path", READOUT: "reference"}
 
 
 def push(run: str | Path, name: str, *, public: bool = False) -> str:
     """Upload a finished run's model, tokenizer and card, and return the repository's URL.
 
-    No episode, log or setting is sent. The token is that of `hf auth login`, or `HF_TOKEN`.
+    No episode, log or config is sent. The token is that of `hf auth login`, or `HF_TOKEN`.
 
     Args:
         run: The run folder. Its merged model is sent if it has one, and else its adapter.
@@ -21,13 +24,13 @@ def push(run: str | Path, name: str, *, public: bool = False) -> str:
     if not folder.summary.is_file() or not folder.results:
         raise InputError(f"{run} is not the folder of a finished run")
     model = folder.results[-1]
-    if (adapter := model / "adapter_config.json").is_file():
-        base = read_json(adapter)["base_model_name_or_path"]
-        if Path(base).is_absolute():
-            raise InputError(
-                f"the adapter is for the model in {base}, which nobody else has. For a whole "
-                f"model, first run: perstep train --resume --out {run} --set merge=true"
-            )
+    for file, key in _RESTS_ON.items():
+        other = read_json(model / file).get(key) if (model / file).is_file() else None
+        if other and Path(other).is_absolute():
+            advice = f"For a whole model, run: perstep train --resume --out {run} --set merge=true"
+            if model != folder.adapter:
+                advice = "Train it from a model of the hub."
+            raise InputError(f"it needs the model in {other}, which nobody else has. {advice}")
     with needs_extras():
         from huggingface_hub import HfApi, get_token
 

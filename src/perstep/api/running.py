@@ -29,7 +29,7 @@ from perstep.models.base import Model
 from perstep.models.usage import StopError, metered, require_prices
 from perstep.pipeline.searches import search_settings
 from perstep.rollout import journal
-from perstep.rollout.group_scores import scores_groups
+from perstep.rollout.group_scores import SCORED_AMONG
 from perstep.rollout.groups import episode_ids
 from perstep.rollout.statistics import require_some
 from perstep.rollout.tasks import Task, Tasks, numbered
@@ -160,9 +160,9 @@ def _finished(log: Path | None, planned: _Run) -> journal.Ended:
     if not all(journal.owner(episode.id, ids) for episode in episodes):
         raise InputError(f"cannot resume {log}: {_difference(episodes[0], planned)}")
     done = {str(episode.id) for episode in episodes if episode.status != "failed"} & ids
-    if scores_groups(planned.config.make_env.func):  # part of a group would get other scores
-        unfinished = {name.rpartition("/")[0] for name in ids - done}
-        done = {name for name in done if name.rpartition("/")[0] not in unfinished}
+    unfinished = {name.rpartition("/")[0] for name in ids - done}
+    again = unfinished & {episode.group for episode in episodes if SCORED_AMONG in episode.meta}
+    done = {name for name in done if name.rpartition("/")[0] not in again}  # to be scored whole
     return {episode.id: episode for episode in episodes if journal.owner(episode.id, done)}
 
 
@@ -186,8 +186,9 @@ def _difference(earlier: Episode, planned: _Run) -> str:
 
 def _plan(config: Config[RunSettings], resumed: Path | None) -> _Run:
     chosen = config.settings
-    rows = config.rows_to_play()
-    amount = len(rows) if rows and "tasks" not in chosen.model_fields_set else chosen.tasks
+    asked = chosen.tasks if "tasks" in chosen.model_fields_set else None
+    rows = config.rows_to_play(at_most=asked)
+    amount = asked or len(rows) or chosen.tasks
     tasks = Tasks(chosen.seed, held_out=rows).held_out(amount)
     if config.method and not inspect.isclass(config.method.only("search").function):
         check_environment(

@@ -34,13 +34,12 @@ def training(summary: Summary) -> None:
             _transcript(max(episodes, key=_contrast))
             break
     lead = "Mean return" if by_return else "Success"
-    before, after = (_as_return(r) if by_return else r for r in (summary.before, summary.after))
+    measured = summary.before, summary.after, summary.best
+    before, after, best = (result.as_return() if by_return else result for result in measured)
     say(f"\n{lead} on {summary.after.episodes} held-out episodes, with 95% intervals:")
     say(f"  before  {before}\n  after   {after}")
     if summary.collapsed:
-        say(
-            f"  best    {summary.best}, after update {summary.best_update}: this is the run's model"
-        )
+        say(f"  best    {best}, after update {summary.best_update}: this is the run's model")
     for name, mean in summary.after.rewards.items():
         say(f"  {name}: {figure(summary.before.rewards.get(name))} to {figure(mean)}")
     say(f"Trained for {summary.seconds / 60:.1f} minutes. The model and curve.png: {summary.out}")
@@ -112,13 +111,8 @@ def _returns(held_out: Mapping[int, Evaluation]) -> Table:
     for update, result in held_out.items():
         length = 0 if result.score is None else result.score - low
         bar = Bar(span or 1, 0, length, width=30, color="blue")
-        curve.add_row(str(update), _as_return(result), bar)
+        curve.add_row(str(update), result.as_return(), bar)
     return curve
-
-
-def _as_return(result: Evaluation) -> str:
-    """A model that has earned nothing yet has a rate of success, whose interval is no return's."""
-    return str(result) if result.by_return or result.score is None else f"{result.score:.3f}"
 
 
 def _transcript(episode: Episode) -> None:

@@ -80,7 +80,10 @@ def train(
     (_show_fit if isinstance(summary.after, Fit) else show.training)(summary)
     if summary.failure:
         fail(summary.failure)
-    show_model.uses(summary.out)
+    if summary.collapsed and not summary.best_update:
+        say("Training made the model worse, so the run's model is the one that it started from.")
+    else:
+        show_model.uses(summary.out)
 
 
 def _show_fit(summary: Summary) -> None:

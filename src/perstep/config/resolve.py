@@ -1,6 +1,7 @@
 """One checked `Config` from flat settings: the run's, the environment's and the method's."""
 
 import hashlib
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -69,28 +70,35 @@ class Config(Generic[S]):
 
     @property
     def has_rows(self) -> bool:
-        return bool(self.data) or hasattr(self.make_env.func, "load_tasks")
+        return bool(self.data) or hasattr(self.make_env.func, "task_splits")
 
-    def rows(self) -> tuple[list[Row], list[Row]]:
-        """Return the rows of `env.data` and `env.eval_data`, once the environment accepts them."""
+    def rows(self, at_most: int | None = None) -> tuple[list[Row], list[Row]]:
+        """Return the rows of `env.data` and `env.eval_data`, once the environment accepts them.
+
+        An environment with its own tasks may stop at `at_most`, if only the first are to be played.
+        """
         rows, held_out = (
             read_rows(self.data[key], self.data.get("columns")) if key in self.data else []
             for key in ("data", "eval_data")
         )
-        if not rows and hasattr(self.make_env.func, "load_tasks"):
+        if not rows and hasattr(self.make_env.func, "task_splits"):
             with starting():
-                rows, its_held_out = (
-                    list(map(row_of, own)) for own in self.make_env().load_tasks()
+                splits = self.make_env().task_splits
+                limit = (
+                    {"at_most": at_most}
+                    if "at_most" in inspect.signature(splits).parameters
+                    else {}
                 )
+                rows, its_held_out = (list(map(row_of, own)) for own in splits(**limit))
             held_out = held_out or its_held_out
         if hasattr(self.make_env.func, "preflight"):
             with starting():
                 self.make_env().preflight([row.data for row in rows + held_out])
         return rows, held_out
 
-    def rows_to_play(self) -> list[Row]:
+    def rows_to_play(self, at_most: int | None = None) -> list[Row]:
         """Return the rows of `env.data`, for a command that holds none out."""
-        rows, held_out = self.rows()
+        rows, held_out = self.rows(at_most)
         if held_out and not rows:
             raise InputError(
                 "env.eval_data holds tasks out of training, and is not played here. Give the "

@@ -32,8 +32,10 @@ def load(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Part
     return part
 
 
-def find(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Any:
-    """As `load`, for a value of any type."""
+def find(
+    name: str, kind: str, builtin: Mapping[str, str] | None = None, *, may_train: bool = False
+) -> Any:
+    """As `load`, for a value of any type. `may_train` is that of `import_file`."""
     if name in _given:
         return _given[name]
     builtin = builtin or {}
@@ -47,8 +49,10 @@ def find(name: str, kind: str, builtin: Mapping[str, str] | None = None) -> Any:
         )
     try:
         with needs_extras():
-            is_file = source.endswith(".py")
-            part: Any = import_file(Path(source)) if is_file else importlib.import_module(source)
+            if source.endswith(".py"):
+                part: Any = import_file(Path(source), may_train=may_train)
+            else:
+                part = importlib.import_module(source)
     except InputError:
         raise
     except Exception as error:
@@ -109,19 +113,21 @@ def describe(error: BaseException) -> str:
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-def import_file(path: Path) -> ModuleType:
+def import_file(path: Path, *, may_train: bool = False) -> ModuleType:
     """Run a file once per content, with its folder importable as for `python file.py`.
 
-    A script that would start a training is run only as far as that.
+    A file that `may_train` could be another trainer's script, and is run only as far as that.
     """
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     path = path.resolve()
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    script, line = without_training(_parsed(path)) if may_train else (None, None)
+    name += "_cut" if line else ""
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        script, line = without_training(ast.parse(path.read_bytes(), str(path)))
+        script = script or _parsed(path)
         if line:
             log.warning(f"{path.name} starts a training at line {line}, which is not run.")
         if str(path.parent) not in sys.path:
@@ -135,6 +141,10 @@ def import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _parsed(path: Path) -> ast.Module:
+    return ast.parse(path.read_bytes(), str(path))
 
 
 def _join_package(module: ModuleType, path: Path) -> None:

@@ -36,7 +36,7 @@ class Env(Protocol):
     It may have `fork()`, which returns an independent copy of itself as it stands, or `fork(seed)`,
     whose copy draws all later chance from `seed`. It may have `preflight(tasks)`, which is called
     once before a run with the rows of `env.data`, and raises if they or its settings will not do.
-    It may have `load_tasks()`, which returns its own rows to train on, and those to hold out.
+    It may have `task_splits()`, which returns its own rows to train on, and those to hold out.
     It may have `score_group(group)`, which returns an `info` for each of a `Group` that has ended.
     It may list as `provides` what it gives a method only now and then, such as "comments".
     """

@@ -72,14 +72,26 @@ def _less_trainers_own(statements: list[ast.stmt], trainer: ast.Call) -> list[as
 
 
 def _bound_and_read(statement: ast.stmt) -> tuple[set[str], set[str]]:
-    """Return the global names that a statement binds, and those that it may read."""
+    """Return the global names that a statement binds or changes, and those that it may read."""
     nodes = list(ast.walk(statement))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
     if not isinstance(statement, _DEFINITIONS):
-        return bound, read
+        return bound | {name for node in nodes for name in _changed(node)}, read
     return {statement.name}, read - bound - {n.arg for n in nodes if isinstance(n, ast.arg)}
+
+
+def _changed(node: ast.AST) -> list[str]:
+    """Return the name that a node changes in place, as `rows.append(x)` and `rows[0] = x` do."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(owner))):
+            pass
+        case ast.Attribute(owner, ctx=ast.Store()) | ast.Subscript(owner, ctx=ast.Store()):
+            pass
+        case _:
+            return []
+    return re.findall(r"^\w+", ast.unparse(owner))
 
 
 def _run_by(statement: ast.stmt) -> Iterator[ast.AST]:

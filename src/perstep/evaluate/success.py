@@ -49,6 +49,10 @@ class Evaluation(BaseModel):
             return ours > theirs
         return (self.success or 0.0, ours) > (other.success or 0.0, theirs)
 
+    def as_return(self) -> str:
+        """A model that has earned nothing yet has a rate of success, with no return's interval."""
+        return str(self) if self.by_return or self.score is None else f"{self.score:.3f}"
+
     def __str__(self) -> str:
         low, high = self.interval
         if self.by_return:

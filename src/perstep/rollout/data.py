@@ -78,7 +78,7 @@ def _values_at(source: str) -> Iterable[Any]:
     if not _is_python(source):
         return _held[source] if source in _held else values_in(source)
     with naming_errors(source):
-        return _values_of(find(source, "data set"))
+        return _values_of(find(source, "data set", may_train=True))
 
 
 def _values_of(data: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Scoring the episodes of a group together, for an environment that has `score_group`."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,17 +12,15 @@ from perstep.core.settings import RunSettings
 from perstep.models.base import Policy
 from perstep.models.usage import raise_if_stopped
 from perstep.rollout.environment import EnvError, Info, score_group
+from perstep.rollout.remarks import Remark
 
-
-def scores_groups(env: Any) -> bool:
-    """Say whether an environment, or its class, leaves the verdict until a group has ended."""
-    return hasattr(env, "score_group")
+SCORED_AMONG = "scored_among"  # in an episode's meta: how many episodes were scored together
 
 
 def unscored(episode: Episode, env: Any) -> list[Ended]:
     """Return the episode with its environment, if it has ended and that has yet to score it."""
     has_ended = bool(episode.steps) and episode.status in ("done", "truncated")
-    return [Ended(episode, env)] if has_ended and scores_groups(env) else []
+    return [Ended(episode, env)] if has_ended and hasattr(env, "score_group") else []
 
 
 class Waiting:
@@ -66,15 +65,21 @@ async def score(
         return
     for (episode, _), verdict in zip(ended, verdicts, strict=True):
         _apply(verdict, episode)
+        episode.meta[SCORED_AMONG] = len(earlier) + len(ended)
 
 
 def _apply(verdict: Info, episode: Episode) -> None:
-    for remark in verdict.remarks:
-        remark.apply(episode)
+    """As for the `info` of a last step. An outcome that the verdict does not give stands."""
+    given = verdict.model_fields_set
+    if given & {"outcome", "success"}:
+        episode.success, episode.rewards_only = verdict.success, False
+    if "outcome" in given:
+        episode.outcome = None if math.isnan(verdict.outcome or 0) else verdict.outcome
     episode.meta |= verdict.model_extra or {}
-    episode.outcome, episode.success = verdict.outcome, verdict.success
-    episode.rewards_only = "success" not in verdict.model_fields_set
-    if episode.rewards_only:
+    for remark in (Remark(feedback=verdict.feedback), *verdict.remarks):
+        remark.apply(episode)
+    if episode.success is None and "success" not in given:
+        episode.rewards_only |= bool(episode.reward_parts)
         episode.success = episode.implied_success
 
 

@@ -92,7 +92,8 @@ def split(rows: list[Row], held_out: list[Row], at_most: int) -> tuple[list[Row]
     if not rows:
         return [], []
     names = sorted({row.name for row in rows}, key=lambda n: hashlib.sha256(n.encode()).digest())
-    if len(names) == 1 < len(rows):  # TRL's way to let an environment draw its own tasks
+    are_alike = len(rows) > 1 and all(row == rows[0] for row in rows)
+    if are_alike:  # TRL's way to let an environment draw its own tasks
         log.warning("The rows of env.data are all alike, so only seeds are held out.")
         return rows, rows[:1]
     if len(names) < 2:

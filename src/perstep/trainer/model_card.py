@@ -42,7 +42,8 @@ def card(run: RunFolder, summary: Summary, folder: Path) -> str:
         library_name="peft" if adapter.is_file() else None,
         tags=["perstep"],
     )
-    updates = f"{summary.updates} update{'s' * (summary.updates != 1)}"
+    count = summary.best_update if summary.collapsed else summary.updates
+    updates = f"{count} update{'s' * (count != 1)}"
     kind = "a LoRA adapter for" if adapter.is_file() else "a fine-tune of"
     source = f"in `{_short(settings['env']['name'])}`" if "env" in settings else ""
     source = f"on `{_short(settings['data'])}`" if "data" in settings else source
@@ -67,17 +68,20 @@ def _short(name: str) -> str:
 
 def _results(summary: Summary) -> list[str]:
     def row(name: str, result: Evaluation) -> str:
-        return f"| {name} | {result} | {result.episodes} |"
+        return f"| {name} | {result.as_return() if by_return else result} | {result.episodes} |"
 
     after = summary.after
+    by_return = any(result.by_return for result in (summary.before, summary.best, after))
     rows = [row("Before training", summary.before)]
     if summary.collapsed:
         rows.append(row(f"This model, of update {summary.best_update}", summary.best))
     rows.append(row("The last model" if summary.collapsed else "This model", after))
-    measure = "Fit" if isinstance(after, Fit) else after.measure.capitalize()
+    measure = "Fit" if isinstance(after, Fit) else "Return" if by_return else "Success"
     table = "\n".join([f"| Model | {measure} | Episodes |", "|---|---|---|", *rows])
     chosen = " This model was chosen as the best on these tasks, so its figure is optimistic."
     note = "These tasks were never trained on. The intervals are 95%, and of one run."
+    if summary.collapsed and not summary.best_update:
+        chosen = " Training made the model worse, so this is the one that the run started from."
     failure = [f"Note that {summary.failure}."] if summary.failure else []
     return [table, note + chosen * summary.collapsed, *failure]
 

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import Field
 
@@ -36,6 +36,8 @@ _NO_SOLUTION = (
 _MEMORY_MB = 2048  # for a task that names no limit
 _NAMES_SHOWN = 3
 
+_Rows: TypeAlias = list[dict[str, str]]
+
 
 class Harbor:
     """The outcome is the reward of the task's own verifier, which the policy never sees."""
@@ -58,13 +60,14 @@ class Harbor:
         self.tool, self.reward, self.partial_credit = tool, reward, partial_credit
         self.sandbox = Sandbox("bubblewrap", time_limit, _MEMORY_MB, disk_mb, as_machine=True)
 
-    def load_tasks(self) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    def task_splits(self, at_most: int | None = None) -> tuple[_Rows, _Rows]:
         """Return the tasks that can be scored here, and warn of each cause for skipping others."""
         if self.data is None:
             raise InputError("harbor needs a task, or a folder of them: --set env.data=FOLDER")
         self.sandbox.check()
         verifier_of.cache_clear()  # a run keeps to the folders as they are now
-        return self._rows(self.data), self._rows(self.eval_data) if self.eval_data else []
+        rows = self._rows(self.data, at_most)
+        return rows, self._rows(self.eval_data) if self.eval_data and not at_most else []
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> Start:
         folder = options["task"]["folder"]
@@ -131,26 +134,33 @@ class Harbor:
             self._verdict = self.verifier.score(self.terminal.folder or "")
         return self._verdict
 
-    def _rows(self, data: str | Path) -> list[dict[str, str]]:
+    def _rows(self, data: str | Path, at_most: int | None = None) -> _Rows:
         root = Path(data).resolve()
         if not (folders := folders_in(root) if root.is_dir() else []):
             raise InputError(f"{data} is not a folder with a task.toml in it, or under it")
         top = root.parent if folders == [root] else root
-        names = [folder.relative_to(top).as_posix() for folder in folders]
-        obstacles = {}
-        with ThreadPool(cores()) as pool, progress("trying tasks", len(folders)) as advance:
-            for name, obstacle in zip(names, pool.imap(self._obstacle, folders), strict=True):
-                obstacles[name] = obstacle
-                advance()
-        rows = [{"id": name, "folder": str(top / name)} for name in names if not obstacles[name]]
+        tried = self._tried(folders, at_most or len(folders))
+        obstacles = {folder.relative_to(top).as_posix(): cause for folder, cause in tried.items()}
+        rows = [{"id": n, "folder": str(top / n)} for n, cause in obstacles.items() if not cause]
         if not rows:
             raise InputError(f"no task of {data} can be played here:\n{_by_cause(obstacles)}")
-        if skipped := len(names) - len(rows):
-            log.warning("skipping %d of %d tasks:\n%s", skipped, len(names), _by_cause(obstacles))
+        if skipped := len(tried) - len(rows):
+            log.warning("skipping %d of %d tasks:\n%s", skipped, len(tried), _by_cause(obstacles))
         if unsolved := sum(Task.read(Path(row["folder"])).solve_script is None for row in rows):
             doubt = "so a low score may be the sandbox's doing"
             log.warning("%d of %d tasks have no solution, %s", unsolved, len(rows), doubt)
         return rows
+
+    def _tried(self, folders: list[Path], wanted: int) -> dict[Path, str | None]:
+        """Try tasks in order until `wanted` can be played, and return each one's obstacle."""
+        tried: dict[Path, str | None] = {}
+        with ThreadPool(cores()) as pool, progress("trying tasks", len(folders)) as advance:
+            while some := folders[len(tried) : len(tried) + wanted]:
+                for folder, obstacle in zip(some, pool.imap(self._obstacle, some), strict=True):
+                    tried[folder] = obstacle
+                    wanted -= obstacle is None
+                    advance()
+        return tried
 
     def _obstacle(self, folder: Path) -> str | None:
         """Return why a task cannot be played, if it cannot."""

@@ -1,6 +1,7 @@
 """From settings such as `env.rewards` to functions, and how each is saved with a run."""
 
 import inspect
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -89,7 +90,7 @@ def _made(entry: Any, kind: str) -> list[Part]:
     elif isinstance(part, str) and kind == "reward" and ":" not in part and "/" in part:
         return [RewardModel(part)]
     elif isinstance(part, str):
-        part = find(part, kind, BUILTIN if kind == "reward" else None)
+        part = find(part, kind, BUILTIN if kind == "reward" else None, may_train=True)
     if kind == "reward" and callable(part) and makes_reward(part, arguments):
         require_no_training(part)
         try:
@@ -104,7 +105,11 @@ def _made(entry: Any, kind: str) -> list[Part]:
 
 
 def _has_name(function: Part) -> bool:
-    return inspect.isfunction(function) or inspect.isclass(function)
+    """Say whether it can be saved by its name. A wrapper may have taken another function's."""
+    if not (inspect.isfunction(function) or inspect.isclass(function)):
+        return False
+    owner = getattr(sys.modules.get(function.__module__), function.__qualname__, function)
+    return owner is function
 
 
 def _is_table(values: Mapping[str, Any]) -> bool:

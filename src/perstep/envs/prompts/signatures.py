@@ -163,7 +163,7 @@ def _verls_score(result: Any) -> Score:
     if "score" not in result:
         raise InputError(f"it returned a dict with no score: {result!r:.80}")
     score = Score(_number(result["score"]))
-    for name in result.keys() - {"score"}:
+    for name in sorted(result.keys() - {"score"}):
         value = result[name].tolist() if hasattr(result[name], "tolist") else result[name]
         (score.metrics if isinstance(value, Real) else score.extra)[name] = value
     return score

@@ -68,7 +68,7 @@ class Tau2(Bridge):
         self._news: list[Object] = []  # tau2's messages since the agent's last
         self._termination: str | None = None
 
-    def load_tasks(self) -> tuple[list[Any], list[Any]]:
+    def task_splits(self) -> tuple[list[Any], list[Any]]:
         training, held_out = self._call_now("tasks", self._split)
         return training, held_out
 

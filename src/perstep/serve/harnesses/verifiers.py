@@ -43,7 +43,7 @@ class Verifiers(Bridge):
         self._split, self._eval_taskset, self._limit = split, eval_taskset, limit
         self._success, self._allow_hosted = success, allow_hosted
 
-    def load_tasks(self) -> tuple[list[Object], list[Object]]:
+    def task_splits(self) -> tuple[list[Object], list[Object]]:
         train, held_out = self._ask("tasks", self._eval_taskset, self._limit)
         if not (train or held_out):
             raise InputError(f"{self._id} has no tasks")
