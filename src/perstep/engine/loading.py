@@ -121,6 +121,8 @@ def save(
     `tensors` stands in for the model's `state_dict`.
     """
     options = {"save_embedding_layers": False} if isinstance(model, PeftModel) else {}
+    if options:
+        model.create_or_update_model_card = lambda _: None  # PEFT's card is empty, and slow to make
     model.save_pretrained(folder, state_dict=tensors, **options)
     if not options and vision.sees(model.config):
         vision.processor_of(model).save_pretrained(folder)
@@ -128,7 +130,6 @@ def save(
         wrappers.copy_processor(model, folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
 
 
 @writing()
