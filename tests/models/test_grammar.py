@@ -14,9 +14,11 @@ from schemas import ANSWER, TOOLS, closed, tool, valid_answer, valid_calls
 import perstep
 from perstep.core import threads
 from perstep.core.episode import Episode
+from perstep.core.pieces import Cut, cut_step
 from perstep.core.settings import PolicySettings
 from perstep.core.steps import is_choice
 from perstep.engine import grammar as matching
+from perstep.judges.token_offsets import surprises
 from perstep.models.base import Request
 from perstep.models.local import LocalModel
 from perstep.models.rendering import probing
@@ -208,10 +210,17 @@ def test_an_enum_is_drawn_at_the_models_odds_and_gets_no_bonus_for_exploring():
     odds = (logits[tiny.tokenizer().encode("123")] / 0.3).softmax(0).tolist()
     counts = Counter(step.text for step in steps)
     assert [counts[digit] / 300 for digit in "123"] == pytest.approx(odds, abs=0.07)
-    assert not is_choice(steps[0])
+    assert not any(map(is_choice, [steps[0], *cut_step(steps[0], [Cut(1, tokens=1)])]))
     narrow = model.with_sampling(top_p=0.01)
     steps = generate(narrow, *(Request(ASKED, seed=n, format=digit) for n in range(9)))
     assert {step.text for step in steps} == {"123"[np.argmax(odds)]}
+
+
+def test_a_reply_in_a_format_is_split_as_other_words_are():
+    engine = tiny.engine()
+    [step] = generate(LocalModel(engine, PolicySettings()), Request(ASKED, format=IN_JSON))
+    places, _ = surprises([Episode(messages=ASKED, steps=[step])], engine, False, 0.5)
+    assert places[id(step)]
 
 
 class Answering:

@@ -13,6 +13,7 @@ from perstep.models.local import LocalModel
 from perstep.serve import hosts
 from perstep.serve.agent import AgentEnv
 
+import families
 import tiny
 from helpers import play
 from servers import FakeServer, Raw
@@ -57,6 +58,17 @@ def look_up(task, base_url, streams=False, **keys):
     last = ask(base_url, streams, **keys, messages=history)
     assert (last.stop_reason, last.content[-1].text) == ("end_turn", "no")
     return {"outcome": 1, "reference": [block.type for block in first.content]}
+
+
+def test_a_request_can_stop_the_model_thinking(serve, tmp_path):
+    served = serve(families.save(tmp_path / "model", "qwen3_5_think"))
+    shape = {"format": {"type": "json_schema", "schema": {"const": 7}}}
+    ask(served.url, max_tokens=3)
+    for streams in (False, True):
+        reply = ask(served.url, streams, thinking={"type": "disabled"}, output_config=shape)
+        assert [block.text for block in reply.content] == ["7"]
+    actions = [step.action for episode in served.stop() for step in episode.steps]
+    assert sorted(bool(one.get("reasoning_content")) for one in actions) == [False, False, True]
 
 
 def is_one_sequence(episode):

@@ -19,6 +19,7 @@ from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log, warning_once
 from perstep.core.settings import AuditSettings, TrainSettings
+from perstep.core.steps import is_choice
 from perstep.credit.batch import number
 from perstep.engine.core import Engine
 from perstep.engine.hardware import explaining_memory
@@ -116,7 +117,7 @@ def _exact(
         raise _InexactError("history=0")
     if config.settings.instructions or config.settings.guidance:
         raise _InexactError("a run without instructions or guidance")
-    if not all(s.tokens and s.tokens.allowed and s.state for e in episodes for s in e.steps):
+    if not all(is_choice(s) and s.state for e in episodes for s in e.steps):
         raise _InexactError("a 'state' and 'choices' at every step")
     found, luck, horizon = [], [], config.settings.max_steps
     for index, task in enumerate(tasks):

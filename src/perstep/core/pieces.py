@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from perstep.core.episode import Episode, Feedback, Message, Step, Tokens, content_of, text_of
-from perstep.core.steps import action_message
+from perstep.core.steps import GRAMMAR, action_message, has_grammar
 
 _CODE = re.compile(r"```.*?(?:```|\Z)|\$\$.*?\$\$|\\\[.*?\\\]", re.DOTALL)
 _PARAGRAPH = re.compile(r"\n[ \t\r]*\n\s*")
@@ -113,7 +113,8 @@ def cut_step(step: Step, cuts: Sequence[Cut]) -> Iterator[Step]:
             said = hashlib.sha256(step.text[:offset].encode(errors="replace")).hexdigest()[:8]
             changes |= {"continues": True, "state": step.state and f"{step.state}+{said}"}
         if stop is not end:
-            changes |= {"observation": None, "reward": 0.0, "meta": {}}
+            meta = {GRAMMAR: True} if has_grammar(step) else {}
+            changes |= {"observation": None, "reward": 0.0, "meta": meta}
         yield step.model_copy(update=changes)
 
 

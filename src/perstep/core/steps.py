@@ -198,10 +198,15 @@ def reasoning_apart(message: Message) -> Message:
     return message | {"content": words.lstrip()} | ({REASONING: reasoning} if reasoning else {})
 
 
+def has_grammar(step: Step) -> bool:
+    """Say whether a step was held to a format. An environment may use the same key for its own."""
+    return step.meta.get(GRAMMAR) is True
+
+
 def is_choice(step: Step) -> bool:
     """Say whether a step's tokens were drawn among an environment's `choices`."""
     allowed = step.tokens and step.tokens.allowed
-    return bool(allowed and all(allowed)) and GRAMMAR not in step.meta
+    return bool(allowed and all(allowed)) and not has_grammar(step)
 
 
 def is_cut(step: Step) -> bool:

@@ -9,6 +9,7 @@ from perstep.core.decision import decisions
 from perstep.core.episode import Episode, Step
 from perstep.core.errors import InputError
 from perstep.core.pieces import spaced, words_of
+from perstep.core.steps import is_choice
 from perstep.engine.core import Engine
 from perstep.engine.packing import ScoreRequest
 from perstep.engine.tree import Ids
@@ -40,7 +41,7 @@ def surprises(
         context = renderer.encode(renderer.render(*asking), start=True)
         context += renderer.encode(renderer.answer_lead(*asking)) + renderer.encode_words(before)
         action = renderer.encode_words(words_of(decision.step))
-        if action and not (decision.step.tokens and decision.step.tokens.allowed):
+        if action and not is_choice(decision.step):
             asked.append((decision.step, ScoreRequest(context, action)))
     read = [(step, r) for step, r in asked if len(r.context) + len(r.action) <= room]
     distinct = list(dict.fromkeys(request for _, request in read))  # so copies are cut alike

@@ -41,6 +41,7 @@ class ReplyFormat(BaseModel):
         tool_choice: With either value, a call is well formed and names a tool that is offered. Its
             arguments fit the tool's schema if the tool is `strict` or the call is "required".
         start: Words that the answer goes on from.
+        may_think: Whether a local model that thinks may do so first.
         top_logprobs: Asks for each token's log-prob, and for those of so many of the likeliest.
     """
 
@@ -51,6 +52,7 @@ class ReplyFormat(BaseModel):
     tool_choice: Literal["auto", "required"] | None = None
     parallel_tool_calls: bool = True
     start: str = ""
+    may_think: bool = True
     top_logprobs: int | None = Field(None, ge=0, le=20)
 
     @property

@@ -145,6 +145,10 @@ class TokenModel(Model):
         if (choices or wanted.start) and not given:
             given = self.renderer.encode(self.renderer.answer_lead(messages, tools))
             given += self.renderer.encode_words(wanted.start)
+        elif not (wanted.may_think or given):
+            lead = self.renderer.answer_lead(messages, tools)
+            of_words = self.renderer.words_lead if tools else ""  # it would rule out a call
+            given = self.renderer.encode(lead.removesuffix(of_words))
         context += given
         room = self.max_context - len(context)
         if room < max(map(len, spelled), default=1):

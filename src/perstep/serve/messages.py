@@ -82,6 +82,7 @@ def options(body: Object) -> Object:
         "tool_choice": _TOOL_CHOICES.get(kind) or {"name": choice["name"]},
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
         "response_format": shape | {"strict": True} if isinstance(shape, dict) else shape,
+        "may_think": thinking.get("type") != "disabled",
         "output_config.effort": output.get("effort"),
         "thinking.budget_tokens": thinking.get("budget_tokens"),
     }

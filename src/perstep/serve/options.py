@@ -118,6 +118,7 @@ class Options(BaseModel):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     tool_choice: Annotated[_Choice, BeforeValidator(_as_choice)] = _Choice()
     parallel_tool_calls: bool = True
+    may_think: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     stream_options: Object = {}
@@ -172,6 +173,7 @@ class Options(BaseModel):
             tool_choice="required" if is_required else "auto" if is_held else None,
             parallel_tool_calls=not (is_held and is_single),
             start=ask.start,
+            may_think=self.may_think,
             top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
         )
 
