@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 import time
 import venv
@@ -13,6 +14,7 @@ import pytest
 
 import perstep
 from perstep.core.errors import InputError
+from perstep.serve.agent import AgentEnv
 from perstep.serve.agents import pooled
 from perstep.serve.agents.variables import pointing_at
 
@@ -61,7 +63,9 @@ def asked(episodes):
 
 def test_a_command_gets_a_column_as_one_argument_and_its_output_is_checked(played):
     episodes = played(
-        f"{PYTHON} mine.py {{question}}", "print(ask(sys.argv[1]))", {"check": "exact"}
+        f"{PYTHON} mine.py {{question}}",
+        "print(ask(sys.stdin.read() + sys.argv[1]))",
+        {"check": "exact"},
     )
 
     assert asked(episodes) == [row["question"] for row in ROWS]
@@ -89,6 +93,7 @@ def test_a_number_that_a_command_prints_is_not_its_score(played):
         ("sh -c 'echo {question}'", "must be an argument of its own"),
         ("echo {query}", "task 1: query is missing"),
         ("echo 'open", "No closing quotation"),
+        ("echo 'a | b' 2>/dev/null", "gets no shell, so put `2>` in a script"),
     ],
 )
 def test_a_bad_command_is_refused_before_any_episode(played, command, cause):
@@ -102,12 +107,27 @@ def test_a_crash_fails_the_episode_unless_the_check_asks_for_the_error(played):
 
     code = "ask('?'); sys.exit('no such tool')"
     with pytest.raises(InputError, match="ended with status 1: no such tool"):
-        played(f"{PYTHON} mine.py", code, {"check": "exact"})
+        played(f"{PYTHON} mine.py", code, {"check": lambda reply, **rest: 1})
 
     [episode] = played(f"{PYTHON} mine.py", code, {"check": lenient}, tasks=1)
 
     assert episode.outcome == -1
     assert episode.feedback[0].text == "yes, then the agent ended with status 1: no such tool"
+
+
+def test_a_check_gets_the_columns_that_are_named_as_what_it_is_offered(played):
+    Path("bugs.jsonl").write_text('{"error": "KeyError", "transcript": "It broke."}')
+    env = {"data": "bugs.jsonl", "check": lambda error, transcript: (1, error + transcript)}
+
+    [episode] = played(f"{PYTHON} mine.py", "ask('?')", env)
+
+    assert episode.feedback[0].text == "KeyErrorIt broke."
+
+
+def test_an_agent_that_shows_the_model_its_answer_is_warned_of(played, caplog):
+    played("mine.py:solve", "def solve(query): ask(f'Say: {query}')", {"check": "exact"}, tasks=1)
+
+    assert "shows the model its whole task" in caplog.text
 
 
 def test_an_agent_that_never_stops_is_still_scored(played):
@@ -127,10 +147,24 @@ def test_a_hung_command_is_ended_with_what_it_started(played):
     with pytest.raises(InputError, match="hung"):
         played(f"{PYTHON} mine.py", code, tasks=1, step_timeout=2)
 
-    pid, deadline = int(Path("pid").read_text()), time.monotonic() + 30
+    assert ends(int(Path("pid").read_text()))
+
+
+@pytest.mark.slow
+def test_a_command_ends_when_perstep_is_killed(tmp_path):
+    (tmp_path / "mine.sh").write_text("echo $$ > pid; kill -KILL $PPID; exec sleep 60")
+    with FakeServer("yes") as server:
+        run = f"perstep.run(agent='sh mine.sh', model={server.url!r}, tasks=1, samples=1)"
+        subprocess.run([sys.executable, "-c", f"import perstep; {run}"], cwd=tmp_path, check=False)
+
+    assert ends(int((tmp_path / "pid").read_text()))
+
+
+def ends(pid):
+    deadline = time.monotonic() + 30
     while is_alive(pid) and time.monotonic() < deadline:
         time.sleep(0.02)
-    assert not is_alive(pid)
+    return not is_alive(pid)
 
 
 def is_alive(pid):
@@ -166,8 +200,56 @@ def test_a_function_runs_in_the_python_that_is_named(played, tmp_path):
 
 
 def test_an_error_in_a_process_names_its_line(played):
-    with pytest.raises(InputError, match=r"the agent raised KeyError: 'x' \(mine.py, line 13\)"):
-        played("mine.py:run", "def run(task):\n    return task['x']\n", tasks=1)
+    with pytest.raises(InputError, match=r"the agent raised StopIteration: .*mine.py, line 13"):
+        played("mine.py:run", "def run(task):\n    return next(iter([]))\n", tasks=1)
+
+
+def test_a_process_whose_agent_raised_is_not_used_again(played):
+    code = "def run(question):\n    ask(question)\n    raise ValueError(os.getpid())\n"
+
+    def noted(error):
+        return 0, error
+
+    episodes = played("mine.py:run", code, {"check": noted}, tasks=2, concurrency=1)
+
+    assert len({episode.feedback[0].text for episode in episodes}) == 2
+
+
+@pytest.mark.parametrize(
+    ("agent", "imports"),
+    [
+        ("app/agent.py:run", "from .client import ask"),
+        ("app.agent:run", "from .client import ask"),
+        ("script/agent.py:run", "from httpx import ask"),  # its own, as under `python agent.py`
+    ],
+)
+def test_a_decorated_function_imports_what_it_does_at_home(played, monkeypatch, agent, imports):
+    code = f"import functools, os\nos.environ['OPENAI_BASE_URL']\n{imports}\n@functools.cache\n"
+    code += "def run(question):\n    return ask(question) and 'PYTHONPATH' not in os.environ\n"
+    for name in ("app/__init__.py", "app/client.py", "script/httpx.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("" if "init" in name else CLIENT)
+    for folder in ("app", "script"):
+        Path(folder, "agent.py").write_text(code)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(sys, "path", [*sys.path, *([str(Path.cwd())] if "/" not in agent else [])])
+
+    [episode] = played(agent, tasks=1)
+
+    sys.modules.pop("app", None)
+    assert episode.outcome == 1
+
+
+@pytest.mark.parametrize("second", ["url=None", "api_base=None", "endpoint=None", "anything"])
+def test_a_second_parameter_is_for_the_base_url(tmp_path, second):
+    (tmp_path / "mine.py").write_text(f"def run(task, {second}): ...")
+
+    assert AgentEnv.defaults_with(f"{tmp_path}/mine.py:run") == {}
+
+
+def test_the_stored_name_of_a_closure_is_no_command(played):
+    with pytest.raises(InputError, match="was made in Python"):
+        played("mine.py:main.<locals>.run")
 
 
 def test_a_file_that_starts_a_run_when_it_is_imported_does_not_start_more(played):

@@ -1,5 +1,6 @@
 """A user's agent, which owns its loop: how it is run, and how it is scored."""
 
+import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -11,12 +12,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from perstep.core.episode import text_of
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, warn_once
 from perstep.core.loading import describe, load, name_of
 from perstep.core.protocols import Part
 from perstep.envs import checks, hooks
 from perstep.envs.base import in_task
-from perstep.rollout.environment import EnvError
+from perstep.rollout.environment import EnvError, plain
 from perstep.serve import interpreter
 from perstep.serve.agents import pooled, signature
 from perstep.serve.agents.command import Command, anchored
@@ -25,7 +26,7 @@ from perstep.serve.bridge import Bridge
 
 PROCESSES = 16  # the default concurrency of agents that each need a process
 
-_FUNCTION = re.compile(r"(?P<file>.+\.py):[\w.]+|[\w.]+:[\w.<>]+")
+_FUNCTION = re.compile(r"(?P<file>.+\.py|[\w.-]+):[\w.<>]+")
 _load = cache(partial(load, kind="agent"))
 
 
@@ -42,11 +43,19 @@ def _placed(run: str) -> str:
 
 @cache
 def _takes(run: str | Part, python: str | Path | None) -> signature.Takes:
-    if written := isinstance(run, str) and signature.as_written(run):
-        return written
-    if python:
-        raise InputError("with env.python, the agent is a command, or a plain `def` in a file")
-    return signature.as_loaded(_load(run) if isinstance(run, str) else run)
+    written = signature.definition(run) if isinstance(run, str) else None
+    if not written:
+        if python:
+            raise InputError("with env.python, the agent is a command, or a `def` in a file")
+        return signature.as_loaded(_function(run))
+    if written.decorator_list and not python:  # a decorator may change what it takes
+        with suppress(InputError):  # it may load only where the variables are set
+            return signature.as_loaded(_function(run))
+    return signature.as_written(written.args)
+
+
+def _function(run: str | Part) -> Part:
+    return _load(run) if isinstance(run, str) else run
 
 
 class AgentEnv(Bridge):
@@ -84,7 +93,7 @@ class AgentEnv(Bridge):
         if self._command or self._python:
             return
         if _takes(self._run, None).base_url:
-            self._function()
+            _function(self._run)
         elif not isinstance(self._run, str) and "<" in name_of(self._run):
             raise InputError(
                 "an agent that takes no base_url runs in processes of its own, so define it at the "
@@ -95,7 +104,7 @@ class AgentEnv(Bridge):
         try:
             result, error = await self._result(task, base_url), None
         except EnvError as raised:
-            is_scored = self._check and (self.is_over or hooks.takes(self._check, "error"))
+            is_scored = self._check and (self.is_over or _asks_for_error(self._check, task))
             if not (is_scored and self.transcript):
                 raise
             result, error = None, str(raised)
@@ -107,20 +116,22 @@ class AgentEnv(Bridge):
         if self._command:
             return await self._command.run(task, base_url)
         takes = _takes(self._run, self._python)
-        if not takes.base_url:
-            return await pooled.run(name_of(self._run), self._python, self, takes.argument(task))
-        if not self._python:
-            return await Program(partial(self._function(), task, base_url)).run()
+        if takes.base_url and not self._python:
+            return await Program(partial(_function(self._run), task, base_url)).run()
+        name = name_of(self._run)
         try:
-            return await interpreter.call(self._python, name_of(self._run), task, base_url)
+            if takes.base_url:
+                return await interpreter.call(self._python, name, task, base_url)
+            return await pooled.run(name, self._python, self, takes.argument(task))
         except EnvError as error:
             raise EnvError(f"the agent raised {error}") from error
 
     async def _verdict(self, task: Any, result: Any, error: str | None) -> dict[str, Any]:
         """Check the agent's result, or if it gave none, the model's last words."""
-        if result in (None, ""):
+        _warn_if_shown(task, text_of(self.transcript[:-1]))
+        if (result := plain(result)) in (None, ""):
             result = text_of(self.transcript[-1:])
-        reply = result if isinstance(result, str) else json.dumps(result, default=str)
+        reply = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
         try:
             mark = checks.Mark.of(await hooks.call(self._bound(task, reply, error)))
         except Exception as raised:
@@ -130,12 +141,24 @@ class AgentEnv(Bridge):
 
     def _bound(self, task: Any, reply: str, error: str | None) -> Callable[[], Any]:
         assert self._check
-        return hooks.by_name(
-            self._check, task, reply=reply, transcript=self.transcript, error=error
-        )
+        crash = {"error": error} if _asks_for_error(self._check, task) else {}
+        return checks.bound(self._check, task, self.transcript, reply=reply, **crash)
 
-    def _function(self) -> Part:
-        return _load(self._run) if isinstance(self._run, str) else self._run
+
+def _asks_for_error(check: Part, task: Any) -> bool:
+    """Say whether a check names `error`, and does not mean a column by that."""
+    is_a_column = isinstance(task, dict) and "error" in task
+    return "error" in inspect.signature(check).parameters and not is_a_column
+
+
+def _warn_if_shown(task: Any, prompt: str) -> None:
+    """An agent that expects a question, and is given the task, puts the answer in its prompt."""
+    has_columns = isinstance(task, dict) and len(task.keys() - {"id"}) > 1
+    if has_columns and (str(task) in prompt or json.dumps(task) in prompt):
+        warn_once(
+            "The agent shows the model its whole task, with any answer. To give it one column, "
+            "name that in its command, as {question}, or as its function's parameter."
+        )
 
 
 def _printed_verdict(output: str) -> Any:

@@ -47,12 +47,13 @@ class Interpreter:
     """A process that makes any number of calls at once, from JSON values to a JSON value."""
 
     def __init__(self, python: str | Path | None, variables: Mapping[str, str]) -> None:
-        ours = {} if python else {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        # As PYTHONPATH, these would break any other Python that a function starts.
+        folders = [] if python else list(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            [executable(python or sys.executable), _GUEST],
+            [executable(python or sys.executable), _GUEST, *folders],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=activated(python, variables) | ours,
+            env=activated(python, variables),
             start_new_session=True,  # out of Ctrl-C's reach
         )
         self._calls: dict[int, Future[Any]] = {}
@@ -76,8 +77,9 @@ class Interpreter:
 
     def kill(self) -> None:
         """End it at once, with all that it started."""
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if not self.has_ended:  # or another group may have its id by now
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
     def _forget(self, number: int) -> None:
         if self._calls.pop(number).cancelled():

@@ -7,7 +7,9 @@ import re
 import shlex
 import shutil
 import signal
-from contextlib import suppress
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -22,20 +24,29 @@ MOST_OUTPUT = 2**20  # bytes that are read, from the end
 
 _COLUMN = re.compile(r"(?<![$\w])\{([A-Za-z_]\w*)\}")
 _OPTION = re.compile(r"(--?[\w-]+=)?")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_OF_A_SHELL = re.compile(r"\s(\||&&|\d?>|<)")
+_WATCHDOG = ["/bin/sh", "-c", "read _; kill -KILL 0"]
 
 
 def anchored(command: str) -> str:
     """Return a command whose scripts are found from any working folder."""
+    if found := _OF_A_SHELL.search(_QUOTED.sub("quoted", command)):
+        raise InputError(f"the agent's command gets no shell, so put `{found[1]}` in a script")
 
     def full(word: str) -> str:
-        is_script = ("/" in word or "." in word) and os.path.isfile(word)  # noqa: PTH113 (never raises)
-        return str(Path(word).absolute()) if is_script else word
+        path = os.path.expanduser(word)  # noqa: PTH111 (unlike pathlib, these never raise)
+        is_script = ("/" in word or "." in word) and os.path.isfile(path)  # noqa: PTH113
+        return str(Path(path).absolute()) if is_script else word
 
     return shlex.join(map(full, shlex.split(command)))
 
 
 class Command:
-    """It gets the task as JSON on its input, and a column in place of an argument `{column}`."""
+    """It gets a column in place of an argument `{column}`, or else the task as JSON on its input.
+
+    It never gets both, since many programs add their input to the prompt, answer and all.
+    """
 
     def __init__(self, command: str, python: str | Path | None) -> None:
         self._words, self._python = shlex.split(command), python
@@ -51,23 +62,25 @@ class Command:
 
     async def run(self, task: Any, base_url: str) -> str:
         """Return what it printed."""
-        with TemporaryFile() as given, TemporaryFile() as output, TemporaryFile() as errors:
-            given.write(json.dumps(task).encode() + b"\n")
-            given.seek(0)
+        arguments = self._arguments(task)
+        with (
+            TemporaryFile() as given,
+            TemporaryFile() as output,
+            TemporaryFile() as errors,
+            _process_group() as group,
+        ):
+            if arguments == self._words:
+                given.write(json.dumps(task).encode() + b"\n")
+                given.seek(0)
             process = await asyncio.create_subprocess_exec(
-                *self._arguments(task),
+                *arguments,
                 stdin=given,
                 stdout=output,
                 stderr=errors,
                 env=activated(self._python, pointing_at(base_url)),
-                start_new_session=True,
+                process_group=group,
             )
-            try:
-                status = await process.wait()
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            if status:
+            if status := await process.wait():
                 last = (_end_of(errors) or _end_of(output)).rpartition("\n")[2][-300:]
                 raise EnvError(f"the agent ended with status {status}: {last}".rstrip(": "))
             return _end_of(output)
@@ -75,6 +88,17 @@ class Command:
     def _arguments(self, task: Any) -> list[str]:
         columns = task if isinstance(task, dict) else {"prompt": task}
         return [_filled(word, columns) for word in self._words]
+
+
+@contextmanager
+def _process_group() -> Iterator[int]:
+    """Yield a group that ends with this block. If we die first, its leader sees its input close."""
+    with subprocess.Popen(_WATCHDOG, stdin=subprocess.PIPE, process_group=0) as leader:
+        try:
+            yield leader.pid
+        finally:
+            with suppress(ProcessLookupError, PermissionError):  # if all have ended
+                os.killpg(leader.pid, signal.SIGKILL)
 
 
 def _filled(word: str, columns: dict[str, Any]) -> str:

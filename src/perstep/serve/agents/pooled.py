@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perstep.core.errors import InputError
-from perstep.rollout.environment import EnvError
 from perstep.serve.agents.variables import pointing_at
 from perstep.serve.bridge import Bridge, switchboard
 from perstep.serve.interpreter import Interpreter
@@ -29,7 +28,11 @@ _idle: defaultdict[object, list[_Player]] = defaultdict(list)
 
 
 async def run(function: str, python: str | Path | None, episode: Bridge, *arguments: Any) -> Any:
-    """Return what the function returns. Its requests go to `episode`."""
+    """Return what the function returns. Its requests go to `episode`.
+
+    A process in which it did not return is ended, or calls that it had begun would go on, and
+    their requests would reach the next episode.
+    """
     board = switchboard()
     idle = _idle[function, python, board]
     player = idle.pop() if idle else None
@@ -38,16 +41,14 @@ async def run(function: str, python: str | Path | None, episode: Bridge, *argume
     if not player or player.process.has_ended:
         player = _Player(name, Interpreter(python, pointing_at(base_url) | {_INSIDE: "1"}))
     try:
-        return await asyncio.wrap_future(player.process.submit(function, *arguments))
-    except EnvError as error:
-        raise EnvError(f"the agent raised {error}") from error
-    except asyncio.CancelledError:
+        result = await asyncio.wrap_future(player.process.submit(function, *arguments))
+    except BaseException:
         player.process.kill()
-        player = None
         raise
     finally:
         board.disconnect(name)
-        idle += [player] if player else []
+    idle.append(player)
+    return result
 
 
 def require_outermost() -> None:

@@ -5,6 +5,9 @@ A file that makes its client when it is imported must be imported only where the
 
 import ast
 import inspect
+import re
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +15,7 @@ from perstep.core.errors import InputError
 from perstep.core.protocols import Part
 
 _FORMS = "the agent must take (task), a column of the task by name, or (task, base_url)"
+_FOR_A_URL = re.compile(r"url|endpoint|api_base|^base$", re.IGNORECASE)
 
 
 class Takes(NamedTuple):
@@ -22,27 +26,24 @@ class Takes(NamedTuple):
 
     def argument(self, task: Any) -> Any:
         """Return what an agent that takes no base URL is called with."""
-        return (
-            task.get(self.first, task) if isinstance(task, dict) and self.first != "task" else task
-        )
+        return task.get(self.first, task) if isinstance(task, dict) else task
 
 
-def as_written(name: str) -> Takes | None:
-    """Return what `file.py:name` takes, if it is a plain `def` of that file."""
+def definition(name: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    """Return the `def` of `file.py:name` or `module:name`, if that file has one."""
     source, _, attribute = name.rpartition(":")
-    if not source.endswith(".py") or not Path(source).is_file():
-        return None
-    try:
-        statements = ast.parse(Path(source).read_bytes(), source).body
-    except SyntaxError:  # importing it names the cause
-        return None
-    for node in reversed(statements):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == attribute:
-            given = node.args
-            names = [argument.arg for argument in given.posonlyargs + given.args]
-            required = len(names) - len(given.defaults)
-            return None if node.decorator_list else _takes(names, required, bool(given.vararg))
+    with suppress(Exception):  # importing it names the cause
+        spec = None if source.endswith(".py") else find_spec(source)
+        file = Path(str(spec.origin) if spec else source)
+        for node in reversed(ast.parse(file.read_bytes()).body):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == attribute:
+                return node
     return None
+
+
+def as_written(given: ast.arguments) -> Takes:
+    names = [argument.arg for argument in given.posonlyargs + given.args]
+    return _takes(names, len(names) - len(given.defaults), bool(given.vararg))
 
 
 def as_loaded(function: Part) -> Takes:
@@ -57,4 +58,5 @@ def _takes(names: list[str], required: int, has_rest: bool) -> Takes:
     if required > 2 or not (names or has_rest):
         raise InputError(f"{_FORMS}, but takes ({', '.join(names)})")
     first, second, *_ = *names, "", ""
-    return Takes(first, required == 2 or "url" in second.lower() or (has_rest and not second))
+    is_named_so = bool(_FOR_A_URL.search(second))
+    return Takes(first, required == 2 or is_named_so or (has_rest and not second))
