@@ -129,6 +129,8 @@ def test_the_agent_loop_in_the_docs_puts_turn_rewards_into_rm_scores(verl):
 def test_bad_input_is_refused(verl, plugin, rewards):
     with pytest.raises(InputError, match="Did you mean 'gamma'"):
         computed(verl, "perstep_gtpo", rewards, gama=0.5)
+    with pytest.raises(InputError, match="no text to judge"):
+        computed(verl, "perstep_gtpo", rewards, judge="errors")
     with pytest.raises(InputError, match="name a method"):
         computed(verl, "perstep", rewards)
     with pytest.raises(InputError, match="2 rewards for the 3 turns"):

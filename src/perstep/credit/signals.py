@@ -49,7 +49,9 @@ def read_signal(
         x = np.where(np.isnan(x) & ~lost, missing, x)
     if not on_last:
         x = np.where(batch.last & np.isnan(x), 0.0, x)
-    batch, x = complete(batch, x, f"the signal {name!r} on some step ('missing' fills gaps)")
+    can_fill = missing is None and not np.isnan(x).all()
+    where = " on some step ('missing' fills gaps)" if can_fill else ""
+    batch, x = complete(batch, x, f"the signal {name!r}{where}")
     if name == "reward":
         return Signal(batch, x, batch.outcome, batch.reward)
     return Signal(batch, x, batch.score, batch.reward + x)

@@ -10,11 +10,15 @@ from perstep.core.arrays import Floats
 from perstep.core.data import Data
 from perstep.core.episode import Episode
 from perstep.core.errors import InputError, log
-from perstep.core.protocols import Metrics
+from perstep.core.loading import part_name
+from perstep.core.protocols import Metrics, Part
+from perstep.pipeline.judging import with_judges
 from perstep.pipeline.pipeline import Pipeline
 from perstep.pipeline.recipe import CreditStage, JudgeStage, LearnStage, Recipe
 from perstep.pipeline.recipe_files import find
 from perstep.trainer.context import Context, run_stages
+
+_OUR_DEFAULTS = {"entropy", "barrier", "normalize_advantages"}  # to turn one off changes nothing
 
 
 def turns(mask: Sequence[int]) -> list[slice]:
@@ -26,8 +30,11 @@ def turns(mask: Sequence[int]) -> list[slice]:
 class RowCredit:
     """A method's stages up to learning, which give an advantage for each token of each row."""
 
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        recipe = find(name)
+    def __init__(self, given: str | Part, settings: Mapping[str, Any]) -> None:
+        recipe, settings = find(name := part_name(given)), dict(settings)
+        if judges := settings.pop("judge", None):
+            listed = judges if isinstance(judges, list | tuple) else [judges]
+            recipe = with_judges(recipe, list(map(part_name, listed)))
         if not any(isinstance(stage, CreditStage) and not stage.live for stage in recipe.stages):
             raise InputError(f"the method {name} gives no advantages outside `perstep train`")
         for stage in recipe.stages:
@@ -68,7 +75,11 @@ class RowCredit:
 
 def _left_out(recipe: Recipe, method: Pipeline) -> list[str]:
     """Name a recipe's settings, objectives and live stages that only `perstep train` applies."""
-    names = [f"{k} = {v!r}" for k, v in recipe.settings.items() if k not in method.offered]
+    names = [
+        f"{key} = {value!r}"
+        for key, value in recipe.settings.items()
+        if key not in method.offered and (value or key not in _OUR_DEFAULTS)
+    ]
     for stage in recipe.stages:
         if isinstance(stage, LearnStage):
             names += sorted(stage.objectives.keys() - LearnStage(learn="policy").objectives.keys())

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from perstep.core.episode import Episode, Message
 from perstep.core.errors import InputError, explain, log, warn_of_slips, warning_once
+from perstep.core.protocols import Part
 from perstep.integrations.rows import RowCredit, turns
 
 __all__ = ["GRPOTrainer"]
@@ -36,16 +37,18 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[name-defined, misc]
     """Takes the arguments of `trl.GRPOTrainer`, and these.
 
     Args:
-        method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        method: A name from `perstep methods`, a recipe file, or an estimator: a function, or
+            `file.py:name`.
         on_episode: Called as `on_episode(episode, row, environment)` before credit is given, to
             set a `reward` or a `state` on each of `episode.steps`.
-        **kwargs: Those that TRL does not take are the method's settings, such as `gamma`.
+        **kwargs: Those that TRL does not take are the method's settings, such as `gamma`. With
+            `judge`, the scores of one judge or a list of them are added to the steps' rewards.
     """
 
     def __init__(
         self,
         *args: Any,
-        method: str = "graph",
+        method: str | Part = "graph",
         on_episode: Callable[[Episode, dict[str, Any], Any], None] | None = None,
         **kwargs: Any,
     ) -> None:

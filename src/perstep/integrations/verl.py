@@ -46,6 +46,11 @@ def _estimate(
     settings = dict((config.get("perstep") if config else None) or {})
     if not (method := method or settings.pop("method", None)):
         raise InputError("name a method: +algorithm.perstep.method=NAME")
+    if "judge" in settings:
+        raise InputError(
+            "verl gives an estimator no text to judge: call perstep.judge in your reward function "
+            "(see `perstep docs integrations`)"
+        )
     if index is None:
         raise InputError("verl gave no group ids: the batch needs its `uid` column")
     spans = [turns(mask) for mask in response_mask.tolist()]
