@@ -37,7 +37,10 @@ def test_logs_and_hosted_models_need_only_the_core_and_the_rest_names_its_extra(
             "methods --json": (0, "gigpo"),
             f"run --env echo.py:Echo --tasks 2 --model {server.url} --out run.jsonl": (0, "100"),
             "eval logs": (2, "pyarrow, from the 'parquet' extra"),
-            "train --env frozen-lake": (2, "'train' extra"),
+            "eval run.jsonl --by model --where model=fake": (0, "fake"),
+            "train --env frozen-lake": (2, "-m pip install 'perstep[train]'"),
+            f"run --env frozen-lake --model {server.url}": (2, "`pip install gymnasium`"),
+            "run --env echo.py:Echo": (2, "give its URL as --model"),
         }
         command = [sys.executable, ROOT / "tests" / "core_install.py", *expected]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)

@@ -48,6 +48,15 @@ def test_intercode_is_solved_at_the_turn_that_its_authors_record(cli):
     assert result["success_by_turn"]["5"] == sum(turn <= 5 for turn in turns) / 400
 
 
+def test_a_task_that_has_no_id_is_listed_with_its_first_words(cli):
+    opening = [{"role": "system", "content": "Add."}, {"role": "user", "content": "Two\nand two?"}]
+    for name, won in (("a.jsonl", 1), ("b.jsonl", 0)):
+        tasks = "task-0123456789ab", "named"
+        perstep.write([episode(won, task=task, messages=opening) for task in tasks], name)
+    assert "task-0123456789ab  Two and two?" in cli("eval a.jsonl b.jsonl")[1]
+    assert figures(cli, "a.jsonl b.jsonl")["requests"] == {"task-0123456789ab": "Two and two?"}
+
+
 def test_two_logs_are_paired_by_task(cli):
     save("a.jsonl", {"same": [1, 0], "fell": [1, 1], "rose": [0, 0], "gone": [1], "lost": [1]})
     save("b.jsonl", {"new": [0], "rose": [1, 0, 0, 0], "fell": [0], "same": [0, 1], "lost": [None]})
@@ -146,7 +155,7 @@ def test_the_figure_is_written_or_its_library_named(cli, monkeypatch):
     assert cli("eval log.jsonl --plot a.svg --force")[0] == 0
     assert "<svg" in Path("a.svg").read_text()
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "'train' extra" in cli("eval log.jsonl --plot b.png")[2]
+    assert "pip install matplotlib" in cli("eval log.jsonl --plot b.png")[2]
 
 
 @pytest.mark.parametrize("line", ["eval log.jsonl", "export log.jsonl"])

@@ -203,7 +203,7 @@ def test_a_dead_server_stops_the_run(monkeypatch):
 def test_totals_are_printed(capsys):
     with FakeServer([error(500), completion("ok", (2000, 300))]) as server, metered():
         send(f"{server.url}#input_price=0.5,output_price=10", 2)
-    said = "fake: 2 calls, 1 failed attempts, 4,000 tokens in, 600 out, cost 0.008\n"
+    said = "fake: 2 calls, 1 failed attempt, 4,000 tokens in, 600 out, cost 0.008\n"
     assert capsys.readouterr().err == said
 
 

@@ -115,7 +115,7 @@ def test_an_overflow_truncates_and_a_cut_reply_is_counted(cli):
     with FakeServer(script) as server:
         _, out, err = cli(f"run --env {ENV} --tasks 1 --model {server.url}")
     assert "1 truncated, 1 overflowed, 1 cut actions" in out
-    assert "fake: 1 calls, 1 failed attempts, 10 tokens in, 5 out" in err
+    assert "fake: 1 call, 1 failed attempt, 10 tokens in, 5 out" in err
 
 
 def test_a_bare_server_works_and_its_tokens_are_unknown_rather_than_none(cli):

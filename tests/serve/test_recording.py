@@ -12,6 +12,7 @@ import openai
 import pytest
 
 import perstep
+from perstep.core.spans import spent
 from perstep.formats import native
 from perstep.serve import hosts, recorder
 from perstep.serve.journal import Journal
@@ -56,6 +57,17 @@ def test_only_the_key_and_a_named_model_are_replaced(serve, upstream, monkeypatc
     assert texts(served.stop()) == [["re hi"]]
     assert [file.name for file in tmp_path.iterdir()] == [served.out.name]
     assert "sk-" not in served.out.read_text()
+
+
+def test_a_reply_keeps_its_model_and_its_time(serve):
+    before = time.time()
+    with FakeServer(lambda _: {"model": "m-2", "choices": [{"message": {"content": "a"}}]}) as fake:
+        served = serve(fake.url)
+        served.chat("hi")
+        [[step]] = (episode.steps for episode in served.stop())
+    model, started, seconds, *_ = spent(step)
+    assert model == "m-2"
+    assert before - 0.01 < started <= started + seconds < time.time() + 0.01
 
 
 def test_openais_key_goes_to_no_other_server(serve, upstream, monkeypatch):
@@ -125,7 +137,7 @@ def test_answers_that_share_an_id_are_all_kept_and_priced(serve, upstream, capsy
     assert texts(episodes) == [["a"], ["b"], ["c"]]
     cut = episodes[1].steps[0].meta
     assert (cut["finish_reason"], cut["usage"]["cost"]) == ("length", 6)
-    totals = "3 calls, 20 tokens in, 10 out, cost 12.00, tokens unknown for 1 calls"
+    totals = "3 calls, 20 tokens in, 10 out, cost 12.00, tokens unknown for 1 call"
     assert totals in capsys.readouterr().err
 
 

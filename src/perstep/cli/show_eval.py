@@ -43,7 +43,7 @@ def comparison(
     """Print the paired difference, the two logs side by side, and the tasks that changed."""
     logs = [(side.title(), excerpt(name)) for side, name in names.items()]
     moved = {"Regressed": change.regressed, "Improved": change.improved}
-    tasks = [_tasks(title, changes, change.measure) for title, changes in moved.items()]
+    tasks = [_tasks(title, changes, change) for title, changes in moved.items()]
     notes = _notes(_unpaired(change, reports))
     shifts = [_shift(measure, shift) for measure, shift in change.shifts.items()]
     print_sections(
@@ -335,15 +335,16 @@ def _beside(reports: Mapping[str, Report]) -> Iterator[Line]:
     yield "Whole logs", table
 
 
-def _tasks(title: str, changes: Sequence[Change], measure: str) -> Iterator[Line]:
+def _tasks(title: str, changes: Sequence[Change], whole: Comparison) -> Iterator[Line]:
     if changes:
         yield (
             title,
             counted(len(changes), "task") + "; --json lists all" * (len(changes) > MOST_ROWS),
         )
     for entry in changes[:MOST_ROWS]:
-        name, sides = excerpt(entry.task), (entry.before, entry.after)
-        if measure == "return":
+        name = excerpt(f"{entry.task}  {whole.requests.get(entry.task, '')}".rstrip())
+        sides = entry.before, entry.after
+        if whole.measure == "return":
             trials = "{:.3f} to {:.3f}  ".format(*(total / count for total, count in sides))
         else:
             trials = "{}/{} to {}/{}  ".format(*entry.before, *entry.after)

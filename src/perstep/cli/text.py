@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from perstep.core.errors import counted as counted
+
 MOST_CHARACTERS = 120
 
 Line: TypeAlias = tuple[str, str | Text | Table]
@@ -23,10 +25,6 @@ def excerpt(text: str | None) -> Text:
 
 def figure(value: float | None) -> str:
     return "unknown" if value is None else f"{value:.3g}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def columns(*headers: Column | str) -> Table:

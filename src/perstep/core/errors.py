@@ -1,6 +1,8 @@
 """Errors and warnings about a user's input, and the wording that they share."""
 
 import logging
+import shlex
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -11,12 +13,18 @@ from pydantic import ValidationError
 log = logging.getLogger("perstep")
 
 _EXTRAS = {
-    "train": "filelock gymnasium jinja2 peft safetensors torch transformers",
+    "train": "gymnasium huggingface_hub jinja2 llguidance peft psutil safetensors torch "
+    "transformers",
     "envs": "bm25s jsonschema math_verify mcp referencing",
     "judges": "sklearn z3",
+    "parquet": "pyarrow",
     "ray": "ray",
     "vision": "PIL playwright resvg_py",
     "diffusion": "diffusers",
+}
+_WITHOUT_EXTRA = {  # ways round an extra that takes several GB
+    "gymnasium": " To play without training, `pip install gymnasium` is enough.",
+    "torch": " To use a hosted model without training, give its URL as --model instead.",
 }
 _PACKAGES = {  # those that are in no extra, by the name that they are imported under
     "bitsandbytes": "bitsandbytes",
@@ -24,6 +32,7 @@ _PACKAGES = {  # those that are in no extra, by the name that they are imported 
     "gem": "gem-llm",
     "minigrid": "minigrid",
     "mlflow": "mlflow",
+    "openai": "openai",
     "openenv": "openenv",
     "reasoning_gym": "reasoning-gym",
     "tensorboard": "tensorboard",
@@ -66,6 +75,11 @@ def warn_once(message: str) -> None:
     log.warning(message)
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a number and its noun, in the plural where it is due."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def explain(error: ValidationError) -> str:
     """Return a validation error's first cause as one line: where, what, and the value found."""
     first = error.errors()[0]
@@ -84,9 +98,10 @@ def needs_extras() -> Iterator[None]:
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if extra := next((name for name, own in _EXTRAS.items() if package in own.split()), None):
+            pip = f"{shlex.quote(sys.executable)} -m pip"  # another pip would look perstep up
             raise InputError(
-                f"this needs {package}, from the {extra!r} extra: "
-                f"run `pip install '.[{extra}]'` in the perstep folder"
+                f"this needs {package}, from the {extra!r} extra: run "
+                f"`{pip} install 'perstep[{extra}]'`.{_WITHOUT_EXTRA.get(package, '')}"
             ) from error
         if package in _PACKAGES:
             raise InputError(f"this needs `pip install {_PACKAGES[package]}`") from error

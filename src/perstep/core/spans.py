@@ -68,11 +68,14 @@ def spans_of(holder: Step | Episode) -> list[Span]:
 
 
 def models_of(episode: Episode) -> list[str]:
-    """Return the models that the steps name, or else the one that the episode names."""
+    """Return the models that the steps name, or else the episode's, or else its run's."""
     for holders in (episode.steps, [episode]):
         named = (holder.meta.get("model") for holder in holders)
         if models := list(dict.fromkeys(name for name in named if isinstance(name, str))):
             return models
+    match episode.meta:
+        case {"settings": {"model": str(model)}}:
+            return [model.partition("#")[2] or model]  # a server's is `URL#model`
     return []
 
 

@@ -52,6 +52,7 @@ class Comparison(BaseModel):
     only_before: list[str]
     only_after: list[str]
     without_task: int
+    requests: dict[str, str]
 
 
 class _Paired(NamedTuple):
@@ -133,6 +134,7 @@ def compare(
         only_before=[task for task in was_scored if pairs.get(task) not in both],
         only_after=[task for task in is_scored if task not in both],
         without_task=sum(isinstance(task, int) for log in (before, after) for task in log.tasks),
+        requests={c.task: after.requests[c.task] for c in changes if c.task in after.requests},
     )
 
 

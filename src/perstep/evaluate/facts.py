@@ -1,6 +1,7 @@
 """A log boiled down to a row of numbers for each episode, as it streams past."""
 
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perstep.core.episode import Episode, Message, Step
+from perstep.core.episode import Episode, Message, Step, text_of, valid_text
 from perstep.core.errors import InputError, unknown
 from perstep.core.steps import Call, calls, signal, tool_errors
 from perstep.evaluate.arena import Compared
@@ -31,6 +32,8 @@ from perstep.evaluate.success import (
 )
 from perstep.evaluate.turns import Scores, turn_numbers
 
+DIGEST_NAME = re.compile(r"(held-out/)?task-[0-9a-f]{12}")  # of a task that has no id
+
 # What is unknown is NaN. `solved` is a turn, from 1, and infinite if there is none.
 _NUMBERS = "success outcome return solved input_tokens output_tokens".split()
 _NUMBERS += [f"search_{name}" for name in SPENT]
@@ -45,6 +48,8 @@ class Facts:
 
     rows: NDArray[np.void] = field(default_factory=lambda: np.empty(0, _ROW))
     tasks: dict[str | int, int] = field(default_factory=dict)
+    requests: dict[str, str] = field(default_factory=dict)
+    """How each task opens whose name is a digest, and so tells a reader nothing."""
     statuses: Counter[str] = field(default_factory=Counter)
     calls_by_tool: Counter[str] = field(default_factory=Counter)
     errors_by_tool: Counter[str] = field(default_factory=Counter)
@@ -111,7 +116,7 @@ def gather(
     prices: tuple[float, float] | None = None,
     note: Callable[[Facts, Episode], None] | None = None,
 ) -> Facts:
-    """Read the episodes once, keeping the named signals of each step and none of the text.
+    """Read the episodes once, keeping the named signals of each step and hardly any text.
 
     `note` is called with each row's episode, and may keep more of it.
     """
@@ -162,6 +167,8 @@ def _row(episode: Episode, place: int, facts: Facts, solved: str | None) -> dict
         column.extend(math.nan if value is None else value for value in values)
     note, (read, written) = searched(episode), tokens(episode)
     opening, request = opening_digests(episode)
+    if DIGEST_NAME.fullmatch(task := task_of(episode, place)) and task not in facts.requests:
+        facts.requests[task] = " ".join(valid_text(text_of(episode.messages[-1:])).split())[:80]
     spent = {
         f"search_{n}": note[n] if isinstance(note.get(n), int | float) else None for n in SPENT
     }
@@ -169,7 +176,7 @@ def _row(episode: Episode, place: int, facts: Facts, solved: str | None) -> dict
         _tool_use(steps, facts)
         | spent
         | {
-            "task": facts.tasks.setdefault(task_of(episode, place), len(facts.tasks)),
+            "task": facts.tasks.setdefault(task, len(facts.tasks)),
             "success": verdict(episode),
             "outcome": None if episode.status == "failed" else episode.outcome,
             "return": _return(episode),

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from perstep.evaluate.facts import Facts
+from perstep.evaluate.facts import DIGEST_NAME, Facts
 
 _ROW = re.compile(r"(held-out/)?row-\d+")  # stored logs call a row with no id so
 _NUMBER = re.compile(r"(.*/)?\d+")  # other tools' ids, which may count rows
-_CONTENT = re.compile(r"(held-out/)?task-[0-9a-f]{12}")
 
 
 class _Opening(NamedTuple):
@@ -36,7 +35,7 @@ def pair_tasks(before: Facts, after: Facts) -> dict[str, str]:
         return bool(_ROW.fullmatch(name) or (shifted and _NUMBER.fullmatch(name)))
 
     def has_id(name: str) -> bool:
-        return not (is_place(name) or _CONTENT.fullmatch(name))
+        return not (is_place(name) or DIGEST_NAME.fullmatch(name))
 
     pairs = {name: name for name in old if name in new and not is_place(name)}
     free = ((a, b) for a, b in found.items() if a not in pairs and b not in pairs)

@@ -20,7 +20,7 @@ def check(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES or path.is_dir():
         raise InputError(f"{path}: name a file that ends in {', '.join(SUFFIXES)}")
     if not find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib: install it alone, or with the 'train' extra")
+        raise InputError("--plot needs `pip install matplotlib`")
 
 
 def plot(reports: Mapping[str, Report], path: Path) -> None:

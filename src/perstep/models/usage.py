@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from perstep.core import media
 from perstep.core.console import stderr
-from perstep.core.errors import InputError
+from perstep.core.errors import InputError, counted
 from perstep.models.ledger import Ledger
 
 _PIECE = re.compile(rb"[A-Za-z]{1,5}|[\x80-\xff]{1,2}| {2,4}|[^ ]")
@@ -86,13 +86,13 @@ class Tally:
             self.cost = (self.cost or 0) + prices.of(usage)
 
     def __str__(self) -> str:
-        said = [f"{self.calls:,} calls"]
+        said = [counted(self.calls, "call")]
         said += [f"{self.cached:,} more from the cache"] * bool(self.cached)
-        said += [f"{self.failed:,} failed attempts"] * bool(self.failed)
+        said += [counted(self.failed, "failed attempt")] * bool(self.failed)
         if self.calls > self.silent:
             said += [f"{self.input_tokens:,} tokens in", f"{self.output_tokens:,} out"]
         said += [] if self.cost is None else [f"cost {money(self.cost)}"]
-        said += [f"tokens unknown for {self.silent:,} calls"] * bool(self.silent)
+        said += [f"tokens unknown for {counted(self.silent, 'call')}"] * bool(self.silent)
         if self.doubtful_cost:
             said += [f"and up to {money(self.doubtful_cost)} for calls that reported no usage"]
         return ", ".join(said)

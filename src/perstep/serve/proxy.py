@@ -1,8 +1,10 @@
 """The backend that stands before another server, and relays its answers byte for byte."""
 
 import json
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
+from functools import partial
 
 import httpx2
 from fastapi import Response
@@ -31,6 +33,7 @@ _RELAYED = (
     *("anthropic-ratelimit-", "request-id"),
 )
 _OPTIONS = {"key_env", "timeout", "input_price", "output_price", "api_version"}
+_Read = Callable[[], Object | None]
 
 
 class Proxy:
@@ -61,18 +64,19 @@ class Proxy:
         async with AsyncExitStack() as held:
             body, call = await self._admit(ask, held)
             request = self._request(ask.dialect.PATH, ask.envelope, body)
+            record = partial(self._record, ask, call, time.time())
             with self._reaching(call):
                 answer = await self._client.send(request, stream=True)
                 held.push_async_callback(answer.aclose)
                 call.answered, call.free = answer.is_success, not answer.is_success
                 if answer.is_success and "event-stream" in answer.headers.get("content-type", ""):
                     hides_usage = body.get("stream_options") != ask.body.get("stream_options")
-                    relay = aclosing(self._relay(ask, answer, call, hides_usage))
+                    relay = aclosing(self._relay(ask, answer, record, hides_usage))
                     chunks = await held.enter_async_context(relay)
                     return _Stream(chunks, _headers(answer), held.pop_all())
                 await answer.aread()
             if answer.is_success:
-                self._record(ask, call, lambda: parse_json(answer.content))
+                record(lambda: parse_json(answer.content))
             return self._whole(answer)
 
     async def count(self, ask: Ask) -> Response:
@@ -137,7 +141,7 @@ class Proxy:
         return body, call
 
     async def _relay(
-        self, ask: Ask, answer: httpx2.Response, call: Call, hides_usage: bool
+        self, ask: Ask, answer: httpx2.Response, record: Callable[[_Read], None], hides_usage: bool
     ) -> AsyncGenerator[bytes | str]:
         """Record before the last event is passed on, so that feedback may follow at once."""
         events: list[Object] = []
@@ -150,7 +154,7 @@ class Proxy:
                     events.extend(new := list(filter(None, read)))
                     if not is_recorded and any(map(ask.dialect.is_last, new)):
                         is_recorded = True
-                        self._record(ask, call, lambda: ask.dialect.gathered(events))
+                        record(lambda: ask.dialect.gathered(events))
                     yield b"".join(
                         line + b"\n"
                         for line, one in zip(lines, read, strict=True)
@@ -162,19 +166,23 @@ class Proxy:
         finally:
             if not is_recorded:
                 with suppress(RequestError):  # the server is stopping, and will say why
-                    self._record(ask, call, lambda: ask.dialect.gathered(events))
+                    record(lambda: ask.dialect.gathered(events))
 
-    def _record(self, ask: Ask, call: Call, read: Callable[[], Object | None]) -> None:
+    def _record(self, ask: Ask, call: Call, started: float, read: _Read) -> None:
         """The client gets its answer even if we can make nothing of it."""
         try:
             if not (answer := read()) or not (choices := ask.dialect.said(answer)):
                 raise ValueError("it stops short of a whole reply")
             if counts := usage(answer.get("usage")):
                 call.usage = Usage(**counts["usage"])
+            about: Object = {"started": round(started, 3)}
+            about["seconds"] = round(time.time() - started, 3)
+            if isinstance(model := answer.get("model") or self._body(ask).get("model"), str):
+                about["model"] = model
             steps = [
                 Step(
                     action=_with_start(message, ask.start),
-                    meta=step_meta(None if number else call.usage, self._prices, ending),
+                    meta=about | step_meta(None if number else call.usage, self._prices, ending),
                 )
                 for number, (message, ending) in enumerate(choices)
             ]
