@@ -96,6 +96,28 @@ def test_docs_lists_its_pages_and_names_the_nearest(cli):
     assert "Did you mean 'training'?" in cli("docs trainin")[2]
 
 
+@pytest.mark.parametrize(
+    ("link", "file"),
+    [
+        ("settings", "reference/settings.md"),
+        ("../logs.md#formats", "logs.md"),
+        ("docs/reference/parts.md", "reference/parts.md"),
+        ("episode.schema.json", "episode.schema.json"),
+    ],
+)
+def test_docs_follows_a_link_as_a_page_writes_it(cli, link, file):
+    assert cli(f"docs {link}")[1] == page(f"docs/{file}")
+
+
+def test_a_user_with_no_checkout_is_led_to_the_examples(cli, tmp_path):
+    assert "run `perstep examples`" in cli("blame examples/lake.jsonl")[2]
+    assert cli("examples")[0] == 0
+    assert "27 of 64" in cli("blame examples/lake.jsonl")[1]
+    assert "perstep examples" not in cli("blame examples/sea.jsonl")[2]
+    (edited := tmp_path / "examples" / "thermostat.py").write_text("mine")
+    assert (cli("examples")[0], edited.read_text()) == (2, "mine")
+
+
 def test_the_training_guide_runs(cli, tmp_path, model_folder):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for line in "".join(blocks("docs/training.md", "sh")[:2]).splitlines():

@@ -88,7 +88,8 @@ def test_the_core_works_on_a_log_without_torch(wheel, tmp_path, source):
         )
     for absent in ("openai", "pyarrow", "torch"):
         assert call(programs / "python", "-c", f"import {absent}", cwd=tmp_path).returncode
-    assert "57.8%" in succeeding(programs / "perstep", "eval", LOG, cwd=tmp_path)
+    succeeding(programs / "perstep", "examples", cwd=tmp_path)
+    assert "57.8%" in succeeding(programs / "perstep", "eval", "examples/lake.jsonl", cwd=tmp_path)
     assert "27 of 64" in succeeding(programs / "perstep", "blame", LOG, cwd=tmp_path)
     assert "gigpo" in succeeding(programs / "perstep", "methods", "--json", cwd=tmp_path)
     succeeding(programs / "perstep", "view", LOG, "--out", "page.html", cwd=tmp_path)

@@ -58,3 +58,8 @@ def test_the_page_shows_no_key_and_no_control_character(cli):
 def test_other_commands_warn_once_of_what_was_left_out(cli):
     assert cli("eval logs")[2].count("hologram") == 1
     assert "hologram" not in cli("describe logs")[2]
+
+
+def test_a_log_in_plain_text_is_pointed_to_a_reader(cli, tmp_path):
+    (tmp_path / "runs.txt").write_text("Trial 1, Monday\nQuestion: Who?\nThought 1: Hm, well.\n")
+    assert "needs a reader of yours" in cli("describe runs.txt")[2]

@@ -83,9 +83,10 @@ class LogReader:
             yield from self._validated(form, map(itemgetter(1), run))
         if strangers and self.counts.total() == before:
             first = min(strangers, key=lambda record: isinstance(record.value, NotALog))
-            first._replace(faults=Faults(skip=False)).reject(
-                hints.why_unknown(first.value, self.fields)
-            )
+            cause = hints.why_unknown(first.value, self.fields)
+            if isinstance(first.value, NotALog) and first.file.suffix in (".txt", ".log", ".md"):
+                cause += ". A log in plain text needs a reader of yours (see `perstep docs logs`)"
+            first._replace(faults=Faults(skip=False)).reject(cause)
         self.account.ignored += [record.file for record in strangers]
 
     def finish(self) -> None:
