@@ -1,5 +1,7 @@
 """The credit that TRL and verl share, without either of them."""
 
+import pytest
+
 import perstep
 from perstep.integrations.rows import RowCredit
 
@@ -25,6 +27,11 @@ def as_rewarded(batch):
 def test_a_judges_scores_are_added_to_the_turns_rewards():
     credit = RowCredit(as_rewarded, {"judge": no_left, "judge_scale": 0.25})
     assert credit(tied(), SPANS, 3)[0][:, ::2].tolist() == [[0, 1 - 0.25 / 2], [0, 1]]
+
+
+def test_an_llm_judge_with_no_model_names_the_setting():
+    with pytest.raises(perstep.InputError, match="judge_model"):
+        RowCredit("graph", {"judge": "hindsight"})
 
 
 def test_what_the_trainer_never_does_is_not_named_as_left_out(caplog):

@@ -24,7 +24,7 @@ _COMES_FROM = {
     "memory": "`perstep train`",
     "engine": "a local --model",
     "rollouts": "--env and --model",
-    "chat": "a --model",
+    "chat": "a --model or a judge_model",
 }
 _OF_A_JUDGE_MODEL = {
     "judge_model": Setting(Location | None, None),
