@@ -1,6 +1,7 @@
 """`perstep compare`, on a tiny model."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 
@@ -9,11 +10,15 @@ import pytest
 import perstep
 from perstep.api import training
 from perstep.api.contestants import contestants, trials_of
+from perstep.cli.compare import _with_settings
+from perstep.config.resolve import resolve
+from perstep.core.settings import TrainSettings
 from perstep.trainer.curves import curve_of
 from perstep.trainer.run_folder import RunFolder
 
 from games import Echo, ForkedCoins
 from helpers import ROOT
+from manual import shown
 
 SMALL = {"tasks": 2, "eval_episodes": 4, "dtype": "float32"}
 
@@ -105,6 +110,19 @@ def test_finished_runs_count_on_shared_evaluations_and_differences_are_named(
     found = perstep.compare(runs=[tmp_path]).methods
     assert [point.episodes for point in found["grpo"].curves[0]] == [0, 16]
     assert "also differ in samples." in caplog.text
+    assert "losses differ in agg, " in caplog.text
+
+
+def test_the_rival_that_the_docs_give_for_a_loss_differs_in_the_loss_alone(tmp_path):
+    (tmp_path / "mine.py").write_text(shown("extending", "python", "soft_gate"))
+    [rival] = re.findall(r"--method '(grpo .*?)'", (ROOT / "docs/comparing.md").read_text())
+    methods = dict(map(_with_settings, [rival, f"{tmp_path}/mine.py:soft_gate"]))
+
+    entries = contestants(methods, {"env": Echo}, same_loss=True)
+
+    grpo, mine = (resolve(TrainSettings, entry.settings).flat() for entry in entries)
+    assert {key for key in grpo.keys() & mine.keys() if grpo[key] != mine[key]} == {"method"}
+    assert grpo["kl"] == grpo["entropy"] == grpo["barrier"] == 0
 
 
 def test_recipes_that_differ_only_in_their_loss_keep_it():

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import perstep
+from perstep.pipeline.recipe_files import find
 
 from games import Coins
 from manual import shown
@@ -33,6 +34,15 @@ def test_the_soft_gate_in_the_docs_starts_with_the_policy_gradient(train):
     plain = train("", RECIPE % "policy_gradient")
     assert any(moment.any() for moment in plain.values())
     assert_close(train(code, recipe, tau=3, epochs=1, pack_tokens=40), plain)
+
+
+def test_a_loss_as_the_method_stands_for_the_recipe_in_the_docs(tmp_path):
+    (tmp_path / "mine.py").write_text(shown("extending", "python", "soft_gate"))
+    (tmp_path / "mine.toml").write_text(shown("extending", "toml", "soft_gate"))
+
+    alone, written = find(f"{tmp_path}/mine.py:soft_gate"), find(f"{tmp_path}/mine.toml")
+
+    assert (alone.settings, alone.stages) == (written.settings, written.stages)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from perstep.evaluate.learning_curves import Comparison, Curve, Point, compare_c
 from perstep.trainer.curves import Measured, curve_of, has_success, summary_of
 from perstep.trainer.run_folder import RunFolder
 
+_OF_THE_LOSS = ("agg", "barrier", "entropy", "kl", "normalize_advantages")
+
 
 def run_folders(path: Path) -> list[RunFolder]:
     """Return the folder itself, or else the runs in it and in its folders. Trials lie deeper."""
@@ -99,8 +101,10 @@ def _at_shared_updates(curves: Mapping[RunFolder, dict[int, Point]]) -> dict[Run
 
 
 def _warn_of_differences(settings: Sequence[Mapping[str, Any]]) -> None:
-    """Name the settings of the run and of the environment in which the methods differ."""
+    """Name the settings of the run, the environment and the loss in which the methods differ."""
     of_run = {"env", *TrainSettings.model_fields} - {"method", "learning_rate"}
     keys = sorted({key for own in settings for key in own if key.partition(".")[0] in of_run})
     if varied := [k for k in keys if len({canonical(own.get(k)) for own in settings}) > 1]:
         log.warning("The methods' runs also differ in %s.", ", ".join(varied))
+    if varied := [k for k in _OF_THE_LOSS if len({own[k] for own in settings if k in own}) > 1]:
+        log.warning("The methods' losses differ in %s. --set makes them equal.", ", ".join(varied))

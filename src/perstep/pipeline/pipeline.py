@@ -48,6 +48,9 @@ class Pipeline:
 
         A live judge stays all the same if all that it asks for is among the `resources`.
         """
+        is_loss = ":" in recipe.name and ("objective", recipe.name) in recipe.stages[-1].parts
+        if is_loss and not learns:
+            raise InputError(f"{recipe.name} is a loss, which acts only in `train` and `compare`")
         self.recipe, self._learns = recipe, learns
         self._stages = [
             s for s in recipe.stages if learns or not (s.live or s.uses) or _can_judge(s, resources)

@@ -10,9 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from perstep.core.arguments import settings_of
 from perstep.core.errors import InputError, explain, unknown
 from perstep.core.files import read_toml
-from perstep.core.registry import PARTS, require_part
+from perstep.core.registry import PARTS, find_part, require_part
 from perstep.pipeline.recipe import STAGES, CreditStage, LearnStage, Recipe, stage_kind
 
 _FOLDER = Path(__file__).parents[1] / "methods"
@@ -29,11 +30,11 @@ def is_built_in(recipe: Recipe) -> bool:
 
 
 def find(name: str) -> Recipe:
-    """Return a built-in recipe, a TOML file's, or the plain one around an estimator."""
+    """Return a built-in recipe, a TOML file's, or the plain one around an estimator or a loss."""
     if name.endswith(".toml"):
         return _read(Path(name))
     if ":" in name:
-        return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
+        return _around(name)
     if path := _paths().get(_spelling(name)):
         return _read_built_in(path)
     others = {other: r for r in builtin() for other in (*r.aliases, *r.covers)}
@@ -43,6 +44,15 @@ def find(name: str) -> Recipe:
     near = get_close_matches(name.lower(), [other.lower() for other in others], cutoff=0.75)
     names = [path.stem for path in _paths().values()]
     raise unknown("method", name, [*names, *near], "`perstep methods` describes them.")
+
+
+def _around(name: str) -> Recipe:
+    """A loss gets a second epoch, since every ratio is 1 in the first."""
+    parameters = list(settings_of(find_part("credit", name)))
+    if parameters[:1] != ["tokens"] and parameters[:2] != ["data", "engine"]:
+        return Recipe(name=name, stages=(CreditStage(credit=name), LearnStage(learn="policy")))
+    learn = LearnStage(learn="policy", objectives={name: 1.0})
+    return Recipe(name=name, settings={"epochs": 2}, stages=(CreditStage(credit="grpo"), learn))
 
 
 @cache

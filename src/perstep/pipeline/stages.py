@@ -121,7 +121,8 @@ def _credit(parts: Sequence[BoundPart], data: Data, context: Context) -> Data:
     if stage.rewards:
         scales = _judge_scales(stage.rewards, estimator.values["judge_scale"])
         credit = partial(apply_judge_rewards, credit, scales, averaged=stage.averaged)
-    episodes, metrics = credit(data.episodes)
+    with naming_errors(" or ".join(part.slot.name for part in parts if ":" in part.slot.name)):
+        episodes, metrics = credit(data.episodes)
     context.metrics.update(metrics)
     return data.with_episodes(episodes)
 
