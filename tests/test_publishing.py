@@ -68,6 +68,19 @@ def test_the_card_gives_the_result_and_nothing_of_this_machine(trained):
     )
 
 
+def test_the_card_names_the_tasks_and_gives_each_reward(trained, run):
+    (run / "config.toml").write_text('env = {name = "prompts", data = "/home/me/sums.parquet"}')
+    before = Evaluation(success=None, interval=(0, 1), episodes=6, score=0, rewards={"right": 0.25})
+    after = before.model_copy(update={"rewards": {"right": 0.5}})
+    summary = trained.model_copy(update={"before": before, "after": after, "collapsed": False})
+
+    text = card(RunFolder(run), summary, run / "adapter")
+
+    assert "on `sums.parquet` in the environment `prompts` for" in text
+    assert "| Model | Return | `right` | Episodes |" in text
+    assert f"| This model | {after} | 0.500 | 6 |" in text
+
+
 def test_the_card_of_a_run_that_fell_back_to_its_start_claims_no_training(trained):
     start = Evaluation(success=0, interval=(0, 0.4), episodes=6, score=0)
     last = Evaluation(success=None, interval=(-3, -1), episodes=6, score=-2)

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from perstep.api.estimate import Estimate
-from perstep.cli.text import columns, excerpt, figure, say, stdout
+from perstep.cli.text import columns, counted, excerpt, figure, say, stdout
 from perstep.core.episode import Episode, text_of
 from perstep.core.protocols import Metrics
 from perstep.evaluate.facts import gather
@@ -36,7 +36,7 @@ def training(summary: Summary) -> None:
     lead = "Mean return" if by_return else "Success"
     measured = summary.before, summary.after, summary.best
     before, after, best = (result.as_return() if by_return else result for result in measured)
-    say(f"\n{lead} on {summary.after.episodes} held-out episodes, with 95% intervals:")
+    say(f"\n{lead} on {counted(summary.after.episodes, 'held-out episode')}, with 95% intervals:")
     say(f"  before  {before}\n  after   {after}")
     if summary.collapsed:
         say(f"  best    {best}, after update {summary.best_update}: this is the run's model")

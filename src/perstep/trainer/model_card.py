@@ -45,14 +45,12 @@ def card(run: RunFolder, summary: Summary, folder: Path) -> str:
     count = summary.best_update if summary.collapsed else summary.updates
     updates = f"{count} update{'s' * (count != 1)}"
     kind = "a LoRA adapter for" if adapter.is_file() else "a fine-tune of"
-    source = f"in `{_short(settings['env']['name'])}`" if "env" in settings else ""
-    source = f"on `{_short(settings['data'])}`" if "data" in settings else source
     return "\n\n".join(
         [
             f"---\n{data.to_yaml()}\n---",
             f"# {Path(start).name}, trained with perstep",
-            f"This is {kind} `{_short(start)}`. It was trained {source} for {updates} "
-            f"with the method `{_short(settings.get('method', 'auto'))}`.",
+            f"This is {kind} `{_short(start)}`. It was trained {_source(settings)} for "
+            f"{updates} with the method `{_short(settings.get('method', 'auto'))}`.",
             "## Held-out result",
             *_results(summary),
             "## Use",
@@ -66,9 +64,20 @@ def _short(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
+def _source(settings: dict[str, Any]) -> str:
+    if "data" in settings:
+        return f"on `{_short(settings['data'])}`"
+    if not (env := settings.get("env")):
+        return ""
+    tasks = env.get("id") if env["name"] == "verifiers" else env.get("data")
+    on = f"on `{_short(tasks)}` " if isinstance(tasks, str) else ""
+    return f"{on}in the environment `{_short(env['name'])}`"
+
+
 def _results(summary: Summary) -> list[str]:
     def row(name: str, result: Evaluation) -> str:
-        return f"| {name} | {result.as_return() if by_return else result} | {result.episodes} |"
+        means = (f"{result.rewards[r]:.3f}" if r in result.rewards else "" for r in after.rewards)
+        return _row(name, result.as_return() if by_return else result, *means, result.episodes)
 
     after = summary.after
     by_return = any(result.by_return for result in (summary.before, summary.best, after))
@@ -77,13 +86,18 @@ def _results(summary: Summary) -> list[str]:
         rows.append(row(f"This model, of update {summary.best_update}", summary.best))
     rows.append(row("The last model" if summary.collapsed else "This model", after))
     measure = "Fit" if isinstance(after, Fit) else "Return" if by_return else "Success"
-    table = "\n".join([f"| Model | {measure} | Episodes |", "|---|---|---|", *rows])
+    header = ["Model", measure, *(f"`{name}`" for name in after.rewards), "Episodes"]
+    table = "\n".join([_row(*header), "|---" * len(header) + "|", *rows])
     chosen = " This model was chosen as the best on these tasks, so its figure is optimistic."
     note = "These tasks were never trained on. The intervals are 95%, and of one run."
     if summary.collapsed and not summary.best_update:
         chosen = " Training made the model worse, so this is the one that the run started from."
     failure = [f"Note that {summary.failure}."] if summary.failure else []
     return [table, note + chosen * summary.collapsed, *failure]
+
+
+def _row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def _use(run: RunFolder, folder: Path, settings: dict[str, Any]) -> list[str]:
