@@ -11,6 +11,13 @@ from games import Coins
 from helpers import episode
 
 TRAIN = "train --env frozen-lake --method a.toml"
+PARTS = """
+def f(given): ...
+def g(batch): return batch.rewards
+def h(tokens): ...
+class Trls:
+    def reset(self): ...
+"""
 
 
 @pytest.mark.parametrize(
@@ -23,6 +30,11 @@ TRAIN = "train --env frozen-lake --method a.toml"
         (TRAIN, 'stages = [{learn = "policy", objectives = {"a.py:f" = 1}}]', "perstep.token_loss"),
         ("train a.toml", '[env]\nname = "frozen-lake"\nupdates = 2', "goes above [env]"),
         ("credit log.jsonl --method a.py:f", "", "returned nothing"),
+        ("credit log.jsonl --method a.py:g", "", "a.py:g raised AttributeError"),
+        ("train --env frozen-lake --method a.py:h", "", "put @perstep.token_loss above it"),
+        ("credit log.jsonl --method a.py:h", "", "a.py:h is a loss"),
+        ("train --env a.py:Trls", "", "goes in env.environment_factory"),
+        ("train --data tasks.jsonl", "", "--env prompts --set env.data=FILE"),
         ("judge log.jsonl --judge a.py", "", "as a.py:NAME"),
         ("judge log.jsonl --judge runs/prn", "", "no such folder"),
         ("blame log.jsonl --judge runs/prn", "", "no such folder"),
@@ -32,7 +44,8 @@ TRAIN = "train --env frozen-lake --method a.toml"
 )
 def test_it_is_refused_with_its_cause(cli, tmp_path, line, toml, cause):
     (tmp_path / "a.toml").write_text(toml)
-    (tmp_path / "a.py").write_text("def f(given): ...")
+    (tmp_path / "a.py").write_text(PARTS)
+    (tmp_path / "tasks.jsonl").write_text('{"prompt": [{"role": "user", "content": "Hi"}]}')
     perstep.write(storing.labelled(), "rated.jsonl")
     status, _, errors = cli(line)
     assert status == 2

@@ -398,7 +398,8 @@ def train(
         data: A log in any format that `read` takes, to learn from. With `env` too, the
             policy is measured by playing tasks that it has not learned from.
         model: A hub name, a model or adapter folder, or a run folder.
-        method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        method: A name from `perstep methods`, a recipe file, or an estimator or a loss as
+            `file.py:name`.
         judge: One or more whose scores count as step rewards: a name, `file.py:name`, or the run
             folder of a reward model.
         out: The run folder, which must be new. By default, the next free one under `runs/`.

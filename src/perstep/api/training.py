@@ -11,10 +11,11 @@ from perstep.config.environment import EnvGiven
 from perstep.config.flat import gather
 from perstep.config.resolve import Config, require_same_method, resolve
 from perstep.config.resume import require_not_by_stage, require_same
+from perstep.config.terms import CLASH, SHARED, refuse_foreign, refuse_foreign_file
 from perstep.config.upgrading import upgraded
 from perstep.core.console import stderr
 from perstep.core.data import POLICY, Data
-from perstep.core.errors import InputError, needs_extras
+from perstep.core.errors import InputError, log, needs_extras
 from perstep.core.protocols import Part
 from perstep.core.settings import LogSettings, TrainSettings
 from perstep.core.steps import LABELS, listed
@@ -58,7 +59,8 @@ def train(
         data: A log in any format that `read` takes, to learn from. With `env` too, the
             policy is measured by playing tasks that it has not learned from.
         model: A hub name, a model or adapter folder, or a run folder.
-        method: A name from `perstep methods`, a recipe file, or an estimator as `file.py:name`.
+        method: A name from `perstep methods`, a recipe file, or an estimator or a loss as
+            `file.py:name`.
         judge: One or more whose scores count as step rewards: a name, `file.py:name`, or the run
             folder of a reward model.
         out: The run folder, which must be new. By default, the next free one under `runs/`.
@@ -70,6 +72,8 @@ def train(
             f"{config} is a folder, not a file of settings. To continue that run: "
             f"perstep train --resume --out {config}"
         )
+    if config:
+        refuse_foreign_file(Path(config), on_log=bool(data))
     named = {"env": env, "data": data, "model": model, "method": method, "judge": judge}
     given = upgraded(gather(config, {})) | gather(None, named | settings)
     if resume and not out:
@@ -83,6 +87,10 @@ def train(
         folder.require_free()
         if resume and not given.keys() & {"env", "data"}:
             raise InputError(f"there is no run to resume in {folder.path}")
+    if not saved and given.keys().isdisjoint({"env", "data", "method"}):
+        refuse_foreign([key for key in given if key not in {*SHARED, CLASH}], given)
+    if given.get("env") == "prompts" and CLASH in given and "updates" not in given:
+        log.warning("max_steps limits the turns of an episode. TRL's max_steps is our `updates`.")
     resolved, supply = prepared(given, saved)
     name = resolved.env.get("name") or Path(resolved.settings.method).stem
     return start(resolved, supply, folder or next_folder(name), resume=resume)

@@ -1,9 +1,11 @@
 """The `perstep` command."""
 
+import inspect
 import io
 import logging
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 from perstep.cli import (  # noqa: F401 (each adds its commands)
     audit,
@@ -24,7 +26,7 @@ from perstep.cli import (  # noqa: F401 (each adds its commands)
     view,
 )
 from perstep.cli.options import app
-from perstep.config.terms import refuse_foreign
+from perstep.config.terms import SHARED, refuse_foreign
 from perstep.core.console import stderr
 from perstep.core.errors import InputError, log
 
@@ -52,15 +54,22 @@ def main() -> None:
 
 def _refuse_foreign_flags(words: list[str]) -> None:
     """TRL's settings are flags, as `--num_generations 8`, and verl's are words, as `data.x=1`."""
-    if words[:1] == ["train"]:
-        names = (
-            word.lstrip("-+").partition("=")[0]
-            for before, word in pairwise(words)
-            if word.startswith("--") or ("=" in word and before != "--set")
-        )
-        refuse_foreign([name.replace("-", "_") for name in names], on_log="--data" in words)
+    if words[:1] != ["train"]:
+        return
+    flags = inspect.signature(train.train).parameters.keys() - {"config"}
+    given = (
+        word.lstrip("-+").partition("=")[0].replace("-", "_")
+        for before, word in pairwise(words)
+        if word.startswith("--") or ("=" in word and not before.startswith("--"))
+    )
+    names = [name for name in given if name not in flags]
+    refuse_foreign([name for name in names if name not in SHARED], on_log="--data" in words)
+    if settings := [f"--set {name}=VALUE" for name in names if name in SHARED]:
+        raise InputError(f"a setting has no flag of its own: write {' '.join(settings)}")
 
 
 def _stop(cause: str, status: int) -> None:
     stderr.print(f"error: {cause}", style="red")
+    if "examples/" in cause and not Path("examples").exists():
+        stderr.print("To get the manual's examples, run `perstep examples`.")
     sys.exit(status)

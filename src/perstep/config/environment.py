@@ -40,7 +40,10 @@ def environment_of(
     make = load(env, "environment", ENVIRONMENTS) if isinstance(env, str) else env
     for needed in ("reset", "step"):
         if inspect.isclass(make) and not hasattr(make, needed):
-            raise InputError(f"the environment {make.__name__} has no {needed} method")
+            raise InputError(
+                f"the environment {make.__name__} has no {needed} method. A class that was "
+                "written for TRL goes in env.environment_factory, with --env prompts."
+            )
     if not isinstance(getattr(make, "defaults", {}), dict):
         raise InputError("the environment's `defaults` must be a dict of perstep's settings")
     own = settings_of(make)

@@ -14,7 +14,7 @@ log = logging.getLogger("perstep")
 
 _EXTRAS = {
     "train": "gymnasium huggingface_hub jinja2 llguidance peft psutil safetensors torch "
-    "transformers",
+    "transformers yaml",
     "envs": "bm25s jsonschema math_verify mcp referencing",
     "judges": "sklearn z3",
     "parquet": "pyarrow",

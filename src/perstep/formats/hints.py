@@ -33,10 +33,15 @@ def why_unknown(value: Any, fields: FieldMap) -> str:
         has = f"For an object of records, --set fields.records='*'. Each has {_listed(paths)}"
     if not fields.only_names:
         return f"nothing is at {mapped.body(fields)!r}, where the turns should be. {has}"
+    is_task = isinstance(value, dict) and value.keys() & {"prompt", "question", "problem"}
+    tasks = (
+        ". If these are tasks to play, give --env prompts --set env.data=FILE." if is_task else ""
+    )
     return (
         f"unknown layout: expected an episode with a list of 'steps', or of 'messages'. {has}. "
         "Say where things are with a field map, such as --set fields.messages=PATH (or "
         "fields.action) --set fields.task=PATH --set fields.outcome=PATH (see `perstep docs logs`)"
+        f"{tasks}"
     )
 
 
