@@ -39,9 +39,9 @@ def docs(
             print(f"{name:24}{title}".rstrip())
         return
     linked = page.partition("#")[0].removeprefix("../").removeprefix("docs/").removesuffix(".md")
-    if not (path := known.get(linked) or known.get(f"reference/{linked}")):
+    if not (found := known.get(linked) or known.get(f"reference/{linked}")):
         raise unknown("page", page, known)
-    print(path.read_text("utf-8"), end="")
+    print(found.read_text("utf-8"), end="")
 
 
 @app.command()
