@@ -1,6 +1,6 @@
 # With the KubeRay operator installed: kubectl apply -f kuberay.yaml. Once the samplers are ready:
 #   kubectl patch rayjob perstep --type merge -p '{"spec": {"suspend": false}}'
-# It needs an image with Ray's own base and perstep[train,ray], and a ReadWriteMany claim named
+# It needs an image with Ray's own base and perstep's train and ray extras, and a ReadWriteMany claim named
 # `perstep` that holds run.toml. Each sampler is a pod with a name of its own, because every one must
 # be handed each adapter: a load balancer would reach only one. There are two here; list any more.
 apiVersion: v1

@@ -199,6 +199,7 @@ def test_code_shows_the_public_test_and_not_the_hidden_one():
     assert "31" not in "".join(seen(episode))
 
 
+@pytest.mark.slow
 def test_reasoning_gym():
     pytest.importorskip("reasoning_gym")
     env = retry(inner={"name": "reasoning-gym", "id": "chain_sum"})

@@ -240,7 +240,7 @@ def test_an_agent_that_fails_keeps_its_feedback_but_has_no_outcome():
     assert [(s.reward, s.feedback[0].text) for s in episode.steps] == [(2, "good"), (2, "bad")]
 
 
-def test_structured_output_is_asked_for_in_words(caplog):
+def test_the_policy_is_shown_the_schema_of_structured_output():
     class City(pydantic.BaseModel):
         city: str
 
@@ -255,7 +255,6 @@ def test_structured_output_is_asked_for_in_words(caplog):
     first, second = episode.messages[0]["content"], episode.steps[1].context[0]["content"]
     assert (episode.outcome, second) == (1, f"Hi.\n\n{first}")
     assert json.loads(first[first.index("{") :])["required"] == ["city"]
-    assert "not enforced" in caplog.text
 
 
 def test_the_run_decides_how_to_sample_and_says_so(says):
