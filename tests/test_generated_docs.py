@@ -28,7 +28,12 @@ generated = import_file(ROOT / "docs" / "generate.py")
 catalogue = import_file(ROOT / "docs" / "catalogue_page.py")
 
 
-@pytest.mark.parametrize("name", generated.PAGES)
+IMPORTS_ADAPTERS = {"reference/environments.md": pytest.mark.slow}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=IMPORTS_ADAPTERS.get(name, ())) for name in generated.PAGES]
+)
 def test_the_page_is_up_to_date(name):
     assert (ROOT / "docs" / name).read_text(encoding="utf-8") == generated.PAGES[name]()
 

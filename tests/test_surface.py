@@ -24,10 +24,12 @@ def pinned():
     return entries(json.loads(surface.PINNED.read_text()))
 
 
+@pytest.mark.slow  # it imports every adapter's package
 def test_nothing_is_taken_away_or_changed(now, pinned):
     assert sorted(pinned - now) == []
 
 
+@pytest.mark.slow  # it imports every adapter's package
 def test_what_is_new_is_pinned(now, pinned):
     assert sorted(now - pinned) == [], "if it is worth keeping for good, run tests/surface.py"
 

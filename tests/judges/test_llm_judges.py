@@ -70,7 +70,8 @@ def test_an_unreadable_answer_is_missing_and_counted(name, caplog):
     found = [f for subject in (first, *first.steps) for f in subject.feedback]
     assert {(f.score, f.meta.get("missing")) for f in found} == {(None, True)}
     assert name == "preference" or marks(first) == [None, None]
-    assert re.search(r"(\d+) of \1 verdicts are missing", caplog.text)
+    told_of = "asked no more" if name == "root_cause" else r"(\d+) of \1 verdicts are missing"
+    assert re.search(told_of, caplog.text)
 
 
 @pytest.mark.parametrize("name", ON_STEPS)
