@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from perstep.api.logs import write as write
 from perstep.api.losses import token_loss as token_loss
+from perstep.api.publishing import push as push
 from perstep.api.steering import Steering
 from perstep.config.environment import EnvGiven
 from perstep.core.episode import Episode

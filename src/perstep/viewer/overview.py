@@ -115,7 +115,7 @@ def _results(index: Index, log: int) -> dict[int, Result]:
 
 
 @lru_cache(_CHUNK)
-def _result(task: str | int, measured: bytes) -> Result:
+def _result(task: str, measured: bytes) -> Result:
     """Trials that ended alike share one."""
     return Result(task, *from_json(measured))
 
