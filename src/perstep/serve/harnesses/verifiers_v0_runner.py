@@ -2,12 +2,13 @@
 
 import functools
 import gc
-import importlib
+import importlib.util
 import json
 import logging
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import verifiers as vf
@@ -38,9 +39,12 @@ def is_v0(id: str) -> bool:
     except (ImportError, AttributeError) as error:
         if error.name == name:  # it may be a taskset that comes with verifiers
             return False
-        if "'verifiers" not in str(error) or "verifiers.v1" in str(error):
+        is_written_so = "'verifiers" in str(error) and "verifiers.v1" not in str(error)
+        if error.name == "datasets" and not hasattr(vf, "ClientConfig"):  # 0.4 does not bring it
+            spec = importlib.util.find_spec(name)
+            is_written_so = "load_environment" in Path(str(spec and spec.origin)).read_text("utf-8")
+        if not is_written_so:
             raise
-        is_written_so = True
     if is_written_so and not hasattr(vf, "Client"):
         raise ValueError(
             f"{id} is written for the load_environment API, for which perstep needs "
