@@ -40,7 +40,7 @@ def is_v0(id: str) -> bool:
         if error.name == name:  # it may be a taskset that comes with verifiers
             return False
         is_written_so = "'verifiers" in str(error) and "verifiers.v1" not in str(error)
-        if error.name == "datasets" and not hasattr(vf, "ClientConfig"):  # 0.4 does not bring it
+        if error.name == "datasets" and not hasattr(vf, "Client"):  # 0.4 does not bring it
             spec = importlib.util.find_spec(name)
             is_written_so = "load_environment" in Path(str(spec and spec.origin)).read_text("utf-8")
         if not is_written_so:
