@@ -236,6 +236,11 @@ def observation_messages(step: Step) -> list[Message]:
     return [_said("user", seen)] if isinstance(seen, str) else seen or []
 
 
+def messages_of(steps: Iterable[Step]) -> list[Message]:
+    """Return each step's action and then its observation, in order."""
+    return [m for step in steps for m in (action_message(step), *observation_messages(step))]
+
+
 def seen_messages(step: Step) -> list[Message]:
     """Return what the agent saw of an observation: not a user's own tool calls or their results."""
     return [message for message in observation_messages(step) if message.get("requestor") != "user"]

@@ -12,7 +12,7 @@ from perstep.core.steps import (
     UNREADABLE_CALL,
     action_message,
     is_cut,
-    observation_messages,
+    messages_of,
     reasoning_of,
     with_advice,
 )
@@ -144,13 +144,13 @@ def action_at(episode: Episode, number: int) -> Sampled:
     """Return the action of a step, counted from 1, with the transcript that leads to it."""
     *before, step = episode.steps[:number]
     action = action_of(step)
-    action.transcript = [*episode.messages, *_messages(before), action_message(step)]
+    action.transcript = [*episode.messages, *messages_of(before), action_message(step)]
     return action
 
 
 def append(episode: Episode, step: Step, messages: list[Message], tools: list[Tool]) -> None:
     """Add a step, with what it was shown where the record does not already say that."""
-    if step.context is None and messages != [*episode.messages, *_messages(episode.steps)]:
+    if step.context is None and messages != [*episode.messages, *messages_of(episode.steps)]:
         step.context = messages
     step.tools = None if tools == episode.tools else tools
     episode.steps.append(step)
@@ -252,10 +252,10 @@ def _shown(
     if context is not None:
         return as_sampled(context, steps)
     if history == "user":
-        return [*first, *map(_omitted, _messages(steps))]
+        return [*first, *map(_omitted, messages_of(steps))]
     if history == "full" or len(steps) <= history:
-        return [*first, *_messages(steps)]
-    _, *window = _messages(steps[-history - 1 :])
+        return [*first, *messages_of(steps)]
+    _, *window = messages_of(steps[-history - 1 :])
     if not window:
         raise EnvError("step returned no observation, and with history=0 nothing else is shown")
     return [*(message for message in first if message["role"] == "system"), *window]
@@ -265,7 +265,3 @@ def _omitted(message: Message) -> Message:
     """Put a note in place of a reply in words. Calls stay, since their results refer to them."""
     is_reply = message["role"] == "assistant" and not message.get("tool_calls")
     return {"role": "assistant", "content": OMITTED} if is_reply else message
-
-
-def _messages(steps: Sequence[Step]) -> list[Message]:
-    return [m for step in steps for m in (action_message(step), *observation_messages(step))]

@@ -10,7 +10,7 @@ from perstep.core.steps import (
     REASONING,
     action_message,
     calls,
-    observation_messages,
+    messages_of,
     reasoning_of,
 )
 
@@ -53,8 +53,7 @@ class Completion:
 
     @property
     def transcript(self) -> list[Message]:
-        turns = ((action_message(s), *observation_messages(s)) for s in self.episode.steps)
-        return [*self.episode.messages, *(message for turn in turns for message in turn)]
+        return [*self.episode.messages, *messages_of(self.episode.steps)]
 
     @property
     def for_trl(self) -> str | list[Message]:
